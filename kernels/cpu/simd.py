@@ -1,0 +1,240 @@
+"""Explicit vectors for numba: a `Vector` of `LANES` elements, with operators and a few functions.
+
+Arithmetic is never reordered, and fused only by `fma`, so results do not depend on the vector width.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import boolean, float32, int32, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from .target import AVX512, LANES, VNNI, X86
+
+TypeOf = Any  # what an intrinsic is given: the numba type of an argument, not its value
+Vec = Any  # a Vector, in the annotations of compiled functions
+
+
+class Vector(types.Type):
+    def __init__(self, element: types.Type) -> None:
+        self.element = element
+        super().__init__(f"Vector({element})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, lanes_of(manager.lookup(vector.element).get_value_type()))
+
+
+FLOATS, INTS, MASK = Vector(float32), Vector(int32), Vector(boolean)
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+def lanes_of(element: ir.Type, count: int = LANES) -> ir.VectorType:
+    return ir.VectorType(element, count)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: list[int]) -> ir.Value:
+    return builder.shuffle_vector(first, second, ir.Constant(lanes_of(I32, len(order)), order))
+
+
+def repeat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    single = builder.insert_element(ir.Constant(lanes_of(scalar.type), ir.Undefined), scalar, I32(0))
+    return shuffle(builder, single, single, [0] * LANES)
+
+
+def _operands(context: Any, builder: ir.IRBuilder, kinds: Any, values: Any) -> tuple[Vector, list[ir.Value]]:
+    """Scalars take the element type of the vector beside them, and fill its lanes."""
+    vector = next(kind for kind in kinds if isinstance(kind, Vector))
+    return vector, [
+        value if kind == vector else repeat(builder, context.cast(builder, value, kind, vector.element))
+        for kind, value in zip(kinds, values, strict=True)
+    ]
+
+
+def _define_operator(op: Any, on_floats: Callable | None, on_ints: Callable | None, result: Any = None) -> None:
+    @type_callable(op)
+    def infer(context: Any) -> Callable:
+        def typer(left: TypeOf, right: TypeOf) -> TypeOf:
+            vectors = {kind for kind in (left, right) if isinstance(kind, Vector)}
+            return (result or vectors.pop()) if len(vectors) == 1 else None
+
+        return typer
+
+    @lower_builtin(op, Vector, Vector)
+    @lower_builtin(op, Vector, types.Number)
+    @lower_builtin(op, types.Number, Vector)
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vector, operands = _operands(context, builder, signature.args, args)
+        emit: Any = on_floats if vector == FLOATS else on_ints
+        return emit(builder, *operands)
+
+
+def _comparison(symbol: str) -> Callable:
+    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
+_define_operator(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
+_define_operator(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv, None)
+_define_operator(operator.and_, None, ir.IRBuilder.and_)
+_define_operator(operator.xor, None, ir.IRBuilder.xor)
+_define_operator(operator.lshift, None, ir.IRBuilder.shl)
+_define_operator(operator.rshift, None, ir.IRBuilder.lshr)  # shifts zeros in
+_define_operator(operator.lt, _comparison("<"), None, MASK)
+_define_operator(operator.gt, _comparison(">"), None, MASK)
+_define_operator(operator.eq, _comparison("=="), None, MASK)
+
+
+def _function(result: Any, emit: Callable) -> Any:
+    """A function of one argument, from the code that emits it."""
+
+    def define(typing: Any, x: TypeOf) -> Any:
+        return result(x), lambda context, builder, signature, args: emit(builder, *args)
+
+    return intrinsic(define)
+
+
+def _llvm(name: str) -> Callable:
+    return lambda builder, x: call(builder, f"llvm.{name}.v{LANES}f32", x.type, x)
+
+
+def _reduction(name: str) -> Callable:
+    return lambda builder, x: call(builder, f"llvm.vector.reduce.{name}.v{LANES}i32", I32, x)
+
+
+def _emit_rough_rsqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    if AVX512:
+        return call(builder, "llvm.x86.avx512.rsqrt14.ps.512", x.type, x, x, I16(-1))
+    if X86:
+        return call(builder, "llvm.x86.avx.rsqrt.ps.256", x.type, x)
+    return builder.fdiv(repeat(builder, F32(1)), _llvm("sqrt")(builder, x))
+
+
+def _emit_half_to_float(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.fpext(builder.bitcast(builder.trunc(x, lanes_of(I16)), lanes_of(ir.HalfType())), lanes_of(F32))
+
+
+def _emit_float_to_half(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.zext(builder.bitcast(builder.fptrunc(x, lanes_of(ir.HalfType())), lanes_of(I16)), lanes_of(I32))
+
+
+absolute = _function(FLOATS, _llvm("fabs"))
+sqrt = _function(FLOATS, _llvm("sqrt"))
+round_even = _function(FLOATS, _llvm("rint"))
+rough_rsqrt = _function(FLOATS, _emit_rough_rsqrt)  # to 11 bits or more, of normal numbers
+to_float = _function(FLOATS, lambda builder, x: builder.sitofp(x, lanes_of(F32)))
+to_int = _function(INTS, lambda builder, x: builder.fptosi(x, lanes_of(I32)))
+bits_of = _function(INTS, lambda builder, x: builder.bitcast(x, lanes_of(I32)))
+from_bits = _function(FLOATS, lambda builder, x: builder.bitcast(x, lanes_of(F32)))
+half_to_float = _function(FLOATS, _emit_half_to_float)
+float_to_half = _function(INTS, _emit_float_to_half)
+total = _function(int32, _reduction("add"))
+# Floats without a sign bit order as their bits do, with inf and then NaN on top.
+largest_magnitude = _function(float32, lambda builder, bits: builder.bitcast(_reduction("smax")(builder, bits), F32))
+
+
+@intrinsic
+def splat(typing: Any, scalar: TypeOf) -> Any:
+    vector = FLOATS if isinstance(scalar, types.Float) else INTS
+    return vector(vector.element), lambda context, builder, signature, args: repeat(builder, *args)
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return INTS(), lambda *_: ir.Constant(lanes_of(I32), list(range(LANES)))
+
+
+@intrinsic
+def where(typing: Any, mask: TypeOf, chosen: TypeOf, otherwise: TypeOf) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.select(args[0], *_operands(context, builder, signature.args[1:], args[1:])[1])
+
+    return chosen(mask, chosen, otherwise), emit
+
+
+@intrinsic
+def fma(typing: Any, left: TypeOf, right: TypeOf, addend: TypeOf) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return call(
+            builder, f"llvm.fma.v{LANES}f32", lanes_of(F32), *_operands(context, builder, signature.args, args)[1]
+        )
+
+    return FLOATS(left, right, addend), emit
+
+
+def _extremum(symbol: str) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vector, (left, right) = _operands(context, builder, signature.args, args)
+        compare = builder.fcmp_ordered if vector == FLOATS else builder.icmp_signed
+        return builder.select(compare(symbol, left, right), left, right)
+
+    def define(typing: Any, left: TypeOf, right: TypeOf) -> Any:
+        return left(left, right), emit
+
+    return intrinsic(define)
+
+
+maximum, minimum = _extremum(">"), _extremum("<")  # the second argument, if either is NaN
+
+
+@intrinsic
+def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
+    """Add to each lane the dot product of its four unsigned bytes and its four signed ones. Never saturates."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        if VNNI:
+            return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", lanes_of(I32), *args)
+        words = lanes_of(I16, 2 * LANES)
+        left, right, eight = builder.bitcast(args[1], words), builder.bitcast(args[2], words), words([8] * 2 * LANES)
+        low = builder.lshr(builder.shl(left, eight), eight), builder.ashr(builder.shl(right, eight), eight)
+        high = builder.lshr(left, eight), builder.ashr(right, eight)
+        return builder.add(args[0], builder.add(_dot2(builder, *low), _dot2(builder, *high)))
+
+    return INTS(INTS, INTS, INTS), emit
+
+
+def _dot2(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    if X86:
+        name = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
+        return call(builder, name, lanes_of(I32), left, right)
+    wide = lanes_of(I32, 2 * LANES)
+    products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
+    even, odd = (shuffle(builder, products, products, list(range(start, 2 * LANES, 2))) for start in (0, 1))
+    return builder.add(even, odd)
+
+
+@intrinsic(prefer_literal=True)
+def registers(typing: Any, count: TypeOf) -> Any:
+    """An array of integer vectors. LLVM keeps it in registers once the loops that index it are unrolled."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return cgutils.alloca_once(builder, lanes_of(I32), size=count.literal_value)
+
+    return types.CPointer(INTS)(count), emit
+
+
+@intrinsic
+def transpose(typing: Any, square: TypeOf) -> Any:
+    """Transpose `registers(LANES)` in place."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        slots = [builder.gep(args[0], [I32(row)]) for row in range(LANES)]
+        rows, half = [builder.load(slot) for slot in slots], LANES // 2
+        zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            rows = [shuffle(builder, rows[row], rows[row + half], order) for row in range(half) for order in zips]
+        for row, slot in zip(rows, slots, strict=True):
+            builder.store(row, slot)
+
+    return types.void(square), emit

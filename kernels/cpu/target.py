@@ -1,0 +1,15 @@
+"""What the processor that numba compiles for can do."""
+
+from numba.core.registry import cpu_target
+
+TRIPLE, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+
+X86 = TRIPLE.startswith("x86_64")
+AVX512 = {"avx512f", "avx512bw", "avx512vl"} <= _ENABLED
+VNNI = ("avx512vnni" if AVX512 else "avxvnni") in _ENABLED
+
+LANES = 16 if AVX512 else 8  # 32-bit elements in a vector
+
+if X86 and not {"avx2", "f16c"} <= _ENABLED:
+    raise ImportError(f"the CPU kernels need AVX2 and F16C, which numba's target ({CPU_NAME}) does not list")
