@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .adam import INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, THRESHOLD_BITS, AdamOptions, AdamTensors
+from .adam import DITHER_PER_NOISE, EXPONENT_BITS, INDEX_STRIDE, LAST_PLACE, SEED_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors
 from .blocks import (
     MIN_SCALE,
     SIGNED_LEVELS,
@@ -28,7 +28,7 @@ def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) ->
     scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
     for rows in row_slabs(*values.shape):
         finite = values[rows].float().nan_to_num(0.0, 0.0, 0.0)
-        codes[rows], scale[rows] = _encode(finite, qmap, signed, block_size, 0.5)
+        codes[rows], scale[rows] = _encode(finite, qmap, signed, block_size, 0.0)
     return codes, scale
 
 
@@ -45,9 +45,9 @@ def _per_element(per_block: Tensor, block_size: int, columns: int) -> Tensor:
 
 
 def _encode(
-    values: Tensor, qmap: str, signed: bool, block_size: int, threshold: Tensor | float
+    values: Tensor, qmap: str, signed: bool, block_size: int, dither: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """With the power tables, a magnitude rounds up once its root is past `threshold` of the way to the next code."""
+    """The power tables round a magnitude's root to the nearest code, after adding `dither` to it."""
     columns = values.shape[1]
     magnitudes = values.abs() if signed else values.clamp(min=0)
     blocks = F.pad(magnitudes, (0, -columns % block_size)).view(*scale_shape(values.shape, block_size), block_size)
@@ -57,11 +57,11 @@ def _encode(
         table = code_table(qmap, signed, values.device)
         codes = torch.bucketize((values / scales).contiguous(), (table[:-1] + table[1:]) / 2, right=True)
     elif signed:
-        levels = ((magnitudes / scales).sqrt() * SIGNED_LEVELS - threshold).ceil()
+        levels = ((magnitudes / scales).sqrt() * SIGNED_LEVELS + dither).round()
         codes = SIGNED_ZERO + levels * values.sign()
     else:
-        levels = ((magnitudes / scales).sqrt().sqrt().sqrt() * UNSIGNED_LEVELS - threshold).ceil()
-        codes = torch.maximum(levels, magnitudes.sign())  # Adam divides by this, so only zero becomes zero
+        levels = ((magnitudes / scales).sqrt().sqrt().sqrt() * UNSIGNED_LEVELS + dither).round()
+        codes = levels.clamp(1, UNSIGNED_LEVELS) * magnitudes.sign()  # Adam divides by this, so only zero becomes zero
     return codes.to(torch.uint8), scale
 
 
@@ -74,7 +74,7 @@ def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
 
 def _adam_step_slab(tensors: AdamTensors, options: AdamOptions) -> None:
     shape = matrix_shape(tensors.param.shape)
-    param, grad = tensors.param.reshape(shape).float(), tensors.grad.reshape(shape).float()
+    param, grad = _load_param(tensors).reshape(shape), tensors.grad.reshape(shape).float()
     stored = [moment.view(shape) for moment in tensors.moments]
     moments = [
         dequantize_blocks(moment, tensors.scales[i], "power", i == 0, options.block_size) if tensors.scales else moment
@@ -96,10 +96,7 @@ def _adam_step_slab(tensors: AdamTensors, options: AdamOptions) -> None:
     param = param - moments[0] * (lr / (1 - options.beta1**step)).float() / denominator
 
     noise = _rounding_noise(tensors, *shape)
-    if tensors.param.dtype == torch.bfloat16 and options.stochastic_round:
-        truncated = (param.view(torch.int32) + (noise & 0xFFFF).int()) & ~0xFFFF
-        param = torch.where(param.isnan(), param, truncated.view(torch.float32))
-    tensors.param.copy_(param.view(tensors.param.shape))
+    _store_param(tensors, param.view(tensors.param.shape), noise.view(tensors.param.shape), options.stochastic_round)
 
     if not tensors.scales:
         for destination, moment in zip(stored, moments, strict=True):
@@ -107,23 +104,51 @@ def _adam_step_slab(tensors: AdamTensors, options: AdamOptions) -> None:
         return
     # An element whose second moment has overflowed starts afresh, or it would set its whole block's scale.
     finite = moments[1].isfinite()
-    uniform = ((noise >> (32 - THRESHOLD_BITS)).float() + 0.5) * 2.0**-THRESHOLD_BITS
+    dither = noise.float() * DITHER_PER_NOISE
     # Rounding to nearest would hold a small first moment in place after its gradient has gone, and the weight would
     # drift for ever. There noise decides instead, but never away from zero, which would throw small weights about.
-    toward_zero = torch.where(grad.abs() < moments[0].abs(), uniform.clamp(min=0.5), 0.5)
+    toward_zero = torch.where(grad.abs() < moments[0].abs(), dither.clamp(max=0), 0.0)
     for i, moment in enumerate(moments):
-        threshold = toward_zero if i == 0 else uniform
-        codes, scale = _encode(torch.where(finite, moment, 0.0), "power", i == 0, options.block_size, threshold)
+        kept = torch.where(finite, moment, 0.0)
+        codes, scale = _encode(kept, "power", i == 0, options.block_size, toward_zero if i == 0 else dither)
         stored[i].copy_(codes)
         tensors.scales[i].copy_(scale)
 
 
+def _last_place(param: Tensor) -> Tensor:
+    share, floor = LAST_PLACE[param.dtype]
+    return (param.float().view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=floor) * share
+
+
+def _load_param(tensors: AdamTensors) -> Tensor:
+    if not tensors.corrections:
+        return tensors.param.float()
+    high, *low = (correction.int() for correction in tensors.corrections)
+    correction = high * 256 + (low[0] & 0xFF if low else 0)
+    return tensors.param.float() + correction * 2.0**-16 * _last_place(tensors.param)
+
+
+def _store_param(tensors: AdamTensors, values: Tensor, noise: Tensor, stochastic_round: bool) -> None:
+    if tensors.param.dtype == torch.bfloat16 and stochastic_round and not tensors.corrections:
+        truncated = (values.view(torch.int32) + (noise & 0xFFFF)) & ~0xFFFF
+        values = torch.where(values.isnan(), values, truncated.view(torch.float32))
+    tensors.param.copy_(values)
+    if not tensors.corrections:
+        return
+    correction = ((values - tensors.param) / _last_place(tensors.param) * 2.0**16).nan_to_num(0.0).round().int()
+    if len(tensors.corrections) == 1:
+        correction = correction + ((noise >> 8) & 0xFF)  # the low byte is dropped, so round stochastically
+    correction = correction.clamp(-(2**15), 2**15 - 1)
+    for destination, byte in zip(tensors.corrections, [correction >> 8, (correction << 24) >> 24], strict=False):
+        destination.copy_(byte)
+
+
 def _rounding_noise(tensors: AdamTensors, rows: int, columns: int) -> Tensor:
-    """32 bits for each element, held in int64."""
     device = tensors.param.device
     row_starts = torch.arange(rows, device=device)[:, None] * tensors.index_stride + tensors.first_index
     index = row_starts + torch.arange(columns, device=device)
-    return (tensors.seed * SEED_STRIDE + index * INDEX_STRIDE + tensors.step.long() * STEP_STRIDE) & 0xFFFF_FFFF
+    noise = tensors.seed * SEED_STRIDE + index * INDEX_STRIDE + tensors.step.long() * STEP_STRIDE
+    return (((noise + 2**31) & 0xFFFF_FFFF) - 2**31).int()
 
 
 def quantize_activations(
