@@ -1,0 +1,66 @@
+"""Picks the kernels for a device, and loads them on first use."""
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .kernels import reference
+
+# A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions.
+_NAMES = ("reference", "cpu")
+_PREFERRED = {"cpu": "cpu"}
+
+
+def backends() -> dict[str, str | None]:
+    """Each backend's name, with None if it works on this machine, or else the reason why it does not."""
+    return {name: _load(name)[1] for name in _NAMES}
+
+
+def kernel(function: str, device_type: str) -> Callable[..., Any]:
+    return _kernel(function, device_type, os.environ.get("QTENSOR_BACKEND", ""))
+
+
+@functools.cache
+def _kernel(function: str, device_type: str, forced: str) -> Callable[..., Any]:
+    module = _forced(forced.strip().lower(), device_type) if forced.strip() else _preferred(device_type)
+    return getattr(module, function, getattr(reference, function))
+
+
+@functools.cache
+def _preferred(device_type: str) -> ModuleType:
+    name = _PREFERRED.get(device_type, "reference")
+    module, fault = _load(name)
+    if module is None:
+        warnings.warn(
+            f"qtensor's {name} backend cannot load ({fault}), so the slower reference kernels run instead. "
+            "Set QTENSOR_BACKEND=reference to accept that without this warning.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return module or reference
+
+
+def _forced(name: str, device_type: str) -> ModuleType:
+    if name not in _NAMES:
+        raise ValueError(f"QTENSOR_BACKEND={name} is not a backend. Unset it, or use one of {', '.join(_NAMES)}.")
+    module, fault = _load(name)
+    if module is None:
+        raise RuntimeError(f"QTENSOR_BACKEND={name}, but that backend cannot load ({fault}). Mend that, or unset it.")
+    if module is not reference and device_type not in module.DEVICE_TYPES:
+        raise RuntimeError(
+            f"QTENSOR_BACKEND={name}, but that backend does not run on {device_type} tensors. "
+            f"Move them to {' or '.join(module.DEVICE_TYPES)}, or unset it."
+        )
+    return module
+
+
+@functools.cache
+def _load(name: str) -> tuple[ModuleType | None, str | None]:
+    try:
+        return importlib.import_module(f".kernels.{name}", __package__), None
+    except Exception as error:  # a broken install of a compiler or a driver can raise anything
+        return None, f"{type(error).__name__}: {error}"

@@ -1,0 +1,205 @@
+"""The weight of an int8 linear layer, with all that is needed to quantize the layer's input."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from . import int8_fsdp, int8_linear, int8_shards, int8_writes, pickling
+from .quantized import QuantizedTensor
+
+
+class WeightFormat(NamedTuple):
+    transposed: bool  # the tensor is [in, out], as GPT-2's Conv1D keeps it. The codes are always [out, in].
+
+
+class Rectangle(NamedTuple):
+    """A view that is some output channels by some input channels."""
+
+    outputs: slice
+    inputs: slice
+    transposed: bool
+
+
+class Int8Weight(QuantizedTensor):
+    """A float matrix stored as int8: `weight[out, in] = codes[out, in] × scale[out] × smoothing[in]`.
+
+    A linear layer quantizes `x × smoothing` to int8, and multiplies that by the codes in int32. The input's step
+    is `input_scale`, around `zero_point`. If those are None, each token gets a symmetric step of its own.
+    """
+
+    _kind = "Int8Weight"
+    _format: WeightFormat
+    scale: Tensor
+    smoothing: Tensor
+    input_scale: Tensor | None = None
+    zero_point: Tensor | None = None
+
+    @classmethod
+    def from_float(
+        cls,
+        weight: Tensor,
+        *,
+        input_scale: Tensor | float | None = None,
+        zero_point: Tensor | int = 0,
+        smoothing: Tensor | None = None,
+        transposed: bool = False,
+    ) -> Self:
+        """Quantize an `[out, in]` weight, or an `[in, out]` one if `transposed`."""
+        if weight.ndim != 2 or weight.dtype not in ops.FLOAT_DTYPES or not weight.numel():
+            raise ValueError(
+                f"An Int8Weight is made from an fp32, bf16 or fp16 matrix, not {weight.dtype} {list(weight.shape)}."
+            )
+        matrix = (weight.detach().T if transposed else weight.detach()).float()
+        smoothing = matrix.new_ones(matrix.shape[1]) if smoothing is None else smoothing.to(matrix)
+        matrix = matrix / smoothing
+        codes, scale = int8_writes.quantize_rows(matrix, matrix.abs().amax(dim=1))
+        inputs = {"smoothing": smoothing, "input_scale": input_scale, "zero_point": zero_point}
+        return cls.from_codes(codes, scale, transposed=transposed, dtype=weight.dtype, **inputs)  # type: ignore[arg-type]
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Tensor,
+        scale: Tensor,
+        *,
+        input_scale: Tensor | float | None = None,
+        zero_point: Tensor | int = 0,
+        smoothing: Tensor | None = None,
+        transposed: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> Self:
+        """Wrap `[out, in]` codes and their `[out]` scales. With `transposed`, the result is `[in, out]`."""
+        fields = {"codes": codes, "scale": scale, "transposed": transposed, "dtype": str(dtype).removeprefix("torch.")}
+        fields["smoothing"] = scale.new_ones(codes.shape[1:]) if smoothing is None else smoothing.clone()
+        if input_scale is not None:
+            fields["input_scale"] = torch.as_tensor(input_scale).to(codes.device, torch.float32, copy=True).reshape(1)
+            fields["zero_point"] = torch.as_tensor(zero_point).to(codes.device, torch.int32, copy=True).reshape(1)
+        return cls._from_stored_fields(fields)
+
+    @property
+    def is_static(self) -> bool:
+        return self.input_scale is not None
+
+    def quantize_input(self, x: Tensor) -> Tensor:
+        """`x` as int8. The layer takes that in place of `x` and gives the same output, so send this between ranks."""
+        weight = self._cropped()
+        if weight is None or not self.is_static:
+            raise ValueError("quantize_input needs a static input scale. Quantize the model with Int8StaticConfig.")
+        rows = x.reshape(-1, x.shape[-1])
+        return ops.quantize_activations(rows, weight.smoothing, weight.input_scale, weight.zero_point)[0].view(x.shape)
+
+    @staticmethod
+    def _root_shape(codes: Tensor, format: WeightFormat) -> Sequence[int]:
+        return codes.shape[::-1] if format.transposed else codes.shape
+
+    def _can_report(self, dtype: torch.dtype) -> bool:
+        return dtype in ops.FLOAT_DTYPES
+
+    def _rectangle(self) -> Rectangle | None:
+        (size, stride, offset), (rows, columns) = self._geometry, self._root_matrix
+        if len(size) != 2:
+            return None
+        top, left = divmod(offset, columns) if size[0] * size[1] else (0, 0)
+        for flipped in (stride[0] < stride[1], stride[0] >= stride[1]):
+            (height, width), (down, across) = (size[::-1], stride[::-1]) if flipped else (size, stride)
+            if (height < 2 or down == max(columns, 1)) and (width < 2 or across == 1):
+                if top + height > rows or left + width > columns:
+                    continue
+                ranges = [slice(top, top + height), slice(left, left + width)]
+                outputs, inputs = ranges[::-1] if self._format.transposed else ranges
+                return Rectangle(outputs, inputs, self._format.transposed != flipped)
+        return None
+
+    def _cropped(self) -> Self | None:
+        """For reading: this view as a root of its own, if it is a rectangle."""
+        if self._window is None:
+            return self
+        if (rectangle := self._rectangle()) is None:
+            return None
+        outputs, inputs, transposed = rectangle
+        cut = {"codes": self.codes[outputs, inputs], "scale": self.scale[outputs], "smoothing": self.smoothing[inputs]}
+        return type(self)(self._inner | cut, WeightFormat(transposed), self.dtype)
+
+    def _dequantize_rows(self, rows: slice) -> Tensor:
+        if self._format.transposed:
+            return (self.codes[:, rows] * self.scale[:, None] * self.smoothing[rows]).T.contiguous()
+        return (self.codes[rows] * self.scale[rows, None] * self.smoothing).contiguous()
+
+    def _write(self, source: Tensor) -> None:
+        int8_writes.write(self, source)
+
+    def _compact(self) -> Tensor:
+        if (weight := self._cropped()) is None:
+            return self.dequantize()
+        return weight._map_inner(lambda inner: inner.clone(memory_format=torch.contiguous_format))
+
+    @property
+    def _can_travel(self) -> bool:
+        return self._rectangle() is not None
+
+    def _regular(self) -> Self:
+        weight = self._cropped()
+        assert weight is not None
+        return weight
+
+    def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """They keep what scales fit them, so that they can be filled from a slice of this weight."""
+        like = self._cropped()
+        if len(size) != 2 or not self._can_report(dtype):
+            return torch.zeros(size, dtype=dtype, device=device)
+        like = self if like is None else like
+        outputs, inputs = size[::-1] if like._format.transposed else size
+        inner = {"codes": torch.zeros((outputs, inputs), dtype=torch.int8, device=device)}
+        for name, length in {"scale": outputs, "smoothing": inputs, "input_scale": 1, "zero_point": 1}.items():
+            if (vector := getattr(like, name)) is not None:
+                fits = len(vector) == length and not vector.is_meta
+                inner[name] = vector.to(device, copy=True) if fits else vector.new_ones(length, device=device)
+        return type(self)(inner, like._format, dtype)
+
+    @staticmethod
+    def _stack(shards: Sequence[Tensor]) -> Tensor:
+        return int8_shards.stack(shards)
+
+    def _stored_fields(self) -> dict[str, Any]:
+        return self._inner | self._format._asdict() | {"dtype": str(self.dtype).removeprefix("torch.")}
+
+    @classmethod
+    def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
+        codes, dtype = fields["codes"], getattr(torch, fields["dtype"])
+        if codes.ndim != 2 or dtype not in ops.FLOAT_DTYPES:
+            raise ValueError(f"An Int8Weight is an fp32, bf16 or fp16 matrix, not {dtype} {list(codes.shape)}.")
+        expected = {
+            "codes": (codes.shape, torch.int8),
+            "scale": (codes.shape[:1], torch.float32),
+            "smoothing": (codes.shape[1:], torch.float32),
+        }
+        if "input_scale" in fields:
+            expected |= {"input_scale": ((1,), torch.float32), "zero_point": ((1,), torch.int32)}
+        for name, (shape, inner_dtype) in expected.items():
+            pickling.check_tensor(name, fields[name], shape, inner_dtype, codes.device)
+        return cls({name: fields[name] for name in expected}, WeightFormat(bool(fields["transposed"])), dtype)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Sends a layer's product straight to the kernel: dispatching `t` and `addmm` takes longer than running it."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is F.linear and len(args) > 1 and isinstance(args[1], cls):
+                result = int8_linear.shortcut(*args, **(kwargs or {}))
+            elif function is torch.addmm and len(args) == 3 and isinstance(args[2], cls) and not kwargs:
+                result = int8_linear.shortcut(args[1], args[2], args[0], transposed=True)
+            else:
+                result = None
+            return function(*args, **(kwargs or {})) if result is None else result
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any) -> Any:
+        return int8_fsdp.before_gather(self, mesh.size(), size)
+
+    def fsdp_post_all_gather(self, gathered: Any, metadata: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
+        return int8_fsdp.after_gather(self, gathered, metadata, dtype, out)
+
+
+pickling.KINDS[Int8Weight._kind] = Int8Weight

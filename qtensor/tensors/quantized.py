@@ -1,0 +1,293 @@
+"""The base of the quantized subclasses: copies, views, factories and moves.
+
+A quantized tensor is its inner tensors, which stand for a contiguous *root*, and a window onto that root. So any view
+op works and shares memory, although blocks and scales cannot follow it.
+"""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..kernels.blocks import matrix_shape, row_slabs
+from . import pickling
+from .base import TensorSubclass, aten
+from .window import Window
+
+
+class QuantizedTensor(TensorSubclass):
+    _kind: ClassVar[str]  # its name in stored files
+
+    codes: Tensor
+    _inner_names: tuple[str, ...]
+    _format: Any  # a named tuple: all that is needed, beside the inner tensors, to decode them
+    _window: Window | None  # None for the whole root
+
+    @staticmethod
+    def __new__(cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None) -> Any:
+        size, stride, offset = window or Window.whole(cls._root_shape(inner["codes"], format))
+        return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=inner["codes"].device)
+
+    def __init__(self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None) -> None:
+        vars(self).update(inner, _inner_names=tuple(inner), _format=format, _window=window)
+
+    # What a subclass defines.
+
+    @staticmethod
+    def _root_shape(codes: Tensor, format: Any) -> Sequence[int]:
+        raise NotImplementedError
+
+    def _dequantize_rows(self, rows: slice) -> Tensor:
+        """Contiguous fp32 values for some rows of the root, seen as a matrix."""
+        raise NotImplementedError
+
+    def _write(self, source: Tensor) -> None:
+        """Store a plain or quantized tensor of this shape, which shares no memory with this one."""
+        raise NotImplementedError
+
+    def _compact(self) -> Tensor:
+        """The same values, exactly, in memory of their own. Plain if this class cannot hold them."""
+        raise NotImplementedError
+
+    def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Zeros in this format. Plain if this class cannot take that size or dtype."""
+        raise NotImplementedError
+
+    def _can_report(self, dtype: torch.dtype) -> bool:
+        raise NotImplementedError
+
+    @property
+    def _can_travel(self) -> bool:
+        """Whether `_regular` works."""
+        raise NotImplementedError
+
+    def _regular(self) -> Self:
+        """For reading: these values in the layout that `_zeros` gives, so that a receiver knows their size."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _stack(shards: Sequence[Tensor]) -> Tensor:
+        """Join what a collective has brought along dim 0."""
+        return torch.cat(list(shards))
+
+    def _stored_fields(self) -> dict[str, Any]:
+        """Plain tensors, numbers and strings, for `_from_stored_fields`."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+    # What a subclass gets.
+
+    def dequantize(self) -> Tensor:
+        """The values, as a new plain tensor of this one's shape and dtype."""
+        window = self._geometry
+        rows = window.rows(self._root_matrix[1])
+        return window.on(self._dequantize_rows(rows), rows.start).to(self.dtype).contiguous()
+
+    def dense(self) -> Tensor:
+        return self.dequantize()
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The size of the inner tensors: what this really takes, not what its dtype suggests."""
+        return sum(tensor.nbytes for tensor in self._inner.values())
+
+    @property
+    def _inner(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._inner_names}
+
+    @property
+    def _root_matrix(self) -> tuple[int, int]:
+        return matrix_shape(self._root_shape(self.codes, self._format))
+
+    @property
+    def _geometry(self) -> Window:
+        return self._window or Window.whole(self._root_shape(self.codes, self._format))
+
+    def _map_inner(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
+        inner = {name: function(tensor) for name, tensor in self._inner.items()}
+        return type(self)(inner, self._format, dtype or self.dtype, self._window)
+
+    def _view_at(self, window: Window | None) -> Self:
+        if window == Window.whole(self._root_shape(self.codes, self._format)):
+            window = None
+        return self._alias(self._inner, window)
+
+    def _alias(self, inner: dict[str, Tensor], window: Window | None) -> Self:
+        # A view shares its base's version counter, so both or neither must be inference tensors.
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return type(self)(inner, self._format, self.dtype, window)
+        with torch.inference_mode(self.is_inference()):
+            return type(self)(inner, self._format, self.dtype, window)
+
+    def _apply_view(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes(), torch._C._DisableTorchDispatch():
+            result = op(self._geometry.as_meta(self.dtype), *args, **kwargs)
+        views = [result] if isinstance(result, Tensor) else result
+        rows, columns = self._root_matrix
+        for view in views:
+            if view.dtype != self.dtype or view.is_neg() or Window.of(view).end > rows * columns:
+                raise NotImplementedError(
+                    f"{op} asks for memory that a {type(self).__name__} does not have: it stores codes, "
+                    f"not {rows * columns} {self.dtype} values. Use it on .dequantize()."
+                )
+        aliases = [self._view_at(Window.of(view)) for view in views]
+        return aliases[0] if isinstance(result, Tensor) else aliases
+
+    def _slabs(self) -> list[Any]:
+        """Indices that cut this into pieces whose float temporaries are small."""
+        return row_slabs(*matrix_shape(self.shape)) if self.ndim > 1 and self.is_contiguous() else [...]
+
+    def share_memory_(self) -> Self:
+        for tensor in self._inner.values():
+            tensor.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(self._inner_names), (self._format, self.dtype, self._window)
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Self:
+        return cls(inner, *context)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if id(self) not in memo:
+            duplicate = self.detach().clone().requires_grad_(self.requires_grad)
+            if isinstance(self, torch.nn.Parameter):
+                duplicate = torch.nn.Parameter(duplicate, self.requires_grad)
+            duplicate.grad = copy.deepcopy(self.grad, memo)
+            memo[id(self)] = duplicate
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if isinstance(self, torch.nn.Parameter):
+            return torch._utils._rebuild_parameter, (self.detach(), self.requires_grad, OrderedDict())
+        # A pickle holds whole storages, and torch.distributed.checkpoint cannot see that inner ones are oversized.
+        is_compact = self._window is None and all(
+            tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in self._inner.values()
+        )
+        stored = self if is_compact else self.detach().clone()
+        if not isinstance(stored, QuantizedTensor):
+            return stored.__reduce_ex__(protocol)
+        return pickling.rebuild, (self._kind, pickling.VERSION, stored._stored_fields())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        settings = "".join(f", {name}={value!r}" for name, value in self._format._asdict().items())
+        return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'{settings})"
+
+
+@QuantizedTensor.implements(aten.detach.default, aten.alias.default)  # state_dict, nn.Parameter
+def detach(tensor: QuantizedTensor) -> Tensor:
+    return tensor._alias(tensor._inner, tensor._window)
+
+
+@QuantizedTensor.implements(aten.t.default)  # every linear layer, so it skips the meta tensor
+def t(tensor: QuantizedTensor) -> Tensor:
+    size, stride, offset = tensor._geometry
+    return tensor._view_at(Window(size[::-1], stride[::-1], offset)) if len(size) == 2 else NotImplemented
+
+
+@QuantizedTensor.implements(aten._unsafe_view.default)  # reshape, after it has made a copy
+def unsafe_view(tensor: QuantizedTensor, size: Sequence[int]) -> Tensor:
+    return tensor._apply_view(aten.view.default, size)
+
+
+@QuantizedTensor.implements(aten.clone.default)
+def clone(tensor: QuantizedTensor, memory_format: torch.memory_format | None = None) -> Tensor:
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        return NotImplemented
+    return tensor._compact()
+
+
+@QuantizedTensor.implements(aten._to_copy.default)
+def to_copy(
+    tensor: QuantizedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    pin_memory: bool | None = None,
+    **layout: Any,
+) -> Tensor:
+    if not tensor._can_report(dtype or tensor.dtype):
+        return NotImplemented
+    stays = device in (None, tensor.device)
+    source = tensor._compact() if stays or tensor._window is not None else tensor
+    if not isinstance(source, QuantizedTensor):
+        return NotImplemented
+    moved = source._map_inner(lambda inner: inner.to(device=device, non_blocking=non_blocking), dtype)
+    return pin(moved) if pin_memory else moved
+
+
+@QuantizedTensor.implements(aten._pin_memory.default)
+def pin(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
+    return tensor._map_inner(Tensor.pin_memory)
+
+
+@QuantizedTensor.implements(aten.is_pinned.default)  # torch.distributed.checkpoint asks before it copies
+def is_pinned(tensor: QuantizedTensor, device: torch.device | None = None) -> bool:
+    return all(inner.is_pinned() for inner in tensor._inner.values())
+
+
+@QuantizedTensor.implements(aten.record_stream.default)
+def record_stream(tensor: QuantizedTensor, stream: torch.Stream) -> None:
+    for inner in tensor._inner.values():
+        inner.record_stream(stream)
+
+
+@QuantizedTensor.implements(aten.is_same_size.default)  # autograd asks, and needs no values
+def is_same_size(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.shape == other.shape
+
+
+# dcp.async_save fills in the attributes of what new_empty returns: given a plain tensor, it would save garbage.
+@QuantizedTensor.implements(aten.new_empty.default, aten.new_zeros.default)
+def new_zeros(
+    tensor: QuantizedTensor,
+    size: Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    **layout: Any,
+) -> Tensor:
+    zeros = tensor._zeros(size, dtype or tensor.dtype, device or tensor.device)
+    return zeros.pin_memory() if pin_memory else zeros
+
+
+@QuantizedTensor.implements(aten.empty_like.default, aten.zeros_like.default)
+def zeros_like(tensor: QuantizedTensor, **options: Any) -> Tensor:
+    return new_zeros(tensor, tensor.shape, **options)
+
+
+@QuantizedTensor.implements(aten.copy_.default)
+def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(source, TensorSubclass) and not isinstance(source, QuantizedTensor):
+        source = source.dense()
+    if source.shape != destination.shape:
+        source = source.expand(destination.shape)
+    if destination.is_meta or not destination.numel():
+        return destination
+    if not isinstance(destination, QuantizedTensor):
+        assert isinstance(source, QuantizedTensor)
+        for rows in source._slabs():
+            destination[rows].copy_(source[rows].dequantize())
+        return destination
+
+    window = destination._geometry
+    if any(size > 1 and stride == 0 for size, stride in zip(window.size, window.stride, strict=True)):
+        raise RuntimeError(f"Several elements of this {type(destination).__name__} share one place. clone() it first.")
+    if isinstance(source, QuantizedTensor) and torch._C._is_alias_of(source.codes, destination.codes):
+        if source._geometry == window and source.codes.is_set_to(destination.codes):
+            return destination
+        source = source._compact()
+    destination._write(source.to(destination.device))
+    return destination
