@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .adam import DITHER_PER_NOISE, EXPONENT_BITS, INDEX_STRIDE, LAST_PLACE, SEED_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors
+from .adam import (
+    DITHER_PER_NOISE,
+    EXPONENT_BITS,
+    INDEX_STRIDE,
+    LAST_PLACE,
+    SEED_STRIDE,
+    STEP_STRIDE,
+    AdamOptions,
+    AdamTensors,
+)
 from .blocks import (
     MIN_SCALE,
     SIGNED_LEVELS,
@@ -17,6 +26,7 @@ from .blocks import (
     row_slabs,
     scale_shape,
 )
+from .hadamard import rotate
 
 # 512 × 255 × 128 < 2²⁴, so fp32 sums this many integer products exactly. Few devices have an integer matmul.
 _EXACT_DEPTH = 512
@@ -44,9 +54,7 @@ def _per_element(per_block: Tensor, block_size: int, columns: int) -> Tensor:
     return per_block.repeat_interleave(min(block_size, columns), dim=1)[:, :columns]
 
 
-def _encode(
-    values: Tensor, qmap: str, signed: bool, block_size: int, dither: Tensor | float
-) -> tuple[Tensor, Tensor]:
+def _encode(values: Tensor, qmap: str, signed: bool, block_size: int, dither: Tensor | float) -> tuple[Tensor, Tensor]:
     """The power tables round a magnitude's root to the nearest code, after adding `dither` to it."""
     columns = values.shape[1]
     magnitudes = values.abs() if signed else values.clamp(min=0)
@@ -152,13 +160,13 @@ def _rounding_noise(tensors: AdamTensors, rows: int, columns: int) -> Tensor:
 
 
 def quantize_activations(
-    x: Tensor, smoothing: Tensor, input_scale: Tensor | None, zero_point: Tensor | None
+    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """int8 codes for `x × smoothing`, and a scale for each row: `input_scale`, or else the row's absmax / 127.
+    """int8 codes for `x × smoothing`, rotated, and a scale for each row: `input_scale`, or else the row's absmax / 127.
 
     A row that holds an inf or a NaN gets a NaN scale, so that the fault shows in the output as it would in float.
     """
-    smoothed = x.float() * smoothing
+    smoothed = rotate(x.float() * smoothing, rotation)
     absmax = smoothed.abs().amax(dim=1)
     scale = (absmax * (1 / 127)).clamp(min=MIN_SCALE) if input_scale is None else input_scale
     scale = torch.where(absmax.isfinite(), scale, torch.nan)
@@ -190,6 +198,7 @@ def int8_matmul(
 def int8_linear(
     x: Tensor,
     smoothing: Tensor,
+    rotation: int,
     input_scale: Tensor | None,
     zero_point: Tensor | None,
     codes: Tensor,
@@ -197,6 +206,6 @@ def int8_linear(
     bias: Tensor | None,
 ) -> Tensor:
     """Both of the above, on the last dimension of `x`."""
-    x_codes, x_scale = quantize_activations(x.reshape(-1, x.shape[-1]), smoothing, input_scale, zero_point)
+    x_codes, x_scale = quantize_activations(x.reshape(-1, x.shape[-1]), smoothing, rotation, input_scale, zero_point)
     output = int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype)
     return output.view(*x.shape[:-1], codes.shape[0])

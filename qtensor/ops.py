@@ -12,6 +12,7 @@ from torch import Tensor
 from .backend import kernel
 from .kernels.adam import AdamOptions, AdamTensors
 from .kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
+from .kernels.hadamard import MAX_ROTATION
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_IN_FEATURES = 65_536  # this many products of 255 × 128 still fit in int32
@@ -45,6 +46,13 @@ def check_block_format(qmap: str, block_size: int) -> None:
         raise ValueError(f"qmap={qmap!r} is not a code table. Use one of {', '.join(map(repr, QMAPS))}.")
     if type(block_size) is not int or not 1 <= block_size <= MAX_BLOCK_SIZE or block_size & (block_size - 1):
         raise ValueError(f"block_size={block_size!r} is not supported. Use a power of two up to {MAX_BLOCK_SIZE}.")
+
+
+def check_rotation(rotation: int) -> None:
+    if type(rotation) is not int or not 1 <= rotation <= MAX_ROTATION or rotation & (rotation - 1):
+        raise ValueError(
+            f"rotation={rotation!r} is not supported. Use a power of two up to {MAX_ROTATION}, or 1 for none."
+        )
 
 
 def _quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
@@ -109,7 +117,13 @@ def _adam_step(
         raise ValueError("adam_step takes parameters on one device, each with the same kinds of state.")
     batch = [
         AdamTensors(
-            params[i], grads[i], steps[i], moments[i::count], scales[i::count], corrections[i::count], *noise_keys[i::count]
+            params[i],
+            grads[i],
+            steps[i],
+            moments[i::count],
+            scales[i::count],
+            corrections[i::count],
+            *noise_keys[i::count],
         )
         for i in range(count)
     ]
@@ -123,11 +137,16 @@ def _adam_step(
 def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
     """Step parameters that are on one device and have the same kinds of state."""
     params, grads, steps, moments, scales, corrections, *noise_keys = zip(*batch, strict=True)
-    state = [[tensor for field in zip(*kind, strict=True) for tensor in field] for kind in (moments, scales, corrections)]
+    state = [
+        [tensor for field in zip(*kind, strict=True) for tensor in field] for kind in (moments, scales, corrections)
+    ]
     _adam_step_op(params, grads, steps, *state, [key for field in noise_keys for key in field], *options)
 
 
-def _check_input(x: Tensor, smoothing: Tensor, input_scale: Tensor | None, zero_point: Tensor | None) -> None:
+def _check_input(
+    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
+) -> None:
+    check_rotation(rotation)
     device = smoothing.device
     _expect("the input", x, (*x.shape[:-1], smoothing.numel()), FLOAT_DTYPES, device)
     _expect("smoothing", smoothing, x.shape[-1:], _FP32, device)
@@ -144,12 +163,12 @@ def _check_weight(depth: int, device: torch.device, codes: Tensor, scale: Tensor
 
 
 def _quantize_activations(
-    x: Tensor, smoothing: Tensor, input_scale: Tensor | None, zero_point: Tensor | None
+    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    _check_input(x, smoothing, input_scale, zero_point)
+    _check_input(x, smoothing, rotation, input_scale, zero_point)
     if x.ndim != 2 or not x.shape[1]:
         raise ValueError(f"quantize_activations takes a matrix with at least one column, not {list(x.shape)}.")
-    return kernel("quantize_activations", x.device.type)(x.detach(), smoothing, input_scale, zero_point)
+    return kernel("quantize_activations", x.device.type)(x.detach(), smoothing, rotation, input_scale, zero_point)
 
 
 def _int8_matmul(
@@ -175,16 +194,17 @@ def _int8_matmul(
 def _int8_linear(
     x: Tensor,
     smoothing: Tensor,
+    rotation: int,
     input_scale: Tensor | None,
     zero_point: Tensor | None,
     codes: Tensor,
     scale: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
-    _check_input(x, smoothing, input_scale, zero_point)
+    _check_input(x, smoothing, rotation, input_scale, zero_point)
     _check_weight(x.shape[-1], x.device, codes, scale, bias)
     with torch.no_grad():
-        return kernel("int8_linear", x.device.type)(x, smoothing, input_scale, zero_point, codes, scale, bias)
+        return kernel("int8_linear", x.device.type)(x, smoothing, rotation, input_scale, zero_point, codes, scale, bias)
 
 
 quantize_blocks = _define(
@@ -205,7 +225,8 @@ _adam_step_op = _define(
     lambda *_: None,
 )
 quantize_activations = _define(
-    "quantize_activations(Tensor x, Tensor smoothing, Tensor? input_scale, Tensor? zero_point) -> (Tensor, Tensor)",
+    "quantize_activations(Tensor x, Tensor smoothing, int rotation, Tensor? input_scale, Tensor? zero_point) "
+    "-> (Tensor, Tensor)",
     _quantize_activations,
     lambda x, smoothing, *_: (x.new_empty(x.shape, dtype=torch.int8), smoothing.new_empty(x.shape[0])),
 )
@@ -216,8 +237,8 @@ int8_matmul = _define(
     lambda x, x_scale, zero_point, codes, scale, bias, dtype: x.new_empty((x.shape[0], codes.shape[0]), dtype=dtype),
 )
 int8_linear = _define(
-    "int8_linear(Tensor x, Tensor smoothing, Tensor? input_scale, Tensor? zero_point, Tensor codes, Tensor scale, "
-    "Tensor? bias) -> Tensor",
+    "int8_linear(Tensor x, Tensor smoothing, int rotation, Tensor? input_scale, Tensor? zero_point, Tensor codes, "
+    "Tensor scale, Tensor? bias) -> Tensor",
     _int8_linear,
-    lambda x, smoothing, input_scale, zero_point, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[0])),
+    lambda x, smoothing, rotation, input_scale, zero_point, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[0])),
 )

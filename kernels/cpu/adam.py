@@ -216,7 +216,11 @@ def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, cor
                     if quantized:
                         if overflowed:
                             finite = second < math.inf
-                            first, second, root = where(finite, first, 0), where(finite, second, 0), where(finite, root, 0)
+                            first, second, root = (
+                                where(finite, first, 0),
+                                where(finite, second, 0),
+                                where(finite, root, 0),
+                            )
                         first_dither = load(float32, first_dithers, offset, LANES)
                         store_signed(first_at, at, count, first, first_scale, first_dither)
                         if amsgrad:

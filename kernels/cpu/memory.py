@@ -15,6 +15,7 @@ from .simd import (
     I32,
     I64,
     INTS,
+    TypeOf,
     Vec,
     bits_of,
     call,
@@ -23,7 +24,6 @@ from .simd import (
     half_to_float,
     lanes_of,
     repeat,
-    TypeOf,
     where,
 )
 from .target import LANES

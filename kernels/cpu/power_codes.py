@@ -7,7 +7,20 @@ from numba import float32, uint8
 from ..blocks import MIN_SCALE, SIGNED_LEVELS, SIGNED_ZERO, UNSIGNED_LEVELS
 from .memory import load, load_padded, store
 from .runtime import inline
-from .simd import Vec, absolute, bits_of, fma, from_bits, largest_magnitude, maximum, minimum, rough_rsqrt, sqrt, to_float, where
+from .simd import (
+    Vec,
+    absolute,
+    bits_of,
+    fma,
+    from_bits,
+    largest_magnitude,
+    maximum,
+    minimum,
+    rough_rsqrt,
+    sqrt,
+    to_float,
+    where,
+)
 
 # Adding this rounds a small float to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23

@@ -188,6 +188,13 @@ def _extremum(symbol: str) -> Any:
 maximum, minimum = _extremum(">"), _extremum("<")  # the second argument, if either is NaN
 
 
+@intrinsic(prefer_literal=True)
+def swap_lanes(typing: Any, values: TypeOf, distance: TypeOf) -> Any:
+    """Each lane takes the value of the lane whose number differs from its own in the bit `distance`."""
+    order = [(lane ^ distance.literal_value) % LANES for lane in range(LANES)]
+    return values(values, distance), lambda context, builder, signature, args: shuffle(builder, args[0], args[0], order)
+
+
 @intrinsic
 def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
     """Add to each lane the dot product of its four unsigned bytes and its four signed ones. Never saturates."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed._functional_collectives  # registers the legacy and DTensor collectives
 import torch.distributed as dist
+import torch.distributed._functional_collectives  # registers the legacy and DTensor collectives
 from torch import Tensor
 
 from . import wire
@@ -53,7 +53,9 @@ def _all_to_all(outgoing: Sequence[Any], sizes: Sequence[Sequence[int]], group: 
     like, parts = outgoing[0], [_pack(tensor) for tensor in outgoing]
     lengths = [_blank(like, size).nbytes for size in sizes]
     data = functional.all_to_all_single(torch.cat(parts), lengths, [len(part) for part in parts], group)
-    return [_unpack(part, like, size) for part, size in zip(functional.wait_tensor(data).split(lengths), sizes, strict=True)]
+    return [
+        _unpack(part, like, size) for part, size in zip(functional.wait_tensor(data).split(lengths), sizes, strict=True)
+    ]
 
 
 def _group_name(tag: str, ranks: list[int], group_size: int) -> str:

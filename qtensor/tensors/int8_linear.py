@@ -20,7 +20,16 @@ def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
         zeros = x.new_zeros((*x.shape[:-1], outputs), dtype=x.dtype if x.is_floating_point() else weight.dtype)
         return zeros if bias is None else zeros + bias
     if x.dtype != torch.int8:
-        return ops.int8_linear(x, weight.smoothing, weight.input_scale, weight.zero_point, weight.codes, weight.scale, bias)
+        return ops.int8_linear(
+            x,
+            weight.smoothing,
+            weight.rotation,
+            weight.input_scale,
+            weight.zero_point,
+            weight.codes,
+            weight.scale,
+            bias,
+        )
     if weight.input_scale is None:
         raise ValueError("This layer scales each token as it comes, so it cannot take int8 input. Pass floats.")
     rows = x.reshape(-1, inputs)
@@ -35,7 +44,9 @@ def shortcut(x: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transp
         return None
     if bias is not None and bias.shape != weight.scale.shape:
         return None
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
         return None
     if torch._C._is_any_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))

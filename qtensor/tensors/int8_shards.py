@@ -29,7 +29,11 @@ class StackedShards(TensorSubclass):
     def _apply_view(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Nothing else holds the result of a collective, so a copy serves as a view."""
         with torch.inference_mode(self.is_inference()):
-            if op is aten.split.Tensor and args[1:] in ((), (0,)) and all(len(shard) == args[0] for shard in self.shards):
+            if (
+                op is aten.split.Tensor
+                and args[1:] in ((), (0,))
+                and all(len(shard) == args[0] for shard in self.shards)
+            ):
                 return [shard.detach() for shard in self.shards]
             if op is aten.view.default and list(args[0]) == [1, self.numel()] and len(self) == len(self.shards):
                 return torch.cat(self.shards, dim=1)

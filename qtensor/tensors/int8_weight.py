@@ -81,6 +81,10 @@ class Int8Weight(QuantizedTensor):
         return cls._from_stored_fields(fields)
 
     @property
+    def rotation(self) -> int:
+        return 1
+
+    @property
     def is_static(self) -> bool:
         return self.input_scale is not None
 
@@ -90,7 +94,9 @@ class Int8Weight(QuantizedTensor):
         if weight is None or not self.is_static:
             raise ValueError("quantize_input needs a static input scale. Quantize the model with Int8StaticConfig.")
         rows = x.reshape(-1, x.shape[-1])
-        return ops.quantize_activations(rows, weight.smoothing, weight.input_scale, weight.zero_point)[0].view(x.shape)
+        return ops.quantize_activations(rows, weight.smoothing, weight.rotation, weight.input_scale, weight.zero_point)[
+            0
+        ].view(x.shape)
 
     @staticmethod
     def _root_shape(codes: Tensor, format: WeightFormat) -> Sequence[int]:

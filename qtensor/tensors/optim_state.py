@@ -157,7 +157,10 @@ class OptimState8bit(QuantizedTensor):
             if span == 1 or codes.is_meta or ((blocks == scale) | (blocks == 0)).all():
                 break
             span //= 2
-        inner = {"codes": codes.clone(memory_format=torch.contiguous_format), "scale": scale[..., 0].clamp(min=MIN_SCALE)}
+        inner = {
+            "codes": codes.clone(memory_format=torch.contiguous_format),
+            "scale": scale[..., 0].clamp(min=MIN_SCALE),
+        }
         return type(self)(inner, self._format._replace(span=span), self.dtype)
 
     def _stored_fields(self) -> dict[str, Any]:
@@ -169,7 +172,9 @@ class OptimState8bit(QuantizedTensor):
         ops.check_block_format(format.qmap, format.block_size)
         ops.check_block_format(format.qmap, format.span)
         pickling.check_tensor("codes", codes, codes.shape, torch.uint8, codes.device)
-        pickling.check_tensor("scale", fields["scale"], scale_shape(codes.shape, format.span), torch.float32, codes.device)
+        pickling.check_tensor(
+            "scale", fields["scale"], scale_shape(codes.shape, format.span), torch.float32, codes.device
+        )
         return cls({"codes": codes.contiguous(), "scale": fields["scale"].contiguous()}, format, torch.float32)
 
 
@@ -203,6 +208,8 @@ def pad(state: OptimState8bit, widths: list[int], value: float = 0) -> Tensor:
     zero = zero_code(state._format.qmap, state.signed)
     if state._window is None and state.ndim > 1 and len(widths) == 2 * state.ndim and not any(widths[:-2]):
         scale = F.pad(state.scale, (0, 0, *widths[-2:]), value=MIN_SCALE)
-        return OptimState8bit({"codes": F.pad(state.codes, widths, value=zero), "scale": scale}, state._format, state.dtype)
+        return OptimState8bit(
+            {"codes": F.pad(state.codes, widths, value=zero), "scale": scale}, state._format, state.dtype
+        )
     codes, scales = state._elements()
     return state._from_elements(F.pad(codes, widths, value=zero), F.pad(scales, widths))

@@ -29,7 +29,9 @@ class QuantizedTensor(TensorSubclass):
     _window: Window | None  # None for the whole root
 
     @staticmethod
-    def __new__(cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None) -> Any:
+    def __new__(
+        cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None
+    ) -> Any:
         size, stride, offset = window or Window.whole(cls._root_shape(inner["codes"], format))
         return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=inner["codes"].device)
 

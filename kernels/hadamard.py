@@ -1,0 +1,22 @@
+"""The block Hadamard rotation, which spreads a large channel over its block before it is quantized."""
+
+import torch
+from torch import Tensor
+
+MAX_ROTATION = 128
+BUTTERFLY_GAIN = 0.5**0.5  # makes each stage, and so the whole, orthonormal
+
+
+def rotate(values: Tensor, block: int) -> Tensor:
+    """Rotate each `block` elements of the last dimension. This is its own inverse, and a block of 1 does nothing.
+
+    A stage takes in only the groups that are complete, so a ragged end falls into blocks of descending size.
+    """
+    width, half = values.shape[-1], 1
+    while half < block and 2 * half <= width:
+        end = width - width % (2 * half)
+        low, high = values[..., :end].unflatten(-1, (-1, 2, half)).unbind(-2)
+        mixed = torch.stack([low + high, low - high], dim=-2).flatten(-3) * BUTTERFLY_GAIN
+        values = torch.cat([mixed, values[..., end:]], dim=-1) if end < width else mixed
+        half *= 2
+    return values
