@@ -73,5 +73,5 @@ def _dynamic_table(signed: bool) -> np.ndarray:
         edges = torch.linspace(0.1, 1, bins + 1, dtype=torch.float32, device="cpu")
         decades.append((edges[:-1] + edges[1:]) / 2 * 10 ** (decade - 6))
     positive = torch.cat(decades).numpy()
-    negative = -positive[::-1] if signed else []
+    negative = -positive[::-1] if signed else positive[:0]
     return np.concatenate([negative, [0], positive, [1]]).astype(np.float32)

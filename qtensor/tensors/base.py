@@ -41,7 +41,7 @@ class TensorSubclass(Tensor):
         raise NotImplementedError(f"{type(self).__name__} has no {op} that shares its memory. Use it on .dense().")
 
     @classmethod
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         for owner in cls.__mro__:
             handler = vars(owner).get("_handlers", {}).get(op)
@@ -61,10 +61,10 @@ class TensorSubclass(Tensor):
     # These read the wrapper's own storage, which is empty, without passing through dispatch.
 
     def tolist(self) -> Any:
-        return self.detach().dense().tolist()
+        return self.dense().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.detach().dense().numpy(force=force)
+        return self.dense().numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
         raise BufferError(f"A {type(self).__name__} has no memory of its own to export. Export its .dense().")

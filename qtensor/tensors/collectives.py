@@ -83,7 +83,7 @@ def all_to_all(tensor: Any, output_rows: list[int], input_rows: list[int], group
 @QuantizedTensor.implements(torch.ops._dtensor.shard_dim_alltoall.default)  # Shard(i) to Shard(j) on accelerators
 def shard_dim_all_to_all(tensor: Any, gather_dim: int, shard_dim: int, group: Any) -> Tensor:
     group = group if isinstance(group, str) else dist.ProcessGroup.unbox(group).group_name
-    chunks = tensor.chunk(dist.distributed_c10d._resolve_process_group(group).size(), shard_dim)  # type: ignore[arg-type]
+    chunks = tensor.chunk(dist.distributed_c10d._resolve_process_group(group).size(), shard_dim)
     if not _travels_as_bytes(*chunks):
         return NotImplemented
     return torch.cat(_all_to_all(chunks, [chunk.shape for chunk in chunks], group), gather_dim)

@@ -38,6 +38,7 @@ def write(codes: Tensor, scale: Tensor, format: "BlockFormat", window: Window, v
     columns = codes.shape[1]
     rows = window.rows(columns)
     codes, scale = codes[rows], scale[rows]
+    first_place = int(scale.storage_offset())
 
     def in_blocks(matrix: Tensor, padding: float = 0) -> Tensor:
         return F.pad(matrix, (0, -columns % span), value=padding).view(-1, span)
@@ -48,7 +49,7 @@ def write(codes: Tensor, scale: Tensor, format: "BlockFormat", window: Window, v
     touched = in_blocks(in_window).any(dim=1)
     current = in_blocks(ops.dequantize_blocks(codes, scale, qmap, signed, span))
     blocks = _CutBlocks(
-        torch.arange(scale.numel(), device=scale.device) + scale.storage_offset(), current, in_blocks(in_window, True)
+        torch.arange(scale.numel(), device=scale.device) + first_place, current, in_blocks(in_window, True)
     )
 
     records = _cut.setdefault(scale.untyped_storage(), {})
@@ -57,9 +58,9 @@ def write(codes: Tensor, scale: Tensor, format: "BlockFormat", window: Window, v
     resumed = earlier.select(revisited)
     # A record holds only while its block still has the bits that it gave: a step may have come in between.
     stored = ops.dequantize_blocks(*ops.quantize_blocks(resumed.exact, qmap, signed, span), qmap, signed, span)
-    resumed = resumed.select((stored == current[resumed.places - scale.storage_offset()]).all(dim=1))
-    blocks.exact[resumed.places - scale.storage_offset()] = resumed.exact
-    blocks.written[resumed.places - scale.storage_offset()] |= resumed.written
+    resumed = resumed.select((stored == current[resumed.places - first_place]).all(dim=1))
+    blocks.exact[resumed.places - first_place] = resumed.exact
+    blocks.written[resumed.places - first_place] |= resumed.written
     blocks.exact.copy_(torch.where(in_blocks(in_window), in_blocks(new), blocks.exact))
 
     padded_codes = in_blocks(codes)

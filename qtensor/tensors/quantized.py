@@ -287,7 +287,7 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
     window = destination._geometry
     if any(size > 1 and stride == 0 for size, stride in zip(window.size, window.stride, strict=True)):
         raise RuntimeError(f"Several elements of this {type(destination).__name__} share one place. clone() it first.")
-    if isinstance(source, QuantizedTensor) and torch._C._is_alias_of(source.codes, destination.codes):
+    if isinstance(source, QuantizedTensor) and source.codes.untyped_storage() is destination.codes.untyped_storage():
         if source._geometry == window and source.codes.is_set_to(destination.codes):
             return destination
         source = source._compact()

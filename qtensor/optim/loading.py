@@ -1,0 +1,85 @@
+"""Taking over a saved state dict: all of it is checked first, and then copied into the optimizer's own storage."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..tensors.sharding import local
+from . import foreign
+from .state import CORRECTIONS, MOMENTS, Layout, State, store
+
+
+class Saved(NamedTuple):
+    """A state dict that has passed its checks."""
+
+    groups: list[dict[str, Any]]
+    states: dict[Tensor, State]
+    others: dict[Any, Any]  # entries that belong to no parameter, which torch.optim keeps too
+
+
+def check(state_dict: dict[str, Any], groups: Sequence[dict[str, Any]], options: Sequence[str]) -> Saved:
+    """Match a state dict to `groups`, which supply the `options` that another library's groups lack."""
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError(
+            f"This is not an optimizer's state dict: it has the keys {list(state_dict)[:4]}, not 'state' and "
+            "'param_groups'. Pass the part of the checkpoint that optimizer.state_dict() gave."
+        )
+    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, state_dict["param_groups"]))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"The state dict has parameter groups of sizes {saved_sizes}, but this optimizer's are {sizes}. "
+            "Build the optimizer with the same groups as the one that was saved."
+        )
+    saved = Saved([], {}, dict(state_dict["state"]))
+    for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
+        kept = {key: value for key, value in saved_group.items() if key not in foreign.FOREIGN_GROUP_KEYS}
+        saved.groups.append({key: group[key] for key in options} | kept)
+        for name, param in zip(saved_group["params"], group["params"], strict=True):
+            try:
+                if state := saved.others.pop(name, None):
+                    saved.states[param] = _check_state(foreign.translate(state), param)
+            except ValueError as fault:
+                raise ValueError(
+                    f"The saved state of parameter {name!r} cannot be loaded: {fault}. "
+                    "Load an Adam checkpoint of this model, with the parameters in the same order."
+                ) from None
+    return saved
+
+
+def _check_state(state: State, param: Tensor) -> State:
+    if missing := [key for key in ("step", *MOMENTS[:2]) if state.get(key) is None]:
+        raise ValueError(f"it has no {' or '.join(missing)}")
+    step = state["step"]
+    if not (step.numel() == 1 if isinstance(step, Tensor) else isinstance(step, int | float)) or not step >= 0:
+        raise ValueError(f"its step count is {step!r}")
+    for key in state.keys() & {*MOMENTS, *CORRECTIONS}:
+        value = state[key].like if isinstance(state[key], foreign.FlatBlocks) else state[key]
+        if not isinstance(value, Tensor) or value.shape != param.shape:
+            found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+            raise ValueError(f"its {key} {found}, and the parameter has shape {list(param.shape)}")
+        if value is state[key] and not (value.is_floating_point() if key in MOMENTS else value.dtype == torch.int8):
+            raise ValueError(f"its {key} is {value.dtype}")
+        shard = local(value)
+        if key in MOMENTS[1:] and type(shard) is Tensor and not shard.is_meta and shard.numel() and shard.min() < 0:
+            raise ValueError(f"its {key} has negative values")
+    return state
+
+
+def fill(own: State, saved: State, param: Tensor, layout: Layout) -> State:
+    """The state that `param` has after loading. It reuses the storage of `own`, which may lie in a flat buffer."""
+    keys = layout.keys(param)
+    if any(key in saved and key not in keys for key in CORRECTIONS):
+        warnings.warn(
+            "The checkpoint's master weights have more bits than this optimizer keeps, and are rounded. "
+            "Pass the master_weight_bits that it was saved with to keep them.",
+            stacklevel=2,
+        )
+    state = {}
+    for key in keys:
+        state[key] = own[key] if layout.fits(key, own.get(key), param) else layout.zeros(key, param)
+        value = saved.get(key, saved["exp_avg_sq"] if key in MOMENTS else 0)
+        store(state[key], value.dequantize() if isinstance(value, foreign.FlatBlocks) else value)
+    return state | {key: value for key, value in saved.items() if key not in ("step", *MOMENTS, *CORRECTIONS)}
