@@ -10,9 +10,10 @@ from typing import Any
 
 from .kernels import reference
 
-# A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions.
-_NAMES = ("reference", "cpu")
-_PREFERRED = {"cpu": "cpu"}
+# A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
+# prove that it works, it also has a check_machine() that raises.
+_NAMES = ("reference", "cpu", "triton")
+_PREFERRED = {"cpu": "cpu", "cuda": "triton"}  # ROCm's tensors are "cuda" too
 
 
 def backends() -> dict[str, str | None]:
@@ -34,6 +35,8 @@ def _kernel(function: str, device_type: str, forced: str) -> Callable[..., Any]:
 def _preferred(device_type: str) -> ModuleType:
     name = _PREFERRED.get(device_type, "reference")
     module, fault = _load(name)
+    if module is not None and not _runs_on(module, device_type):
+        module, fault = None, f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
     if module is None:
         warnings.warn(
             f"qtensor's {name} backend cannot load ({fault}), so the slower reference kernels run instead. "
@@ -50,7 +53,7 @@ def _forced(name: str, device_type: str) -> ModuleType:
     module, fault = _load(name)
     if module is None:
         raise RuntimeError(f"QTENSOR_BACKEND={name}, but that backend cannot load ({fault}). Mend that, or unset it.")
-    if module is not reference and device_type not in module.DEVICE_TYPES:
+    if not _runs_on(module, device_type):
         raise RuntimeError(
             f"QTENSOR_BACKEND={name}, but that backend does not run on {device_type} tensors. "
             f"Move them to {' or '.join(module.DEVICE_TYPES)}, or unset it."
@@ -58,9 +61,16 @@ def _forced(name: str, device_type: str) -> ModuleType:
     return module
 
 
+def _runs_on(module: ModuleType, device_type: str) -> bool:
+    return module is reference or device_type in module.DEVICE_TYPES
+
+
 @functools.cache
 def _load(name: str) -> tuple[ModuleType | None, str | None]:
     try:
-        return importlib.import_module(f".kernels.{name}", __package__), None
+        module = importlib.import_module(f".kernels.{name}", __package__)
+        if hasattr(module, "check_machine"):
+            module.check_machine()
     except Exception as error:  # a broken install of a compiler or a driver can raise anything
         return None, f"{type(error).__name__}: {error}"
+    return module, None

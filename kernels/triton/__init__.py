@@ -1,0 +1,19 @@
+"""Triton kernels for CUDA and ROCm. With TRITON_INTERPRET=1 they run on CPU tensors instead, slowly."""
+
+from .activations import quantize_activations
+from .adam import adam_step
+from .blocks import dequantize_blocks, quantize_blocks
+from .linear import int8_linear
+from .matmul import int8_matmul
+from .runtime import DEVICE_TYPES, check_machine
+
+__all__ = [
+    "DEVICE_TYPES",
+    "adam_step",
+    "check_machine",
+    "dequantize_blocks",
+    "int8_linear",
+    "int8_matmul",
+    "quantize_activations",
+    "quantize_blocks",
+]

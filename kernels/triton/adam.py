@@ -1,0 +1,222 @@
+"""The fused Adam step: all tensors of a kind in one launch, and one pass over memory."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, step_contiguously
+from .adam_table import (
+    BLOCKS,
+    COLUMNS,
+    CORRECTIONS,
+    FIRST_PROGRAM,
+    GRAD,
+    MOMENTS,
+    NOISE,
+    PARAM,
+    ROW_NOISE,
+    ROWS,
+    SCALES,
+    build_table,
+    find_entry,
+    pointer_at,
+    step_count,
+    stepped_shape,
+)
+from .block_codes import SIGNED_ZERO, block_scales, decode, encode, locate, tile_width
+from .floats import INFINITY, bf16_after_adding, load_floats, narrow, widen
+from .master_weights import load_master, store_correction
+from .runtime import launch, target_of
+
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_ELEMENTS_PER_THREAD = 8  # at 32 threads, a block of 256 is one warp, which finds its scales without a barrier
+_FP32_STATE_WIDTH = 256
+
+_TILES_PER_PROGRAM = tl.constexpr(8)  # they share the cost of searching the table
+_INDEX_STRIDE, _STEP_STRIDE, _DITHER_PER_NOISE = map(tl.constexpr, (INDEX_STRIDE, STEP_STRIDE, DITHER_PER_NOISE))
+
+
+class _Kind(NamedTuple):
+    """What the kernel is compiled for, in the order of its arguments."""
+
+    param_dtype: tl.dtype
+    grad_dtype: tl.dtype
+    quantized: bool
+    amsgrad: bool
+    correction_bytes: int
+    stochastic: bool
+    aligned: bool  # every row starts on a multiple of 16 bytes, without which each element is loaded on its own
+    width: int
+
+
+def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
+    step_contiguously(_launch_by_kind, batch, options)
+
+
+def _kind_of(tensors: AdamTensors, options: AdamOptions) -> _Kind:
+    param, grad, _, moments, scales, corrections, *_ = tensors
+    _, columns = stepped_shape(tensors)
+    low_bits = columns
+    for tensor in (param, grad, *moments, *corrections):
+        low_bits |= tensor.data_ptr()
+    return _Kind(
+        _DTYPES[param.dtype],
+        _DTYPES[grad.dtype],
+        quantized=bool(scales),
+        amsgrad=len(moments) == 3,
+        correction_bytes=len(corrections),
+        stochastic=options.stochastic_round and param.dtype == torch.bfloat16 and not corrections,
+        aligned=low_bits % 16 == 0,
+        width=tile_width(columns, options.block_size) if scales else _FP32_STATE_WIDTH,
+    )
+
+
+def _launch_by_kind(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
+    kinds = defaultdict(list)
+    for tensors in batch:
+        if tensors.param.numel():
+            kinds[_kind_of(tensors, options)].append(tensors)
+    device = batch[0].param.device
+    warp_elements = target_of(device).warp_size * _ELEMENTS_PER_THREAD
+    lr = (float(options.lr), None) if options.lr.is_cpu else (0.0, options.lr.to(device, non_blocking=True))
+    decays = (options.weight_decay, 0) if options.decoupled_weight_decay else (0, options.weight_decay)
+    log_betas = [math.log(max(beta, sys.float_info.min)) for beta in (options.beta1, options.beta2)]
+    gains = 1 - options.beta1, 1 - options.beta2
+    settings = [*map(float, (*decays, -1 if options.maximize else 1, *gains, options.beta2, *log_betas, options.eps))]
+    for kind, alike in kinds.items():
+        height, warps = max(1, warp_elements // kind.width), max(1, kind.width // warp_elements)
+        table, programs = build_table(alike, kind.width, height * _TILES_PER_PROGRAM.value)
+        arguments = table, len(alike), *lr, *settings, *kind, height
+        launch(_kernel, programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
+
+
+@triton.jit
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    """Near zero the subtraction would cancel most of fp32's digits, and fp64 is slow on most GPUs: sum the series."""
+    series = 1 + x / 8
+    for term in tl.static_range(7, 1, -1):
+        series = 1 + x * series * (1 / term)
+    return tl.where(x > -0.5, -x * series, 1 - tl.exp(x))
+
+
+@triton.jit
+def _moment_pointers(entry: tl.tensor, INDEX: tl.constexpr, QUANTIZED: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
+    values = pointer_at(entry + MOMENTS + INDEX, tl.uint8 if QUANTIZED else tl.float32, ALIGNED)
+    return values, pointer_at(entry + SCALES + INDEX, tl.float32, False)
+
+
+@triton.jit
+def _load_moment(pointers: tl.tuple, place: tl.tuple, SIGNED: tl.constexpr) -> tl.tensor:
+    values, scales = pointers
+    offsets, inside, block, block_exists = place
+    if values.dtype.element_ty == tl.uint8:
+        codes = tl.load(values + offsets, inside, other=SIGNED_ZERO if SIGNED else 0)
+        return decode(codes, tl.load(scales + block, block_exists, other=0.0), SIGNED)
+    else:
+        return tl.load(values + offsets, inside, other=0.0)
+
+
+@triton.jit
+def _store_moment(
+    pointers: tl.tuple, place: tl.tuple, moment: tl.tensor, keep: tl.tensor, dither: tl.tensor, SIGNED: tl.constexpr
+) -> None:
+    values, scales = pointers
+    offsets, inside, block, block_exists = place
+    if values.dtype.element_ty == tl.uint8:
+        kept = tl.where(keep, moment, 0.0)
+        scale = block_scales(kept)
+        tl.store(scales + block, scale, block_exists)
+        tl.store(values + offsets, encode(kept, scale, dither, SIGNED), inside)
+    else:
+        tl.store(values + offsets, moment, inside)
+
+
+@triton.jit(do_not_specialize=["entries"])
+def _kernel(
+    table: tl.tensor,
+    entries: tl.tensor,
+    host_lr: tl.tensor,
+    device_lr: tl.tensor,
+    decoupled_decay: tl.tensor,
+    coupled_decay: tl.tensor,
+    grad_sign: tl.tensor,
+    gain1: tl.tensor,
+    gain2: tl.tensor,
+    beta2: tl.tensor,
+    log_beta1: tl.tensor,
+    log_beta2: tl.tensor,
+    eps: tl.tensor,
+    PARAM_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
+    QUANTIZED: tl.constexpr,
+    AMSGRAD: tl.constexpr,
+    CORRECTION_BYTES: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+) -> None:
+    entry = find_entry(table, entries)
+    rows, columns = tl.load(entry + ROWS), tl.load(entry + COLUMNS)
+    if ALIGNED:
+        columns = tl.multiple_of(columns, 16)
+    params, grads = pointer_at(entry + PARAM, PARAM_DTYPE, ALIGNED), pointer_at(entry + GRAD, GRAD_DTYPE, ALIGNED)
+    firsts = _moment_pointers(entry, 0, QUANTIZED, ALIGNED)
+    seconds = _moment_pointers(entry, 1, QUANTIZED, ALIGNED)
+    largests = _moment_pointers(entry, 2, QUANTIZED, ALIGNED)
+    highs = pointer_at(entry + CORRECTIONS, tl.int8, ALIGNED)
+    lows = pointer_at(entry + CORRECTIONS + 1, tl.int8, ALIGNED)
+
+    step = step_count(entry)
+    lr = host_lr if device_lr is None else widen(tl.load(device_lr))
+    step_size, unbias = lr / _one_minus_exp(step * log_beta1), tl.rsqrt(_one_minus_exp(step * log_beta2))
+    shrinkage = 1 - lr * decoupled_decay
+    tensor_noise = tl.load(entry + NOISE).to(tl.uint32) + step.to(tl.uint32) * _STEP_STRIDE
+    row_noise = tl.load(entry + ROW_NOISE).to(tl.uint32)
+
+    start = (tl.program_id(0) - tl.load(entry + FIRST_PROGRAM)) * (HEIGHT * _TILES_PER_PROGRAM)
+    end = tl.minimum(start + HEIGHT * _TILES_PER_PROGRAM, tl.load(entry + BLOCKS))
+    while start < end:
+        block = start + tl.arange(0, HEIGHT)[:, None]
+        start += HEIGHT
+        row, column, inside = locate(block, rows, columns, WIDTH)
+        offsets = row * columns + column
+        place = offsets, inside, block, row < rows
+        noise = tensor_noise + row.to(tl.uint32) * row_noise + column.to(tl.uint32) * _INDEX_STRIDE
+        noise = noise.to(tl.int32, bitcast=True)
+
+        param = tl.load(params + offsets, inside, other=0.0)
+        grad = load_floats(grads + offsets, inside) * grad_sign
+        first, second = _load_moment(firsts, place, True), _load_moment(seconds, place, False)
+        if CORRECTION_BYTES:
+            master = load_master(param, highs + offsets, lows + offsets, inside, CORRECTION_BYTES)
+        else:
+            master = widen(param)
+
+        grad = tl.where(coupled_decay != 0, grad + master * coupled_decay, grad)
+        first += (grad - first) * gain1
+        second = second * beta2 + grad * gain2 * grad
+        largest = second
+        if AMSGRAD:
+            largest = tl.maximum(_load_moment(largests, place, False), second, propagate_nan=tl.PropagateNan.ALL)
+        master = master * shrinkage - first * step_size / (tl.sqrt(largest) * unbias + eps)
+
+        param = bf16_after_adding(master, noise & 0xFFFF) if STOCHASTIC else narrow(master, PARAM_DTYPE)
+        tl.store(params + offsets, param, inside)
+        if CORRECTION_BYTES:
+            store_correction(master, param, noise, highs + offsets, lows + offsets, inside, CORRECTION_BYTES)
+
+        # The reference says why overflowed elements are dropped, and why the first moment only rounds toward zero.
+        keep = second < INFINITY
+        dither = noise.to(tl.float32) * _DITHER_PER_NOISE
+        toward_zero = tl.where(tl.abs(grad) < tl.abs(first), tl.minimum(dither, 0.0), 0.0)
+        _store_moment(firsts, place, first, keep, toward_zero, True)
+        _store_moment(seconds, place, second, keep, dither, False)
+        if AMSGRAD:
+            _store_moment(largests, place, largest, keep, dither, False)

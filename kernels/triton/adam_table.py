@@ -1,0 +1,90 @@
+"""The table through which one launch of the Adam step reaches many tensors: a row of int64 fields for each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..adam import INDEX_STRIDE, SEED_STRIDE, AdamTensors
+from ..blocks import matrix_shape
+from .runtime import ceil_div
+
+FIRST_PROGRAM, ROWS, COLUMNS, BLOCKS, NOISE, ROW_NOISE, STEP, STEP_ADDRESS, PARAM, GRAD = map(tl.constexpr, range(10))
+MOMENTS, SCALES, CORRECTIONS, _FIELDS = map(tl.constexpr, (10, 13, 16, 18))  # three, three and two addresses
+
+_UINT32 = 0xFFFF_FFFF
+
+# Every replay of a CUDA graph reads its tables from the host again, and nothing tells us when a graph is gone.
+_captured_tables: list[Tensor] = []
+
+
+def stepped_shape(tensors: AdamTensors) -> tuple[int, int]:
+    rows, columns = matrix_shape(tensors.param.shape)
+    if not tensors.scales and tensors.index_stride == columns:
+        return 1, rows * columns  # without scales, nothing marks the end of a row
+    return rows, columns
+
+
+def build_table(batch: Sequence[AdamTensors], width: int, blocks_per_program: int) -> tuple[Tensor, int]:
+    """The table, on its way to the tensors' device, and the number of programs that it needs."""
+    entries, programs = [], 0
+    for tensors in batch:
+        param, grad, step, moments, scales, corrections, seed, first_index, index_stride = tensors
+        rows, columns = stepped_shape(tensors)
+        blocks = rows * ceil_div(columns, width)
+        noise = (seed * SEED_STRIDE + first_index * INDEX_STRIDE) & _UINT32, (index_stride * INDEX_STRIDE) & _UINT32
+        count = (int(step), 0) if step.is_cpu else (0, step.data_ptr())
+        state = *_addresses(moments, 3), *_addresses(scales, 3), *_addresses(corrections, 2)
+        entries.append((programs, rows, columns, blocks, *noise, *count, param.data_ptr(), grad.data_ptr(), *state))
+        programs += ceil_div(blocks, blocks_per_program)
+    table = torch.from_numpy(np.array(entries, dtype=np.int64))
+    return (_send(table, batch) if batch[0].param.is_cuda else table), programs
+
+
+def _addresses(tensors: Sequence[Tensor], slots: int) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors] + [0] * (slots - len(tensors))
+
+
+def _send(table: Tensor, batch: Sequence[AdamTensors]) -> Tensor:
+    device = batch[0].param.device
+    with torch.cuda.device(device):
+        capturing = torch.cuda.is_current_stream_capturing()
+        if capturing and any(tensors.step.is_cpu for tensors in batch):
+            raise RuntimeError(
+                "The Adam step cannot be captured in a CUDA graph while its step counts are on the CPU: "
+                "every replay would repeat this count. Call step() outside the graph."
+            )
+        pinned = table.pin_memory()  # a copy from pageable memory may wait for the stream
+        if capturing:
+            _captured_tables.append(pinned)
+        return pinned.to(device, non_blocking=True)
+
+
+@triton.jit
+def find_entry(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    """The row of the tensor that this program works on."""
+    low, high = entries * 0, entries
+    while high - low > 1:
+        middle = (low + high) // 2
+        has_begun = tl.load(table + middle * _FIELDS + FIRST_PROGRAM) <= tl.program_id(0)
+        low, high = tl.where(has_begun, middle, low), tl.where(has_begun, high, middle)
+    return table + low * _FIELDS
+
+
+@triton.jit
+def pointer_at(field: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(field).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def step_count(entry: tl.tensor) -> tl.tensor:
+    step = tl.load(entry + STEP).to(tl.float32)
+    if tl.load(entry + STEP_ADDRESS) != 0:
+        step = tl.load(pointer_at(entry + STEP_ADDRESS, tl.float32, False))
+    return step

@@ -1,0 +1,102 @@
+"""Blockwise quantize and dequantize."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..blocks import code_table, scale_shape
+from .block_codes import block_scales, decode, encode, locate, tile_width
+from .floats import INFINITY, load_floats
+from .runtime import ceil_div, launch, target_of
+
+_WARPS = 4
+_ELEMENTS_PER_THREAD = 16  # so that even the codes move 16 bytes at a time
+
+_cached_table = functools.cache(code_table)  # sending it again would wait for the device
+
+
+def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
+    codes = values.new_empty(values.shape, dtype=torch.uint8)
+    scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
+    _launch(_quantize_kernel, values.contiguous(), codes, scale, qmap, signed, block_size)
+    return codes, scale
+
+
+def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
+    values = scale.new_empty(codes.shape)
+    _launch(_dequantize_kernel, values, codes.contiguous(), scale.contiguous(), qmap, signed, block_size)
+    return values
+
+
+def _launch(
+    kernel: Any, values: Tensor, codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int
+) -> None:
+    (rows, columns), device = values.shape, values.device
+    table = None if qmap == "power" else _cached_table(qmap, signed, device)
+    width = tile_width(columns, block_size)
+    height = _WARPS * target_of(device).warp_size * _ELEMENTS_PER_THREAD // width
+    arguments = values, codes, scale, table, rows, columns, signed, height, width
+    launch(kernel, ceil_div(scale.numel(), height), device, *arguments, num_warps=_WARPS)
+
+
+@triton.jit
+def _nearest_code(table: tl.tensor, fractions: tl.tensor) -> tl.tensor:
+    """A binary search among the midpoints of an ascending table."""
+    code = tl.zeros(fractions.shape, tl.int32)
+    for bit in tl.static_range(8):
+        above = code + (128 >> bit)
+        code = tl.where(fractions >= (tl.load(table + above - 1) + tl.load(table + above)) * 0.5, above, code)
+    return code.to(tl.uint8)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize_kernel(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    SIGNED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    block = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    row, column, inside = locate(block, rows, columns, WIDTH)
+    offsets = row * columns + column
+    tile = load_floats(values + offsets, inside)
+    tile = tl.where(tl.abs(tile) < INFINITY, tile, 0.0)
+    if not SIGNED:
+        tile = tl.maximum(tile, 0.0)
+    scale = block_scales(tile)
+    tl.store(scales + block, scale, row < rows)
+    if table is None:
+        tl.store(codes + offsets, encode(tile, scale, 0.0, SIGNED), inside)
+    else:
+        tl.store(codes + offsets, _nearest_code(table, tl.div_rn(tile, scale)), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _dequantize_kernel(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    SIGNED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    block = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    row, column, inside = locate(block, rows, columns, WIDTH)
+    offsets = row * columns + column
+    tile, scale = tl.load(codes + offsets, inside, other=0), tl.load(scales + block, row < rows, other=0.0)
+    if table is None:
+        tl.store(values + offsets, decode(tile, scale, SIGNED), inside)
+    else:
+        tl.store(values + offsets, tl.load(table + tile.to(tl.int32)) * scale, inside)

@@ -1,0 +1,59 @@
+"""Loading, rounding and storing floats. All arithmetic is in fp32, whatever is in memory."""
+
+import triton
+import triton.language as tl
+
+from .runtime import INTERPRETED
+
+INFINITY = tl.constexpr(float("inf"))
+
+_CAST_TRUNCATES = tl.constexpr(INTERPRETED)
+
+# Adding this rounds a float below 2²² to a whole number, ties to even, and leaves that number in the low bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+_ROUNDER_BITS = tl.constexpr(0x4B40_0000)
+
+
+@triton.jit
+def bits_of(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_to_int(values: tl.tensor) -> tl.tensor:
+    """For magnitudes below 2²². Two additions, which a GPU does several times as fast as one conversion."""
+    return bits_of(values + _ROUNDER) - _ROUNDER_BITS
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.bfloat16:
+        return from_bits(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
+def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to nearest, ties to even."""
+    if _CAST_TRUNCATES and tl.bfloat16 == DTYPE:
+        return bf16_after_adding(values, 0x7FFF + ((bits_of(values) >> 16) & 1))
+    else:
+        return values.to(DTYPE)
+
+
+@triton.jit
+def bf16_after_adding(values: tl.tensor, low_bits: tl.tensor) -> tl.tensor:
+    """Add to the 16 bits that bf16 lacks, then drop them."""
+    high_bits = tl.where(values == values, (bits_of(values) + low_bits) >> 16, 0x7FC0)
+    return high_bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return widen(tl.load(pointers, mask, other=0.0))

@@ -1,0 +1,70 @@
+"""Calling a backend's kernels with guard bytes around every tensor that they are given or allocate."""
+
+import importlib
+import os
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+_GUARD_BYTE = 0x7B  # as any dtype this is huge, so reading it, or leaving it in an output, spoils the result
+_GUARD_BYTES = 1024
+_ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like}
+
+
+class Guards(TorchDispatchMode):
+    """While this is active, uninitialized tensors are placed between guard bytes."""
+
+    def __init__(self):
+        super().__init__()
+        self._placed = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        return self._allocate(result, result.device, 0) if op.overloadpacket in _ALLOCATIONS else result
+
+    def place(self, tensor, device, misalignment):
+        """A copy with the same strides. Any gaps between its elements are guard bytes too."""
+        copy = self._allocate(tensor, device, misalignment)
+        distinct = [slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride()]
+        copy[*distinct] = tensor[*distinct]
+        return copy
+
+    def _allocate(self, like, device, misalignment):
+        if not like.numel():
+            return like.to(device)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+        margin = _GUARD_BYTES // like.itemsize
+        memory = torch.full(((span + 2 * margin) * like.itemsize,), _GUARD_BYTE, dtype=torch.uint8, device=device)
+        geometry = like.shape, like.stride(), margin + misalignment
+        self._placed.append((memory.view(like.dtype), geometry))
+        return memory.view(like.dtype).as_strided(*geometry)
+
+    def check(self, outputs):
+        guarded = {memory.data_ptr() for memory, _ in self._placed}
+        assert all(output.untyped_storage().data_ptr() in guarded for output in outputs if output.numel())
+        for memory, geometry in self._placed:
+            outside = torch.ones_like(memory, dtype=torch.bool)
+            outside.as_strided(*geometry).fill_(False)
+            assert (memory[outside].view(torch.uint8) == _GUARD_BYTE).all(), f"wrote outside {geometry}"
+
+
+class Backend:
+    def __init__(self, name, device):
+        self.name, self.device = name, device
+        self.module = importlib.import_module(f"qtensor.kernels.{name}")
+
+    def run(self, function, *arguments, misalignment=0):
+        """The kernel's result, on the CPU. It works on copies, which start `misalignment` elements off."""
+        return self.run_in_place(function, *arguments, misalignment=misalignment)[0]
+
+    def run_in_place(self, function, *arguments, misalignment=0):
+        """Also the arguments as the kernel left them."""
+        guards = Guards()
+        copies = tree_map_only(torch.Tensor, lambda tensor: guards.place(tensor, self.device, misalignment), arguments)
+        with guards:
+            result = getattr(self.module, function)(*copies)
+        guards.check([leaf for leaf in tree_leaves(result) if leaf is not None])
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, (result, copies))

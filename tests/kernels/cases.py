@@ -1,0 +1,44 @@
+"""What hypothesis draws for the conformance suite, and how codes are compared."""
+
+import torch
+from hypothesis import strategies as st
+
+FLOAT_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+float_dtypes = st.sampled_from(FLOAT_DTYPES)
+generators = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
+misalignments = st.sampled_from([0, 1, 3])
+layouts = st.sampled_from(["contiguous", "transposed", "padded rows", "every other column"])
+
+
+def lengths(most):
+    """Any length, and often one on either side of a vector's or a tile's edge."""
+    edges = [edge + nudge for edge in (16, 64, 128, 256, 512, 2048) for nudge in (0, -1, 1) if edge + nudge <= most]
+    return st.integers(1, most) | st.sampled_from(edges or [most])
+
+
+def laid_out(tensor, layout):
+    """The same values under other strides."""
+    if layout == "contiguous" or not tensor.ndim:
+        return tensor
+    if layout == "transposed":
+        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+    *leading, columns = tensor.shape
+    if layout == "padded rows":
+        return tensor.new_zeros((*leading, columns + 16))[..., :columns].copy_(tensor)
+    return tensor.new_zeros((*leading, 2 * columns))[..., ::2].copy_(tensor)
+
+
+def random_codes(shape, generator, dtype=torch.int8):
+    return torch.randint(0, 256, shape, generator=generator).to(dtype)
+
+
+def assert_few_differ(actual, expected):
+    """Backends round fp32 differently, which moves only the rare value that lies on a boundary."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert (actual != expected).sum() <= 1 + actual.numel() // 200
+
+
+def assert_codes_match(actual, expected):
+    assert_few_differ(actual, expected)
+    assert ((actual.int() - expected.int()).abs() <= 1).all()

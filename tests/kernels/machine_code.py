@@ -1,0 +1,91 @@
+"""Compiles the Triton kernels for a GPU that need not be present, and prints facts about the machine code as JSON.
+
+Run as `python -m tests.kernels.machine_code sm90`. The backend's own functions are called on CPU tensors, so what is
+compiled is what they really launch. This takes over Triton's driver, and so needs a process of its own.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from qtensor.kernels import triton as kernels
+from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors
+
+DEPTH = 4096
+
+
+def launches():
+    """Each case's name, function and arguments. All input is aligned."""
+
+    def matmul(tokens, zero_point, channels=4096, depth=DEPTH):
+        x, codes = torch.empty(tokens, depth, dtype=torch.int8), torch.empty(channels, depth, dtype=torch.int8)
+        scale, bias = torch.empty(channels), torch.empty(channels, dtype=torch.bfloat16)
+        return kernels.int8_matmul, x, torch.empty(tokens), zero_point, codes, scale, bias, torch.bfloat16
+
+    def adam(kind, columns, **options):
+        tensors = adam_tensors(KINDS[kind], (2, columns), torch.Generator())
+        return kernels.adam_step, [tensors], OPTIONS._replace(**options)
+
+    x, zero_point = torch.empty(4, DEPTH, dtype=torch.bfloat16), torch.empty(1, dtype=torch.int32)
+    codes, scale = torch.empty(4, DEPTH, dtype=torch.uint8), torch.empty(4, DEPTH // 256)
+    wide = torch.empty(4, 14336, dtype=torch.float16)
+    return {
+        "quantize": (kernels.quantize_blocks, x, "power", True, 256),
+        "dequantize": (kernels.dequantize_blocks, codes, scale, "dynamic", False, 256),
+        "adam fp32": adam("fp32", DEPTH),
+        "adam bf16": adam("bf16-amsgrad", DEPTH),
+        "adam master weights": adam("bf16-master24", DEPTH),
+        "activations static": (kernels.quantize_activations, x, torch.empty(DEPTH), 64, torch.empty(1), zero_point),
+        "activations dynamic": (kernels.quantize_activations, wide, torch.empty(14336), 1, None, None),
+        "matmul decoding": matmul(1, zero_point),
+        "matmul batched decoding": matmul(48, zero_point),
+        "matmul medium": matmul(128, None, depth=576),
+        "matmul large": matmul(4096, zero_point),
+    }
+
+
+def compile_launches(target, cases):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
+    facts = {}
+    for name, (function, *arguments) in cases.items():
+        function(*arguments)
+        *helpers, last = compiled
+        facts |= {kernel.name.strip("_"): describe(kernel) for kernel in helpers} | {name: describe(last)}
+        compiled.clear()
+    return facts
+
+
+def describe(kernel):
+    if "amdgcn" in kernel.asm:
+        text = kernel.asm["amdgcn"]
+        instructions = re.findall(r"^\t([a-z]\w+)", text, re.MULTILINE)
+        spilled = re.search(r"\.private_segment_fixed_size:\s*(\d+)", text)
+    else:
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+            spilled = re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))
+            text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
+        instructions = re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", text)
+    return {"instructions": sorted(set(instructions)), "spilled": int(spilled[1]), "shared": kernel.metadata.shared}
+
+
+def parse_target(name):
+    return GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_launches(parse_target(sys.argv[1]), launches())))

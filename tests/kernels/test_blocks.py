@@ -1,0 +1,56 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qtensor.kernels import reference
+from qtensor.kernels.blocks import QMAPS, scale_shape
+from tests.kernels import cases
+
+shapes = st.tuples(st.integers(0, 9), cases.lengths(2100))
+formats = st.tuples(st.sampled_from(QMAPS), st.booleans(), st.sampled_from([256, 1, 8, 64, 2048]))
+every_table = pytest.mark.parametrize("table", [(qmap, signed) for qmap in QMAPS for signed in (True, False)], ids=str)
+
+
+@settings(max_examples=30)
+@given(shapes, formats, cases.float_dtypes, cases.layouts, cases.misalignments, cases.generators)
+def test_quantize_matches_the_reference(backend, shape, format, dtype, layout, misalignment, generator):
+    magnitudes = 10 ** torch.empty(shape).uniform_(-6, 2, generator=generator)
+    values = cases.laid_out((torch.randn(shape, generator=generator) * magnitudes).to(dtype), layout)
+    codes, scale = backend.run("quantize_blocks", values, *format, misalignment=misalignment)
+    expected_codes, expected_scale = reference.quantize_blocks(values, *format)
+    assert torch.equal(scale, expected_scale)
+    cases.assert_codes_match(codes, expected_codes)
+
+
+@settings(max_examples=30)
+@given(shapes, formats, cases.layouts, cases.misalignments, cases.generators)
+def test_dequantize_gives_the_references_bits(backend, shape, format, layout, misalignment, generator):
+    codes = cases.laid_out(cases.random_codes(shape, generator, torch.uint8), layout)
+    scale = cases.laid_out(torch.rand(scale_shape(shape, format[2]), generator=generator), layout)
+    values = backend.run("dequantize_blocks", codes, scale, *format, misalignment=misalignment)
+    assert torch.equal(values, reference.dequantize_blocks(codes, scale, *format))
+
+
+@every_table
+def test_every_code_survives_a_round_trip_at_any_scale(backend, table):
+    scale = torch.tensor([[1e-15], [0.37], [1.0], [3e38]])
+    codes = torch.arange(256).clamp(min=table == ("power", True)).to(torch.uint8).repeat(4, 1)
+    values = backend.run("dequantize_blocks", codes, scale, *table, 256)
+    codes_again, scale_again = backend.run("quantize_blocks", values, *table, 256)
+    assert torch.equal(codes_again, codes)
+    assert torch.equal(scale_again, scale)
+
+
+@every_table
+def test_values_that_are_not_finite_become_zero_and_spare_their_block(backend, table):
+    values = torch.tensor([[math.nan, math.inf, -math.inf, 2.0], [0.0, 0.0, 0.0, 0.0]])
+    stored = backend.run("quantize_blocks", values, *table, 256)
+    assert reference.dequantize_blocks(*stored, *table, 256).tolist() == [[0, 0, 0, 2], [0, 0, 0, 0]]
+
+
+def test_a_tiny_second_moment_does_not_become_zero(backend):
+    codes, _ = backend.run("quantize_blocks", torch.tensor([[1e-30, 0.0, 1.0]]), "power", False, 256)
+    assert codes.tolist() == [[1, 0, 255]]
