@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
     """`x`, in float or already in int8, times a weight that is a whole root."""
+    weight._check_uncut()
     outputs, inputs = weight.codes.shape
     if not x.ndim or x.shape[-1] != inputs:
         raise RuntimeError(f"An input of shape {list(x.shape)} does not fit an int8 layer of {inputs} input features.")

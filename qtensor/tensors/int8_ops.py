@@ -45,7 +45,7 @@ def bmm(x: Tensor, matrices: Tensor) -> Tensor:
 @Int8Weight.implements(aten.embedding.default)  # an embedding that is tied to a quantized head
 def embedding(table: Tensor, ids: Tensor, *backward_options: object) -> Tensor:
     weight = table._cropped() if isinstance(table, Int8Weight) else None
-    if weight is None or weight._format.transposed:
+    if weight is None or weight._format.transposed or weight.rotation > 1:
         return NotImplemented
     rows = F.embedding(ids, weight.codes) * F.embedding(ids, weight.scale[:, None]) * weight.smoothing
     return rows.to(weight.dtype)
@@ -58,7 +58,7 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     weights = [weight for weight in cropped if weight is not None]
     if len(weights) < len(tensors) or dim not in (-2, -1, 0, 1):
         return NotImplemented
-    if len({(weight._format, weight.dtype, weight._inner_names) for weight in weights}) > 1:
+    if len({(weight._format._replace(is_cut=False), weight.dtype, weight._inner_names) for weight in weights}) > 1:
         return NotImplemented
     axis = (dim + weights[0]._format.transposed) % 2
     joined = ("scale", "smoothing")[axis]
@@ -71,7 +71,11 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
         "codes": torch.cat([weight.codes for weight in weights], axis),
         joined: torch.cat([weight._inner[joined] for weight in weights]),
     }
-    return Int8Weight(inner, model._format, model.dtype)  # type: ignore[arg-type]
+    format, widths = model._format, [weight.codes.shape[1] for weight in weights]
+    if axis and format.rotation > 1:
+        is_cut = any(weight._format.is_cut for weight in weights) or any(width % format.rotation for width in widths[:-1])
+        format = format._replace(is_cut=is_cut and sum(widths) != format.rotated_width)
+    return Int8Weight(inner, format, model.dtype)  # type: ignore[arg-type]
 
 
 @Int8Weight.implements(aten.constant_pad_nd.default)  # uneven shards are padded for collectives
@@ -82,4 +86,5 @@ def pad(matrix: Int8Weight, widths: list[int], value: float = 0) -> Tensor:
     inputs, outputs = sides[::-1] if weight._format.transposed else sides
     inner = {name: tensor.clone() for name, tensor in weight._inner.items() if name != "codes"}
     inner["scale"], inner["smoothing"] = F.pad(weight.scale, outputs, value=1), F.pad(weight.smoothing, inputs, value=1)
-    return Int8Weight({"codes": F.pad(weight.codes, [*inputs, *outputs])} | inner, weight._format, weight.dtype)
+    format = weight._format._replace(is_cut=True) if weight.rotation > 1 and any(inputs) else weight._format
+    return Int8Weight({"codes": F.pad(weight.codes, [*inputs, *outputs])} | inner, format, weight.dtype)

@@ -8,12 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from ..kernels.hadamard import rotate
 from . import int8_fsdp, int8_linear, int8_shards, int8_writes, pickling
 from .quantized import QuantizedTensor
 
 
 class WeightFormat(NamedTuple):
     transposed: bool  # the tensor is [in, out], as GPT-2's Conv1D keeps it. The codes are always [out, in].
+    rotation: int = 1
+    # A column shard of a rotated weight may end inside a block. It then has no values until it is joined to the
+    # other shards, in order, and is as wide again as the weight that was rotated.
+    rotated_width: int = 0
+    is_cut: bool = False
+
+    def of_columns(self, start: int, stop: int, width: int) -> "WeightFormat":
+        """The format of some of the input channels, of which there are `width`."""
+        if self.rotation == 1:
+            return self
+        aligned = not self.is_cut and start % self.rotation == 0 and (stop == width or stop % self.rotation == 0)
+        return self._replace(is_cut=start < stop and not aligned and (start, stop) != (0, self.rotated_width))
 
 
 class Rectangle(NamedTuple):
@@ -29,6 +42,7 @@ class Int8Weight(QuantizedTensor):
 
     A linear layer quantizes `x × smoothing` to int8, and multiplies that by the codes in int32. The input's step
     is `input_scale`, around `zero_point`. If those are None, each token gets a symmetric step of its own.
+    With a `rotation` above 1, both factors are Hadamard-rotated in blocks of that many input channels.
     """
 
     _kind = "Int8Weight"
@@ -46,6 +60,7 @@ class Int8Weight(QuantizedTensor):
         input_scale: Tensor | float | None = None,
         zero_point: Tensor | int = 0,
         smoothing: Tensor | None = None,
+        rotation: int = 1,
         transposed: bool = False,
     ) -> Self:
         """Quantize an `[out, in]` weight, or an `[in, out]` one if `transposed`."""
@@ -53,12 +68,19 @@ class Int8Weight(QuantizedTensor):
             raise ValueError(
                 f"An Int8Weight is made from an fp32, bf16 or fp16 matrix, not {weight.dtype} {list(weight.shape)}."
             )
-        matrix = (weight.detach().T if transposed else weight.detach()).float()
-        smoothing = matrix.new_ones(matrix.shape[1]) if smoothing is None else smoothing.to(matrix)
-        matrix = matrix / smoothing
-        codes, scale = int8_writes.quantize_rows(matrix, matrix.abs().amax(dim=1))
-        inputs = {"smoothing": smoothing, "input_scale": input_scale, "zero_point": zero_point}
-        return cls.from_codes(codes, scale, transposed=transposed, dtype=weight.dtype, **inputs)  # type: ignore[arg-type]
+        ops.check_rotation(rotation)
+        matrix = weight.detach().T if transposed else weight.detach()
+        smoothing = torch.ones(matrix.shape[1]) if smoothing is None else smoothing
+        smoothing = smoothing.to(weight.device, torch.float32)
+        return cls.from_codes(
+            *int8_writes.quantize_rows(matrix, smoothing, rotation),
+            input_scale=input_scale,
+            zero_point=zero_point,
+            smoothing=smoothing,
+            rotation=rotation,
+            transposed=transposed,
+            dtype=weight.dtype,
+        )
 
     @classmethod
     def from_codes(
@@ -69,11 +91,13 @@ class Int8Weight(QuantizedTensor):
         input_scale: Tensor | float | None = None,
         zero_point: Tensor | int = 0,
         smoothing: Tensor | None = None,
+        rotation: int = 1,
         transposed: bool = False,
         dtype: torch.dtype = torch.float32,
     ) -> Self:
         """Wrap `[out, in]` codes and their `[out]` scales. With `transposed`, the result is `[in, out]`."""
-        fields = {"codes": codes, "scale": scale, "transposed": transposed, "dtype": str(dtype).removeprefix("torch.")}
+        format = WeightFormat(transposed, rotation, codes.shape[-1] if rotation > 1 else 0)
+        fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch.")} | format._asdict()
         fields["smoothing"] = scale.new_ones(codes.shape[1:]) if smoothing is None else smoothing.clone()
         if input_scale is not None:
             fields["input_scale"] = torch.as_tensor(input_scale).to(codes.device, torch.float32, copy=True).reshape(1)
@@ -82,7 +106,12 @@ class Int8Weight(QuantizedTensor):
 
     @property
     def rotation(self) -> int:
-        return 1
+        return self._format.rotation
+
+    @property
+    def transposed(self) -> bool:
+        """Whether this is `[in, out]`."""
+        return self._format.transposed if (place := self._rectangle()) is None else place.transposed
 
     @property
     def is_static(self) -> bool:
@@ -93,10 +122,18 @@ class Int8Weight(QuantizedTensor):
         weight = self._cropped()
         if weight is None or not self.is_static:
             raise ValueError("quantize_input needs a static input scale. Quantize the model with Int8StaticConfig.")
+        weight._check_uncut()
         rows = x.reshape(-1, x.shape[-1])
         return ops.quantize_activations(rows, weight.smoothing, weight.rotation, weight.input_scale, weight.zero_point)[
             0
         ].view(x.shape)
+
+    def _check_uncut(self) -> None:
+        if self._format.is_cut:
+            raise ValueError(
+                f"These {self.codes.shape[1]} input channels of a rotated Int8Weight cut through a block of "
+                f"{self.rotation}, so they have no values on their own. Use the whole weight, or cut between blocks."
+            )
 
     @staticmethod
     def _root_shape(codes: Tensor, format: WeightFormat) -> Sequence[int]:
@@ -128,12 +165,18 @@ class Int8Weight(QuantizedTensor):
             return None
         outputs, inputs, transposed = rectangle
         cut = {"codes": self.codes[outputs, inputs], "scale": self.scale[outputs], "smoothing": self.smoothing[inputs]}
-        return type(self)(self._inner | cut, WeightFormat(transposed), self.dtype)
+        format = self._format.of_columns(inputs.start, inputs.stop, self.codes.shape[1])
+        return type(self)(self._inner | cut, format._replace(transposed=transposed), self.dtype)
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
-        if self._format.transposed:
-            return (self.codes[:, rows] * self.scale[:, None] * self.smoothing[rows]).T.contiguous()
-        return (self.codes[rows] * self.scale[rows, None] * self.smoothing).contiguous()
+        self._check_uncut()
+        outputs, inputs = (slice(None), rows) if self._format.transposed else (rows, slice(None))
+        if self.rotation == 1:
+            values = self.codes[outputs, inputs] * self.scale[outputs, None]
+        else:
+            values = rotate(self.codes[outputs] * self.scale[outputs, None], self.rotation)[:, inputs]
+        values = values * self.smoothing[inputs]
+        return (values.T if self._format.transposed else values).contiguous()
 
     def _write(self, source: Tensor) -> None:
         int8_writes.write(self, source)
@@ -187,7 +230,9 @@ class Int8Weight(QuantizedTensor):
             expected |= {"input_scale": ((1,), torch.float32), "zero_point": ((1,), torch.int32)}
         for name, (shape, inner_dtype) in expected.items():
             pickling.check_tensor(name, fields[name], shape, inner_dtype, codes.device)
-        return cls({name: fields[name] for name in expected}, WeightFormat(bool(fields["transposed"])), dtype)
+        format = WeightFormat(*(fields[name] for name in WeightFormat._fields))
+        ops.check_rotation(format.rotation)
+        return cls({name: fields[name] for name in expected}, format, dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

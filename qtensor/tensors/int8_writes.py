@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..kernels.blocks import MIN_SCALE
+from ..kernels.blocks import MIN_SCALE, row_slabs
+from ..kernels.hadamard import rotate
 from .base import TensorSubclass
 
 if TYPE_CHECKING:
@@ -25,10 +26,14 @@ _LEVELS = 127
 _pieces: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, list[Piece]]]" = weakref.WeakKeyDictionary()
 
 
-def quantize_rows(matrix: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_rows(matrix: Tensor, smoothing: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     """Symmetric codes for a float matrix, and a scale for each row."""
-    scale = (absmax / _LEVELS).clamp(min=MIN_SCALE)
-    return (matrix / scale[:, None]).round_().to(torch.int8).contiguous(), scale
+    codes, scale = matrix.new_empty(matrix.shape, dtype=torch.int8), smoothing.new_empty(len(matrix))
+    for rows in row_slabs(*matrix.shape):
+        values = rotate(matrix[rows] / smoothing, rotation)
+        scale[rows] = (values.abs().amax(dim=1) / _LEVELS).clamp(min=MIN_SCALE)
+        codes[rows] = (values / scale[rows, None]).round_()
+    return codes, scale
 
 
 def write(weight: "Int8Weight", source: Tensor) -> None:
@@ -41,14 +46,14 @@ def write(weight: "Int8Weight", source: Tensor) -> None:
         _write_values(weight, values)
         _take_pieces(weight)
         return
-    if piece.is_static != weight.is_static:
-        kinds = ["dynamic", "static"]
+    if _recipe(piece) != _recipe(weight):
         raise ValueError(
-            f"A {kinds[piece.is_static]} Int8Weight cannot be copied into a {kinds[weight.is_static]} one. "
+            f"An Int8Weight with {_recipe(piece)} cannot be copied into one with {_recipe(weight)}. "
             "Quantize both models with the same config, or load the state dict with assign=True."
         )
     pieces = [earlier for earlier in _take_pieces(weight) if not _overlap(earlier[0], place)] + [(place, piece)]
-    if weight._window is None:
+    has_no_values = piece._format.is_cut or weight._format.is_cut or weight._regular()._format.is_cut
+    if weight._window is None or has_no_values:
         _paste(weight, pieces)
         return
 
@@ -68,6 +73,11 @@ def write(weight: "Int8Weight", source: Tensor) -> None:
     if rest.any() or not _covers(weight, pieces):
         kept = [*pieces[:-1], (place, piece.clone())]
         _pieces.setdefault(weight.codes.untyped_storage(), {})[int(weight.codes.storage_offset())] = kept  # type: ignore[assignment]
+
+
+def _recipe(weight: "Int8Weight") -> str:
+    scales = "a static input scale" if weight.is_static else "dynamic input scales"
+    return scales if weight.rotation == 1 else f"{scales} and a rotation of {weight.rotation}"
 
 
 def _take_pieces(weight: "Int8Weight") -> "list[Piece]":
@@ -110,5 +120,4 @@ def _write_values(weight: "Int8Weight", values: Tensor) -> None:
     if weight._format.transposed:
         old, new = old.T, new.T
     changed = (new != old).any(dim=1)
-    matrix = new[changed] / weight.smoothing
-    weight.codes[changed], weight.scale[changed] = quantize_rows(matrix, matrix.abs().amax(dim=1))
+    weight.codes[changed], weight.scale[changed] = quantize_rows(new[changed], weight.smoothing, weight.rotation)
