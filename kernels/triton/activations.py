@@ -1,9 +1,10 @@
 """Quantizing activations to int8, with the smoothing and the rotation fused in. One program takes one row."""
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..hadamard import BUTTERFLY_GAIN, MAX_ROTATION
 from .block_codes import MIN_SCALE

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..adam import INDEX_STRIDE, SEED_STRIDE, AdamTensors
 from ..blocks import matrix_shape

@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..blocks import code_table, scale_shape
 from .block_codes import block_scales, decode, encode, locate, tile_width

@@ -1,6 +1,7 @@
 """A 16-bit parameter with one or two bytes of correction, read and written as fp32."""
 
 import torch
+
 import triton
 import triton.language as tl
 

@@ -5,9 +5,10 @@ weight row's total. The depth is compiled in: a model has few, and a known depth
 """
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .. import reference
 from .floats import load_floats, narrow
@@ -48,7 +49,7 @@ def int8_matmul(
         *(x_codes, x_scale, zero_point, codes, scale.contiguous(), totals),
         *(None if bias is None else bias.contiguous(), output),
         *(tokens, channels, x_codes.stride(0), x_scale.stride(0), codes.stride(0)),
-        *(depth, tile.tokens, tile.channels, tile.depth),
+        *(depth, tile.tokens, tile.channels, tile.depth, tile.unroll),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -129,6 +130,7 @@ def _matmul_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     tile_row, tile_column = _tile_position(tl.cdiv(tokens, TILE_TOKENS), tl.cdiv(channels, TILE_CHANNELS))
     token = tile_row.to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
@@ -138,7 +140,7 @@ def _matmul_kernel(
 
     sums = tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.int32)
     row_totals = tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.int32)
-    for start in range(0, DEPTH, TILE_DEPTH):
+    for start in tl.range(0, DEPTH, TILE_DEPTH, loop_unroll_factor=UNROLL):
         columns = tl.arange(0, TILE_DEPTH) + start
         weights = _load_slice(weight_starts, columns[:, None], DEPTH, TILE_DEPTH)
         sums = tl.dot(_load_slice(x_starts, columns[None, :], DEPTH, TILE_DEPTH), weights, sums, out_dtype=tl.int32)

@@ -17,6 +17,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    unroll: int = 1
 
 
 class Tiles(NamedTuple):
@@ -30,11 +31,15 @@ class Tiles(NamedTuple):
 
 _DECODING, _BATCHED_DECODING = Tile(16, 32, 256, 4, 5), Tile(64, 32, 128, 4, 5)
 
+# In a loop with a single product, Triton 3.9 fetches the next operands of sm80 and sm89 ahead and repacks them byte by
+# byte, which takes four instructions for each that multiplies. Unrolling puts two products in the loop.
+_UNROLLED_MEDIUM = Tile(64, 128, 64, 4, 3, unroll=2)
+
 TABLES = {
-    "sm80": Tiles(_DECODING, _BATCHED_DECODING, Tile(64, 128, 128, 4, 4), Tile(128, 128, 128, 8, 3), 108),
-    "sm89": Tiles(_DECODING, _BATCHED_DECODING, Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 4), 128),
+    "sm80": Tiles(_DECODING, _BATCHED_DECODING, _UNROLLED_MEDIUM, Tile(128, 256, 64, 8, 3, unroll=2), 108),
+    "sm89": Tiles(_DECODING, _BATCHED_DECODING, _UNROLLED_MEDIUM, Tile(128, 128, 64, 4, 3, unroll=2), 128),
     "sm90": Tiles(_DECODING, _BATCHED_DECODING, Tile(64, 128, 128, 4, 4), Tile(128, 256, 128, 8, 3), 132),
-    "sm100": Tiles(_DECODING, _BATCHED_DECODING, Tile(128, 64, 128, 4, 4), Tile(128, 256, 128, 8, 3), 148),
+    "sm100": Tiles(_DECODING, _BATCHED_DECODING, Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3), 148),
     "gfx942": Tiles(
         Tile(16, 32, 256, 2, 2), Tile(64, 32, 256, 4, 2), Tile(64, 128, 128, 4, 2), Tile(128, 256, 128, 8, 2), 304
     ),
@@ -46,9 +51,13 @@ def has_int8_cores(target: GPUTarget) -> bool:
     return target.backend != "cuda" or target.arch >= 80
 
 
+def tiles_for(target: GPUTarget) -> Tiles:
+    """A card that is not listed takes the table of its maker that needs the least shared memory."""
+    return TABLES.get(f"sm{target.arch}", TABLES["sm89"]) if target.backend == "cuda" else TABLES["gfx942"]
+
+
 def choose_tile(target: GPUTarget, tokens: int, channels: int) -> Tile:
-    # Other cards take the table that asks for the least shared memory from their maker.
-    tiles = TABLES.get(f"sm{target.arch}", TABLES["sm89"]) if target.backend == "cuda" else TABLES["gfx942"]
+    tiles = tiles_for(target)
     if tokens <= tiles.decoding.tokens:
         return tiles.decoding
     if tokens <= tiles.batched_decoding.tokens:

@@ -1,7 +1,7 @@
-"""Compiles the Triton kernels for a GPU that need not be present, and prints facts about the machine code as JSON.
+"""Compiles the Triton kernels for GPUs that need not be present, and prints facts about the machine code as JSON.
 
-Run as `python -m tests.kernels.machine_code sm90`. The backend's own functions are called on CPU tensors, so what is
-compiled is what they really launch. This takes over Triton's driver, and so needs a process of its own.
+Run as `python -m tests.kernels.machine_code sm90 gfx942`. The backend's own functions are called on CPU tensors, so
+what is compiled is what they really launch. This takes over Triton's driver, so it needs its own process.
 """
 
 import json
@@ -9,7 +9,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -51,20 +54,24 @@ def launches():
     }
 
 
-def compile_launches(target, cases):
+def compile_launches(target):
+    """Each case's name with its compiled kernel. A case's preliminary kernels go by their own names."""
     driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+        get_current_device=lambda: target.arch, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
+    kernels.runtime.target_of.cache_clear()
     compiled, run = [], triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
-    facts = {}
-    for name, (function, *arguments) in cases.items():
-        function(*arguments)
-        *helpers, last = compiled
-        facts |= {kernel.name.strip("_"): describe(kernel) for kernel in helpers} | {name: describe(last)}
+
+    def compile_only(*arguments, **options):
+        compiled.append(run(*arguments, **options | {"warmup": True}))
+
+    for name, (function, *arguments) in launches().items():
+        with mock.patch.object(triton.JITFunction, "run", compile_only):
+            function(*arguments)
+        yield name, compiled.pop()
+        yield from ((kernel.name, kernel) for kernel in compiled)
         compiled.clear()
-    return facts
 
 
 def describe(kernel):
@@ -80,7 +87,7 @@ def describe(kernel):
             spilled = re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))
             text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
         instructions = re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", text)
-    return {"instructions": sorted(set(instructions)), "spilled": int(spilled[1]), "shared": kernel.metadata.shared}
+    return {"instructions": Counter(instructions), "spilled": int(spilled[1]), "shared": kernel.metadata.shared}
 
 
 def parse_target(name):
@@ -88,4 +95,9 @@ def parse_target(name):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_launches(parse_target(sys.argv[1]), launches())))
+    with ThreadPoolExecutor(1) as disassembler:  # which takes as long as compiling
+        facts = {
+            target: {name: disassembler.submit(describe, code) for name, code in compile_launches(parse_target(target))}
+            for target in sys.argv[1:]
+        }
+    print(json.dumps(facts, default=Future.result))

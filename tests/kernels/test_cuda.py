@@ -1,0 +1,85 @@
+"""Streams, devices and CUDA graphs, which only a real GPU can show."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import qtensor
+
+pytestmark = pytest.mark.gpu
+
+
+def int8_layer(device):
+    weight = qtensor.Int8Weight.from_float(torch.randn(256, 512, device=device), input_scale=0.03, zero_point=7)
+    return lambda x: nn.functional.linear(x, weight)
+
+
+def optimizer_with_gradients(device, **options):
+    torch.manual_seed(0)
+    params = [nn.Parameter(torch.randn(shape).to(device)) for shape in [(64, 256), (7,)]]
+    for param in params:
+        param.grad = torch.randn(param.shape).to(device)
+    optimizer = qtensor.AdamW8bit(params, **options)
+    optimizer.step()
+    return params, optimizer
+
+
+@pytest.mark.parametrize("lr_device", ["cpu", "cuda"])
+def test_the_step_and_the_layer_never_wait_for_the_device(lr_device):
+    params, optimizer = optimizer_with_gradients("cuda", lr=torch.tensor(0.01, device=lr_device))
+    layer, x, before = int8_layer("cuda"), torch.randn(100, 512, device="cuda"), copy.deepcopy(params)
+    expected = layer(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+        output = layer(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(output, expected)
+    assert not torch.equal(params[0], before[0])
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_a_captured_layer_replays_on_new_input(tokens):
+    layer, x, graph = int8_layer("cuda"), torch.randn(tokens, 512, device="cuda"), torch.cuda.CUDAGraph()
+    layer(x)
+    with torch.cuda.graph(graph):
+        output = layer(x)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(output, layer(x))
+
+
+def test_a_captured_step_replays_as_eager_steps_under_a_changing_rate():
+    rate, graph = torch.tensor(0.01, device="cuda"), torch.cuda.CUDAGraph()
+    params, captured = optimizer_with_gradients("cuda", lr=rate, capturable=True)
+    expected, eager = optimizer_with_gradients("cuda", lr=rate)
+    with torch.cuda.graph(graph):
+        captured.step()
+    for _ in range(3):
+        rate.mul_(0.5)
+        graph.replay()
+        eager.step()
+    assert all(map(torch.equal, params, expected))
+
+
+def test_kernels_run_on_the_current_stream():
+    layer, x = int8_layer("cuda"), torch.randn(4, 512, device="cuda")
+    expected, late = layer(x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a kernel on any other stream would see zeros
+        assert torch.equal(layer(late.copy_(x)), expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_kernels_run_on_the_tensors_own_device():
+    def results(device):
+        params, _ = optimizer_with_gradients(device)
+        torch.manual_seed(0)
+        return [param.cpu() for param in params], int8_layer(device)(torch.ones(4, 512, device=device)).cpu()
+
+    torch.testing.assert_close(results("cuda:1"), results("cuda:0"), rtol=0, atol=0)
+    assert torch.cuda.current_device() == 0

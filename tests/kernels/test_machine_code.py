@@ -1,0 +1,74 @@
+"""What Triton makes of the kernels for each kind of GPU. None needs to be present."""
+
+import json
+import re
+from typing import NamedTuple
+
+import pytest
+
+from tests.kernels.processes import run_python
+
+pytest.importorskip("triton")
+
+
+class Card(NamedTuple):
+    shared_kib: int  # the most that one program may have, from the maker's manual
+    int8_product: str  # in large tiles
+    wide_load: str = r"LDG\S*\.128"
+
+
+CARDS = {
+    "sm80": Card(163, r"IMMA\S*S8\.S8"),
+    "sm89": Card(99, r"IMMA\S*S8\.S8"),
+    "sm90": Card(227, r"IGMMA\S*S8\.S8"),
+    "sm100": Card(227, "UTCIMMA"),
+    "gfx942": Card(64, r"v_mfma_i32_\w+_i8", r"(global|buffer)_load_dwordx4"),
+}
+
+
+@pytest.fixture(scope="module", params=CARDS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def facts():
+    return json.loads(run_python("-m", "tests.kernels.machine_code", *CARDS))
+
+
+@pytest.fixture
+def kernels(facts, target):
+    assert len(facts[target]) == 12
+    return facts[target]
+
+
+def count(kernel, pattern):
+    return sum(number for instruction, number in kernel["instructions"].items() if re.match(pattern, instruction))
+
+
+def test_products_run_on_int8_tensor_cores(target, kernels):
+    for size in ("medium", "large"):
+        assert count(kernels[f"matmul {size}"], CARDS[target].int8_product)
+    for size in ("decoding", "batched decoding"):  # the newer instructions need 64 rows
+        assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_product}|{CARDS['sm80'].int8_product}")
+
+
+def test_operands_reach_the_tensor_cores_without_byte_shuffles(target, kernels):
+    large = kernels["matmul large"]
+    if target in ("sm80", "sm89"):
+        assert count(large, "PRMT") < count(large, "IMMA")
+    assert not count(large, r"LD[GS]\S*\.[US]8|\w+_(load|read)_[us](byte|8)")
+
+
+def test_aligned_input_is_loaded_16_bytes_at_a_time(target, kernels):
+    assert [name for name, kernel in kernels.items() if not count(kernel, CARDS[target].wide_load)] == []
+    single_bytes = r"(LDG|STG)\S*\.[US]8|(global|buffer)_(load_[us]|store_)byte"
+    assert [name for name, kernel in kernels.items() if count(kernel, single_bytes)] == []
+
+
+def test_no_registers_spill(kernels):
+    assert {name: kernel["spilled"] for name, kernel in kernels.items() if kernel["spilled"]} == {}
+
+
+def test_shared_memory_fits_the_card(target, kernels):
+    assert 0 < max(kernel["shared"] for kernel in kernels.values()) <= CARDS[target].shared_kib * 1024

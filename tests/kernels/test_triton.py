@@ -1,0 +1,83 @@
+"""What only the Triton backend has, and the public API on top of it. These need a GPU or TRITON_INTERPRET=1."""
+
+import copy
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import qtensor
+from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors
+from tests.kernels.test_matmul import assert_sums_are_exact
+
+tiles = pytest.importorskip("qtensor.kernels.triton.tiles")
+
+every_mode = pytest.mark.parametrize("mode", [{"input_scale": 0.03, "zero_point": 7}, {}], ids=["static", "dynamic"])
+
+
+@pytest.fixture(autouse=True)
+def device(backend, monkeypatch):
+    if backend.name != "triton":
+        pytest.skip("needs a GPU, or runs in the interpreter's process")
+    monkeypatch.setenv("QTENSOR_BACKEND", "triton")
+    return backend.device
+
+
+def int8_layer(mode):
+    layer = nn.Linear(96, 40, dtype=torch.bfloat16).requires_grad_(False)
+    weight = qtensor.Int8Weight.from_float(layer.weight, smoothing=torch.rand(96) + 0.5, **mode)
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    return layer
+
+
+def on_the_reference():
+    return mock.patch.dict("os.environ", QTENSOR_BACKEND="reference")
+
+
+@pytest.mark.parametrize("tile", sorted({tile for table in tiles.TABLES.values() for tile in table[:4]}), ids=str)
+def test_every_tile_gives_exact_sums(backend, monkeypatch, tile):
+    target = importlib.import_module("qtensor.kernels.triton.runtime").target_of(torch.device(backend.device))
+    if backend.device == "cuda" and tile not in tiles.tiles_for(target):
+        pytest.skip("this tile is for another card")
+    monkeypatch.setattr(backend.module.matmul, "choose_tile", lambda *_: tile)
+    size = tile.tokens + 3, tile.channels + 5, 2 * tile.depth + 16
+    assert_sums_are_exact(backend, size, torch.tensor([3], dtype=torch.int32), torch.Generator())
+
+
+def test_launches_do_not_grow_with_the_number_of_parameters(backend):
+    batch = [adam_tensors(KINDS["fp32"], (1, 16), torch.Generator()) for _ in range(40)]
+    with mock.patch.object(backend.module.adam, "launch", wraps=backend.module.adam.launch) as launch:
+        _, (stepped, _) = backend.run_in_place("adam_step", batch, OPTIONS)
+    assert launch.call_count == 1
+    assert not any(torch.equal(after.param, before.param) for after, before in zip(stepped, batch, strict=True))
+
+
+def test_the_optimizer_steps_as_on_the_reference(device):
+    def train(params, device):
+        params = [nn.Parameter(param.to(device, copy=True)) for param in params]
+        optimizer = qtensor.AdamW8bit(params, lr=0.01)
+        for _ in range(3):
+            for param in params:
+                param.grad = param.detach().cos()
+            optimizer.step()
+        assert isinstance(optimizer.state[params[0]]["exp_avg"], qtensor.OptimState8bit)
+        return [param.detach().cpu() for param in params]
+
+    params = [torch.randn(16, 256), torch.randn(7)]
+    with on_the_reference():
+        expected = train(params, "cpu")
+    assert_close(train(params, device), expected, rtol=0, atol=2e-4)  # the weights move by 0.03
+
+
+@every_mode
+def test_an_int8_layer_gives_the_references_bits_eagerly_and_compiled(device, mode):
+    layer, x = int8_layer(mode), torch.randn(2, 5, 96, dtype=torch.bfloat16)
+    with on_the_reference():
+        expected = layer(x)
+    layer, x = copy.deepcopy(layer).to(device), x.to(device)
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert torch.equal(layer(x).cpu(), expected)
+    assert torch.equal(compiled(x).cpu(), expected)
