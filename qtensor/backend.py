@@ -3,17 +3,20 @@
 import functools
 import importlib
 import os
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from .kernels import reference
 
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
 # prove that it works, it also has a check_machine() that raises.
-_NAMES = ("reference", "cpu", "triton")
-_PREFERRED = {"cpu": "cpu", "cuda": "triton"}  # ROCm's tensors are "cuda" too
+_NAMES = ("reference", "cpu", "triton", "npu")
+_PREFERRED = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}  # ROCm's tensors are "cuda" too
 
 
 def backends() -> dict[str, str | None]:
@@ -23,6 +26,15 @@ def backends() -> dict[str, str | None]:
 
 def kernel(function: str, device_type: str) -> Callable[..., Any]:
     return _kernel(function, device_type, os.environ.get("QTENSOR_BACKEND", ""))
+
+
+def forget(tensors: Iterable[Tensor]) -> None:
+    """Drop the operands that kernels have prepared from these tensors.
+
+    Call this after a write that their version counters miss: any inside `__torch_dispatch__`, or through `.data`.
+    """
+    if npu := sys.modules.get(f"{__package__}.kernels.npu"):  # the one backend that keeps any
+        npu.forget(tensors)
 
 
 @functools.cache
@@ -36,7 +48,8 @@ def _preferred(device_type: str) -> ModuleType:
     name = _PREFERRED.get(device_type, "reference")
     module, fault = _load(name)
     if module is not None and not _runs_on(module, device_type):
-        module, fault = None, f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
+        fault = f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
+        module = None
     if module is None:
         warnings.warn(
             f"qtensor's {name} backend cannot load ({fault}), so the slower reference kernels run instead. "

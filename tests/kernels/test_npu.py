@@ -1,0 +1,238 @@
+"""Int8 layers through the NPU backend. Results are also checked on a real NPU, if there is one."""
+
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import bfloat16, float16, float32, nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import qtensor
+from qtensor import Int8Weight, backend, ops
+from qtensor.kernels import reference
+from tests.kernels import cases, npu_double
+from tests.kernels.npu_double import A2, P310
+
+# The NPU adds the zero point before it rounds ties to even, so only an even one gives the reference's very codes.
+STATIC = {"input_scale": 2.0**-5, "zero_point": -10}
+every_mode = pytest.mark.parametrize("mode", [STATIC, {}], ids=["static", "dynamic"])
+
+
+@pytest.fixture
+def a2():
+    with npu_double.installed(A2) as double:
+        yield double
+
+
+@pytest.fixture(params=[(A2, bfloat16), (A2, float16), (A2, float32), (P310, float16), (P310, float32), None], ids=str)
+def place(request):
+    """Arguments for `.to`."""
+    if request.param is None:
+        if fault := qtensor.backends()["npu"]:
+            pytest.skip(f"needs an NPU: {fault}")
+        yield "npu", float16
+        return
+    chip, dtype = request.param
+    with npu_double.installed(chip):
+        yield "cpu", dtype
+
+
+def make_layer(mode, dtype, outputs=24, inputs=64):
+    """The smoothing is in powers of two, which 16 bits hold exactly."""
+    layer = nn.Linear(inputs, outputs, dtype=dtype).requires_grad_(False)
+    weight = Int8Weight.from_float(layer.weight, smoothing=2.0 ** torch.randint(-1, 2, (inputs,)), **mode)
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    return layer
+
+
+def make_input(*shape, dtype):
+    return (torch.randint(-31, 32, shape) / 16).to(dtype)
+
+
+def reference_output(layer, x):
+    weight = layer.weight
+    inputs = weight.smoothing, 1, weight.input_scale, weight.zero_point
+    return reference.int8_linear(x, *inputs, weight.codes, weight.scale, layer.bias)
+
+
+def assert_near(output, expected):
+    """Within the roundings of a 19-bit scale, of the product and of its sum with the bias."""
+    tolerance = 2 * max(torch.finfo(expected.dtype).eps, 1e-6)
+    assert_close(output.cpu(), expected, rtol=tolerance, atol=tolerance / 2)
+
+
+def assert_matches_the_reference(layer, x, device="cpu"):
+    expected = reference_output(layer, x)
+    assert_near(layer.to(device)(x.to(device)), expected)
+
+
+@pytest.mark.parametrize("batch", [(), (0,), (1,), (2, 5)])
+@pytest.mark.parametrize("has_bias", [True, False])
+@every_mode
+def test_a_layer_matches_the_reference(place, mode, has_bias, batch):
+    device, dtype = place
+    layer, x = make_layer(mode, dtype), make_input(*batch, 64, dtype=dtype)
+    x[..., 0] = 127 / 32 / layer.weight.smoothing[0].item()  # so that dynamic scales are exact too
+    layer.bias = layer.bias if has_bias else None
+    assert_matches_the_reference(layer, x, device)
+
+
+@pytest.mark.parametrize("rotation", [1, 32])
+@pytest.mark.parametrize("static", [True, False])
+def test_codes_are_within_one_step_of_the_reference_for_any_smoothing(place, static, rotation):
+    device, dtype = place
+    x, smoothing = torch.randn(9, 70).to(dtype), torch.rand(70) + 0.5
+    mode = (torch.tensor([0.03]), torch.tensor([11], dtype=torch.int32)) if static else (None, None)
+    on_device = [tensor if tensor is None else tensor.to(device) for tensor in mode]
+    codes, scale = ops.quantize_activations(x.to(device), smoothing.to(device), rotation, *on_device)
+    expected_codes, expected_scale = reference.quantize_activations(x, smoothing, rotation, *mode)
+    assert (codes.cpu().int() - expected_codes).abs().max() <= 1
+    assert_close(scale.cpu(), expected_scale, rtol=2**-8, atol=0)
+
+
+def test_per_token_scales_combine_with_a_zero_point_and_a_bias(place):
+    device, dtype = place
+    x_codes, codes = (cases.random_codes(shape, torch.Generator()) for shape in [(5, 40), (7, 40)])
+    zero_point = torch.tensor([-100], dtype=torch.int32)
+    arguments = x_codes, torch.rand(5) / 100, zero_point, codes, torch.rand(7) / 1000, torch.randn(7)
+    output = ops.int8_matmul(*(tensor.to(device) for tensor in arguments), dtype)
+    assert_near(output, reference.int8_matmul(*arguments, dtype))
+
+
+def test_input_that_is_already_quantized_gives_the_same_output(place):
+    device, dtype = place
+    layer, x = make_layer(STATIC, dtype).to(device), torch.randn(2, 3, 64).to(device, dtype)
+    assert torch.equal(layer(layer.weight.quantize_input(x)), layer(x))
+
+
+def test_a_row_of_zero_weights_keeps_its_bias(place):
+    device, dtype = place
+    values = torch.randn(3, 64).index_fill(0, torch.tensor([1]), 0).to(dtype)
+    weight = Int8Weight.from_float(values, **STATIC).to(device)
+    bias = nn.Parameter(torch.tensor([0.0, 3.0, 0.0], dtype=dtype, device=device), requires_grad=False)
+    assert F.linear(torch.randn(2, 64).to(device, dtype), weight, bias)[:, 1].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(70_000, 4), (2, 65_536), (1, 1)])
+def test_layers_at_and_beyond_the_operators_limits_work(place, outputs, inputs):
+    device, dtype = place
+    assert_matches_the_reference(make_layer(STATIC, dtype, outputs, inputs), make_input(2, inputs, dtype=dtype), device)
+
+
+@pytest.mark.parametrize("mode", [{"input_scale": 1.0}, {}], ids=["static", "dynamic"])
+def test_multipliers_beyond_fp16_do_not_overflow(a2, mode):
+    weight = Int8Weight.from_codes(
+        torch.ones(1, 2, dtype=torch.int8), torch.ones(1), smoothing=torch.full((2,), 2.0**17), dtype=float16, **mode
+    )
+    assert F.linear(torch.tensor([[127 * 2.0**-17, 2.0**-17]], dtype=float16), weight).item() == 128
+
+
+def test_fp16_scales_are_rounded_rather_than_truncated(a2):
+    scale = torch.tensor([1 - 2.0**-20])
+    weight = Int8Weight.from_codes(torch.ones(1, 1, dtype=torch.int8), scale, input_scale=1.0, dtype=float16)
+    assert F.linear(torch.tensor([[127.0]], dtype=float16), weight).item() == 127
+
+
+def test_bf16_on_a_310p_is_refused():
+    with npu_double.installed(P310), pytest.raises(ValueError, match="Cast the model to fp16"):
+        make_layer(STATIC, bfloat16)(torch.ones(1, 64, dtype=bfloat16))
+
+
+@pytest.mark.parametrize(("mode", "quantizer"), [(STATIC, "npu_quantize"), ({}, "npu_dynamic_quant")])
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_later_calls_prepare_nothing(a2, mode, quantizer, context):
+    with context():
+        layer = make_layer(mode, float16)
+        layer(torch.ones(3, 64, dtype=float16))
+        a2.log.clear()
+        layer(torch.ones(1, 64, dtype=float16))
+        torch.addmm(layer.bias, torch.ones(5, 64, dtype=float16), layer.weight.t())
+    assert a2.log == [quantizer, "npu_quant_matmul"] * 2
+
+
+@pytest.mark.parametrize("name", ["codes", "scale", "smoothing", "input_scale", "zero_point", "bias"])
+@pytest.mark.parametrize("unseen", [False, True], ids=["in place", "through .data, then forget"])
+def test_a_change_to_any_tensor_takes_effect(a2, name, unseen):
+    layer, x = make_layer(STATIC, float16), make_input(3, 64, dtype=float16)
+    layer(x)
+    tensor = layer.bias if name == "bias" else getattr(layer.weight, name)
+    (tensor.data if unseen else tensor).mul_(0.5 if tensor.is_floating_point() else -1)
+    if unseen:
+        backend.forget([layer.weight.codes, layer.weight.smoothing])
+    assert_matches_the_reference(layer, x)
+    assert len(a2.nz_storages) == 1
+
+
+@pytest.mark.xfail(strict=True, reason="Int8Weight._write does not call backend.forget yet")
+def test_loading_a_state_dict_takes_effect(a2):
+    layer, x = make_layer(STATIC, float16), make_input(3, 64, dtype=float16)
+    layer(x)
+    layer.load_state_dict(make_layer(STATIC, float16).state_dict())
+    assert_matches_the_reference(layer, x)
+
+
+@pytest.mark.parametrize("dtype", [float16, float32], ids=str)
+@pytest.mark.parametrize("format_cast_copies", [True, False])
+def test_prepared_operands_die_with_their_weight(a2, dtype, format_cast_copies):
+    if not format_cast_copies:
+        a2.npu_format_cast = lambda matrix, _: a2.nz_storages.add(matrix.untyped_storage()) or matrix
+    layer = make_layer(STATIC, dtype, outputs=1)  # whose transpose is contiguous already
+    layer(torch.ones(1, 64, dtype=dtype))
+    assert len(a2.nz_storages) == 1
+    del layer
+    gc.collect()
+    assert not a2.nz_storages
+
+
+def test_a_weight_whose_memory_was_released_loses_its_packed_copy(a2):
+    first, second, x = make_layer({}, float16), make_layer({}, float16), torch.ones(1, 64, dtype=float16)
+    first(x)
+    first.weight.codes.untyped_storage().resize_(0)
+    second(x)
+    assert len(a2.nz_storages) == 1
+
+
+def row_parallel_outputs(chip):
+    layer, x = make_layer(STATIC, float16, outputs=32), make_input(3, 64, dtype=float16)
+    layer.bias += 5
+    expected, mesh = reference_output(layer, x), init_device_mesh("cpu", (2,))
+    parallelize_module(layer, mesh, RowwiseParallel())
+    shard = distribute_tensor(x, mesh, [Shard(1)]).to_local()
+    with npu_double.installed(chip) as double, torch.no_grad():
+        return [layer(shard) + 0 for _ in range(2)], expected, double.log
+
+
+@pytest.mark.parametrize("chip", [A2, P310])
+def test_a_row_parallel_layer_counts_its_bias_and_zero_point_once(ranks, chip):
+    for outputs, expected, log in ranks.run(2, row_parallel_outputs, chip):
+        assert_near(outputs[0], expected)
+        assert torch.equal(*outputs)
+        assert log.count("npu_quant_matmul") == 2
+        assert log.count("npu_format_cast") == log.count("npu_trans_quant_param") == 1
+
+
+def test_prefetch_overlaps_the_quantizer_and_stops_at_its_limit(a2, monkeypatch):
+    monkeypatch.setenv("QTENSOR_NPU_PREFETCH_MB", "1")
+    assert_matches_the_reference(make_layer(STATIC, bfloat16, 1100, 1024), make_input(1, 1024, dtype=bfloat16))
+    prefetch = ["side waits for main", "npu_prefetch of 1048576 bytes on side"]
+    assert a2.log == ["npu_format_cast", *prefetch, "npu_quantize", "main waits for side", "npu_quant_matmul"]
+
+
+def test_a_310p_does_not_prefetch(monkeypatch):
+    monkeypatch.setenv("QTENSOR_NPU_PREFETCH_MB", "1")
+    with npu_double.installed(P310) as double:
+        make_layer(STATIC, float16)(torch.ones(1, 64, dtype=float16))
+    assert sorted(double.log) == ["npu_format_cast", "npu_quant_matmul", "npu_quantize", "npu_trans_quant_param"]
+
+
+def test_a_prefetch_size_that_is_no_number_is_refused(a2, monkeypatch):
+    monkeypatch.setenv("QTENSOR_NPU_PREFETCH_MB", "lots")
+    with pytest.raises(ValueError, match="QTENSOR_NPU_PREFETCH_MB=lots"):
+        make_layer(STATIC, float16)(torch.ones(1, 64, dtype=float16))
+
+
+def test_other_kernels_are_the_references(a2):
+    assert backend.kernel("adam_step", "cpu") is reference.adam_step
