@@ -31,6 +31,17 @@ KINDS = {
 }
 
 
+class AsIfOnDevice(torch.Tensor):
+    """A scalar that a kernel must read through its address, as it would from a GPU."""
+
+    is_cpu = False
+
+
+def with_scalars_on_device(tensors, options):
+    step, lr = tensors.step.as_subclass(AsIfOnDevice), options.lr.as_subclass(AsIfOnDevice)
+    return [tensors._replace(step=step)], options._replace(lr=lr)
+
+
 def adam_tensors(kind, shape, generator, block_size=256, step=10):
     def normal():
         return torch.randn(shape, generator=generator)

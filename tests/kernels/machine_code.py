@@ -19,42 +19,55 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qtensor.kernels import triton as kernels
-from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors
+from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors, with_scalars_on_device
 
 DEPTH = 4096
+ZERO_POINT = torch.empty(1, dtype=torch.int32)
 
 
-def launches():
+def matmul(tokens, zero_point, channels=4096, depth=DEPTH, dtype=torch.bfloat16):
+    x, codes = torch.empty(tokens, depth, dtype=torch.int8), torch.empty(channels, depth, dtype=torch.int8)
+    scale, bias = torch.empty(channels), torch.empty(channels, dtype=dtype)
+    return kernels.int8_matmul, x, torch.empty(tokens), zero_point, codes, scale, bias, dtype
+
+
+def adam(kind, columns):
+    return kernels.adam_step, [adam_tensors(KINDS[kind], (2, columns), torch.Generator())], OPTIONS
+
+
+def usual_launches():
     """Each case's name, function and arguments. All input is aligned."""
-
-    def matmul(tokens, zero_point, channels=4096, depth=DEPTH):
-        x, codes = torch.empty(tokens, depth, dtype=torch.int8), torch.empty(channels, depth, dtype=torch.int8)
-        scale, bias = torch.empty(channels), torch.empty(channels, dtype=torch.bfloat16)
-        return kernels.int8_matmul, x, torch.empty(tokens), zero_point, codes, scale, bias, torch.bfloat16
-
-    def adam(kind, columns, **options):
-        tensors = adam_tensors(KINDS[kind], (2, columns), torch.Generator())
-        return kernels.adam_step, [tensors], OPTIONS._replace(**options)
-
-    x, zero_point = torch.empty(4, DEPTH, dtype=torch.bfloat16), torch.empty(1, dtype=torch.int32)
+    x, wide = torch.empty(4, DEPTH, dtype=torch.bfloat16), torch.empty(4, 14336, dtype=torch.float16)
     codes, scale = torch.empty(4, DEPTH, dtype=torch.uint8), torch.empty(4, DEPTH // 256)
-    wide = torch.empty(4, 14336, dtype=torch.float16)
     return {
         "quantize": (kernels.quantize_blocks, x, "power", True, 256),
-        "dequantize": (kernels.dequantize_blocks, codes, scale, "dynamic", False, 256),
+        "dequantize": (kernels.dequantize_blocks, codes, scale, "power", False, 256),
         "adam fp32": adam("fp32", DEPTH),
         "adam bf16": adam("bf16-amsgrad", DEPTH),
         "adam master weights": adam("bf16-master24", DEPTH),
-        "activations static": (kernels.quantize_activations, x, torch.empty(DEPTH), 64, torch.empty(1), zero_point),
+        "activations static": (kernels.quantize_activations, x, torch.empty(DEPTH), 64, torch.empty(1), ZERO_POINT),
         "activations dynamic": (kernels.quantize_activations, wide, torch.empty(14336), 1, None, None),
-        "matmul decoding": matmul(1, zero_point),
-        "matmul batched decoding": matmul(48, zero_point),
+        "matmul decoding": matmul(1, ZERO_POINT),
+        "matmul batched decoding": matmul(48, ZERO_POINT),
         "matmul medium": matmul(128, None, depth=576),
-        "matmul large": matmul(4096, zero_point),
+        "matmul large": matmul(4096, ZERO_POINT),
     }
 
 
-def compile_launches(target):
+def rare_launches():
+    """The other compile-time branches. Triton makes a constant of any length that is 1, unlike its interpreter."""
+    column, ragged = torch.empty(3, 1), torch.empty(1, 8195)
+    _, (tensors,), options = adam("fp16-master32-fp32state-amsgrad", 7)
+    return {
+        "quantize": (kernels.quantize_blocks, column, "dynamic", False, 8),
+        "dequantize": (kernels.dequantize_blocks, column.to(torch.uint8), column, "dynamic", True, 8),
+        "adam": (kernels.adam_step, *with_scalars_on_device(tensors, options)),
+        "activations": (kernels.quantize_activations, ragged, ragged[0], 4, torch.empty(1), None),
+        "matmul": matmul(65, ZERO_POINT, channels=1, depth=1, dtype=torch.float32),
+    }
+
+
+def compile_launches(target, launches):
     """Each case's name with its compiled kernel. A case's preliminary kernels go by their own names."""
     driver = SimpleNamespace(
         get_current_device=lambda: target.arch, get_current_stream=lambda device: 0, get_current_target=lambda: target
@@ -66,7 +79,7 @@ def compile_launches(target):
     def compile_only(*arguments, **options):
         compiled.append(run(*arguments, **options | {"warmup": True}))
 
-    for name, (function, *arguments) in launches().items():
+    for name, (function, *arguments) in launches.items():
         with mock.patch.object(triton.JITFunction, "run", compile_only):
             function(*arguments)
         yield name, compiled.pop()
@@ -94,10 +107,15 @@ def parse_target(name):
     return GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
 
 
-if __name__ == "__main__":
+def main(names):
+    plans = {name: (name, usual_launches()) for name in names} | {"rare": (names[-1], rare_launches())}
+    facts = {}
     with ThreadPoolExecutor(1) as disassembler:  # which takes as long as compiling
-        facts = {
-            target: {name: disassembler.submit(describe, code) for name, code in compile_launches(parse_target(target))}
-            for target in sys.argv[1:]
-        }
+        for plan, (target, launches) in plans.items():
+            compiled = compile_launches(parse_target(target), launches)
+            facts[plan] = {name: disassembler.submit(describe, kernel) for name, kernel in compiled}
     print(json.dumps(facts, default=Future.result))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

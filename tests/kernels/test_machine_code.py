@@ -72,3 +72,8 @@ def test_no_registers_spill(kernels):
 
 def test_shared_memory_fits_the_card(target, kernels):
     assert 0 < max(kernel["shared"] for kernel in kernels.values()) <= CARDS[target].shared_kib * 1024
+
+
+def test_the_rare_variants_compile(facts):
+    stores = {name for name, kernel in facts["rare"].items() if count(kernel, "(global|buffer)_store")}
+    assert stores == {"quantize", "dequantize", "adam", "activations", "matmul", "_totals_kernel"}

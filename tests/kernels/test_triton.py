@@ -1,7 +1,6 @@
 """What only the Triton backend has, and the public API on top of it. These need a GPU or TRITON_INTERPRET=1."""
 
 import copy
-import importlib
 from unittest import mock
 
 import pytest
@@ -10,7 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import qtensor
-from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors
+from qtensor.kernels import reference
+from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors, with_scalars_on_device
 from tests.kernels.test_matmul import assert_sums_are_exact
 
 tiles = pytest.importorskip("qtensor.kernels.triton.tiles")
@@ -39,7 +39,7 @@ def on_the_reference():
 
 @pytest.mark.parametrize("tile", sorted({tile for table in tiles.TABLES.values() for tile in table[:4]}), ids=str)
 def test_every_tile_gives_exact_sums(backend, monkeypatch, tile):
-    target = importlib.import_module("qtensor.kernels.triton.runtime").target_of(torch.device(backend.device))
+    target = backend.module.runtime.target_of(torch.device(backend.device))
     if backend.device == "cuda" and tile not in tiles.tiles_for(target):
         pytest.skip("this tile is for another card")
     monkeypatch.setattr(backend.module.matmul, "choose_tile", lambda *_: tile)
@@ -53,6 +53,16 @@ def test_launches_do_not_grow_with_the_number_of_parameters(backend):
         _, (stepped, _) = backend.run_in_place("adam_step", batch, OPTIONS)
     assert launch.call_count == 1
     assert not any(torch.equal(after.param, before.param) for after, before in zip(stepped, batch, strict=True))
+
+
+def test_the_rate_and_the_step_count_may_be_on_the_device(backend):
+    if backend.device == "cuda":
+        pytest.skip("there the conformance suite puts them on the device")
+    tensors = adam_tensors(KINDS["fp32"], (2, 64), torch.Generator(), step=3)
+    expected = copy.deepcopy(tensors)
+    reference.adam_step([expected], OPTIONS)
+    backend.module.adam_step(*with_scalars_on_device(tensors, OPTIONS))
+    assert_close(tensors.param, expected.param, rtol=1e-6, atol=1e-7)
 
 
 def test_the_optimizer_steps_as_on_the_reference(device):

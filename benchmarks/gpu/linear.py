@@ -1,0 +1,77 @@
+"""The int8 linear layer, from bf16 input to bf16 output."""
+
+from collections.abc import Callable
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qtensor import Int8Weight
+from qtensor.kernels.triton import matmul
+from qtensor.kernels.triton.tiles import Tile
+
+from .tasks import Contender, Task, Trial, relative_error
+
+Forward = Callable[[], Tensor]
+
+_INPUT_SCALE = 0.04
+_INT_MM = "_int_mm + epilogue"
+_FEWEST_INT_MM_ROWS = 32  # it refuses 16 or fewer
+
+# Timed at the largest size, so that one run shows whether the card's table should change.
+_OTHER_TILES = [
+    Tile(128, 128, 128, 4, 3),
+    Tile(128, 128, 128, 8, 3),
+    Tile(256, 128, 128, 8, 3),
+    Tile(128, 256, 128, 8, 4),
+]
+
+
+def tasks(width: int, row_counts: list[int], device: str) -> list[Task]:
+    def task(rows: int) -> Task:
+        def contender(name: str, make: Callable[..., Forward], weight_bytes: int = 1) -> Contender:
+            return Contender(name, partial(_set_up, make, weight_bytes, rows, width, device), tolerance=0.03)
+
+        contenders = [
+            contender("qtensor", partial(_qtensor, input_scale=_INPUT_SCALE, zero_point=3)),
+            contender("qtensor, symmetric", partial(_qtensor, input_scale=_INPUT_SCALE)),
+            contender("qtensor, dynamic", _qtensor),
+            contender("bf16", lambda *operands: partial(F.linear, *operands), weight_bytes=2),
+            contender(_INT_MM, _int_mm),
+        ]
+        targets = {_INT_MM: 1.0}
+        if rows == row_counts[-1]:
+            contenders += [contender(f"tile {tuple(tile)}", partial(_with_tile, tile)) for tile in _OTHER_TILES]
+            targets["bf16"] = 1 / 1.5
+        return Task(f"linear {rows}×{width}×{width}", contenders, targets)
+
+    return [task(rows) for rows in row_counts]
+
+
+def _set_up(make: Callable[..., Forward], weight_bytes: int, rows: int, width: int, device: str) -> Trial:
+    x, weight, bias = (
+        torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in [(rows, width), (width, width), (width,)]
+    )
+    forward = make(x, weight, bias)
+    error = relative_error(forward(), F.linear(x.float(), weight.float(), bias.float()))
+    operations = 2 * rows * width * width if weight_bytes == 1 else 0
+    return Trial(forward, error, weight.numel() * weight_bytes + 2 * x.nbytes, operations)
+
+
+def _qtensor(x: Tensor, weight: Tensor, bias: Tensor, input_scale: float | None = None, zero_point: int = 0) -> Forward:
+    return partial(F.linear, x, Int8Weight.from_float(weight, input_scale=input_scale, zero_point=zero_point), bias)
+
+
+def _with_tile(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor) -> Forward:
+    return mock.patch.object(matmul, "choose_tile", lambda *_: tile)(_qtensor(x, weight, bias))
+
+
+def _int_mm(x: Tensor, weight: Tensor, bias: Tensor) -> Forward:
+    """Its input is quantized and padded beforehand, in time that is not counted."""
+    quantized, rows = Int8Weight.from_float(weight), len(x)
+    x_codes = (x.float() / _INPUT_SCALE).round().clamp(-128, 127).to(torch.int8)
+    x_codes = F.pad(x_codes, (0, 0, 0, max(0, _FEWEST_INT_MM_ROWS - rows)))
+    codes, scale = quantized.codes.T, quantized.scale * _INPUT_SCALE
+    return lambda: torch.addcmul(bias, torch._int_mm(x_codes, codes)[:rows], scale).to(x.dtype)

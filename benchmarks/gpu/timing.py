@@ -1,0 +1,63 @@
+"""Timing calls, and measuring the most that a device can do."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+_SECONDS_PER_MEASUREMENT = 0.2
+_CACHE_BYTES = 512 << 20  # more than any GPU's last cache
+_CLOCK_HZ = 3e9  # more than any GPU's
+
+
+class Timing(NamedTuple):
+    call_seconds: float  # of calls one after another, Python included
+    device_seconds: float  # of the device's work alone, from a cold cache
+
+
+class Ceilings(NamedTuple):
+    bytes_per_second: float
+    int8_operations_per_second: float
+
+
+def measure(call: Callable[[], object], device: str) -> Timing:
+    if device == "cpu":  # a rehearsal
+        seconds = _call_seconds(call, 1, device)
+        return Timing(seconds, seconds)
+    repeats = min(1000, max(3, int(_SECONDS_PER_MEASUREMENT / _call_seconds(call, 3, device))))
+    call_seconds = statistics.median(_call_seconds(call, repeats, device) for _ in range(3))
+    cache = torch.empty(_CACHE_BYTES, dtype=torch.int8, device=device)
+    return Timing(call_seconds, statistics.median(_device_seconds(call, call_seconds, cache) for _ in range(15)))
+
+
+def _call_seconds(call: Callable[[], object], repeats: int, device: str) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _device_seconds(call: Callable[[], object], call_seconds: float, cache: torch.Tensor) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    cache.max()  # reading, unlike writing, leaves nothing for the timed call to write back
+    torch.cuda._sleep(int((2 * call_seconds + 1e-4) * _CLOCK_HZ))  # until the host has queued all of the call
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def measure_ceilings(width: int, device: str) -> Ceilings:
+    """Those of a plain copy and of the vendor's own int8 product."""
+    source = torch.ones(16 * width * width, device=device)
+    destination = torch.empty_like(source)
+    copy = measure(lambda: destination.copy_(source), device)
+    left, right = torch.randint(-127, 128, (2, 2 * width, 2 * width), dtype=torch.int8, device=device)
+    product = measure(lambda: torch._int_mm(left, right.T), device)
+    return Ceilings(2 * source.nbytes / copy.device_seconds, 2 * len(left) ** 3 / product.device_seconds)
