@@ -107,7 +107,9 @@ class Adam8bit(Optimizer):
                     checks.check_parameter(param, name)
                     checks.check_gradient(param.grad, name)
                     layout.conform(self.state[param], param)
-                    tensors = kernel_view(param, self.state[param], layout, seed)._replace(grad=shard_like(param.grad, param))
+                    tensors = kernel_view(param, self.state[param], layout, seed)._replace(
+                        grad=shard_like(param.grad, param)
+                    )
                     kinds[param.device, len(tensors.scales), len(tensors.corrections)].append(tensors)
             batches += [(self._options(group), batch) for batch in kinds.values()]
             first_seed += len(group["params"])

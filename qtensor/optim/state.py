@@ -35,7 +35,9 @@ class Layout(NamedTuple):
     def quantizes(self, param: Tensor) -> bool:
         """Decided from the global shape, so that all ranks and all world sizes agree."""
         rows, columns = matrix_shape(param.shape)
-        return self.state_bits == 8 and param.ndim > 1 and rows * columns >= _FEWEST_ELEMENTS and columns >= _NARROWEST_ROW
+        return (
+            self.state_bits == 8 and param.ndim > 1 and rows * columns >= _FEWEST_ELEMENTS and columns >= _NARROWEST_ROW
+        )
 
     @property
     def moments(self) -> tuple[str, ...]:

@@ -1,1 +1,16 @@
-__all__: list[str] = []
+from .calibration import calibrate
+from .config import Int8DynamicConfig, Int8StaticConfig
+from .measured import Int8MeasuredConfig
+from .parallel import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel
+from .quantize import quantize_
+
+__all__ = [
+    "Int8ColwiseParallel",
+    "Int8DynamicConfig",
+    "Int8MeasuredConfig",
+    "Int8RowwiseParallel",
+    "Int8SequenceParallel",
+    "Int8StaticConfig",
+    "calibrate",
+    "quantize_",
+]

@@ -1,4 +1,4 @@
-from . import collectives, int8_ops  # noqa: F401  (they register handlers)
+from . import collectives, int8_ops, linear_modules  # noqa: F401  (they register handlers)
 from .int8_weight import Int8Weight
 from .optim_state import OptimState8bit
 

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
     """`x`, in float or already in int8, times a weight that is a whole root."""
-    weight._check_uncut()
     outputs, inputs = weight.codes.shape
     if not x.ndim or x.shape[-1] != inputs:
         raise RuntimeError(f"An input of shape {list(x.shape)} does not fit an int8 layer of {inputs} input features.")
@@ -21,6 +20,7 @@ def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
         zeros = x.new_zeros((*x.shape[:-1], outputs), dtype=x.dtype if x.is_floating_point() else weight.dtype)
         return zeros if bias is None else zeros + bias
     if x.dtype != torch.int8:
+        weight._check_uncut()
         return ops.int8_linear(
             x,
             weight.smoothing,

@@ -73,7 +73,9 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     }
     format, widths = model._format, [weight.codes.shape[1] for weight in weights]
     if axis and format.rotation > 1:
-        is_cut = any(weight._format.is_cut for weight in weights) or any(width % format.rotation for width in widths[:-1])
+        is_cut = any(weight._format.is_cut for weight in weights) or any(
+            width % format.rotation for width in widths[:-1]
+        )
         format = format._replace(is_cut=is_cut and sum(widths) != format.rotated_width)
     return Int8Weight(inner, format, model.dtype)  # type: ignore[arg-type]
 

@@ -288,7 +288,9 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
     if any(size > 1 and stride == 0 for size, stride in zip(window.size, window.stride, strict=True)):
         raise RuntimeError(f"Several elements of this {type(destination).__name__} share one place. clone() it first.")
     if isinstance(source, QuantizedTensor) and source.codes.untyped_storage() is destination.codes.untyped_storage():
-        if source._geometry == window and source.codes.is_set_to(destination.codes):
+        if source._geometry == window and all(
+            map(Tensor.is_set_to, source._inner.values(), destination._inner.values())
+        ):
             return destination
         source = source._compact()
     destination._write(source.to(destination.device))

@@ -1,0 +1,112 @@
+"""Running a model on calibration batches, and watching what its layers are given."""
+
+import contextlib
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+from tqdm.auto import tqdm
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of one call
+
+_RECENT_BATCHES = 2
+_TOKEN_MASKS = ("attention_mask", "decoder_attention_mask")  # as in transformers: zero for padding
+_PADDING_MASKS = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask", "padding_mask")  # the reverse
+
+
+class Feeder:
+    """Feeds batches to a model, and knows which tokens of the current one are padding."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Any], *, replay: bool = False) -> None:
+        self.recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
+        self.count = 0
+        self._model, self._batches = model, batches
+        self._kept: list[Batch] | None = [] if replay and isinstance(batches, Iterator) else None
+        self._masks: list[Tensor] = []
+
+    def run(self, description: str) -> None:
+        """One pass. A generator can be passed over again only if `replay` was asked for."""
+        total = self.count or (len(self._batches) if hasattr(self._batches, "__len__") else None)  # type: ignore[arg-type]
+        is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+        batches = self._kept or self._read()
+        self.call(tqdm(batches, description, total, leave=False, unit="batch", disable=is_quiet))
+
+    def call(self, batches: Iterable[Batch]) -> None:
+        device = next(self._model.parameters()).device
+        with _evaluating(self._model):
+            for batch in batches:
+                args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+                self._masks = self._find_masks(args, kwargs)
+                self._model(*args, **kwargs)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """A layer's input or output as a matrix of its real tokens, whole on every rank."""
+        x = x.full_tensor() if isinstance(x, DTensor) else x
+        if x.is_nested:
+            return torch.cat([part.reshape(-1, part.shape[-1]) for part in x.unbind()])
+        rows, tokens = x.reshape(-1, x.shape[-1]), x.shape[:-1]
+        masks = [mask for mask in self._masks if tokens in (mask.shape, (mask.numel(),))]
+        masks = masks or [mask.T for mask in self._masks if tokens == mask.T.shape]
+        # An encoder's and a decoder's masks may have one shape, and then only what both call padding is left out.
+        return rows[torch.stack(masks).any(dim=0).flatten().to(x.device)] if masks else rows
+
+    def _read(self) -> Iterator[Batch]:
+        self.count = 0
+        for item in self._batches:
+            batch = _arguments(item, self.count)
+            if isinstance(self._batches, Iterator):  # a generator may refill the same tensors
+                batch = tree_map_only(Tensor, torch.clone, batch)
+            self.count += 1
+            self.recent.append(batch)
+            if self._kept is not None:
+                self._kept.append(batch)
+            yield batch
+
+    def _find_masks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        model = self._model
+        while isinstance(inner := getattr(model, "_orig_mod", None) or getattr(model, "module", None), nn.Module):
+            model = inner  # torch.compile and DistributedDataParallel hide the signature
+        named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+        return [
+            mask != 0 if name in _TOKEN_MASKS else mask == 0
+            for name, mask in named.items()
+            if name in _TOKEN_MASKS + _PADDING_MASKS and isinstance(mask, Tensor) and mask.ndim == 2
+        ]
+
+
+def _arguments(batch: Any, index: int) -> Batch:
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    if isinstance(batch, tuple | list) and not any(isinstance(item, str) for item in batch):
+        return tuple(batch), {}
+    if isinstance(batch, Tensor):
+        return (batch,), {}
+    raise TypeError(
+        f"Calibration batch {index} is a {type(batch).__name__}, and must be a tensor, or a tuple or dict of the "
+        "model's arguments. Text needs to be tokenized first."
+    )
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Without dropout, and without moving BatchNorm's statistics."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def watch_input(module: nn.Module, watcher: Callable[[Tensor], None]) -> torch.utils.hooks.RemovableHandle:
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        watcher(args[0] if args else next(iter(kwargs.values())))
+
+    return module.register_forward_pre_hook(hook, with_kwargs=True)

@@ -1,0 +1,154 @@
+"""Measuring a model's activations, and choosing its scales from them."""
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import ranges
+from .agreement import on_every_rank
+from .attention import AttentionObserver
+from .batches import Feeder, watch_input
+from .config import Int8DynamicConfig, Int8StaticConfig
+from .folding import channel_groups
+from .layer_scales import LayerScales, whole_weight
+from .layers import Filter, Layer, Selection, select
+from .measured import Int8MeasuredConfig
+from .statistics import InputStatistics
+
+_SAMPLED_ROWS = 1024  # of the weights that read one input. It bounds the time and memory that smoothing takes.
+
+
+def calibrate(
+    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: Filter | None = None
+) -> Int8MeasuredConfig:
+    """Choose the scales that `quantize_` would, and leave the model as it is. The result is a config too."""
+    return calibrate_with_feeder(model, config, filter_fn)[0]
+
+
+def calibrate_with_feeder(
+    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: Filter | None
+) -> tuple[Int8MeasuredConfig, Feeder | None]:
+    if not isinstance(config, Int8StaticConfig | Int8DynamicConfig):
+        raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
+    selection = select(model, config.skip, config.quantize_head, filter_fn)
+    if isinstance(config, Int8DynamicConfig) or not (selection.layers or config.kv_cache):
+        scales = [LayerScales(None, config._rotation) for _ in selection.layers]
+        return _by_name(model, selection, scales, {}), None
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
+
+    feeder = Feeder(model, config.calibration, replay=config._rotation > 1)
+    attention = AttentionObserver(model, feeder) if config.kv_cache else None
+    statistics = _observe(feeder, selection.layers, config, "Calibrating", attention=attention)
+    scales = _choose(model, selection.layers, statistics, config)
+    if config._rotation > 1:  # the range after a rotation does not follow from each channel's range
+        static = [layer for layer in selection.layers if scales[layer.name].input_scale is not None]
+        for name, rotated in _observe(feeder, static, config, "Calibrating, rotated", transforms=scales).items():
+            ranges.fit_rotated(scales[name], rotated, config.symmetric)
+    in_order = [scales[layer.name] for layer in selection.layers]
+    return _by_name(model, selection, in_order, attention.scales() if attention else {}), feeder
+
+
+def _by_name(
+    model: nn.Module, selection: Selection, scales: Sequence[LayerScales], attention: Any
+) -> Int8MeasuredConfig:
+    by_holder = {
+        holder: own for layer, own in zip(selection.layers, scales, strict=True) for holder, _ in layer.holders
+    }
+    modules = model.named_modules(remove_duplicate=False)
+    return Int8MeasuredConfig(
+        {name: by_holder[module] for name, module in modules if module in by_holder}, attention, selection.skipped
+    )
+
+
+def _observe(
+    feeder: Feeder,
+    layers: Sequence[Layer],
+    config: Int8StaticConfig,
+    description: str,
+    attention: AttentionObserver | None = None,
+    transforms: dict[str, LayerScales] | None = None,
+) -> dict[str, InputStatistics]:
+    """One pass over the batches, on every rank."""
+    seen: dict[str, InputStatistics] = {}
+
+    def record(name: str, x: Tensor) -> None:
+        if len(rows := feeder.rows(x)):
+            new = InputStatistics.of(transforms[name].transform(rows) if transforms else rows)
+            seen[name] = seen[name].merge(new) if name in seen else new
+
+    def run() -> tuple[int, dict[str, list[Tensor]], Any]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(attention.watching() if attention else contextlib.nullcontext())
+            for layer in layers:
+                for module in layer.modules:
+                    stack.enter_context(watch_input(module, functools.partial(record, layer.name)))
+            feeder.run(description)
+        on_cpu = {name: [field.cpu() for field in statistics] for name, statistics in seen.items()}
+        return feeder.count, on_cpu, attention and attention.peaks
+
+    counts, by_rank, peaks = zip(*on_every_rank(run, config.process_group), strict=True)
+    if not any(counts):
+        raise ValueError(
+            "calibration gave no batches. If it is a generator, it has been used up: pass a list, or a new generator."
+        )
+    merged = {}
+    for layer in layers:
+        if not (parts := [InputStatistics(*rank[layer.name]) for rank in by_rank if layer.name in rank]):
+            raise ValueError(
+                f"{layer.name or 'The layer'} saw no input during calibration.\n"
+                "Add batches that reach it, or list it in skip=."
+            )
+        merged[layer.name] = functools.reduce(InputStatistics.merge, parts)
+    for name in (name for rank in by_rank for name in rank):  # in the order that they ran, so the cause comes first
+        if name in merged and not merged[name].is_finite:
+            raise ValueError(
+                f"{name or 'The layer'} was given inf or NaN during calibration.\n"
+                "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
+            )
+    if attention:
+        attention.merge(peaks)
+    return merged
+
+
+def _choose(
+    model: nn.Module, layers: Sequence[Layer], statistics: dict[str, InputStatistics], config: Int8StaticConfig
+) -> dict[str, LayerScales]:
+    # Layers that read one tensor have the very same statistics, however the model is wrapped or sharded.
+    readers = defaultdict(list)
+    for layer in layers:
+        seen = statistics[layer.name]
+        readers[torch.cat([seen.low, seen.high]).numpy().tobytes()].append(layer)
+
+    scales, candidates, constraints = {}, [], channel_groups(model)
+    for group in readers.values():
+        first, names = group[0], [layer.name for layer in group]
+        groups = constraints.get(first.modules[0], torch.arange(first.in_features))
+        problem = ranges.Problem(statistics[first.name], _sample_weights(group), groups, config)
+        static = problem.static()
+        scales |= dict.fromkeys(names, static)
+        if config.dynamic_fraction:
+            dynamic = problem.dynamic()
+            candidates.append(((problem.noise(static) - problem.noise(dynamic)) / len(names), names, dynamic))
+
+    allowance = math.floor(config.dynamic_fraction * len(layers) + 1e-9)
+    for _, names, dynamic in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if len(names) <= allowance:
+            scales |= dict.fromkeys(names, dynamic)
+            allowance -= len(names)
+    return scales
+
+
+def _sample_weights(layers: Sequence[Layer]) -> Tensor:
+    stride = math.ceil(sum(layer.weight.numel() // layer.in_features for layer in layers) / _SAMPLED_ROWS)
+    samples = []
+    for layer in layers:
+        weight = whole_weight(layer.name, layer.weight)
+        samples.append((weight.T if layer.transposed else weight)[::stride].to("cpu", torch.float32, copy=True))
+    return torch.cat(samples)

@@ -1,0 +1,85 @@
+"""What users pass to `quantize_`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ..kernels.hadamard import MAX_ROTATION
+from .layer_scales import LayerScales
+from .torchao_support import TorchaoConfig
+
+_ROTATION = 64
+
+
+@dataclass(kw_only=True)
+class _Int8Config(TorchaoConfig):
+    skip: Sequence[str] = ()
+    quantize_head: bool = False
+    rotate: bool | int = False
+
+    def __post_init__(self) -> None:
+        self.skip = (self.skip,) if isinstance(self.skip, str) else tuple(self.skip)
+        if not all(isinstance(glob, str) for glob in self.skip):
+            raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
+        if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
+            raise ValueError(
+                f"rotate={self.rotate!r} is not supported. Use True, or a power of two up to {MAX_ROTATION}."
+            )
+
+    @property
+    def _rotation(self) -> int:
+        return _ROTATION if self.rotate is True else max(1, int(self.rotate))
+
+
+@dataclass(kw_only=True)
+class Int8DynamicConfig(_Int8Config):
+    """int8 weights, and inputs that are scaled token by token as they come. It needs no calibration.
+
+    `skip`, `quantize_head` and `rotate` are as in `Int8StaticConfig`.
+    """
+
+    def _apply_to(self, module: nn.Module) -> None:
+        if self.skip:  # it needs the module's name
+            super()._apply_to(module)
+        LayerScales(None, self._rotation)._apply_to(module)
+
+
+@dataclass
+class Int8StaticConfig(_Int8Config):
+    """int8 weights, and one fixed scale and zero point for each layer's input, measured on `calibration`.
+
+    Args:
+        calibration: batches, each a tensor, tuple or dict that the model can be called with.
+        skip: globs on module names. A match stays float, with all that is inside it.
+        quantize_head: include the output head, and an embedding that is tied to it.
+        smooth: True balances each channel between input and weight. A number is SmoothQuant's α.
+        symmetric: fix the zero point at 0, as some serving engines need.
+        rotate: mix each 64 channels (or a given number) by a Hadamard rotation. Most accurate, but not exportable.
+        dynamic_fraction: at most this share of the layers, those that gain most, get per-token scales.
+        kv_cache: also measure the scales that `Int8KVCache` needs.
+        process_group: the ranks that calibrate together and agree on the scales. By default, all of them.
+    """
+
+    calibration: Iterable[Any] = field(repr=False)
+    _: KW_ONLY
+    smooth: bool | float = True
+    symmetric: bool = False
+    dynamic_fraction: float = 0.0
+    kv_cache: bool = False
+    process_group: ProcessGroup | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_one_batch = isinstance(self.calibration, Tensor | str | bytes) or hasattr(self.calibration, "keys")
+        if is_one_batch or not (isinstance(self.calibration, Iterable) or hasattr(self.calibration, "__getitem__")):
+            raise TypeError(
+                f"calibration must be an iterable of batches, not a {type(self.calibration).__name__}. "
+                "Put a single batch in a list, and tokenize text first."
+            )
+        if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
+            raise ValueError(f"smooth={self.smooth!r} is not supported. Use True, False, or a strength from 0 to 1.")
+        if not isinstance(self.dynamic_fraction, int | float) or not 0 <= self.dynamic_fraction <= 1:
+            raise ValueError(f"dynamic_fraction={self.dynamic_fraction!r} is not a share of the layers. Use 0 to 1.")
