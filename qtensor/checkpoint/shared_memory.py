@@ -1,0 +1,90 @@
+"""Host memory that another process can map, and that cannot outlive the processes that use it."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Address(NamedTuple):
+    """Where to find a `SharedMemory`, for as long as its owner holds it."""
+
+    path: str
+    file_id: tuple[int, int]  # device and inode: the path names a descriptor, and those are reused
+    nbytes: int
+
+    def open(self) -> Tensor:
+        try:
+            if _file_id(os.stat(self.path)) != self.file_id:
+                raise FileNotFoundError(self.path)
+            with open(self.path, "r+b") as file:
+                return _map(file, self.nbytes)
+        except FileNotFoundError:
+            raise RuntimeError(
+                "The shared memory behind this handle is gone: its owner has rebuilt it, dropped it or exited, or "
+                "runs on another machine. Ask the owner for a fresh handle."
+            ) from None
+
+
+class SharedMemory:
+    """Zeroed bytes that take up memory only once they are reserved.
+
+    On Linux they have no name, so the kernel frees them even after SIGKILL, and the size of /dev/shm does not matter.
+    """
+
+    def __init__(self, nbytes: int, purpose: str) -> None:
+        self._purpose, self._nbytes = purpose, nbytes
+        with self._explaining():
+            self._file, path = _new_file()
+            weakref.finalize(self, self._file.close).atexit = False
+            self._file.truncate(max(nbytes, 1))
+            self.bytes = _map(self._file, nbytes)
+        self.address = Address(path, _file_id(os.fstat(self._file.fileno())), nbytes)
+
+    @classmethod
+    def reserved(cls, nbytes: int, purpose: str) -> "SharedMemory":
+        """With every page in place, so that the first copy into it is as fast as the rest."""
+        memory = cls(nbytes, purpose)
+        memory.reserve(0, nbytes)
+        memory.bytes[:: mmap.PAGESIZE] = 0
+        return memory
+
+    def reserve(self, start: int, nbytes: int) -> None:
+        """Turn a shortage into an error. Left to the first write, it would be SIGBUS."""
+        if nbytes and hasattr(os, "posix_fallocate"):
+            with self._explaining():
+                os.posix_fallocate(self._file.fileno(), start, nbytes)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot get {self._nbytes:,} bytes of shared memory for {self._purpose}: {error.strerror}. "
+                "Free some memory, or raise this process's limits (ulimit -f, -n and -v).",
+            ) from None
+
+
+def _new_file() -> tuple[IO[bytes], str]:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("qtensor")
+        return open(descriptor, "r+b", buffering=0), f"/proc/{os.getpid()}/fd/{descriptor}"
+    file = tempfile.NamedTemporaryFile(prefix="qtensor-")  # noqa: SIM115
+    return file, file.name
+
+
+def _file_id(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _map(file: IO[bytes], nbytes: int) -> Tensor:
+    with torch.inference_mode(False):  # other threads write to it, and the mode is a thread's own
+        return torch.frombuffer(mmap.mmap(file.fileno(), max(nbytes, 1)), dtype=torch.uint8)[:nbytes]

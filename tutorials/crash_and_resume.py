@@ -1,0 +1,96 @@
+"""Crash and resume: kill a training run in the middle of a save, restart it, and end on the same bits.
+
+    python tutorials/crash_and_resume.py [--toy]
+
+`train` is the part to copy. The rest runs it three times: undisturbed, up to a crash, and on from the checkpoint.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from qtensor import AdamW8bit, AsyncCheckpointer, fuse_, latest_checkpoint
+
+STEPS, SAVE_EVERY, CRASH_AT = 40, 10, 30
+
+
+def train(run: Path, width: int, crash_at: int | None = None) -> nn.Module:
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, width), nn.BatchNorm1d(width), nn.GELU(), nn.Linear(width, 64))
+    optimizer = AdamW8bit(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+
+    # 1. Put the weights and the optimizer's state in one buffer, so that a snapshot is one copy.
+    buffer = fuse_(model, optimizer)
+
+    def progress(step: int) -> dict:
+        return {"step": step, "scheduler": scheduler.state_dict(), "rng": torch.get_rng_state()}
+
+    # 2. Resume, if there is a checkpoint. It is an ordinary DCP folder, and loading fills the buffer in place.
+    done = 0
+    if folder := latest_checkpoint(run):
+        model_state, optimizer_state = get_state_dict(model, optimizer)
+        state: dict = {"model": model_state, "optim": optimizer_state, "extra": progress(0)}
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+        scheduler.load_state_dict(state["extra"]["scheduler"])
+        torch.set_rng_state(state["extra"]["rng"])
+        done = state["extra"]["step"]
+        print(f"  Resuming from step {done}.")
+
+    # 3. Train. Leaving the block waits for the last save, and raises its error if it has one.
+    with AsyncCheckpointer(buffer, keep=2) as checkpointer:
+        for step in range(done + 1, STEPS + 1):
+            inputs = torch.randn(256, 64)
+            loss = nn.functional.mse_loss(model(inputs), inputs.sin())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            if step % SAVE_EVERY == 0:
+                checkpointer.save(run / f"step-{step}", extra=progress(step))
+                print(f"  Step {step}: loss {loss.item():.4f}, saving in the background.", flush=True)
+            if step == crash_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+    return model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Kill a training run in the middle of a save, and resume it.")
+    parser.add_argument("--toy", action="store_true", help="use a tiny model")
+    parser.add_argument("--crash-in", type=Path, help="only train into this folder, up to the crash")
+    arguments = parser.parse_args()
+    width = 64 if arguments.toy else 16384
+    if arguments.crash_in:
+        train(arguments.crash_in, width, CRASH_AT)
+
+    with tempfile.TemporaryDirectory() as temporary:
+        calm, crashed = Path(temporary, "calm"), Path(temporary, "crashed")
+        print("An uninterrupted run:")
+        expected = train(calm, width).state_dict()
+
+        print("The same run, in a process that dies:", flush=True)
+        process = subprocess.run([sys.executable, __file__, *sys.argv[1:], "--crash-in", crashed])
+        if process.returncode != -signal.SIGKILL:
+            sys.exit("That process failed before it got to the crash.")
+        print(f"  It was killed by SIGKILL, and left {sorted(os.listdir(crashed))}.")
+
+        print("The same call again:")
+        resumed = train(crashed, width).state_dict()
+
+    if not all(torch.equal(resumed[name], expected[name]) for name in expected):
+        sys.exit("The resumed run ended on other weights.")
+    print("The resumed run matches the uninterrupted run, bit for bit.")
+
+
+if __name__ == "__main__":
+    main()
