@@ -8,7 +8,7 @@ import pytest
 
 from tests.kernels.processes import run_python
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 class Card(NamedTuple):
@@ -21,7 +21,7 @@ CARDS = {
     "sm80": Card(163, r"IMMA\S*S8\.S8"),
     "sm89": Card(99, r"IMMA\S*S8\.S8"),
     "sm90": Card(227, r"IGMMA\S*S8\.S8"),
-    "sm100": Card(227, "UTCIMMA"),
+    "sm100": Card(227, r"IMMA\S*S8\.S8" if triton.__version__.startswith("3.6") else "UTCIMMA"),
     "gfx942": Card(64, r"v_mfma_i32_\w+_i8", r"(global|buffer)_load_dwordx4"),
 }
 

@@ -1,6 +1,7 @@
 """Int8 layers through the NPU backend. Results are also checked on a real NPU, if there is one."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -106,6 +107,18 @@ def test_input_that_is_already_quantized_gives_the_same_output(place):
     device, dtype = place
     layer, x = make_layer(STATIC, dtype).to(device), torch.randn(2, 3, 64).to(device, dtype)
     assert torch.equal(layer(layer.weight.quantize_input(x)), layer(x))
+
+
+def test_the_float_bias_of_a_compressed_tensors_layer_becomes_int32_once(a2):
+    codes, scale = torch.tensor([[1, 2], [-3, 4]], dtype=torch.int8), torch.tensor([0.5, 0.25])
+    weight = Int8Weight.from_codes(codes, scale, input_scale=0.5, zero_point=2, dtype=bfloat16)
+    bias = nn.Parameter(torch.tensor([1.0, -2.0], dtype=bfloat16), requires_grad=False)
+    a2.npu_quant_matmul = spy = mock.Mock(wraps=a2.npu_quant_matmul)
+    for _ in range(2):
+        assert F.linear(torch.tensor([[1.0, 3.0]], dtype=bfloat16), weight, bias).tolist() == [[4.5, 0.25]]
+    first, second = (call.kwargs["bias"] for call in spy.call_args_list)
+    assert first is second
+    assert first.tolist() == [1 / 0.25 - 2 * 3, -2 / 0.125 - 2 * 1]
 
 
 def test_a_row_of_zero_weights_keeps_its_bias(place):

@@ -91,3 +91,14 @@ def test_an_int8_layer_gives_the_references_bits_eagerly_and_compiled(device, mo
     compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     assert torch.equal(layer(x).cpu(), expected)
     assert torch.equal(compiled(x).cpu(), expected)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_calibrated_model_gives_the_references_bits(device, rotate):
+    model, x = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 32)), torch.randn(4, 64)
+    with on_the_reference(), torch.no_grad():
+        qtensor.quantize_(model, qtensor.Int8StaticConfig(calibration=[x], rotate=rotate))
+        expected = model(x)
+    assert all(isinstance(layer.weight, qtensor.Int8Weight) for layer in model[::2])
+    with torch.no_grad():
+        assert torch.equal(model.to(device)(x.to(device)).cpu(), expected)
