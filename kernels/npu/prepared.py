@@ -2,15 +2,22 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
 
+
+class _Entry(NamedTuple):
+    sources: list
+    versions: list[int]
+    value: Any
+
+
 # By storage, because dispatch makes new views of a weight for every call. Then by what was built, and from which view.
-_cache: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple, tuple[list, Any]]]" = weakref.WeakKeyDictionary()
+_cache: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple, _Entry]]" = weakref.WeakKeyDictionary()
 
 
 def prepared(build: Callable[..., Value], owner: Tensor, *others: Any) -> Value:
@@ -19,14 +26,13 @@ def prepared(build: Callable[..., Value], owner: Tensor, *others: Any) -> Value:
     The result must not share that memory, or it would keep itself alive.
     """
     entries, key = _cache.setdefault(owner.untyped_storage(), {}), (build, _view(owner))
-    stamps = [_stamp(argument) if isinstance(argument, Tensor) else argument for argument in (owner, *others)]
-    entry = entries.get(key)
-    if entry is None or entry[0] != stamps:
-        del entry  # the stale operand is freed before the new one is built
-        entries.pop(key, None)
+    arguments = owner, *others
+    sources, versions = [*map(_identity, arguments)], [*map(_version, arguments)]
+    if key not in entries or _is_stale(entries[key], sources, versions):
+        entries.pop(key, None)  # the old operand is freed before the new one is built
         _drop_released()
-        entry = entries[key] = stamps, build(owner, *others)
-    return entry[1]
+        entries[key] = _Entry(sources, versions, build(*arguments))
+    return entries[key].value
 
 
 def forget(tensors: Iterable[Tensor]) -> None:
@@ -39,9 +45,19 @@ def _view(tensor: Tensor) -> tuple:
     return tensor.storage_offset(), tensor.shape, *strides
 
 
-def _stamp(tensor: Tensor) -> tuple:
-    version = None if tensor.is_inference() else tensor._version
-    return weakref.ref(tensor.untyped_storage()), _view(tensor), version
+def _identity(argument: Any) -> Any:
+    return (weakref.ref(argument.untyped_storage()), _view(argument)) if isinstance(argument, Tensor) else argument
+
+
+def _version(argument: Any) -> int:
+    return argument._version if isinstance(argument, Tensor) and not argument.is_inference() else 0
+
+
+def _is_stale(entry: _Entry, sources: list, versions: list[int]) -> bool:
+    # A view that was made inside dispatch has a counter of its own, so a version of 0 says nothing.
+    return entry.sources != sources or any(
+        new not in (0, old) for new, old in zip(versions, entry.versions, strict=True)
+    )
 
 
 def _drop_released() -> None:

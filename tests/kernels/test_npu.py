@@ -129,7 +129,7 @@ def test_a_row_of_zero_weights_keeps_its_bias(place):
     assert F.linear(torch.randn(2, 64).to(device, dtype), weight, bias)[:, 1].tolist() == [3, 3]
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(70_000, 4), (2, 65_536), (1, 1)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70_000, 4), (1, 65_536), (1, 1)])
 def test_layers_at_and_beyond_the_operators_limits_work(place, outputs, inputs):
     device, dtype = place
     assert_matches_the_reference(make_layer(STATIC, dtype, outputs, inputs), make_input(2, inputs, dtype=dtype), device)
@@ -159,6 +159,7 @@ def test_bf16_on_a_310p_is_refused():
 def test_later_calls_prepare_nothing(a2, mode, quantizer, context):
     with context():
         layer = make_layer(mode, float16)
+        layer.weight.codes.neg_()  # the views that dispatch makes do not count this write
         layer(torch.ones(3, 64, dtype=float16))
         a2.log.clear()
         layer(torch.ones(1, 64, dtype=float16))
