@@ -78,7 +78,13 @@ def _observe(
     """One pass over the batches, on every rank."""
     seen: dict[str, InputStatistics] = {}
 
-    def record(name: str, x: Tensor) -> None:
+    def record(layer: Layer, x: Tensor) -> None:
+        name = layer.name
+        if x.shape[-1:] != (layer.in_features,):
+            raise ValueError(
+                f"{name or 'The layer'} takes {layer.in_features} input features, but was given shape {list(x.shape)}."
+                "\nMend the batch, or list the layer in skip= if it reshapes its input."
+            )
         if len(rows := feeder.rows(x)):
             new = InputStatistics.of(transforms[name].transform(rows) if transforms else rows)
             seen[name] = seen[name].merge(new) if name in seen else new
@@ -88,7 +94,7 @@ def _observe(
             stack.enter_context(attention.watching() if attention else contextlib.nullcontext())
             for layer in layers:
                 for module in layer.modules:
-                    stack.enter_context(watch_input(module, functools.partial(record, layer.name)))
+                    stack.enter_context(watch_input(module, functools.partial(record, layer)))
             feeder.run(description)
         on_cpu = {name: [field.cpu() for field in statistics] for name, statistics in seen.items()}
         return feeder.count, on_cpu, attention and attention.peaks

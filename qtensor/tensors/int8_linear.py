@@ -1,6 +1,6 @@
 """The product of an input and an Int8Weight."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -45,10 +45,27 @@ def shortcut(x: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transp
         return None
     if bias is not None and bias.shape != weight.scale.shape:
         return None
-    if torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    if weight.requires_grad or (
+        needs_grad and (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
     ):
         return None
     if torch._C._is_any_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return linear(x, weight, bias)
+    return _FrozenLinear.apply(x, weight, bias) if needs_grad else linear(x, weight, bias)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
+        # Not the parameter itself: `module.to` swaps that, which fails while any output's graph holds it.
+        context.weight = weight._view_at(None)
+        return linear(x, weight, bias).detach()  # a view could not be changed in place by the caller
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (to_input, _, to_bias), x_grad = context.needs_input_grad, None
+        if to_input:
+            values = context.weight.dequantize().to(grad.dtype)
+            x_grad = grad @ (values.T if context.weight._format.transposed else values)
+        return x_grad, None, grad.reshape(-1, grad.shape[-1]).sum(dim=0) if to_bias else None

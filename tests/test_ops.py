@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from qtensor import ops
+
+
+def adam_arguments():
+    codes = [torch.full((4, 20), code, dtype=torch.uint8) for code in (140, 90)]
+    tensors = (
+        [torch.randn(4, 20)],
+        [torch.randn(4, 20)],
+        [torch.tensor(3.0)],
+        codes,
+        list(torch.ones(2, 4, 2).clone()),
+        [],
+    )
+    return *tensors, [0, 0, 20], torch.tensor(1e-3), 0.9, 0.999, 1e-8, 0.01, True, False, True, 16
+
+
+def int8(*shape):
+    return torch.randint(-127, 128, shape, dtype=torch.int8)
+
+
+def input_scales():
+    return torch.rand(20) + 0.5, 4, torch.tensor([0.1]), torch.tensor([3], dtype=torch.int32)
+
+
+ARGUMENTS = {
+    "quantize_blocks": lambda: (torch.randn(4, 20), "power", True, 16),
+    "dequantize_blocks": lambda: (int8(4, 20).view(torch.uint8), torch.rand(4, 2), "dynamic", False, 16),
+    "adam_step": adam_arguments,
+    "quantize_activations": lambda: (torch.randn(5, 20), *input_scales()),
+    "int8_matmul": lambda: (int8(5, 20), torch.rand(5), None, int8(6, 20), torch.rand(6), torch.rand(6), torch.half),
+    "int8_linear": lambda: (torch.randn(2, 5, 20), *input_scales(), int8(6, 20), torch.rand(6), None),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_each_op_passes_opcheck(name):
+    assert set(torch.library.opcheck(getattr(torch.ops.qtensor, name).default, ARGUMENTS[name]()).values()) == {
+        "SUCCESS"
+    }
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_tensor_that_is_too_small_never_reaches_a_kernel(name):
+    arguments = ARGUMENTS[name]()
+    for index, argument in enumerate(arguments[1:], 1):
+        tensor = argument[0] if isinstance(argument, list) and argument else argument
+        if isinstance(tensor, torch.Tensor) and tensor.ndim:
+            cut = [tensor[1:], *argument[1:]] if isinstance(argument, list) else tensor[1:]
+            with pytest.raises(ValueError, match="must be"):
+                getattr(torch.ops.qtensor, name)(*arguments[:index], cut, *arguments[index + 1 :])
+
+
+def test_a_product_that_could_overflow_int32_is_refused():
+    depth = ops.MAX_IN_FEATURES + 1
+    with pytest.raises(ValueError, match="1 to 65536 input features"):
+        ops.int8_matmul(int8(1, depth), torch.ones(1), None, int8(1, depth), torch.ones(1), None, torch.float32)
