@@ -74,15 +74,14 @@ class Allocation:
             for place in (place for _, places, _ in parked for place in places):
                 # It stays on its device: otherwise autograd drops its accumulator, and DDP's hook with it.
                 _point([place._replace(offset=0, shape=(0,), stride=(1,))], UntypedStorage(0, device=device))
-            if device.type != "cpu":
-                torch.accelerator.empty_cache()
+            torch.get_device_module(device).empty_cache()
             with torch.inference_mode(False):
                 self.bytes = torch.zeros(self.extent.stop - self.extent.start, dtype=torch.uint8, device=device)
             for region, places, host in parked:
                 _point(places, self._slot(region).copy_(host))
         except BaseException:
             for _, places, host in parked:
-                if not places[0].tensor.numel() or not places[-1].tensor.numel():
+                if not all(place.tensor.numel() for place in places):
                     _point(places, UntypedStorage(host.nbytes(), device=device).copy_(host))
             raise
 

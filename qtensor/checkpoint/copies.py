@@ -58,9 +58,15 @@ def _copy_on_host(destination: Tensor, source: Tensor) -> None:
 
 
 def _copy_from_accelerator(stream: torch.Stream, pinned: bool, destination: Tensor, source: Tensor) -> None:
-    with torch.accelerator.device_index(source.device.index), stream:
+    with torch.accelerator.device_index(source.device.index):
         landing = destination if pinned else torch.empty_like(destination, pin_memory=True)
-        landing.copy_(source, non_blocking=True)
-        stream.record_event().synchronize()
+        # `with stream` keeps the stream to restore on the object, which several threads share.
+        own_stream = torch.accelerator.current_stream()
+        torch.accelerator.set_stream(stream)
+        try:
+            landing.copy_(source, non_blocking=True)
+            stream.record_event().synchronize()
+        finally:
+            torch.accelerator.set_stream(own_stream)
     if not pinned:
         _copy_on_host(destination, landing)

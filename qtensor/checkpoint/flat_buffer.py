@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from ..tensors.flat_view import FlatView, carve
 from . import optimizer_state, packing, training_state
 from .layout import Handle, Layout
-from .outlines import Key, Outline, outline
+from .outlines import Outline, outline
 from .training_state import TrainingState
 
 TABLE_VERSION = 1
@@ -92,7 +92,7 @@ class FlatBuffer:
             queue.wait()
 
     def _refresh(self, before_rebuild: Callable[[], None]) -> None:
-        if self._survey() == self._layout.outlines:
+        if self._is_current():
             return
         self.wait_for_copies()
         plan = self._plan()
@@ -102,11 +102,13 @@ class FlatBuffer:
             self._layout = Layout(plan, self.refresh)
         self._settle()
 
-    def _survey(self) -> dict[Key, Outline]:
-        """Where the holdings are now. Reading their addresses is the one sure way to learn that they have moved."""
-        holdings, locate = self._state.holdings(), self._layout.locate
-        self._outlines_by_id = {id(tensor): outline(tensor, locate) for _, tensor, _ in holdings}
-        return {key: self._outlines_by_id[id(tensor)] for key, tensor, _ in holdings}
+    def _is_current(self) -> bool:
+        """The one pass that a save makes over the tensors: nothing but its address tells that a tensor has moved."""
+        holdings, locate, known = self._state.holdings(), self._layout.locate, self._layout.outlines
+        self._outlines_by_id = {id(tensor): known[key] for key, tensor, _ in holdings if key in known}
+        return len(holdings) == len(known) and all(
+            outline(tensor, locate) == known.get(key) for key, tensor, _ in holdings
+        )
 
     def _plan(self) -> packing.Plan:
         training_state.check(self._state.holdings())
@@ -115,7 +117,9 @@ class FlatBuffer:
 
     def _settle(self) -> None:
         self._rewrap_state(self._as_view)
-        self._layout.outlines = self._survey()
+        holdings = self._state.holdings()
+        self._outlines_by_id = {id(tensor): outline(tensor, self._layout.locate) for _, tensor, _ in holdings}
+        self._layout.outlines = {key: self._outlines_by_id[id(tensor)] for key, tensor, _ in holdings}
 
     def _rewrap_state(self, wrap_dense: Callable[[Tensor], Tensor]) -> None:
         for optimizer in self._state.optimizers:

@@ -13,6 +13,8 @@ from .layout import HANDLE_VERSION, Handle, Layout
 from .outlines import Key, Outline, view
 from .shared_memory import Address, SharedMemory
 
+# Only CUDA and ROCm can pin memory that exists already. Other devices copy through a pinned chunk.
+_PINNING_DEVICES = ("cuda",)
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
@@ -44,7 +46,7 @@ class HostMirror:
             raise RuntimeError(_REBUILT)
         imported = [] if layout else _import(handle)
         nbytes = sum(extent.stop - extent.start for extent in handle.extents)
-        pin = any(extent.device.type == "cuda" for extent in handle.extents)
+        pin = any(extent.device.type in _PINNING_DEVICES for extent in handle.extents)
         self.wait()
         if self._memory is None or (nbytes, pin) != (self.nbytes, self._pinned):
             self.close()
@@ -148,7 +150,6 @@ def _import(handle: Handle) -> list[Tensor]:
 
 
 def _pin(memory: SharedMemory) -> None:
-    """Only CUDA and ROCm can pin memory that exists already. Other devices copy through a pinned chunk."""
     torch.cuda.check_error(
         torch.cuda.cudart().cudaHostRegister(memory.bytes.data_ptr(), memory.bytes.nbytes, _PORTABLE)
     )

@@ -17,7 +17,7 @@ from . import training_state
 from .flat_buffer import FlatBuffer
 from .mirror import HostMirror
 from .outlines import Dense, Key, Outline, outline
-from .packing import align
+from .packing import Extent, align
 from .shared_memory import Address, SharedMemory
 
 _SIMPLE_TYPES = {type(None), bool, int, float, str}
@@ -49,12 +49,27 @@ class Snapshotter:
         if self.mirror._outlines is not buffer._layout.outlines:
             self.mirror.attach(buffer._layout.handle())
 
-        values, keys = flatten_state_dict(buffer._state.state_dict() | ({} if extra is None else {"extra": extra}))
+        state = buffer._state.state_dict() | ({} if extra is None else {"extra": extra})
+        extents = buffer._layout.extents
+        for extent in extents:
+            self.mirror._start(extent.start, _urgent_stop(extent))
+        job = self._describe(state, folder, keep)
+        self.mirror.wait()
+        for extent in extents:
+            self.mirror._start(_urgent_stop(extent), extent.stop)
+        return job
+
+    def close(self) -> None:
+        self._spill = None
+        self.mirror.close()
+
+    def _describe(self, state: dict[str, Any], folder: Path, keep: int | None) -> Job:
+        values, keys = flatten_state_dict(state)
         fused, loose, simple, serialized = {}, {}, {}, {}
         for name, value in values.items():
             if isinstance(value, DTensor) and value.device_mesh.get_coordinate() is None:
                 continue
-            if known := buffer._outlines_by_id.get(id(value)):
+            if known := self._buffer._outlines_by_id.get(id(value)):
                 fused[name] = known
             elif isinstance(value, Tensor):
                 loose[name] = value
@@ -63,22 +78,7 @@ class Snapshotter:
             else:
                 serialized[name] = _serialize(name, value)
         tensors = [(self.mirror._address, fused), *([self._copy_loose(loose)] if loose else [])]
-        self._copy_buffer()
         return Job(folder, keep, keys, tensors, simple, serialized)
-
-    def close(self) -> None:
-        self._spill = None
-        self.mirror.close()
-
-    def _copy_buffer(self) -> None:
-        """All of the CPU's part is copied now. Later it would take the same cores from training, and be less safe."""
-        extents = self._buffer._layout.extents
-        for extent in extents:
-            self.mirror._start(extent.start, extent.stop if extent.device.type == "cpu" else extent.volatile_stop)
-        self.mirror.wait()
-        for extent in extents:
-            if extent.device.type != "cpu":
-                self.mirror._start(extent.volatile_stop, extent.stop)
 
     @torch.no_grad()
     def _copy_loose(self, tensors: dict[str, Tensor]) -> tuple[Address, dict[str, Outline]]:
@@ -100,6 +100,14 @@ class Snapshotter:
         for leaf, dense in places.values():
             carve(self._spill.bytes, *dense).copy_(leaf)
         return self._spill.address, outlines
+
+
+def _urgent_stop(extent: Extent) -> int:
+    """The end of what is copied before a save returns.
+
+    On the CPU that is everything: a later copy would take the same cores from training, and be less safe.
+    """
+    return extent.stop if extent.device.type == "cpu" else extent.volatile_stop
 
 
 def _is_simple(value: Any) -> bool:

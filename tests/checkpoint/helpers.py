@@ -2,6 +2,7 @@ import contextlib
 import copy
 import os
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -172,6 +173,18 @@ def file_size_limit(nbytes, process=0):
         yield
     finally:
         resource.prlimit(process, resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def threads_held(mirror):
+    """No chunk is copied, except by a wait."""
+    release = threading.Event()
+    try:
+        for _ in range(64):
+            mirror._queue._threads.submit(release.wait)
+        yield
+    finally:
+        release.set()
 
 
 def names_in(folder):

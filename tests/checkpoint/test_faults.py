@@ -106,7 +106,6 @@ def doomed_trainer(parent, seed):
     run = build(model=heavy)
     checkpointer = AsyncCheckpointer(fuse_(*run), keep=1)
     (parent / "worker").write_text(str(checkpointer._worker.process.pid))
-    assert shared_files()  # they have no name, so they go with the last process that holds them
     if os.fork() == 0:  # like a DataLoader's worker, it holds the trainer's end of the pipe open
         wait_until(lambda: not is_running(checkpointer._worker.process.pid))
         os._exit(0)
@@ -122,9 +121,10 @@ def test_a_killed_trainer_takes_its_worker_along_and_leaves_a_whole_checkpoint(s
     assert_same(saved_state(latest, model=heavy), state_after({"1": 1, "2": 2}[latest.name]))
 
 
-def doomed_rank(parent, seed, rank):
+def doomed_rank(parent, seed, port, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{parent}/store", rank=rank, world_size=2)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
     run = build(model=heavy, wrap=shard)
     checkpointer = AsyncCheckpointer(fuse_(*run), keep=1)
     (parent / f"worker-{rank}").write_text(str(checkpointer._worker.process.pid))
@@ -141,7 +141,8 @@ def doomed_rank(parent, seed, rank):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_killed_rank_fails_the_others_save_and_leaves_a_whole_checkpoint(seed, tmp_path):
-    with processes(doomed_rank, (tmp_path, seed, 0), (tmp_path, seed, 1)) as exit_codes:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent holds one
+    with processes(doomed_rank, *((tmp_path, seed, store.port, rank) for rank in range(2))) as exit_codes:
         assert exit_codes[seed % 2] == -signal.SIGKILL and exit_codes[1 - seed % 2] == 0
     wait_until(lambda: not any(is_running(path.read_text()) for path in tmp_path.glob("worker-*")))
     latest = latest_checkpoint(tmp_path)

@@ -1,6 +1,5 @@
 import os
 import pickle
-import threading
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from tests.checkpoint.helpers import (
     file_size_limit,
     shared_files,
     state_of,
+    threads_held,
     train,
     values_in,
 )
@@ -67,18 +67,14 @@ def test_a_range_copies_those_bytes_alone():
 def test_a_step_that_comes_before_any_chunk_finishes_the_copy_itself(run, monkeypatch):
     model, optimizer, buffer = run
     monkeypatch.setattr(copies, "CHUNK_BYTES", 1000)
-    mirror, release = HostMirror(buffer.handle()), threading.Event()
+    mirror = HostMirror(buffer.handle())
     backward(model, 1)
     expected = tensors_in(state_of(model, optimizer))
-    try:
-        for _ in range(64):
-            mirror._queue._threads.submit(release.wait)
+    with threads_held(mirror):
         for start in range(0, buffer.nbytes, 30_000):
             mirror.copy(start, min(start + 30_000, buffer.nbytes))
         assert not mirror._bytes.any()
         optimizer.step()
-    finally:
-        release.set()
     assert_same(values_in(mirror.state_dict()), expected)
 
 
