@@ -75,8 +75,7 @@ class Allocation:
                 # It stays on its device: otherwise autograd drops its accumulator, and DDP's hook with it.
                 _point([place._replace(offset=0, shape=(0,), stride=(1,))], UntypedStorage(0, device=device))
             torch.get_device_module(device).empty_cache()
-            with torch.inference_mode(False):
-                self.bytes = torch.zeros(self.extent.stop - self.extent.start, dtype=torch.uint8, device=device)
+            self.bytes = torch.zeros(self.extent.stop - self.extent.start, dtype=torch.uint8, device=device)
             for region, places, host in parked:
                 _point(places, self._slot(region).copy_(host))
         except BaseException:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -33,6 +34,7 @@ class FlatBuffer:
 
     _outlines_by_id: dict[int, Outline]  # of the holdings, as of the last refresh
 
+    @torch.inference_mode(False)
     def __init__(self, model: nn.Module, *optimizers: Optimizer, include_model: bool = True) -> None:
         self._state = TrainingState(model, optimizers, include_model)
         self._layout = Layout(self._plan(), self.refresh)
@@ -91,6 +93,7 @@ class FlatBuffer:
         for queue in list(self._layout.queues):
             queue.wait()
 
+    @torch.inference_mode(False)  # a save from an evaluation loop must not turn training state into inference tensors
     def _refresh(self, before_rebuild: Callable[[], None]) -> None:
         if self._is_current():
             return

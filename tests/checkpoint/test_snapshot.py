@@ -129,14 +129,19 @@ def test_what_has_left_the_buffer_is_taken_back_and_saved_fresh(change, kind, tm
     assert_same(state_of(*resume(tmp_path / "a", *blank)), state_of(*run))
 
 
-def test_a_cast_model_is_saved_in_its_new_dtype(tmp_path):
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_cast_model_is_saved_in_its_new_dtype_and_can_load_again(inference, tmp_path):
     run = build()
     snapshotter = Snapshotter(fuse_(*run))
     train(*run, [0])
     run[0].to(torch.bfloat16)
     train(*run, [1])
-    assert writer.write(snapshotter.take(tmp_path / "a", None, None)) is None
-    assert_same(saved_state(tmp_path / "a", dtype=torch.bfloat16), state_of(*run))
+    with torch.inference_mode(inference):
+        assert writer.write(snapshotter.take(tmp_path / "a", None, None)) is None
+    expected = state_of(*run)
+    assert_same(saved_state(tmp_path / "a", dtype=torch.bfloat16), expected)
+    train(*run, [2])
+    assert_same(state_of(*resume(tmp_path / "a", *run)), expected)
 
 
 def test_parameters_that_the_optimizer_no_longer_steps_are_reported(tmp_path):
