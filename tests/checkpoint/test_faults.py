@@ -47,7 +47,7 @@ def state_after(steps):
     return state_of(*run)
 
 
-def save_then_kill(run, checkpointer, parent, seed, victim):
+def save_then_kill(run, checkpointer, parent, seed, *victims):
     """Save step 1, then kill at a random point of the save of step 2. Returns that save's future."""
     train(*run, [0])
     checkpointer.save(parent / "0").result()
@@ -56,8 +56,8 @@ def save_then_kill(run, checkpointer, parent, seed, victim):
     duration = time.monotonic() - start
     train(*run, [1])
     future = checkpointer.save(parent / "2")
-    if victim:
-        time.sleep(random.Random(seed).random() * duration * 0.8)
+    time.sleep(random.Random(seed).random() * duration * 0.8)
+    for victim in victims:
         os.kill(victim, signal.SIGKILL)
     return future
 
@@ -132,8 +132,9 @@ def doomed_rank(parent, seed, port, rank):
     for step in range(2):
         train(*twin, [step])
         torch.save(state_of(*twin), parent / f"expected-{step + 1}-{rank}")
-    future = save_then_kill(run, checkpointer, parent, seed, os.getpid() if rank == seed % 2 else None)
-    # The dead rank's worker has a moment to finish that save, but none to start the next.
+    victims = (checkpointer._worker.process.pid, os.getpid()) if rank == seed % 2 else ()  # as when a machine is lost
+    future = save_then_kill(run, checkpointer, parent, seed, *victims)
+    # A late kill lets that save finish, and then the next one fails.
     error = future.exception() or checkpointer.save(parent / "3").exception()
     assert "make a new AsyncCheckpointer" in str(error)
     checkpointer.close()
