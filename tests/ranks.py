@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-TIMEOUT = datetime.timedelta(seconds=180)
+TIMEOUT = datetime.timedelta(seconds=int(os.environ.get("RANK_TIMEOUT", "180")))
 
 
 class RankError(Exception):

@@ -1,6 +1,7 @@
 import io
 
 import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from qtensor import OptimState8bit
 from qtensor.tensors.sharding import local
@@ -22,7 +23,10 @@ def train(optimizer, steps, scheduler=None):
     for step in steps:
         for index, param in enumerate(param for group in optimizer.param_groups for param in group["params"]):
             if param.requires_grad:
-                param.grad = gradient(param, index, step)
+                grad = gradient(param, index, step)
+                if isinstance(param, DTensor):
+                    grad = distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
+                param.grad = grad
         optimizer.step()
         if scheduler:
             scheduler.step()
