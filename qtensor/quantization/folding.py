@@ -7,8 +7,21 @@ from torch import Tensor, nn
 
 from ..tensors import Int8Weight
 
-# Decoders with Llama's layout, by their `config.model_type`, and the norms that are known to be `weight × rms_norm(x)`.
-LLAMA_STYLE = {"llama": "LlamaRMSNorm", "mistral": "MistralRMSNorm", "qwen2": "Qwen2RMSNorm", "qwen3": "Qwen3RMSNorm"}
+
+class Family(NamedTuple):
+    norm: str  # the class of its norms, which are known to be `weight × rms_norm(x)`
+    has_qkv_bias: bool = False  # whatever its config says
+    has_head_norms: bool = False  # on queries and keys
+
+
+# Decoders with Llama's layout, by their `config.model_type`. These can be folded, exported and sharded.
+LLAMA_STYLE = {
+    "llama": Family("LlamaRMSNorm"),
+    "mistral": Family("MistralRMSNorm"),
+    "qwen2": Family("Qwen2RMSNorm", has_qkv_bias=True),
+    "qwen3": Family("Qwen3RMSNorm", has_head_norms=True),
+}
+_NORMS = {family.norm for family in LLAMA_STYLE.values()}
 
 _READERS = {
     "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -26,7 +39,7 @@ class _Link(NamedTuple):
 
 def channel_groups(model: nn.Module) -> dict[nn.Module, Tensor]:
     """For layers whose input repeats a channel of its producer, as grouped-query attention does: which are the same."""
-    groups = {}
+    groups: dict[nn.Module, Tensor] = {}
     for module in model.modules():
         if _model_type(module) in LLAMA_STYLE and isinstance(getattr(module, "o_proj", None), nn.Module):
             groups |= dict.fromkeys(module.get_submodule("o_proj").modules(), _value_channels(module))
@@ -51,16 +64,13 @@ def folded_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _fold(model: nn.Module, state: dict[str, Any], link: _Link) -> None:
-    first, *others = weights = [state.get(f"{reader}.weight") for reader in link.readers]
-    if not all(isinstance(weight, Int8Weight) for weight in weights) or not all(
-        torch.equal(weight.smoothing, first.smoothing)
-        for weight in others  # type: ignore[union-attr]
-    ):
+    weights: list[Any] = [state.get(f"{reader}.weight") for reader in link.readers]
+    first = weights[0]
+    if not all(isinstance(weight, Int8Weight) and torch.equal(weight.smoothing, first.smoothing) for weight in weights):
         raise ValueError(
             f"{', '.join(link.readers)} read one tensor but are not smoothed alike, so their smoothing cannot be "
             "folded away. Quantize all of them in one call, or skip all of them."
         )
-    assert first is not None
     factors = first.smoothing
     if link.sources is not None:
         sources = link.sources.to(factors.device)
@@ -69,7 +79,7 @@ def _fold(model: nn.Module, state: dict[str, Any], link: _Link) -> None:
             raise ValueError(f"{link.readers[0]} smooths the query heads of one group differently. Calibrate it again.")
 
     producer = model.get_submodule(link.producer)
-    if type(producer) is not nn.Linear and type(producer).__name__ not in LLAMA_STYLE.values():
+    if type(producer) is not nn.Linear and type(producer).__name__ not in _NORMS:
         raise ValueError(
             f"{link.producer} is a {type(producer).__name__}, and it is not known how to fold smoothing into that. "
             "Quantize with smooth=False."
