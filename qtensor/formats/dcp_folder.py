@@ -1,0 +1,111 @@
+"""Reading a torch.distributed.checkpoint folder without trusting it. Its `.metadata` is a pickle."""
+
+import io
+import math
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .folders import GET_IT_AGAIN, file_in, interpreting
+
+METADATA = ".metadata"
+
+_MAX_METADATA_BYTES = 2**30
+_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size"},
+    "collections": {"OrderedDict"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+            return PurePath
+        if name in _CLASSES.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
+
+
+class DcpFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder, path = folder, file_in(folder, METADATA)
+        if path.stat().st_size > _MAX_METADATA_BYTES:
+            raise ValueError(f"{path} is over the limit of {_MAX_METADATA_BYTES >> 30} GiB. {GET_IT_AGAIN}")
+        try:
+            self._metadata = _MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
+        except Exception as error:  # a damaged pickle can raise anything
+            raise ValueError(f"{path} cannot be read: {error}. {GET_IT_AGAIN}") from None
+        with interpreting(path):
+            names = {place.relative_path for place in self._metadata.storage_data.values()}
+            self.paths = [file_in(folder, name) for name in sorted(names)]
+
+    def chunks(self) -> Iterator[tuple[str, Tensor]]:
+        """Each stored piece of each tensor, checked. Other values are checked too, but never unpickled."""
+        with interpreting(self.folder / METADATA):
+            places = {(index.fqn, tuple(index.offset or ())): at for index, at in self._metadata.storage_data.items()}
+            for name, entry in self._metadata.state_dict_metadata.items():
+                if not hasattr(entry, "chunks"):
+                    self._read(name, places[name, ()])
+                    continue
+                if sum(map(math.prod, (chunk.sizes for chunk in entry.chunks))) < math.prod(entry.size):
+                    raise ValueError(f"{self.folder} lacks some ranks' pieces of {name}. {GET_IT_AGAIN}")
+                for chunk in entry.chunks:
+                    yield name, self._load(name, places[name, tuple(chunk.offsets)], chunk.sizes)
+
+    def _read(self, name: str, place: Any) -> io.BytesIO:
+        path = self.folder / place.relative_path
+        if place.transform_descriptors:
+            raise ValueError(f"{name} in {path} is stored through {place.transform_descriptors}, which is not read.")
+        if not 0 <= place.offset <= place.offset + place.length <= path.stat().st_size:
+            raise ValueError(f"{path} is cut short: {name} lies past its end. {GET_IT_AGAIN}")
+        with path.open("rb") as file:
+            file.seek(place.offset)
+            content = io.BytesIO(file.read(place.length))
+        if not is_whole_archive(content):
+            raise ValueError(f"{name} in {path} does not match its checksum, so it is damaged. {GET_IT_AGAIN}")
+        return content
+
+    def _load(self, name: str, place: Any, shape: torch.Size) -> Tensor:
+        source = f"{name} in {self.folder / place.relative_path}"
+        tensor = load_weights(self._read(name, place), source)
+        if not isinstance(tensor, Tensor) or tensor.shape != shape:
+            raise ValueError(f"{source} is not a tensor of shape {list(shape)}. {GET_IT_AGAIN}")
+        return tensor
+
+
+def is_whole_archive(file: Any) -> bool:
+    """Whether what `torch.save` wrote matches its checksums, which `torch.load` does not look at."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            has_checksums = any(member.CRC for member in archive.infolist())  # they can be turned off
+            return not has_checksums or archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError):
+        return False
+    finally:
+        file.seek(0)
+
+
+def load_weights(file: Any, source: str | Path) -> Any:
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(f"{source} holds objects other than tensors, so it is not unpickled.") from None
+    except (RuntimeError, EOFError, LookupError, ValueError) as error:
+        raise ValueError(f"{source} cannot be read: {error}") from None

@@ -1,0 +1,110 @@
+"""The files of a checkpoint folder, which a stranger may have written."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+GET_IT_AGAIN = "Copy or write the checkpoint again."
+
+_MAX_JSON_BYTES = 64 * 2**20
+_MAX_JSON_DEPTH = 64
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx", ".distcp")
+
+
+def existing_folder(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give the folder of a checkpoint on this machine.")
+    if not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file. Give the folder that holds the checkpoint.")
+    return path
+
+
+def file_in(folder: Path, name: str) -> Path:
+    """The regular file `name`, which must not lead out of `folder`."""
+    path, root = folder / name, folder.resolve()
+    # Hugging Face's cache is <cache>/<repository>/snapshots/<revision>/, with links into blobs/ further up.
+    repositories = [parent.parent for parent in root.parents if parent.name == "snapshots"]
+    blobs = [home / "blobs" for repository in repositories for home in (repository, repository.parent)]
+    is_plain = not Path(name).is_absolute() and ".." not in Path(name).parts and "\0" not in name
+    if not is_plain or not any(Path(os.path.realpath(path)).is_relative_to(home) for home in (root, *blobs)):
+        raise ValueError(f"{name!r} points out of {folder}, so it is not followed. Put the file itself in the folder.")
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is {'not a regular file' if path.exists() else 'missing'}. {GET_IT_AGAIN}")
+    return path
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    path = file_in(folder, name)
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise ValueError(f"{path} is over the limit of {_MAX_JSON_BYTES >> 20} MiB for JSON. {GET_IT_AGAIN}")
+    too_deep = ValueError(f"{path} is nested over the limit of {_MAX_JSON_DEPTH} levels. {GET_IT_AGAIN}")
+    try:
+        content = json.loads(path.read_bytes())
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ValueError(f"{path} is cut short, or is not JSON ({error}). {GET_IT_AGAIN}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} does not hold a JSON object. {GET_IT_AGAIN}")
+    level: list[Any] = [content]
+    for _ in range(_MAX_JSON_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path, name: str, version: int) -> dict[str, Any]:
+    """One of our own JSON files."""
+    manifest = read_json(folder, name)
+    if manifest.get("version") != version:
+        raise ValueError(
+            f"{folder / name} has format version {manifest.get('version')!r}, and this qtensor reads version "
+            f"{version}. Upgrade qtensor."
+        )
+    return manifest
+
+
+@contextlib.contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Name the file, when its fields turn out to be missing or of the wrong type."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}). {GET_IT_AGAIN}") from error
+
+
+def side_files(folder: Path) -> list[str]:
+    """The tokenizer, the licence and the like: all but weights, hidden files, and subfolders of other weights."""
+    names = []
+    for parent, subfolders, files in os.walk(folder):
+        if Path(parent) != folder and any(map(_is_weights, files)):
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        kept = (name for name in files if not name.startswith(".") and not _is_weights(name))
+        names += [str(Path(parent, name).relative_to(folder)) for name in kept]
+    for name in names:
+        file_in(folder, name)
+    return sorted(names)
+
+
+def copy_files(source: Path, names: list[str], destination: Path) -> None:
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file_in(source, name), destination / name)
+
+
+def _is_weights(name: str) -> bool:
+    return name.lower().removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)

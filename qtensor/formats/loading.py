@@ -1,0 +1,70 @@
+"""`load` and `from_pretrained`, for every format."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import ascend, native, shard_folder
+from .compressed_tensors import CompressedTensorsCheckpoint
+from .filling import fill
+from .folders import CONFIG, existing_folder, read_json
+from .hugging_face import empty_model, unwrapped
+from .served import Checkpoint
+
+
+def load(
+    model: nn.Module | Optimizer, folder: str | os.PathLike[str], *, device: torch.device | str | None = None
+) -> None:
+    """Fill a model from a folder in any of the three formats, or an optimizer from what `save` wrote.
+
+    Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype. Tensors on the meta
+    device go to `device`, or else the CPU. If this raises, the model is as it was.
+    """
+    kind, path = native.kind_of(model), existing_folder(folder)
+    if (path / native.MANIFEST).exists():
+        saved_kind, state, buffers, _ = native.read(path)
+    else:
+        saved_kind, state, buffers = "model", open_checkpoint(path).state_dict(), {}
+    if saved_kind != kind:
+        raise ValueError(f"{path} holds a saved {saved_kind}, which cannot be loaded into this {kind}.")
+    if isinstance(model, Optimizer):
+        model.load_state_dict(state)
+    else:
+        fill(unwrapped(model), state, buffers, path, None if device is None else torch.device(device))
+
+
+def from_pretrained(folder: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Any:
+    """The transformers model that `save`, `export` or another W8A8 tool wrote, in eval mode, on our int8 kernels."""
+    path = existing_folder(folder)
+    if (path / native.MANIFEST).exists() and not (path / CONFIG).exists():
+        raise ValueError(
+            f"{path} has no {CONFIG}, so it is not a transformers model. Build the model, and pass it to qtensor.load."
+        )
+    model = empty_model(path, None if (path / native.MANIFEST).exists() else open_checkpoint(path).dtype)
+    load(model, path, device=device)
+    return model if device is None else model.to(device)  # the buffers that were computed rather than loaded
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """A whole model in an outside format: float, compressed-tensors or Ascend."""
+    if (folder / native.MANIFEST).exists():
+        raise ValueError(f"{folder} is in qtensor's own format. Export it as compressed-tensors or ascend first.")
+    if (folder / shard_folder.MANIFEST).exists() or any(folder.glob(shard_folder.part_name("*", "*"))):
+        raise ValueError(
+            f"{folder} holds per-rank shards, not a whole model. Use the checkpoint that they were made from, "
+            "or read a rank of those that `qtensor shard` wrote with qtensor.load_shard."
+        )
+    if not (folder / CONFIG).exists():
+        raise FileNotFoundError(
+            f"{folder} is not a whole checkpoint: it has neither {CONFIG} nor {native.MANIFEST}. Check the path."
+        )
+    config = read_json(folder, CONFIG)
+    if ascend.description_name(folder):
+        return ascend.AscendCheckpoint(folder, config)
+    if config.get("quantization_config") or config.get("compression_config"):
+        return CompressedTensorsCheckpoint(folder, config)
+    return Checkpoint(folder, config)

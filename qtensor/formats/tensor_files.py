@@ -1,0 +1,157 @@
+"""Reading a checkpoint's safetensors files, a tensor at a time."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import safetensors
+import torch
+from torch import Tensor
+
+from .folders import GET_IT_AGAIN, file_in, interpreting, read_json
+
+INDEX_SUFFIX = ".safetensors.index.json"
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+Records = dict[str, dict[str, Any]]  # the "size" and the "crc32" of each file, by its name
+
+_CHUNK_BYTES = 4 * 2**20
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tensor.dtype, tuple(tensor.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class TensorFiles:
+    """Making one reads and checks the headers alone."""
+
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        self.folder = folder
+        self.paths = [file_in(folder, name) for name in names]
+        self.specs: dict[str, Spec] = {}
+        self._homes: dict[str, Path] = {}
+        for path in self.paths:
+            with _opened(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    self._add(key, file.get_slice(key), path)
+
+    @classmethod
+    def find(cls, folder: Path, patterns: Sequence[str]) -> Self:
+        """By the first pattern for the name's stem that matches: the parts in its index, or else a single file."""
+        for pattern in patterns:
+            if indexes := sorted(folder.glob(pattern + INDEX_SUFFIX)):
+                return cls._from_index(indexes[0])
+            if names := sorted(path.name for path in folder.glob(f"{pattern}.safetensors")):
+                return cls(folder, names)
+        raise FileNotFoundError(
+            f"{folder} has neither {patterns[0]}.safetensors nor an index of its parts. "
+            "Give a folder with all of a model's weights, as safetensors."
+        )
+
+    @classmethod
+    def verified(cls, folder: Path, records: Records) -> Self:
+        for name, record in records.items():
+            path = file_in(folder, name)
+            if (size := path.stat().st_size) != record["size"]:
+                raise ValueError(f"{path} has {size} bytes, and was written with {record['size']}. {GET_IT_AGAIN}")
+            if f"{_crc32(path):08x}" != record["crc32"]:
+                raise ValueError(f"{path} does not match its checksum, so it is damaged. {GET_IT_AGAIN}")
+        return cls(folder, records)
+
+    def view(self, key: str) -> Tensor:
+        """Mapped from the file, and unmapped when it is dropped. So a pass over all tensors holds one at a time."""
+        self.spec(key)
+        with _opened(self._homes[key]) as file:
+            return file.get_tensor(key)
+
+    def read(self, key: str) -> Tensor:
+        """In memory of its own, which outlives the file."""
+        return self.view(key).clone()
+
+    def spec(self, key: str) -> Spec:
+        if key not in self.specs:
+            raise ValueError(f"{self.folder} has no tensor {key}. {GET_IT_AGAIN}")
+        return self.specs[key]
+
+    def expect(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> None:
+        spec = self.spec(key)
+        if spec.dtype not in dtypes or spec.shape not in map(tuple, shapes):
+            expected = f"{' or '.join(map(dtype_name, dtypes))} {list(shapes[0])}"
+            raise self.fault(key, f"is {spec}, and must be {expected}")
+
+    def fault(self, key: str, what: str) -> ValueError:
+        return ValueError(f"{key} in {self._homes[key]} {what}. {GET_IT_AGAIN}")
+
+    @classmethod
+    def _from_index(cls, index: Path) -> Self:
+        with interpreting(index):
+            homes = read_json(index.parent, index.name)["weight_map"]
+            files = cls(index.parent, sorted(set(homes.values())))
+        for key in homes.keys() - files.specs.keys():
+            raise ValueError(f"{index} lists {key}, but {homes[key]} does not hold it. {GET_IT_AGAIN}")
+        return files
+
+    def _add(self, key: str, header: Any, path: Path) -> None:
+        if key in self._homes:
+            raise self.fault(key, f"is in {path.name} as well")
+        self._homes[key] = path
+        if header.get_dtype() not in DTYPES:
+            raise self.fault(key, f"has the dtype {header.get_dtype()}, which qtensor does not read")
+        self.specs[key] = Spec(DTYPES[header.get_dtype()], tuple(header.get_shape()))
+
+
+def are_scales(values: Tensor) -> bool:
+    return bool(((values > 0) & values.isfinite()).all())
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut short, or is not a safetensors file ({error}). {GET_IT_AGAIN}") from None
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,0 +1,24 @@
+import shutil
+
+import pytest
+import torch
+
+import qtensor
+from tests.formats.helpers import quantized
+
+
+@pytest.fixture(scope="session")
+def originals(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("originals"), quantized()
+    qtensor.save(model, folder / "qtensor")
+    qtensor.save(model, folder / "parts", max_part_size=100_000)
+    qtensor.export(model, folder / "compressed-tensors")
+    qtensor.export(model, folder / "ascend", "ascend", torch.float16)
+    qtensor.export(model, folder / "indexed", max_part_size=100_000)
+    return folder
+
+
+@pytest.fixture
+def copy_of(originals, tmp_path):
+    """A checkpoint of one small Llama, for the test to damage."""
+    return lambda name: shutil.copytree(originals / name, tmp_path / name)

@@ -1,0 +1,65 @@
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import qtensor
+from tests.models import llama, tokens
+
+PROMPT = tokens(1, seed=7, length=12)[0]
+# These divide by 2, 3, 4 and 6, with 2 or 12 KV heads. The vocabulary is padded to 192.
+DIVISIBLE = {"num_attention_heads": 12, "head_dim": 8, "intermediate_size": 120, "vocab_size": 150}
+
+
+def quantized(model=None, **options):
+    model = llama() if model is None else model
+    qtensor.quantize_(model, qtensor.Int8StaticConfig(tokens(2), **options))
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(PROMPT).logits.float()
+
+
+def typical_error(actual, expected):
+    """The median over tokens: a value that rounds the other way disturbs the few tokens that follow it."""
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
+def stored(folder, pattern="*.safetensors"):
+    """As the safetensors package reads them."""
+    return {key: value.clone() for path in sorted(folder.glob(pattern)) for key, value in load_file(path).items()}
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def edit_json(path, change):
+    content = read_json(path)
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, change):
+    [path] = folder.glob("*.safetensors")
+    tensors = stored(folder)
+    change(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def make_sparse(folder):
+    """An fp16 Ascend export, as ModelSlim would have labelled and stored it for the 310P."""
+
+    def drop_weight_scales(tensors):
+        for key in [key for key in tensors if key.endswith(("weight_scale", "weight_offset"))]:
+            del tensors[key]
+
+    edit_tensors(folder, drop_weight_scales)
+    path = folder / "quant_model_description.json"
+    path.write_text(path.read_text().replace('"W8A8"', '"W8A8S"'))

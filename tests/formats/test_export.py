@@ -1,0 +1,125 @@
+"""What holds for both serving formats."""
+
+import pytest
+import torch
+
+import qtensor
+from tests.formats import engine
+from tests.formats.helpers import logits, quantized, read_json, stored
+from tests.models import gpt2, llama, mlp, relative_error, tokens
+
+FORMATS = ["compressed-tensors", "ascend"]
+# Rounding a scale or a norm to fp16 moves some codes by one, so agreement is at the level of int8's own noise.
+NOISE = 0.04
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("kind", "settings", "options"),
+    [
+        ("Llama", {"attention_bias": True, "mlp_bias": True}, {}),
+        ("Llama", {"tie_word_embeddings": True}, {"dynamic_fraction": 0.4, "skip": "*.0.mlp.down_proj"}),
+        ("Mistral", {}, {"symmetric": True}),
+        ("Qwen2", {}, {"dynamic_fraction": 1.0}),
+        ("Qwen3", {}, {}),
+    ],
+)
+def test_engine_and_import_agree_with_the_model(format, kind, settings, options, tmp_path):
+    model = quantized(llama(kind, **settings), **options)
+    before = logits(model)
+    qtensor.export(model, tmp_path, format, torch.float16)
+    served, imported = engine.run_whole(tmp_path), qtensor.from_pretrained(tmp_path)
+    assert relative_error(served, before) < NOISE
+    assert imported.dtype == torch.float16
+    assert relative_error(logits(imported.float()), served) < NOISE / 4
+    assert torch.equal(logits(model), before)
+
+
+def unequal_inputs():
+    model = quantized(smooth=False)
+    model.model.layers[0].self_attn.k_proj.weight.input_scale *= 2
+    return model
+
+
+def with_extra_weight():
+    model = quantized()
+    model.model.adapter = torch.nn.Linear(2, 2)
+    return model
+
+
+def too_large_for_fp16():
+    model = quantized()
+    model.model.norm.weight.data[0] = 1e6
+    return model
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: quantized(rotate=32), "q_proj.weight is rotated"),
+        (lambda: quantized(gpt2()), "type 'gpt2'"),
+        (lambda: quantized(skip="*.k_proj"), "qkv_proj as one layer.*k_proj is float"),
+        (unequal_inputs, "layers.0.self_attn.qkv_proj as one layer"),
+        (lambda: quantized(llama(tie_word_embeddings=True), quantize_head=True), "embed_tokens is int8"),
+        (with_extra_weight, "differs from its config at model.adapter"),
+        (too_large_for_fp16, "model.norm.weight has values that are inf or NaN in float16"),
+        (llama, "no int8 layers"),
+        (mlp, "needs a transformers model"),
+    ],
+)
+def test_what_engines_cannot_run_is_refused_before_anything_is_written(format, make, message, tmp_path):
+    with pytest.raises((ValueError, TypeError), match=message):
+        qtensor.export(make(), tmp_path / "out", format, torch.float16)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "options", "message"),
+    [
+        ("compressed-tensors", None, {"kv_cache": True}, "key_scale: vLLM takes cache scales to be for FP8"),
+        ("ascend", None, {"quantize_head": True}, "keeps lm_head in float"),
+        ("ascend", torch.float32, {}, "bfloat16 or float16, not float32"),
+        ("ascend", "float16", {}, "dtype='float16' cannot be served"),
+        ("gguf", None, {}, "format='gguf' is not known"),
+    ],
+)
+def test_what_one_format_cannot_carry_is_refused(format, dtype, options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        qtensor.export(quantized(**options), tmp_path / "out", format, dtype)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_qkv_of_unlike_sizes_share_an_input_scale_and_keep_their_own_rows(format, tmp_path):
+    model = llama()
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.data *= 0.01
+    attention.v_proj.weight.data *= 10
+    originals = [getattr(attention, f"{name}_proj").weight.detach() for name in "qkv"]
+    qtensor.export(quantized(model, smooth=False), tmp_path, format)
+    tensors, names = stored(tmp_path), [f"model.layers.0.self_attn.{name}_proj" for name in "qkv"]
+    assert len({tensors[f"{name}.input_scale"].item() for name in names}) == 1
+    for name, original in zip(names, originals, strict=True):
+        assert relative_error(tensors[f"{name}.weight"] * tensors[f"{name}.weight_scale"], original) < 0.01
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_row_of_zeros_keeps_its_bias_and_a_scale_that_fp16_holds(format, tmp_path):
+    model, name = llama(mlp_bias=True), "model.layers.0.mlp.down_proj"
+    layer = model.get_submodule(name)
+    layer.weight.data[:2], layer.bias.data[:2] = 0, torch.tensor([30.0, 0.0])
+    qtensor.export(quantized(model), tmp_path, format, torch.float16)
+    tensors = stored(tmp_path)
+    output = engine.linear(tensors, name, torch.randn(1, 160).double())
+    assert output[0, :2].tolist() == pytest.approx([30, 0], abs=1e-4)
+    assert (tensors[f"{name}.weight_scale"].half() > 0).all()
+
+
+def test_config_tells_of_a_head_that_is_no_longer_tied(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(128, 96))
+    qtensor.quantize_(model, qtensor.Int8StaticConfig(tokens(1)))
+    qtensor.export(model, tmp_path)
+    assert read_json(tmp_path / "config.json")["tie_word_embeddings"] is False
+    assert torch.equal(stored(tmp_path)["lm_head.weight"], model.lm_head.weight)
