@@ -1,0 +1,47 @@
+"""The `qtensor` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from . import info, inspect, quantize, shard
+from .terminal import printable
+
+_COMMANDS = {"quantize": quantize, "shard": shard, "inspect": inspect, "info": info}
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}. See {self.prog} --help.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # An abbreviation that works today would stop a later flag from being added.
+    parser = _Parser(prog="qtensor", description="Quantize, shard and check models.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    arguments = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _COMMANDS[arguments.command].run(arguments)
+    except KeyboardInterrupt:
+        print("qtensor: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
+        if os.environ.get("QTENSOR_TRACEBACK") == "1":
+            raise
+        print(f"qtensor: error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"qtensor: warning: {printable(str(message))}", file=sys.stderr)

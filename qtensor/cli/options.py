@@ -1,0 +1,49 @@
+"""Arguments that several commands take."""
+
+import argparse
+import re
+from pathlib import Path
+
+import torch
+
+from ..formats.parts import MAX_PART_SIZE
+from ..formats.served import SERVED_DTYPES
+
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=path, required=True, metavar="OUT", help="the folder to make")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT and all that is in it")
+    parser.add_argument("--dtype", type=_dtype, help="what it will be served in: bfloat16, float16 or float32")
+    parser.add_argument(
+        "--max-part-size", type=_size, default=MAX_PART_SIZE, metavar="SIZE", help="of one file (default: 5GB)"
+    )
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _dtype(text: str) -> torch.dtype | None:
+    name = _DTYPE_ALIASES.get(text.lower(), text.lower())
+    if name not in (*SERVED_DTYPES, "auto"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(SERVED_DTYPES)}")
+    return SERVED_DTYPES.get(name)
+
+
+def _size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip()):
+        number, prefix, is_binary = match.groups()
+        if size := int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index((prefix or " ").lower())):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")

@@ -1,0 +1,148 @@
+"""Quantize a transformers language model to int8, and compare it with the original."""
+
+import argparse
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..files import check_output_folder, replacing_folder
+from ..formats import ascend, compressed_tensors, exporting, from_pretrained, native
+from ..formats.decoder import check_family
+from ..formats.folders import CONFIG, copy_files, side_files
+from ..formats.hugging_face import import_transformers
+from ..formats.served import Checkpoint
+from ..quantization import Int8DynamicConfig, Int8StaticConfig, quantize_
+from . import options
+from .models import load_model, load_tokenizer, open_model
+from .samples import make_samples, perplexity
+from .terminal import print_table, readable_size
+from .text_files import read_documents
+
+_STATIC_OPTIONS = ("smooth", "symmetric", "dynamic_fraction", "kv_cache")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
+    add("--calibration", type=options.path, required=True, metavar="FILE", help="text, JSON Lines or CSV")
+    add("--format", choices=(native.FORMAT, *exporting.FORMATS), default=native.FORMAT, help="(default: qtensor)")
+    options.add_output_arguments(parser)
+    add("--device", type=_device, default="cpu", help="where to run the model (default: cpu)")
+
+    add = parser.add_argument_group("calibration text").add_argument
+    add("--samples", type=options.positive, default=32, metavar="N", help="windows to calibrate on (default: 32)")
+    add("--sequence-length", type=options.positive, default=256, metavar="N", help="tokens in each (default: 256)")
+    add("--text-column", default="text", metavar="NAME", help="the CSV column or JSON key (default: text)")
+
+    add = parser.add_argument_group("recipe").add_argument
+    add("--skip", action="append", default=[], metavar="GLOB", help="keep these modules float; may be repeated")
+    add("--quantize-head", action="store_true", help="include the output head")
+    add("--rotate", type=options.positive, nargs="?", const=True, default=False, metavar="N", help="not exportable")
+    add("--dynamic", action="store_true", help="scale every layer's input by token; the text is only for comparing")
+    add("--smooth", type=_smooth, help="true (the default), false, or SmoothQuant's strength from 0 to 1")
+    add("--symmetric", action="store_const", const=True, help="no zero points, as some loaders need")
+    add("--dynamic-fraction", type=float, metavar="F", help="the share of layers that may get per-token scales")
+    add("--kv-cache", action="store_const", const=True, help="also measure scales for an int8 cache")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import_transformers()
+    _config(arguments, [])
+    _check_exportable(arguments)
+    inputs = [arguments.calibration, Path(os.path.expanduser(arguments.model))]
+    check_output_folder(arguments.output, overwrite=arguments.overwrite, inputs=inputs)
+    documents = read_documents(arguments.calibration, arguments.text_column)
+    source = open_model(arguments.model)
+    dtype = arguments.dtype or source.dtype
+    if arguments.format != native.FORMAT:
+        check_family(source.config, source.folder / CONFIG)
+        dtype = exporting.served_dtype(arguments.format, arguments.dtype, source.dtype)
+    copied = side_files(source.folder)
+    least_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # a byte a weight
+
+    with replacing_folder(
+        arguments.output, overwrite=arguments.overwrite, size=least_size, inputs=[source.folder]
+    ) as aside:
+        length = _sequence_length(arguments.sequence_length, source)
+        tokenizer = load_tokenizer(source.folder)
+        samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
+        if len(samples.calibration) < arguments.samples and not arguments.dynamic:
+            warnings.warn(
+                f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples. "
+                "More text gives safer scales.",
+                stacklevel=1,
+            )
+        copy_files(source.folder, [name for name in copied if name != CONFIG], aside)
+        model = load_model(source.folder, dtype, arguments.device)
+        before = perplexity(model, samples.held_out, "Measuring the original")
+        print(quantize_(model, _config(arguments, samples.calibration)))
+        _write(model, aside, arguments)
+        del model  # what is judged is what was written, rounding and all
+        after = perplexity(from_pretrained(aside, device=arguments.device), samples.held_out, "Measuring the result")
+        if not math.isfinite(after):
+            raise ValueError("The quantized model gives inf or NaN, so it was not kept. Try --dtype bfloat16.")
+
+    sizes = (
+        sum(path.stat().st_size for path in paths)
+        for paths in (source.files.paths, arguments.output.glob("*.safetensors"))
+    )
+    held_out = sum(window.numel() for window in samples.held_out)
+    print_table(
+        {
+            "Wrote": f"{arguments.output} ({arguments.format})",
+            "Size": " -> ".join(map(readable_size, sizes)),
+            "Perplexity": f"{before:.2f} -> {after:.2f} on {held_out:,} held-out tokens",
+        }
+    )
+
+
+def _config(arguments: argparse.Namespace, batches: list[torch.Tensor]) -> Int8StaticConfig | Int8DynamicConfig:
+    common = {name: getattr(arguments, name) for name in ("skip", "quantize_head", "rotate")}
+    static = {name: value for name in _STATIC_OPTIONS if (value := getattr(arguments, name)) is not None}
+    if arguments.dynamic and static:
+        flag = "--" + next(iter(static)).replace("_", "-")
+        raise ValueError(f"{flag} is for calibrated scales, which --dynamic does without. Leave out one of them.")
+    return Int8DynamicConfig(**common) if arguments.dynamic else Int8StaticConfig(batches, **common, **static)
+
+
+def _check_exportable(arguments: argparse.Namespace) -> None:
+    """`export` would refuse these too, but only after calibration."""
+    refused = {
+        "--rotate": arguments.rotate and arguments.format != native.FORMAT,
+        "--kv-cache": arguments.kv_cache and arguments.format == compressed_tensors.FORMAT,
+        "--quantize-head": arguments.quantize_head and arguments.format == ascend.FORMAT,
+    }
+    for flag in filter(refused.get, refused):
+        raise ValueError(f"The {arguments.format} format cannot carry {flag}. Leave it out, or use --format qtensor.")
+
+
+def _sequence_length(asked: int, source: Checkpoint) -> int:
+    if asked < 2:
+        raise ValueError("--sequence-length 1 leaves no token to predict. Use 2 or more.")
+    limits = (source.config.get(key) for key in ("max_position_embeddings", "n_positions"))
+    return min([asked, *(limit for limit in limits if isinstance(limit, int) and limit > 1)])
+
+
+def _write(model: Any, folder: Path, arguments: argparse.Namespace) -> None:
+    is_native = arguments.format == native.FORMAT
+    writer = native.Writer(model) if is_native else exporting.Writer(model, arguments.format, None)
+    check_output_folder(arguments.output, overwrite=arguments.overwrite, size=writer.size)
+    writer.write(folder, arguments.max_part_size)
+
+
+def _smooth(text: str) -> bool | float:
+    try:
+        return {"true": True, "false": False}[text.lower()] if text.isalpha() else float(text)
+    except (KeyError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not true, false or a number") from None
+
+
+def _device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not available ({error})") from None
