@@ -23,8 +23,8 @@ _FP32, _INT32, _INT8, _UINT8 = (torch.float32,), (torch.int32,), (torch.int8,), 
 _library = torch.library.Library("qtensor", "DEF")
 
 
-def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, implementation, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no output is differentiable
     torch.library.register_fake(f"qtensor::{name}", fake, lib=_library)
@@ -223,6 +223,7 @@ _adam_step_op = _define(
     "bool decoupled_weight_decay, bool maximize, bool stochastic_round, int block_size) -> ()",
     _adam_step,
     lambda *_: None,
+    torch.Tag.cudagraph_unsafe,  # unless the step counts are on the device
 )
 quantize_activations = _define(
     "quantize_activations(Tensor x, Tensor smoothing, int rotation, Tensor? input_scale, Tensor? zero_point) "

@@ -11,10 +11,11 @@ from .layer_scales import LayerScales
 from .smoothing import Channels, balance, by_strength
 from .statistics import InputStatistics
 
-# Each channel's range is widened by a multiple of the median channel's. That costs little, since the largest
+# Each channel's range is widened, in quadrature, by a multiple of the median channel's. That costs little, since the largest
 # channels set the noise, and they are steady from one text to the next. The multiple grows with the median
 # channel's peak-to-rms ratio: the rarer its large values, the likelier that other text has far larger ones.
-_HEADROOM_PER_CREST = 0.2
+_PLAIN_CREST = 5  # the ratio at which that multiple is 1
+_HEADROOM_POWER = 1.5
 _ROTATED_HEADROOM = 1.1
 _ROTATED_STRENGTH = 0.7
 _SMALLEST_RANGE = 2.0**-40
@@ -84,8 +85,8 @@ def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
     if not live.any():
         return below, above
     crest = (statistics.unit_peak / (statistics.unit_energy / statistics.tokens).sqrt())[live].median()
-    headroom = _HEADROOM_PER_CREST * crest
-    return below + headroom * below[live].median(), above + headroom * above[live].median()
+    headroom = (crest / _PLAIN_CREST) ** _HEADROOM_POWER
+    return below.hypot(headroom * below[live].median()), above.hypot(headroom * above[live].median())
 
 
 def _scale_and_zero_point(below: Tensor, above: Tensor, symmetric: bool) -> tuple[float, int]:

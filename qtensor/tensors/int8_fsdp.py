@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import backend
 from . import wire
 
 if TYPE_CHECKING:
@@ -44,4 +45,5 @@ def after_gather(
     weight = getattr(out, "_local_tensor", out)
     for name, tensor in vectors.items():
         weight._inner[name].data.copy_(tensor)
+    backend.forget(weight._inner.values())
     return None

@@ -43,6 +43,6 @@ class StackedShards(TensorSubclass):
         return f"StackedShards({self.shards})"
 
 
-def stack(shards: Sequence[Tensor]) -> Tensor:
-    joined = torch.ops.aten.cat.default(list(shards))
-    return joined if type(joined) is type(shards[0]) else StackedShards(shards)
+def stack(shards: Sequence[Any]) -> Tensor:
+    joined = shards[0]._handlers[aten.cat.default](list(shards))  # the op itself would fall back to floats
+    return StackedShards(shards) if joined is NotImplemented else joined

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops
+from .. import backend, ops
 from ..kernels.hadamard import rotate
 from . import int8_fsdp, int8_linear, int8_shards, int8_writes, pickling
 from .quantized import QuantizedTensor
@@ -180,6 +180,7 @@ class Int8Weight(QuantizedTensor):
 
     def _write(self, source: Tensor) -> None:
         int8_writes.write(self, source)
+        backend.forget(self._inner.values())
 
     def _compact(self) -> Tensor:
         if (weight := self._cropped()) is None:
@@ -245,6 +246,11 @@ class Int8Weight(QuantizedTensor):
             else:
                 result = None
             return function(*args, **(kwargs or {})) if result is None else result
+
+    def _stable_hash_for_caching(self) -> str:
+        """torch.compile's cache key: everything about this tensor but its values."""
+        inner = [(name, tensor.shape, tensor.stride()) for name, tensor in self._inner.items()]
+        return repr((self._kind, inner, self._format, self._window, self.dtype, self.device, self.requires_grad))
 
     def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any) -> Any:
         return int8_fsdp.before_gather(self, mesh.size(), size)

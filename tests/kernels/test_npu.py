@@ -180,7 +180,6 @@ def test_a_change_to_any_tensor_takes_effect(a2, name, unseen):
     assert len(a2.nz_storages) == 1
 
 
-@pytest.mark.xfail(strict=True, reason="Int8Weight._write does not call backend.forget yet")
 def test_loading_a_state_dict_takes_effect(a2):
     layer, x = make_layer(STATIC, float16), make_input(3, 64, dtype=float16)
     layer(x)

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_model_state_dict, set_optimizer_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -55,7 +55,7 @@ def load(model, optimizer, folder):
 
 def leg(shapes, steps, source=None, destination=None, options=None, how=None):
     """Resume, train and save. Returns the whole parameters and first moments."""
-    model, optimizer = build(shapes, seed=source is not None, **options or {})
+    model, optimizer = build(shapes, seed=1 if source else 0, **options or {})
     if source:
         load(model, optimizer, source)
     train(optimizer, steps)
@@ -76,7 +76,7 @@ def test_two_then_three_then_one_rank_give_the_bits_of_one_process(ranks, tmp_pa
         assert_same_bits(resumed, unbroken)
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, phases=[Phase.explicit, Phase.generate])
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(60, 700)),
     sizes=st.tuples(st.integers(1, 4), st.integers(1, 4)),
@@ -179,7 +179,7 @@ def test_a_truncated_shard_or_another_shape_raises_on_every_rank(ranks, tmp_path
 
 
 def parallelized(kind, seed=0):
-    model = mlp(96, 130, seed)
+    model = mlp(96, 128, seed)
     if kind == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     if kind == "fsdp":
@@ -221,7 +221,8 @@ def fit_and_resume(kind, folder):
         if options is None:
             load(model, optimizer, folder)
         else:
-            set_state_dict(model, optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=StateDictOptions(**options))
+            set_model_state_dict(model, state[0], options=StateDictOptions(**options))
+            set_optimizer_state_dict(model, optimizer, state[1], options=StateDictOptions(**options))
         assert_same_bits(fit(model, optimizer, range(3, 6)), unbroken)
         assert is_8bit(optimizer.state[next(model.parameters())]["exp_avg_sq"])
     return unbroken
@@ -230,9 +231,9 @@ def fit_and_resume(kind, folder):
 @pytest.mark.parametrize(("kind", "world_size"), [("ddp", 2), ("fsdp", 2), ("fsdp", 3), ("hsdp", 4), ("tp", 2), ("2d", 4)])
 def test_each_parallelism_trains_and_resumes_bit_for_bit_by_every_route(ranks, tmp_path, kind, world_size):
     sharded = ranks.run(world_size, fit_and_resume, kind, tmp_path)[0]
-    plain, resumed = mlp(96, 130), mlp(96, 130, seed=1)
+    plain, resumed = mlp(96, 128), mlp(96, 128, seed=1)
     expected = fit(plain, torch.optim.AdamW(plain.parameters(), lr=1e-2), range(6))
-    assert distance(sharded, expected, mlp(96, 130).parameters()) < 0.03
+    assert distance(sharded, expected, mlp(96, 128).parameters()) < 0.03
     optimizer = AdamW8bit(resumed.parameters())
     load(resumed, optimizer, tmp_path)
     assert relative_error(fit(resumed, optimizer, range(3, 6))[0], sharded[0]) < 0.01

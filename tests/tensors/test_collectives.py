@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -33,7 +33,7 @@ placements = st.sampled_from([Shard(0), Shard(1), Replicate()])
 kinds = st.sampled_from(["state", "weight", "transposed weight", "rotated weight"])
 
 
-@settings(max_examples=80)
+@settings(max_examples=80, phases=[Phase.explicit, Phase.generate])  # a failure restarts the ranks, so no shrinking
 @given(kinds, st.tuples(st.integers(1, 20), st.integers(1, 40)), placements, placements, st.integers(1, 4))
 @example("weight", (1, 2), Shard(1), Shard(0), 4)
 def test_a_tensor_survives_any_distribution(ranks, kind, shape, first, second, world_size):
