@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from .batches import Feeder
+from .statistics import coarse
 from .torchao_support import TorchaoConfig
 
 _HEADROOM = 0.5  # each channel's range is widened by this share of the median range in its head
@@ -132,4 +133,4 @@ def _at_any_position(peak: Tensor, config: Any) -> Tensor:
 
 
 def _scale(peak: Tensor) -> Tensor:
-    return ((peak + _HEADROOM * peak.median(dim=1, keepdim=True).values) / 127).clamp(min=SMALLEST_SCALE)
+    return coarse((peak + _HEADROOM * peak.median(dim=1, keepdim=True).values) / 127, 6).clamp(min=SMALLEST_SCALE)

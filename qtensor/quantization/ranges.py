@@ -9,7 +9,7 @@ from ..kernels.hadamard import rotate
 from .config import Int8StaticConfig
 from .layer_scales import LayerScales
 from .smoothing import Channels, balance, by_strength
-from .statistics import InputStatistics
+from .statistics import InputStatistics, coarse
 
 # Each channel's range is widened, in quadrature, by a multiple of the median channel's. That costs little, since the largest
 # channels set the noise, and they are steady from one text to the next. The multiple grows with the median
@@ -70,7 +70,7 @@ class Problem(NamedTuple):
             smoothing = balance(channels, self.weight, levels)
         else:
             smoothing = by_strength(channels, self.weight, _ROTATED_STRENGTH if smooth is True else smooth)
-        return smoothing / smoothing.median()  # near 1, so that it can be folded into an fp16 norm
+        return coarse(smoothing / smoothing.median(), 5)  # near 1, so that it can be folded into an fp16 norm
 
 
 def fit_rotated(scales: LayerScales, rotated: InputStatistics, symmetric: bool) -> None:
@@ -93,7 +93,5 @@ def _scale_and_zero_point(below: Tensor, above: Tensor, symmetric: bool) -> tupl
     low, high = max(float(below.max()), 0.0), max(float(above.max()), 0.0)
     if low + high < _SMALLEST_RANGE:  # nothing but zeros was seen, so any scale would do
         return 1 / 127, 0
-    if symmetric:
-        return max(low, high) / 127, 0
-    scale = (low + high) / 255
-    return scale, round(low / scale) - 128
+    scale = float(coarse(torch.tensor(max(low, high) / 127 if symmetric else (low + high) / 255), 8))
+    return scale, 0 if symmetric else round(low / scale) - 128

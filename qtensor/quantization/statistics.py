@@ -58,3 +58,12 @@ class InputStatistics(NamedTuple):
     def typical_energy(self) -> Tensor:
         """The mean square of each channel, in a token of typical size."""
         return self.unit_energy / self.tokens.clamp(min=1) * self.typical_rms**2
+
+
+def coarse(values: Tensor, bits: int) -> Tensor:
+    """Rounded up to that many significant bits, of which bf16 holds 8.
+
+    Activations differ in their last bits from one sharding or machine to another. Scales should not.
+    """
+    mantissa, exponent = values.frexp()
+    return torch.ldexp((mantissa * 2**bits - 2**-6).ceil(), exponent - bits)

@@ -208,6 +208,8 @@ class Int8Weight(QuantizedTensor):
             if (vector := getattr(like, name)) is not None:
                 fits = len(vector) == length and not vector.is_meta
                 inner[name] = vector.to(device, copy=True) if fits else vector.new_ones(length, device=device)
+        if like.is_meta and like.is_static:
+            inner["input_scale"].fill_(torch.nan)  # unknown, and no guess would be safe
         return type(self)(inner, like._format, dtype)
 
     @staticmethod

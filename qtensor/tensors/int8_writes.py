@@ -43,6 +43,11 @@ def write(weight: "Int8Weight", source: Tensor) -> None:
         values = source.dense() if isinstance(source, TensorSubclass) else source
         if not values.isfinite().all():
             raise ValueError("An Int8Weight cannot hold inf or NaN. Check the values that are being copied into it.")
+        if weight.input_scale is not None and weight.input_scale.isnan():
+            raise ValueError(
+                "This Int8Weight came from the meta device and has no input scale, which float values cannot give it. "
+                "Load Int8Weights into it, with dcp.load or qtensor.load: broadcast_from_rank0 sends floats alone."
+            )
         _write_values(weight, values)
         _take_pieces(weight)
         return

@@ -102,7 +102,10 @@ def test_a_model_moves_to_meta_and_is_filled_from_a_state_dict():
     expected, saved = model(x), reloaded(model.state_dict())
     model.to("meta")
     assert model[0].weight.codes.is_meta
-    model.to_empty(device="cpu").load_state_dict(saved)
+    model.to_empty(device="cpu")
+    with pytest.raises(RuntimeError, match="has no input scale"):
+        model.load_state_dict(mlp().state_dict())
+    model.load_state_dict(saved)
     assert torch.equal(model(x), expected)
 
 

@@ -1,0 +1,116 @@
+"""How far quantized models are from their float selves, and what quantizing costs.
+
+    python -m benchmarks.accuracy --calibration FILE --evaluation FILE
+
+KL is the mean KL(float ‖ quantized) per token, in nats. Models are fp32 with a float head, calibrated on the first
+32 × 256 tokens of one text and judged on the first 32 × 256 of the other, and on 8 × 256 of Python source code.
+"""
+
+import argparse
+import copy
+import inspect
+import textwrap
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import qtensor
+from qtensor import Int8DynamicConfig, Int8StaticConfig, quantize_
+
+from . import common, peers
+from .common import Row
+
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GPT2 = "openai-community/gpt2"
+
+
+class Judge:
+    """Keeps the float model's last hidden states, which are 85 times smaller than its logits."""
+
+    def __init__(self, model: Any, rows: Tensor) -> None:
+        self.head, self.batches = model.get_output_embeddings(), rows.split(4)
+        self.states = [model.base_model(batch).last_hidden_state for batch in self.batches]
+
+    def kl(self, model: Any, cache: Callable[[], Any] = lambda: None) -> float:
+        total = 0.0
+        for batch, states in zip(self.batches, self.states, strict=True):
+            ours = model(batch, past_key_values=cache()).logits.log_softmax(dim=-1)
+            total += F.kl_div(ours, self.head(states).log_softmax(dim=-1), reduction="sum", log_target=True).item()
+        return total / sum(batch.numel() for batch in self.batches)
+
+
+def changed(model: Any, change: Callable[..., object], *args: Any) -> Any:
+    change(duplicate := copy.deepcopy(model), *args)
+    return duplicate
+
+
+def language_model(options: argparse.Namespace, name: str) -> Iterator[Row]:
+    is_main, label = name == common.MODEL, name.split("/")[1]
+    model = common.language_model(options.toy, name)
+    calibration, evaluation = (common.token_rows(text, 32, options.toy, name) for text in common.texts(options))
+    batches, judge = list(calibration.split(4)), Judge(model, evaluation)
+    source = inspect.getsource(textwrap) + inspect.getsource(inspect)
+    code_judge = Judge(model, common.token_rows(source, 8, options.toy, name))
+
+    theirs = {}
+    if is_main and not options.no_peers:
+        theirs["torchao static"] = judge.kl(changed(model, peers.torchao_static_, batches))
+        theirs["torchao dynamic"] = judge.kl(changed(model, peers.torchao_dynamic_))
+    recipes: list[tuple[str, dict[str, Any], float, float | None]] = [
+        ("default", {}, 0.030 if is_main else 0.06, 0.06),
+        ("rotate=True", {"rotate": True}, 0.007 if is_main else 0.015, 0.015),
+    ]
+    if is_main:
+        recipes.append(("dynamic_fraction=0.1", {"dynamic_fraction": 0.1}, 0.020, None))
+    for recipe, settings, target, code_target in recipes:
+        start = time.perf_counter()
+        quantized = changed(model, quantize_, Int8StaticConfig(batches, **settings))
+        seconds = time.perf_counter() - start
+        yield Row(f"{label} KL, {recipe}", judge.kl(quantized), target, {} if settings else theirs)
+        yield Row(f"{label} KL on source code, {recipe}", code_judge.kl(quantized), code_target)
+        if is_main and "dynamic_fraction" not in settings:
+            start = time.perf_counter()
+            for batch in batches:
+                model(batch)
+            yield Row(f"{label} time to quantize / a float pass, {recipe}", seconds / (time.perf_counter() - start), 30)
+    if is_main:
+        yield Row(f"{label} KL, Int8DynamicConfig", judge.kl(changed(model, quantize_, Int8DynamicConfig())))
+
+    cached = changed(model, quantize_, Int8StaticConfig(batches, kv_cache=True, skip=["*"]))
+    yield Row(f"{label} KL, int8 KV cache alone", judge.kl(cached, lambda: qtensor.Int8KVCache(cached)), 0.010)
+    if is_main:
+        cache: Any = cached(evaluation[:1], past_key_values=qtensor.Int8KVCache(cached)).past_key_values
+        in_bf16 = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in cache.layers)
+        yield Row(f"{label} int8 KV cache bytes / bf16's, 256 tokens", cache.nbytes / in_bf16, 0.52)
+
+
+def classifier(options: argparse.Namespace) -> Iterator[Row]:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER), AutoTokenizer.from_pretrained(CLASSIFIER)
+
+    def batches(text: str, count: int) -> list[Any]:
+        sentences = [sentence for sentence in text.split(". ") if len(sentence) > 30][:count]
+        padded = {"padding": True, "truncation": True, "max_length": 48, "return_tensors": "pt"}
+        return [tokenizer(sentences[start : start + 32], **padded) for start in range(0, len(sentences), 32)]
+
+    calibration, evaluation = map(batches, common.texts(options), (128, 512))
+    quantized = changed(model, quantize_, Int8StaticConfig(calibration))
+    ours, theirs = (torch.cat([run(**batch).logits.argmax(dim=1) for batch in evaluation]) for run in (quantized, model))
+    yield Row(f"DistilBERT SST-2: labels unlike the float model's, % of {len(ours)}", 100 * (ours != theirs).float().mean().item())
+
+
+@torch.no_grad()
+def benchmark(options: argparse.Namespace) -> Iterator[Row]:
+    yield from language_model(options, common.MODEL)
+    if not options.toy:
+        yield from language_model(options, GPT2)
+        yield from classifier(options)
+
+
+if __name__ == "__main__":
+    common.run(benchmark, __doc__)

@@ -1,0 +1,122 @@
+"""What the benchmarks share: the model, the text, timing in turns, and rows of results."""
+
+import argparse
+import functools
+import platform
+import pydoc_data.topics
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+class Row(NamedTuple):
+    """Lower is better in every row."""
+
+    measure: str
+    ours: float
+    target: float | None = None
+    peers: Mapping[str, float] = {}
+
+    def __str__(self) -> str:
+        verdict = "" if self.target is None else f"≤ {self.target:g} {'met' if self.ours <= self.target else 'MISSED'}"
+        peers = ", ".join(f"{name} {figure:.3g}" for name, figure in self.peers.items())
+        return f"{self.measure:66} {self.ours:8.3g}  {verdict:16} {peers}".rstrip()
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("--toy", action="store_true", help="rehearse at a tiny size, with no downloads")
+    options.add_argument("--no-peers", action="store_true", help="skip torchao and bitsandbytes, which are slow")
+    options.add_argument("--calibration", type=Path, help="text to calibrate on (the published figures: WikiText-2 valid)")
+    options.add_argument("--evaluation", type=Path, help="text to judge on (the published figures: WikiText-2 test)")
+    return options
+
+
+def run(benchmark: Callable[[argparse.Namespace], Any], description: str | None) -> None:
+    options = parser(description).parse_args()
+    print(machine(), flush=True)
+    for row in benchmark(options):
+        print(row, flush=True)
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def in_turns(actions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The median seconds that each takes. They alternate, so that a change in the machine's speed meets all alike."""
+    times: dict[str, list[float]] = {name: [] for name in actions}
+    for _ in range(rounds + 1):
+        for name, action in actions.items():
+            start = time.perf_counter()
+            action()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def tiny_llama(hidden_size: int = 64, seed: int = 0) -> Any:
+    """Two layers, on bytes."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 4 * hidden_size, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes))
+
+
+def language_model(toy: bool, name: str = MODEL, dtype: torch.dtype = torch.float32) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return (tiny_llama().to(dtype) if toy else AutoModelForCausalLM.from_pretrained(name, dtype=dtype)).eval()
+
+
+@functools.cache
+def python_manual() -> str:
+    return "\n".join(pydoc_data.topics.topics.values())
+
+
+def texts(options: argparse.Namespace) -> tuple[str, str]:
+    """To calibrate on and to judge on. Without files, they are the two halves of Python's own manual."""
+    middle = len(python_manual()) // 2
+    calibration = options.calibration.read_text() if options.calibration else python_manual()[:middle]
+    return calibration, options.evaluation.read_text() if options.evaluation else python_manual()[middle:]
+
+
+def token_rows(text: str, rows: int, toy: bool, name: str = MODEL, length: int = 256) -> Tensor:
+    from transformers import AutoTokenizer
+
+    ids = list(text.encode()) if toy else AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
+    rows = min(rows, 2 if toy else rows, len(ids) // length)
+    return torch.tensor(ids[: rows * length]).view(rows, length)
+
+
+def resident_bytes(field: str = "RssAnon") -> int:
+    """From /proc, so on Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def peak_growth(action: Callable[[], object]) -> int:
+    """How far above its present size the process grows while `action` runs."""
+    release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = resident_bytes("VmRSS")
+    action()
+    return resident_bytes("VmHWM") - before
+
+
+def release_freed_memory() -> None:
+    import ctypes
+    import gc
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

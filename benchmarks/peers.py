@@ -1,0 +1,51 @@
+"""The other libraries, each used as its own documentation shows."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def optimizers() -> dict[str, Callable[..., torch.optim.Optimizer]]:
+    """The 8-bit AdamWs that are installed."""
+    names = [name for name in ("torchao", "bitsandbytes") if importlib.util.find_spec(name)]
+    return {name: importlib.import_module(f"{name}.optim").AdamW8bit for name in names}
+
+
+def _decoder_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear) and name != "lm_head"}
+
+
+def torchao_dynamic_(model: nn.Module) -> None:
+    from torchao.quantization import FqnToConfig, Int8DynamicActivationInt8WeightConfig, quantize_
+
+    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    quantize_(model, FqnToConfig(dict.fromkeys(_decoder_layers(model), config)), filter_fn=None)
+
+
+def torchao_static_(model: nn.Module, batches: Sequence[Tensor]) -> None:
+    """With each input's scale from its largest magnitude."""
+    from torchao.quantization import FqnToConfig, Int8StaticActivationInt8WeightConfig, PerRow, PerTensor, quantize_
+
+    layers, peaks = _decoder_layers(model), {}
+
+    def observe(module: nn.Module, args: Any) -> None:
+        peaks[module] = max(peaks.get(module, 0.0), args[0].abs().max().item())
+
+    hooks = [layer.register_forward_pre_hook(observe) for layer in layers.values()]
+    with torch.no_grad():
+        for batch in batches:
+            model(batch)
+    for hook in hooks:
+        hook.remove()
+    configs = {
+        name: Int8StaticActivationInt8WeightConfig(
+            act_quant_scale=torch.full((1, 1, 1), peaks[layer] / 127.5),
+            granularity=[PerTensor(), PerRow()],
+            set_inductor_config=False,
+        )
+        for name, layer in layers.items()
+    }
+    quantize_(model, FqnToConfig(configs), filter_fn=None)
