@@ -78,6 +78,8 @@ def _workplace(target: Path) -> Iterator[tuple[Path, Path]]:
         if new.exists() and old.exists() and not target.exists():  # stopped between the two renames
             old.rename(target)
         for leftover in (old, new):
+            for weights in leftover.glob("*.safetensors"):  # first, so that a half-deleted folder never loads
+                weights.unlink()
             shutil.rmtree(leftover, ignore_errors=True)
 
     if workplace.is_symlink():

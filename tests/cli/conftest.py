@@ -1,0 +1,53 @@
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from qtensor.cli import main
+from tests.models import VOCABULARY, llama
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """The word `wN` is token N. Each text begins with token 1."""
+    words = ["<unk>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCABULARY))]
+    inner = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    llama().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def succeeds(capsys):
+    """Runs the command, and gives what it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == 0, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def fails(capsys):
+    """Runs the command, and gives its one line of error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        assert status in (1, 2)
+        [line] = capsys.readouterr().err.splitlines()
+        return line
+
+    return run

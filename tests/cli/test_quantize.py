@@ -1,0 +1,122 @@
+import re
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import qtensor
+from qtensor.cli.samples import make_samples
+from tests.formats.helpers import edit_tensors, logits
+from tests.models import gpt2, llama
+
+TOKENS = torch.randint(3, 128, (400,), generator=torch.Generator().manual_seed(0))
+WINDOWS = [torch.cat([torch.tensor([1]), window])[None] for window in TOKENS.split(31)[:5]]
+
+
+@pytest.fixture
+def flags(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(f"w{token}" for token in TOKENS))
+    return ["--calibration", tmp_path / "text.txt", "--samples", 4, "--sequence-length", 32, "-o", tmp_path / "out"]
+
+
+@pytest.mark.parametrize("format", ["qtensor", "compressed-tensors", "ascend"])
+def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_folder, flags, succeeds, tmp_path):
+    printed = succeeds("quantize", model_folder, *flags, "--format", format)
+    written = qtensor.from_pretrained(tmp_path / "out")
+    original = AutoModelForCausalLM.from_pretrained(model_folder, dtype=written.dtype)
+    expected = [model(WINDOWS[4], labels=WINDOWS[4]).loss.exp().item() for model in (original, written)]
+    perplexities = re.search(r"Perplexity +(\S+) -> (\S+) on 32 held-out", printed).groups()
+    assert list(map(float, perplexities)) == pytest.approx(expected, abs=0.01)
+    sizes = [next(folder.glob("*.safetensors")).stat().st_size / 1000 for folder in (model_folder, tmp_path / "out")]
+    assert "{:.1f} kB -> {:.1f} kB".format(*sizes) in printed
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("w9").input_ids == [1, 9]
+
+
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        (
+            "--skip *.0.mlp --skip *.1.*.o_proj --smooth 0.6 --symmetric --dynamic-fraction 0.3 --kv-cache",
+            qtensor.Int8StaticConfig(
+                WINDOWS[:4],
+                skip=["*.0.mlp", "*.1.*.o_proj"],
+                smooth=0.6,
+                symmetric=True,
+                dynamic_fraction=0.3,
+                kv_cache=True,
+            ),
+        ),
+        ("--smooth false --rotate", qtensor.Int8StaticConfig(WINDOWS[:4], smooth=False, rotate=True)),
+        ("--dynamic --rotate 16 --quantize-head", qtensor.Int8DynamicConfig(rotate=16, quantize_head=True)),
+    ],
+)
+def test_flags_give_the_model_that_the_config_does(options, config, model_folder, flags, succeeds, tmp_path):
+    succeeds("quantize", model_folder, *flags, *options.split())
+    qtensor.quantize_(expected := llama(), config)
+    written = qtensor.from_pretrained(tmp_path / "out")
+    assert written.state_dict().keys() == expected.state_dict().keys()
+    assert torch.equal(logits(written), logits(expected))
+
+
+def test_hub_name_is_fetched(model_folder, flags, succeeds, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: {"someone/tiny": model_folder}[name])
+    succeeds("quantize", "someone/tiny", *flags, "--dtype", "bf16")
+    assert qtensor.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+
+
+def test_other_family_takes_our_format_alone(tokenizer, flags, succeeds, fails, tmp_path):
+    gpt2().save_pretrained(tmp_path / "gpt2")
+    tokenizer.save_pretrained(tmp_path / "gpt2")
+    assert "type 'gpt2'" in fails("quantize", tmp_path / "gpt2", *flags, "--format", "ascend")
+    assert "Quantized 8 layers" in succeeds("quantize", tmp_path / "gpt2", *flags)
+    assert "quantized already" in fails("quantize", tmp_path / "out", *flags, "-o", tmp_path / "twice")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--format ascend --rotate", "cannot carry --rotate"),
+        ("--format compressed-tensors --kv-cache", "cannot carry --kv-cache"),
+        ("--format ascend --dtype float32", "not float32"),
+        ("--dynamic --symmetric", "--symmetric is for calibrated scales"),
+        ("--smooth 2", "smooth=2.0 is not supported"),
+        ("--samples 0", "'0' is not a positive whole number"),
+        ("--max-part-size big", "'big' is not a size"),
+        ("--device nothing", "'nothing' is not available"),
+        ("--calibration absent.txt", "absent.txt is not a file"),
+    ],
+)
+def test_bad_options_are_refused_before_the_model_is_loaded(options, message, model_folder, flags, fails, tmp_path):
+    assert message in fails("quantize", model_folder, *flags, *options.split())  # a progress bar would be a second line
+    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
+
+
+def test_inputs_are_not_overwritten(model_folder, flags, fails, tmp_path):
+    for output in (model_folder, tmp_path):
+        assert "the input" in fails("quantize", model_folder, *flags, "-o", output, "--overwrite")
+
+
+def test_incomplete_model_is_refused(model_folder, flags, fails, tmp_path):
+    assert "does not exist" in fails("quantize", tmp_path / "model", *flags)
+    folder = shutil.copytree(model_folder, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert "The tokenizer in" in fails("quantize", folder, *flags)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
+    assert "has no tensor model.norm.weight" in fails("quantize", folder, *flags)
+
+
+def test_little_text_gives_shorter_windows_with_some_held_out(tokenizer):
+    words = [f"w{number}" for number in range(3, 53)]
+    samples = make_samples([" ".join(words)], tokenizer, 32, 256, "text")
+    assert torch.cat(samples.calibration)[:, 1:].flatten().tolist() == list(range(3, 43))
+    assert [window.tolist() for window in samples.held_out] == [[[1, *range(43, 53)]]]
+    with pytest.raises(ValueError, match="too few"):
+        make_samples(["w3 w4"], tokenizer, 32, 256, "text")
+
+
+def test_chats_go_through_the_template_with_one_first_token(tokenizer, monkeypatch):
+    chats = [[{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]] * 9
+    assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 5, 6, 7, 2, 5, 6, 7]]
+    monkeypatch.setattr(tokenizer, "chat_template", "<s>{% for turn in messages %} w99 {{ turn.content }}{% endfor %}")
+    assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 99, 5, 6, 99, 7, 2, 99]]
