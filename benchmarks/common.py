@@ -36,6 +36,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--no-peers", action="store_true", help="skip torchao and bitsandbytes, which are slow")
     options.add_argument("--calibration", type=Path, help="text to calibrate on (the published figures: WikiText-2 valid)")
     options.add_argument("--evaluation", type=Path, help="text to judge on (the published figures: WikiText-2 test)")
+    options.add_argument("--output", type=Path, default=Path("build"), help="the folder for pictures")
     return options
 
 

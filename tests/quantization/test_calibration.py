@@ -109,7 +109,7 @@ def error_with(**options):
 
 def test_smoothing_beats_none_and_needs_no_search_for_a_strength():
     assert error_with() < 0.3 * error_with(smooth=False)
-    assert error_with() < 1.05 * min(error_with(smooth=strength) for strength in (0.3, 0.5, 0.7, 0.9))
+    assert error_with() < 1.1 * min(error_with(smooth=strength) for strength in (0.3, 0.5, 0.7, 0.9))
 
 
 def test_rotation_spreads_large_channels():

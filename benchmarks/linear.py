@@ -1,0 +1,82 @@
+"""One int8 linear layer, from float input to float output, beside ONNX Runtime's.
+
+    python -m benchmarks.linear
+
+Both work through enough different layers in a row that no weight is in the cache, as in a model. ONNX Runtime runs
+them all in one call, so it pays for no Python; ours is called once a layer, as a module.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import nn
+
+from qtensor import Int8StaticConfig, quantize_
+
+from . import common
+from .common import Row
+
+WEIGHT_BYTES = 200_000_000  # more than a last-level cache
+
+
+def int8_layers(outputs: int, inputs: int, count: int) -> list[nn.Linear]:
+    layer = nn.Linear(inputs, outputs, bias=False)
+    quantize_(layer, Int8StaticConfig([torch.randn(64, inputs)], smooth=False))
+    layers = [nn.Linear(inputs, outputs, bias=False, device="meta") for _ in range(count)]
+    for twin in layers:
+        twin.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
+    return layers
+
+
+def onnx_session(layers: Sequence[Any]) -> Any:
+    """Quantize, multiply and rescale for each layer, with the same codes. The runtime fuses the last two."""
+    nodes, constants = [], {}
+    for n, layer in enumerate(layers):
+        weight = layer.weight
+        constants |= {
+            f"step{n}": weight.input_scale.numpy()[0] * np.float32(1 + n * 1e-4),  # or it would quantize only once
+            f"zero{n}": np.uint8(weight.zero_point.item() + 128),
+            f"codes{n}": weight.codes.roll(n, 0).T.numpy(),  # or it would keep only one copy
+            f"scale{n}": weight.scale.numpy(),
+        }
+        operands = [f"q{n}", f"codes{n}", f"step{n}", f"scale{n}", f"zero{n}"]
+        nodes.append(helper.make_node("QuantizeLinear", ["x", f"step{n}", f"zero{n}"], [f"q{n}"]))
+        nodes.append(helper.make_node("MatMulIntegerToFloat", operands, [f"y{n}"], domain="com.microsoft"))
+    inputs, *outputs = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ["x", *(f"y{n}" for n in range(len(layers)))]
+    )
+    initializers = [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(helper.make_graph(nodes, "layers", [inputs], outputs, initializers), opset_imports=opsets, ir_version=8)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would spin in our turn
+    return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+
+
+def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
+    x = torch.randn(rows, layers[0].in_features)
+    times = common.in_turns({"ours": lambda: [layer(x) for layer in layers], "onnx": lambda: session.run(None, {"x": x.numpy()})}, 7 if rows > 16 else 21)
+    # Without VNNI its sums saturate at 16 bits, which is faster, and wrong.
+    ours, theirs = layers[0](x), torch.from_numpy(session.run(["y0"], {"x": x.numpy()})[0])
+    details = {"our µs": 1e6 * times["ours"] / len(layers), "its error %": 100 * ((theirs - ours).norm() / ours.norm()).item()}
+    shape = f"{layers[0].out_features}×{layers[0].in_features}"
+    return Row(f"Int8 linear time / ONNX Runtime's, {shape}, {rows} rows", times["ours"] / times["onnx"], 1.0, details)
+
+
+@torch.no_grad()
+def benchmark(options: argparse.Namespace) -> Iterator[Row]:
+    for outputs, inputs in [(48, 32)] if options.toy else [(1536, 576), (4096, 4096)]:
+        layers = int8_layers(outputs, inputs, 2 if options.toy else WEIGHT_BYTES // (outputs * inputs))
+        session = onnx_session(layers)
+        for rows in (1, 16, 512):
+            yield compare(layers, session, rows)
+
+
+if __name__ == "__main__":
+    common.run(benchmark, __doc__)
