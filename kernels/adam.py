@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,10 +65,18 @@ class AdamTensors(NamedTuple):
         ]
 
 
-def step_contiguously(
-    step: Callable[[Sequence[AdamTensors], AdamOptions], None], batch: Sequence[AdamTensors], options: AdamOptions
-) -> None:
+# A step on contiguous tensors, which takes the gradients' addresses and knows all the others. It keeps no tensor
+# alive, so it may be called again only while each is where it was, and each gradient is as well aligned.
+Launch = Callable[[np.ndarray, AdamOptions], None]
+Planner = Callable[[Sequence[AdamTensors], AdamOptions], Launch]
+
+
+def step_contiguously(plan: Planner, batch: Sequence[AdamTensors], options: AdamOptions) -> None:
     """Run a kernel that needs contiguous memory. Other layouts pass through copies of one slab at a time."""
+
+    def step(batch: Sequence[AdamTensors]) -> None:
+        plan(batch, options)(np.array([tensors.grad.data_ptr() for tensors in batch]), options)
+
     contiguous = []
     for tensors in batch:
         if tensors.param.is_contiguous() and tensors.grad.is_contiguous():
@@ -75,7 +84,7 @@ def step_contiguously(
             continue
         for slab in tensors.slabs():
             param = slab.param.contiguous()
-            step([slab._replace(param=param, grad=slab.grad.contiguous())], options)
+            step([slab._replace(param=param, grad=slab.grad.contiguous())])
             slab.param.copy_(param)
     if contiguous:
-        step(contiguous, options)
+        step(contiguous)

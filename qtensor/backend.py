@@ -14,7 +14,7 @@ from torch import Tensor
 from .kernels import reference
 
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
-# prove that it works, it also has a check_machine() that raises.
+# prove that it works, it also has a check_machine() that raises. It may have a plan_adam_step: see kernels/adam.py.
 _NAMES = ("reference", "cpu", "triton", "npu")
 _PREFERRED = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}  # ROCm's tensors are "cuda" too
 
@@ -40,7 +40,7 @@ def forget(tensors: Iterable[Tensor]) -> None:
 @functools.cache
 def _kernel(function: str, device_type: str, forced: str) -> Callable[..., Any]:
     module = _forced(forced.strip().lower(), device_type) if forced.strip() else _preferred(device_type)
-    return getattr(module, function, getattr(reference, function))
+    return getattr(module, function, getattr(reference, function, None))  # type: ignore[return-value]
 
 
 @functools.cache

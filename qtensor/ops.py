@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from .backend import kernel
-from .kernels.adam import AdamOptions, AdamTensors
+from .kernels.adam import AdamOptions, AdamTensors, Launch
 from .kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
 from .kernels.hadamard import MAX_ROTATION
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_IN_FEATURES = 65_536  # this many products of 255 × 128 still fit in int32
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _FP32, _INT32, _INT8, _UINT8 = (torch.float32,), (torch.int32,), (torch.int8,), (torch.uint8,)
 
 # torch.library.custom_op would add about 15 µs a call, as long as a small layer takes.
@@ -39,6 +40,11 @@ def _expect(
             f"{name} is {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}, "
             f"but must be {' or '.join(map(str, dtypes))} of shape {list(shape)} on {device}."
         )
+
+
+def _check_has_memory(name: str, tensor: Tensor) -> None:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"The storage of {name} of shape {list(tensor.shape)} has been freed. Bring it back first.")
 
 
 def check_block_format(qmap: str, block_size: int) -> None:
@@ -81,12 +87,15 @@ def _check_adam_tensors(tensors: AdamTensors, block_size: int) -> None:
     _expect("a parameter", param, shape, FLOAT_DTYPES[1:] if tensors.corrections else FLOAT_DTYPES, device)
     _expect("a gradient", tensors.grad, shape, FLOAT_DTYPES, device)
     _expect("a step count", tensors.step, (), _FP32, device if not tensors.step.is_cpu else tensors.step.device)
+    _check_has_memory("a parameter", param)
+    _check_has_memory("a gradient", tensors.grad)
     for name, state, state_shape, dtypes in (
         ("a moment", tensors.moments, shape, _UINT8 if tensors.scales else _FP32),
         ("a moment's scale", tensors.scales, tensors.scales and scale_shape(shape, block_size), _FP32),
         ("a correction", tensors.corrections, shape, _INT8),
     ):
         for tensor in state:
+            _check_has_memory(name, tensor)
             _expect(name, tensor, state_shape, dtypes, device)  # type: ignore[arg-type]
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} of shape {list(tensor.shape)} must be contiguous.")
@@ -143,6 +152,21 @@ def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
     _adam_step_op(params, grads, steps, *state, [key for field in noise_keys for key in field], *options)
 
 
+def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch | None:
+    """The step of parameters on one device, checked once for many calls, if their backend and layout allow that."""
+    plan = kernel("plan_adam_step", batch[0].param.device.type)
+    if plan is None or not all(tensors.param.is_contiguous() and tensors.grad.is_contiguous() for tensors in batch):
+        return None
+    for tensors in batch:
+        _check_adam_tensors(tensors, options.block_size)
+    return plan(batch, options)
+
+
+def is_observed() -> bool:
+    """Whether a compiler or a dispatch mode is watching. If not, the dispatcher's microseconds can be saved."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+
+
 def _check_input(
     x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
 ) -> None:
@@ -158,8 +182,19 @@ def _check_weight(depth: int, device: torch.device, codes: Tensor, scale: Tensor
     if not 0 < depth <= MAX_IN_FEATURES:
         raise ValueError(f"An int8 product takes 1 to {MAX_IN_FEATURES} input features, not {depth}.")
     _expect("the weight", codes, (scale.numel(), depth), _INT8, device)
+    _check_has_memory("the weight", codes)
     _expect("the weight's scale", scale, codes.shape[:1], _FP32, device)
     _expect("the bias", bias, codes.shape[:1], FLOAT_DTYPES, device)
+
+
+def fits_int8_linear(x: Tensor, codes: Tensor, bias: Tensor | None) -> bool:
+    """Whether the kernel can be called as it is, given a valid weight and a bias of the right shape."""
+    for tensor in (x,) if bias is None else (x, bias):
+        if type(tensor) not in _PLAIN or tensor.dtype not in FLOAT_DTYPES or tensor.device != codes.device:
+            return False
+        if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_neg() or not tensor.data_ptr():
+            return False
+    return bool(x.ndim and x.shape[-1] == codes.shape[1] <= MAX_IN_FEATURES and codes.data_ptr())
 
 
 def _quantize_activations(

@@ -1,11 +1,11 @@
 """numba kernels, compiled for the host's vector units."""
 
 from .activations import quantize_activations
-from .adam import adam_step
+from .adam import adam_step, plan_adam_step
 from .blocks import dequantize_blocks, quantize_blocks
 from .linear import int8_linear
 from .matmul import int8_matmul
 
-__all__ = ["adam_step", "dequantize_blocks", "int8_linear", "int8_matmul", "quantize_activations", "quantize_blocks"]
+__all__ = ["adam_step", "dequantize_blocks", "int8_linear", "int8_matmul", "plan_adam_step", "quantize_activations", "quantize_blocks"]
 
 DEVICE_TYPES = ("cpu",)

@@ -41,19 +41,24 @@ def quantize_activations(
     x, smoothing = x.contiguous(), smoothing.contiguous()
     rows, depth = x.shape
     codes, scales = x.new_empty((rows, depth), dtype=torch.int8), smoothing.new_empty(rows)
-    _kernel(
-        rows * depth // _TASK_ELEMENTS,
-        *(x.data_ptr(), FLOAT_KINDS[x.dtype], rows, depth),
-        *(
-            smoothing.data_ptr(),
-            rotation,
-            address_of(input_scale),
-            address_of(zero_point),
-            codes.data_ptr(),
-            scales.data_ptr(),
-        ),
-    )
+    launch_quantize(x, rows, depth, smoothing, rotation, input_scale, zero_point, codes.data_ptr(), scales.data_ptr())
     return codes, scales
+
+
+def launch_quantize(
+    x: Tensor,
+    rows: int,
+    depth: int,
+    smoothing: Tensor,
+    rotation: int,
+    input_scale: Tensor | None,
+    zero_point: Tensor | None,
+    codes: int,
+    scales: int,
+) -> None:
+    """From contiguous tensors to the addresses `codes` and `scales`."""
+    settings = smoothing.data_ptr(), rotation, address_of(input_scale), address_of(zero_point)
+    _kernel(rows * depth // _TASK_ELEMENTS, x.data_ptr(), FLOAT_KINDS[x.dtype], rows, depth, *settings, codes, scales)
 
 
 @inline

@@ -1,15 +1,15 @@
 """The fused Adam step: all tensors of a kind in one launch, and one pass over memory."""
 
-import ctypes
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numba import float32, int64
 
-from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, step_contiguously
+from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, Launch, step_contiguously
 from ..blocks import MAX_BLOCK_SIZE, matrix_shape
 from .master_weights import load_master, store_master
 from .memory import (
@@ -47,32 +47,39 @@ _Job = job_type(
 
 
 def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
-    step_contiguously(_launch_by_kind, batch, options)
+    step_contiguously(plan_adam_step, batch, options)
 
 
-def _launch_by_kind(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
+def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch:
     kinds = defaultdict(list)
-    for tensors in batch:
+    for index, tensors in enumerate(batch):
         formats = bool(tensors.scales), len(tensors.moments) == 3, bool(tensors.corrections)
-        kinds[FLOAT_KINDS[tensors.param.dtype], FLOAT_KINDS[tensors.grad.dtype], *formats].append(tensors)
-    lr = float(options.lr)
-    decay, l2 = (1 - lr * options.weight_decay, 0.0) if options.decoupled_weight_decay else (1.0, options.weight_decay)
-    for kind, alike in kinds.items():
-        table, tasks, elements = _plan(alike, options.block_size)
-        _kernel(*kind)(
-            elements // _TASK_ELEMENTS,
-            *(ctypes.addressof(table), tasks, options.block_size, options.stochastic_round),
-            *(lr, options.beta1, options.beta2, options.eps, decay, l2, -1.0 if options.maximize else 1.0),
-        )
+        if tensors.param.numel():
+            kinds[FLOAT_KINDS[tensors.param.dtype], FLOAT_KINDS[tensors.grad.dtype], *formats].append(index)
+    plans = [
+        (_kernel(*kind), np.array(indices), *_table([batch[index] for index in indices], options.block_size))
+        for kind, indices in kinds.items()
+    ]
+
+    def launch(grads: np.ndarray, options: AdamOptions) -> None:
+        lr, rate = float(options.lr), options.weight_decay
+        decay, l2 = (1 - lr * rate, 0.0) if options.decoupled_weight_decay else (1.0, rate)
+        for kernel, indices, table, tasks, elements in plans:
+            table["grad"] = grads[indices]
+            kernel(
+                elements // _TASK_ELEMENTS,
+                *(table.ctypes.data, tasks, options.block_size, options.stochastic_round),
+                *(lr, options.beta1, options.beta2, options.eps, decay, l2, -1.0 if options.maximize else 1.0),
+            )
+
+    return launch
 
 
-def _plan(batch: Sequence[AdamTensors], block_size: int) -> tuple[ctypes.Array, int, int]:
-    """A table with an entry for each tensor, and the numbers of tasks and of elements in it."""
+def _table(batch: Sequence[AdamTensors], block_size: int) -> tuple[np.ndarray, int, int]:
+    """An entry for each tensor, and the numbers of tasks and of elements in them."""
     entries, tasks, elements = [], 0, 0
-    for param, grad, step, moments, scales, corrections, seed, first_index, index_stride in batch:
+    for param, _, step, moments, scales, corrections, seed, first_index, index_stride in batch:
         rows, columns = matrix_shape(param.shape)
-        if not rows * columns:
-            continue
         elements += rows * columns
         if not scales and index_stride == columns:
             rows, columns = 1, rows * columns  # without scales, nothing marks the end of a row
@@ -85,11 +92,11 @@ def _plan(batch: Sequence[AdamTensors], block_size: int) -> tuple[ctypes.Array, 
                 state[slot] = tensor.data_ptr()
         entries.append(
             (
-                *(param.data_ptr(), grad.data_ptr(), step.data_ptr(), seed, first_index, index_stride),
+                *(param.data_ptr(), 0, step.data_ptr(), seed, first_index, index_stride),
                 *(columns, blocks_per_row, rows * blocks_per_row, blocks_per_task, first_task, tasks, *state),
             )
         )
-    return (_Entry * len(entries))(*entries), tasks, elements
+    return np.array(entries, dtype=np.dtype(_Entry)), tasks, elements
 
 
 @inline

@@ -38,6 +38,9 @@ def lanes_of(element: ir.Type, count: int = LANES) -> ir.VectorType:
     return ir.VectorType(element, count)
 
 
+_WORDS = lanes_of(I16, 2 * LANES)
+
+
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
@@ -202,13 +205,30 @@ def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         if VNNI:
             return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", lanes_of(I32), *args)
-        words = lanes_of(I16, 2 * LANES)
-        left, right, eight = builder.bitcast(args[1], words), builder.bitcast(args[2], words), words([8] * 2 * LANES)
-        low = builder.lshr(builder.shl(left, eight), eight), builder.ashr(builder.shl(right, eight), eight)
-        high = builder.lshr(left, eight), builder.ashr(right, eight)
-        return builder.add(args[0], builder.add(_dot2(builder, *low), _dot2(builder, *high)))
+        even, odd = ([_words(builder, args[1], odd, False), _words(builder, args[2], odd, True)] for odd in (0, 1))
+        return builder.add(args[0], builder.add(_dot2(builder, *even), _dot2(builder, *odd)))
 
     return INTS(INTS, INTS, INTS), emit
+
+
+@intrinsic
+def dot2(typing: Any, sums: TypeOf, left: TypeOf, right: TypeOf) -> Any:
+    """Add to each lane the dot product of its two signed 16-bit words in `left` and its two in `right`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.add(args[0], _dot2(builder, *(builder.bitcast(arg, _WORDS) for arg in args[1:])))
+
+    return INTS(INTS, INTS, INTS), emit
+
+
+def _words(builder: ir.IRBuilder, values: ir.Value, odd: int, signed: bool) -> ir.Value:
+    words, eight = builder.bitcast(values, _WORDS), _WORDS([8] * 2 * LANES)
+    return (builder.ashr if signed else builder.lshr)(words if odd else builder.shl(words, eight), eight)
+
+
+# Each lane's signed bytes 0 and 2, or 1 and 3, as two words.
+even_bytes = _function(INTS, lambda builder, x: builder.bitcast(_words(builder, x, 0, True), x.type))
+odd_bytes = _function(INTS, lambda builder, x: builder.bitcast(_words(builder, x, 1, True), x.type))
 
 
 def _dot2(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:

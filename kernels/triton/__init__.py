@@ -1,7 +1,7 @@
 """Triton kernels for CUDA and ROCm. With TRITON_INTERPRET=1 they run on CPU tensors instead, slowly."""
 
 from .activations import quantize_activations
-from .adam import adam_step
+from .adam import adam_step, plan_adam_step
 from .blocks import dequantize_blocks, quantize_blocks
 from .linear import int8_linear
 from .matmul import int8_matmul
@@ -14,6 +14,7 @@ __all__ = [
     "dequantize_blocks",
     "int8_linear",
     "int8_matmul",
+    "plan_adam_step",
     "quantize_activations",
     "quantize_blocks",
 ]

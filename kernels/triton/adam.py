@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import triton
 import triton.language as tl
 
-from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, step_contiguously
+from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, Launch, step_contiguously
 from .adam_table import (
     BLOCKS,
     COLUMNS,
@@ -24,7 +25,7 @@ from .adam_table import (
     ROW_NOISE,
     ROWS,
     SCALES,
-    build_table,
+    Table,
     find_entry,
     pointer_at,
     step_count,
@@ -57,7 +58,7 @@ class _Kind(NamedTuple):
 
 
 def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
-    step_contiguously(_launch_by_kind, batch, options)
+    step_contiguously(plan_adam_step, batch, options)
 
 
 def _kind_of(tensors: AdamTensors, options: AdamOptions) -> _Kind:
@@ -78,23 +79,34 @@ def _kind_of(tensors: AdamTensors, options: AdamOptions) -> _Kind:
     )
 
 
-def _launch_by_kind(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
+def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch:
     kinds = defaultdict(list)
-    for tensors in batch:
+    for index, tensors in enumerate(batch):
         if tensors.param.numel():
-            kinds[_kind_of(tensors, options)].append(tensors)
-    device = batch[0].param.device
+            kinds[_kind_of(tensors, options)].append(index)
+    device, plans = batch[0].param.device, []
     warp_elements = target_of(device).warp_size * _ELEMENTS_PER_THREAD
+    for kind, indices in kinds.items():
+        height, warps = max(1, warp_elements // kind.width), max(1, kind.width // warp_elements)
+        table = Table([batch[index] for index in indices], kind.width, height * _TILES_PER_PROGRAM.value)
+        plans.append((kind, np.array(indices), table, height, warps))
+
+    def launch_all(grads: np.ndarray, options: AdamOptions) -> None:
+        settings = _settings(options, device)
+        for kind, indices, table, height, warps in plans:
+            arguments = table.send(grads[indices]), len(indices), *settings, *kind, height
+            launch(_kernel, table.programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
+
+    return launch_all
+
+
+def _settings(options: AdamOptions, device: torch.device) -> list[object]:
     lr = (float(options.lr), None) if options.lr.is_cpu else (0.0, options.lr.to(device, non_blocking=True))
     decays = (options.weight_decay, 0) if options.decoupled_weight_decay else (0, options.weight_decay)
     log_betas = [math.log(max(beta, sys.float_info.min)) for beta in (options.beta1, options.beta2)]
     gains = 1 - options.beta1, 1 - options.beta2
-    settings = [*map(float, (*decays, -1 if options.maximize else 1, *gains, options.beta2, *log_betas, options.eps))]
-    for kind, alike in kinds.items():
-        height, warps = max(1, warp_elements // kind.width), max(1, kind.width // warp_elements)
-        table, programs = build_table(alike, kind.width, height * _TILES_PER_PROGRAM.value)
-        arguments = table, len(alike), *lr, *settings, *kind, height
-        launch(_kernel, programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
+    sign = -1 if options.maximize else 1
+    return [*lr, *map(float, (*decays, sign, *gains, options.beta2, *log_betas, options.eps))]
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The table through which one launch of the Adam step reaches many tensors: a row of int64 fields for each."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,34 +30,41 @@ def stepped_shape(tensors: AdamTensors) -> tuple[int, int]:
     return rows, columns
 
 
-def build_table(batch: Sequence[AdamTensors], width: int, blocks_per_program: int) -> tuple[Tensor, int]:
-    """The table, on its way to the tensors' device, and the number of programs that it needs."""
-    entries, programs = [], 0
-    for tensors in batch:
-        param, grad, step, moments, scales, corrections, seed, first_index, index_stride = tensors
-        rows, columns = stepped_shape(tensors)
-        blocks = rows * ceil_div(columns, width)
-        noise = (seed * SEED_STRIDE + first_index * INDEX_STRIDE) & _UINT32, (index_stride * INDEX_STRIDE) & _UINT32
-        count = (int(step), 0) if step.is_cpu else (0, step.data_ptr())
-        state = *_addresses(moments, 3), *_addresses(scales, 3), *_addresses(corrections, 2)
-        entries.append((programs, rows, columns, blocks, *noise, *count, param.data_ptr(), grad.data_ptr(), *state))
-        programs += ceil_div(blocks, blocks_per_program)
-    table = torch.from_numpy(np.array(entries, dtype=np.int64))
-    return (_send(table, batch) if batch[0].param.is_cuda else table), programs
+class Table:
+    def __init__(self, batch: Sequence[AdamTensors], width: int, blocks_per_program: int) -> None:
+        entries, self.programs, self._device = [], 0, batch[0].param.device
+        for tensors in batch:
+            param, _, step, moments, scales, corrections, seed, first_index, index_stride = tensors
+            rows, columns = stepped_shape(tensors)
+            blocks = rows * ceil_div(columns, width)
+            noise = (seed * SEED_STRIDE + first_index * INDEX_STRIDE) & _UINT32, (index_stride * INDEX_STRIDE) & _UINT32
+            count = 0, 0 if step.is_cpu else step.data_ptr()
+            state = *_addresses(moments, 3), *_addresses(scales, 3), *_addresses(corrections, 2)
+            entries.append((self.programs, rows, columns, blocks, *noise, *count, param.data_ptr(), 0, *state))
+            self.programs += ceil_div(blocks, blocks_per_program)
+        self._entries = np.array(entries, dtype=np.int64)
+        self._counted_on_host = np.flatnonzero([tensors.step.is_cpu for tensors in batch])
+        self._host_counts = [ctypes.c_float.from_address(batch[row].step.data_ptr()) for row in self._counted_on_host]
+
+    def send(self, grads: np.ndarray) -> Tensor:
+        """With this step's gradients and counts, on its way to the tensors' device."""
+        self._entries[:, GRAD.value] = grads
+        self._entries[self._counted_on_host, STEP.value] = [count.value for count in self._host_counts]
+        table = torch.from_numpy(self._entries)
+        return _send(table, self._device, bool(self._host_counts)) if self._device.type == "cuda" else table
 
 
 def _addresses(tensors: Sequence[Tensor], slots: int) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors] + [0] * (slots - len(tensors))
 
 
-def _send(table: Tensor, batch: Sequence[AdamTensors]) -> Tensor:
-    device = batch[0].param.device
+def _send(table: Tensor, device: torch.device, has_host_counts: bool) -> Tensor:
     with torch.cuda.device(device):
         capturing = torch.cuda.is_current_stream_capturing()
-        if capturing and any(tensors.step.is_cpu for tensors in batch):
+        if capturing and has_host_counts:
             raise RuntimeError(
                 "The Adam step cannot be captured in a CUDA graph while its step counts are on the CPU: "
-                "every replay would repeat this count. Call step() outside the graph."
+                "every replay would repeat this count. Make the optimizer with capturable=True."
             )
         pinned = table.pin_memory()  # a copy from pageable memory may wait for the stream
         if capturing:

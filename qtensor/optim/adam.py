@@ -1,7 +1,6 @@
 """Adam and AdamW with 8-bit moments."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import ops
-from ..kernels.adam import AdamOptions, AdamTensors
+from ..kernels.adam import AdamOptions
 from ..tensors.base import TensorSubclass
-from ..tensors.sharding import local, shard_like, wrap_like
+from ..tensors.sharding import local, wrap_like
 from . import checks, loading
-from .state import CORRECTIONS, Layout, kernel_view
+from .state import CORRECTIONS, Layout
+from .stepping import GroupStepper
 
 
 class Adam8bit(Optimizer):
@@ -49,6 +49,7 @@ class Adam8bit(Optimizer):
         self._stochastic_round = bf16_stochastic_round
         self._master_weight_bits = master_weight_bits and int(master_weight_bits)
         self._state_bits: dict[int, int] = {}  # by the group's index
+        self._steppers: dict[int, GroupStepper] = {}  # the same
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -91,29 +92,14 @@ class Adam8bit(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            for options, batch in self._batches():
-                torch._foreach_add_([tensors.step for tensors in batch], 1)
-                ops.adam_step(batch, options)
+            steps, first_seed = [], 0
+            for index, group in enumerate(self.param_groups):
+                stepper = self._steppers.setdefault(index, GroupStepper())
+                steps.append(stepper.prepare(group, self.state, self._layout(index), self._options(group), first_seed))
+                first_seed += len(group["params"])
+            for step in steps:  # only now that every group has passed its checks
+                step()
         return loss
-
-    def _batches(self) -> list[tuple[AdamOptions, list[AdamTensors]]]:
-        """All that is to be stepped, checked before any of it is."""
-        batches, first_seed = [], 0
-        for index, group in enumerate(self.param_groups):
-            layout, names, kinds = self._layout(index), group.get("param_names"), defaultdict(list)
-            for seed, param in enumerate(group["params"], first_seed):
-                if param.grad is not None:
-                    name = names[seed - first_seed] if names else seed
-                    checks.check_parameter(param, name)
-                    checks.check_gradient(param.grad, name)
-                    layout.conform(self.state[param], param)
-                    tensors = kernel_view(param, self.state[param], layout, seed)._replace(
-                        grad=shard_like(param.grad, param)
-                    )
-                    kinds[param.device, len(tensors.scales), len(tensors.corrections)].append(tensors)
-            batches += [(self._options(group), batch) for batch in kinds.values()]
-            first_seed += len(group["params"])
-        return batches
 
     def _layout(self, index: int) -> Layout:
         group, state_bits = self.param_groups[index], self._state_bits.get(index, 8)
@@ -177,7 +163,7 @@ class Adam8bit(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         options = ("_block_size", "_stochastic_round", "_master_weight_bits", "_state_bits")
-        return super().__getstate__() | {name: getattr(self, name) for name in options}
+        return super().__getstate__() | {name: getattr(self, name) for name in options} | {"_steppers": {}}
 
 
 class AdamW8bit(Adam8bit):

@@ -104,14 +104,14 @@ def store(destination: Tensor, value: Any) -> None:
         local(destination).copy_(shard_like(value if destination.ndim else value.reshape(()), destination))
 
 
-def kernel_view(param: Tensor, state: State, layout: Layout, seed: int) -> AdamTensors:
-    """The plain local tensors of a conforming state. The gradient is left for each step to fill in."""
+def kernel_view(param: Tensor, grad: Tensor, state: State, layout: Layout, seed: int) -> AdamTensors:
+    """The plain local tensors of a conforming state."""
     moments: list[Any] = [local(state[key]) for key in layout.moments]
     quantized = isinstance(moments[0], OptimState8bit)
     strides = Window.whole(param.shape).stride
     return AdamTensors(
         param=local(param),
-        grad=local(param),
+        grad=grad,
         step=_plain(state["step"]),
         moments=[moment.codes if quantized else _plain(moment) for moment in moments],
         scales=[moment.scale for moment in moments] if quantized else [],

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import ops
+from .. import backend, ops
 
 if TYPE_CHECKING:
     from .int8_weight import Int8Weight
@@ -39,20 +39,23 @@ def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
     return output.view(*x.shape[:-1], outputs)
 
 
-def shortcut(x: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
+def shortcut(input: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
     """`linear`, or None where autograd or dispatch must see the call."""
-    if weight._window is not None or weight._format.transposed != transposed:
+    x, format, codes = input, weight._format, weight.codes
+    if weight._window is not None or format.transposed != transposed or weight.requires_grad:
         return None
     if bias is not None and bias.shape != weight.scale.shape:
         return None
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    if weight.requires_grad or (
-        needs_grad and (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
-    ):
-        return None
     if torch._C._is_any_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return _FrozenLinear.apply(x, weight, bias) if needs_grad else linear(x, weight, bias)
+    is_traced = ops.is_observed() or torch._C._are_functorch_transforms_active()
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None if is_traced else _FrozenLinear.apply(x, weight, bias)
+    if is_traced or format.is_cut or not ops.fits_int8_linear(x, codes, bias):
+        return linear(x, weight, bias)
+    # The weight was checked when it was made, so the op's own checks and dispatch can be left out.
+    run = backend.kernel("int8_linear", "cpu" if x.is_cpu else x.device.type)
+    return run(x, weight.smoothing, format.rotation, weight.input_scale, weight.zero_point, codes, weight.scale, bias)
 
 
 class _FrozenLinear(torch.autograd.Function):

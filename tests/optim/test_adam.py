@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -215,6 +216,38 @@ def test_state_of_another_shape_is_an_error_and_no_crash():
     param.data = torch.zeros(128, 256)
     with pytest.raises(ValueError, match=r"\[64, 256\].*\[128, 256\]"):
         train(optimizer, [1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda param, state: setattr(param, "data", param.data.clone()),
+        lambda param, state: setattr(param, "data", param.data.T.contiguous().T),
+        lambda param, state: state.update(copy.deepcopy(state)),
+        lambda param, state: state["exp_avg"].share_memory_(),
+        lambda param, state: state.update(step=float(state["step"])),
+    ],
+)
+def test_tensors_may_move_between_steps(change):
+    moved, still = parameters(*SHAPES), parameters(*SHAPES)
+    optimizer = AdamW8bit(moved)
+    train(optimizer, range(3))
+    change(moved[0], optimizer.state[moved[0]])
+    train(optimizer, range(3, 6))
+    train(AdamW8bit(still), range(6))
+    assert_same_bits(moved, still)
+
+
+def test_state_that_is_replaced_is_freed_and_freed_storage_is_an_error():
+    (param,) = parameters((64, 256))
+    optimizer = AdamW8bit([param])
+    train(optimizer, range(2))
+    codes = weakref.ref(optimizer.state[param]["exp_avg"].codes)
+    optimizer.state[param]["exp_avg"] = optimizer.state[param]["exp_avg"].clone()
+    assert codes() is None
+    param.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        train(optimizer, [2])
 
 
 def test_a_compiled_training_step_gives_the_same_bits():
