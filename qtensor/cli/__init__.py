@@ -1,6 +1,7 @@
 """The `qtensor` command."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter must not cost a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -53,7 +53,7 @@ def _locate(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_DOWNLOADED))
+        return Path(snapshot_download(name, allow_patterns=_DOWNLOADED, ignore_patterns=["*/*"]))
     except Exception as error:  # its HTTP client's errors come through as they are
         raise FileNotFoundError(
             f"{name} is not a folder, and cannot be fetched from the Hugging Face hub ({type(error).__name__}). "

@@ -1,6 +1,7 @@
 """Quantize a transformers language model to int8, and compare it with the original."""
 
 import argparse
+import logging
 import math
 import os
 import warnings
@@ -50,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     import_transformers()
     _config(arguments, [])
     _check_exportable(arguments)

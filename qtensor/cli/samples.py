@@ -1,5 +1,6 @@
 """From documents to windows of tokens: some to calibrate on, and others to judge by."""
 
+import inspect
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,10 +50,11 @@ def perplexity(model: Any, windows: list[Tensor], description: str) -> float:
     from ..quantization.kv_cache import Int8KVCache  # it imports transformers
 
     has_cache_scales = any(name.endswith(".key_scale") for name, _ in model.named_buffers())
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # its old name
     losses = []
     for window in tqdm(windows, description, leave=False, unit="batch"):
         window = window.to(model.device)
-        cache = {"past_key_values": Int8KVCache(model)} if has_cache_scales else {}
+        cache = {keyword: Int8KVCache(model)} if has_cache_scales else {}
         losses.append(F.cross_entropy(model(window, **cache).logits[0, :-1].float(), window[0, 1:]))
     return float(torch.stack(losses).mean().exp())
 

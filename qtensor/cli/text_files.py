@@ -53,7 +53,7 @@ def _read(path: Path) -> tuple[str, bool]:
         content = file.read(MAX_BYTES + 1)
     is_whole = len(content) <= MAX_BYTES
     text = _decode(path, content, is_whole).replace("\r\n", "\n").replace("\r", "\n")
-    if len(_CONTROL_CODES.findall(text[:4096])) > len(text[:4096]) / 100:
+    if len(_CONTROL_CODES.findall(text[:4096])) > 2 + len(text[:4096]) / 100:
         raise ValueError(f"{path} is not a text file. Unpack it, or save it as text, JSON Lines or CSV.")
     return text.replace("\ufeff", "").rstrip("\x1a\0"), is_whole  # joined files have marks in the middle
 

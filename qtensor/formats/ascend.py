@@ -88,16 +88,6 @@ class AscendCheckpoint(Checkpoint):
         self.description = read_json(folder, self._description_path.name)
         super().__init__(folder, config)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        stated = super().dtype
-        if SPARSE in self.schemes.values():  # it is for the 310P, which has no bf16
-            return torch.float16
-        if stated != torch.float32:
-            return stated
-        encodings = {spec.dtype for key, spec in self.files.specs.items() if key.endswith(".deq_scale")}
-        return torch.float16 if torch.int64 in encodings else torch.bfloat16
-
     def state_dict(self) -> dict[str, Tensor]:
         state = super().state_dict()
         for key in [key for key in state if key.endswith("norm.bias")]:
@@ -185,6 +175,15 @@ class AscendCheckpoint(Checkpoint):
 
     def _stores_bias(self, name: str) -> bool:
         return self.schemes.get(name, DYNAMIC) == DYNAMIC or f"{name}.bias" in self.files.specs
+
+    def _find_dtype(self) -> torch.dtype:
+        stated = super()._find_dtype()
+        if SPARSE in self.schemes.values():  # it is for the 310P, which has no bf16
+            return torch.float16
+        if stated != torch.float32:
+            return stated
+        encodings = {spec.dtype for key, spec in self.files.specs.items() if key.endswith(".deq_scale")}
+        return torch.float16 if torch.int64 in encodings else torch.bfloat16
 
     def _find_schemes(self) -> dict[str, str]:
         schemes = {}

@@ -16,6 +16,7 @@ from ..quantization.scale_files import load_scales
 from ..tensors import Int8Weight
 from ..tensors.quantized import QuantizedTensor
 from . import dcp_folder, native, shard_folder
+from .decoder import is_decoder
 from .flattening import check_scales
 from .folders import CONFIG, GET_IT_AGAIN, existing_folder, read_json
 from .loading import open_checkpoint
@@ -101,7 +102,8 @@ def _dcp(folder: Path) -> Summary:
 
 def _served(folder: Path) -> Summary:
     checkpoint = open_checkpoint(folder)
-    summary = Summary(str(folder), checkpoint.format, verified=["shapes", "scales", "no NaN"])
+    summary = Summary(str(folder), checkpoint.format, verified=["headers", "no NaN"])
+    summary.verified += ["shapes"] * is_decoder(checkpoint.config) + ["scales"] * bool(checkpoint.schemes)
     files = checkpoint.files
     for name in checkpoint.schemes:
         checkpoint.read_layer(name, files.view(f"{name}.weight"))
@@ -117,7 +119,7 @@ def _served(folder: Path) -> Summary:
 def _safetensors_file(path: Path) -> Summary:
     real = path.resolve()  # the user named it, so a link is theirs
     summary = Summary(
-        str(path), "safetensors", verified=["header"], tensors=_dtypes(TensorFiles(real.parent, [real.name]))
+        str(path), "safetensors", verified=["headers"], tensors=_dtypes(TensorFiles(real.parent, [real.name]))
     )
     summary.add_files([path])
     with safetensors.safe_open(path, "pt") as file:
@@ -125,7 +127,7 @@ def _safetensors_file(path: Path) -> Summary:
     readers: dict[str, Any] = {"qtensor.calibration": Int8MeasuredConfig.load, "qtensor.attention_scales": load_scales}
     for format in readers.keys() & metadata.keys():
         readers[format](path)
-        summary.format, summary.verified = format, ["header", "scales"]
+        summary.format, summary.verified = format, ["headers", "scales"]
     return summary
 
 

@@ -49,10 +49,12 @@ class PartWriter:
                 raise RuntimeError(f"{self._file.name} was left {self._remaining} bytes short of its header.")
 
     def append(self, tensor: Tensor) -> None:
-        if tensor.numel():
-            flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-            self._write(flat.view(torch.uint8).numpy().data)
-            self._advance()
+        if not tensor.numel():
+            return
+        whole = torch.atleast_1d(tensor.detach().cpu().resolve_conj())
+        for rows in whole.split(max(1, _CHUNK_BYTES // whole[0].nbytes)):  # columns are gathered a chunk at a time
+            self._write(rows.contiguous().as_strided((rows.numel(),), (1,)).view(torch.uint8).numpy().data)
+        self._advance()
 
     def _advance(self) -> None:
         while not self._remaining and (self._file is not None or self._waiting):
@@ -72,10 +74,8 @@ class PartWriter:
     def _write(self, content: memoryview) -> None:
         assert self._file is not None and len(content) <= self._remaining
         self._remaining -= len(content)
-        for start in range(0, len(content), _CHUNK_BYTES):
-            chunk = content[start : start + _CHUNK_BYTES]
-            self._checksum = zlib.crc32(chunk, self._checksum)
-            self._file.write(chunk)
+        self._checksum = zlib.crc32(content, self._checksum)
+        self._file.write(content)
         if hasattr(os, "posix_fadvise") and (pending := self._file.tell() - self._written_back) > _WRITEBACK_BYTES:
             # This sets the disk to work now, rather than at the final fsync.
             os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)

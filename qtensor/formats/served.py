@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors import Int8Weight
-from .decoder import HEAD, Decoder, is_decoder
+from .decoder import EMBEDDING, HEAD, Decoder, is_decoder
 from .folders import CONFIG
 from .tensor_files import TensorFiles, are_scales, dtype_name
 
@@ -34,14 +34,7 @@ class Checkpoint:
                 raise self.files.fault(key, f"is {spec}, and must be an int8 matrix up to {MAX_IN_FEATURES} wide")
         if is_decoder(config):
             self._check_shapes(Decoder(config, folder / CONFIG))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """What it is to be served in."""
-        if stated := SERVED_DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype"))):
-            return stated
-        stored = (self.files.specs[key].dtype for key in self.other_keys() if key.endswith(".weight"))
-        return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
+        self.dtype = self._find_dtype()  # what it is to be served in
 
     def state_dict(self) -> dict[str, Tensor]:
         dtype, state = self.dtype, {}
@@ -53,8 +46,9 @@ class Checkpoint:
             state[f"{name}.weight"] = weight
             if bias is not None:
                 state[f"{name}.bias"] = cast(f"{name}.bias", bias, dtype)
-        tables = [state.get(f"{name}.weight") for name in ("model.embed_tokens", HEAD)]
-        if all(type(table) is Tensor for table in tables) and torch.equal(*tables) and self._is_tied:  # type: ignore[arg-type]
+        embedding, head = (state.get(f"{name}.weight") for name in (EMBEDDING, HEAD))
+        is_tied = self.config.get("tie_word_embeddings")
+        if is_tied and type(embedding) is Tensor and type(head) is Tensor and torch.equal(embedding, head):
             del state[f"{HEAD}.weight"]  # some writers store a tied weight twice
         return state | self.cache_scales()
 
@@ -87,15 +81,17 @@ class Checkpoint:
     def _find_schemes(self) -> dict[str, str]:
         return {}
 
+    def _find_dtype(self) -> torch.dtype:
+        if stated := SERVED_DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype"))):
+            return stated
+        stored = (self.files.specs[key].dtype for key in self.other_keys() if key.endswith(".weight"))
+        return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
+
     def _is_extra(self, key: str) -> bool:
         """Whether this is none of the model's own tensors."""
         return key.endswith("rotary_emb.inv_freq")  # old checkpoints store it
 
     # What it gets.
-
-    @property
-    def _is_tied(self) -> bool:
-        return bool(self.config.get("tie_word_embeddings"))
 
     def _rows(self, name: str) -> int:
         return self.files.specs[f"{name}.weight"].shape[0]

@@ -24,8 +24,7 @@ class Piece(NamedTuple):
     spec: Spec  # of the whole, as it is to be written
     read: Callable[[], Tensor]
     dim: int = 0
-    shares: list[slice] | None = None  # None if every rank has all of it. They may reach past its end.
-    padding: int = 0
+    shares: list[slice] | None = None  # None if every rank has all of it. Past its end are zeros.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Piece":
@@ -43,7 +42,7 @@ class Piece(NamedTuple):
         if self.shares is None:
             return [whole]
         own = whole[(slice(None),) * self.dim + (self.shares[rank],)]
-        return [own, own.new_full((math.prod(self.share_spec.shape) - own.numel(),), self.padding)]
+        return [own, own.new_zeros(math.prod(self.share_spec.shape) - own.numel())]
 
 
 class ShardPlan:
@@ -132,7 +131,7 @@ class ShardPlan:
         shares = self._shares(member, split)
         for name, piece in pieces.items():
             if name == "weight" or (split == 0 and piece.spec.shape[0] == rows and not name.startswith("input_")):
-                pieces[name] = piece._replace(dim=split, shares=shares, padding=int(name.endswith("scale")))
+                pieces[name] = piece._replace(dim=split, shares=shares)
         return pieces
 
     def _stored(self, key: str) -> Piece:

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.cli import info
+from qtensor.cli import info, main
 
 
 def test_info_gives_the_reason_why_a_backend_is_unavailable(succeeds, monkeypatch):
@@ -13,6 +14,12 @@ def test_info_gives_the_reason_why_a_backend_is_unavailable(succeeds, monkeypatc
     lines = [" ".join(line.split()) for line in succeeds("info").splitlines()]
     assert {f"torch {torch.__version__}", "backend cpu available"} <= set(lines)
     assert "backend npu unavailable: ImportError: no driver" in lines
+
+
+def test_ascii_terminal_gets_escapes_rather_than_a_failure(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii", write_through=True))
+    assert main(["shard", str(model_folder), "--tensor-parallel-size=1", f"--output={tmp_path}/café"]) == 0
+    assert b"caf\\xe9" in printed.getvalue()
 
 
 @pytest.mark.parametrize(("size", "limit"), [("100kB", 100_000), ("0.1 MiB", 104_857), ("70000", 70_000)])

@@ -67,7 +67,7 @@ def test_cache_scales_are_stored_head_by_head_and_come_back(tmp_path):
     assert torch.equal(tensors[f"{key}_offset"], torch.zeros(32))
     assert [description[name] for name in ("kv_cache_type", f"{key}_scale", f"{key}_offset")] == ["C8"] * 3
     ours, imported = (
-        each(PROMPT, past_key_values=Int8KVCache(each)).logits for each in (model, qtensor.from_pretrained(tmp_path))
+        each(PROMPT, cache=Int8KVCache(each)).logits for each in (model, qtensor.from_pretrained(tmp_path))
     )
     assert relative_error(imported, ours) < 0.05
 

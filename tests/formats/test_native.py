@@ -53,7 +53,7 @@ def test_reloaded_model_generates_with_its_settings_and_int8_cache(tmp_path):
     model.generation_config.update(max_new_tokens=5, min_new_tokens=5)
     qtensor.save(model, tmp_path)
     expected, actual = (
-        each.generate(PROMPT, past_key_values=Int8KVCache(each)) for each in (model, qtensor.from_pretrained(tmp_path))
+        each.generate(PROMPT, cache=Int8KVCache(each)) for each in (model, qtensor.from_pretrained(tmp_path))
     )
     assert actual.shape[1] == PROMPT.shape[1] + 5
     assert torch.equal(actual, expected)
