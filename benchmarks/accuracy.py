@@ -91,7 +91,10 @@ def language_model(options: argparse.Namespace, name: str) -> Iterator[Row]:
 def classifier(options: argparse.Namespace) -> Iterator[Row]:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER), AutoTokenizer.from_pretrained(CLASSIFIER)
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(CLASSIFIER),
+        AutoTokenizer.from_pretrained(CLASSIFIER),
+    )
 
     def batches(text: str, count: int) -> list[Any]:
         sentences = [sentence for sentence in text.split(". ") if len(sentence) > 30][:count]
@@ -100,8 +103,13 @@ def classifier(options: argparse.Namespace) -> Iterator[Row]:
 
     calibration, evaluation = map(batches, common.texts(options), (128, 512))
     quantized = changed(model, quantize_, Int8StaticConfig(calibration))
-    ours, theirs = (torch.cat([run(**batch).logits.argmax(dim=1) for batch in evaluation]) for run in (quantized, model))
-    yield Row(f"DistilBERT SST-2: labels unlike the float model's, % of {len(ours)}", 100 * (ours != theirs).float().mean().item())
+    ours, theirs = (
+        torch.cat([run(**batch).logits.argmax(dim=1) for batch in evaluation]) for run in (quantized, model)
+    )
+    yield Row(
+        f"DistilBERT SST-2: labels unlike the float model's, % of {len(ours)}",
+        100 * (ours != theirs).float().mean().item(),
+    )
 
 
 @torch.no_grad()

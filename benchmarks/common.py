@@ -34,7 +34,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("--toy", action="store_true", help="rehearse at a tiny size, with no downloads")
     options.add_argument("--no-peers", action="store_true", help="skip torchao and bitsandbytes, which are slow")
-    options.add_argument("--calibration", type=Path, help="text to calibrate on (the published figures: WikiText-2 valid)")
+    options.add_argument(
+        "--calibration", type=Path, help="text to calibrate on (the published figures: WikiText-2 valid)"
+    )
     options.add_argument("--evaluation", type=Path, help="text to judge on (the published figures: WikiText-2 test)")
     options.add_argument("--output", type=Path, default=Path("build"), help="the folder for pictures")
     return options

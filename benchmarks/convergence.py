@@ -34,7 +34,9 @@ def train(make: Make, seed: int, steps: int, followers: Sequence[Make] = ()) -> 
     model, losses = common.tiny_llama(seed=seed), []
     start = parameters_to_vector(model.parameters()).detach()
     copies = [copy.deepcopy(list(model.parameters())) for _ in followers]
-    optimizers = [kind(params, lr=RATE) for kind, params in zip([make, *followers], [model.parameters(), *copies], strict=True)]
+    optimizers = [
+        kind(params, lr=RATE) for kind, params in zip([make, *followers], [model.parameters(), *copies], strict=True)
+    ]
     schedules = [torch.optim.lr_scheduler.OneCycleLR(each, RATE, steps, cycle_momentum=False) for each in optimizers]
     order = torch.Generator().manual_seed(seed)
     for _ in range(steps):
@@ -68,7 +70,9 @@ def draw(curves: dict[str, list[list[float]]], path: Path) -> None:
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     steps, seeds = (10, [0]) if options.toy else (1000, [0, 1, 2])
     eight_bit: dict[str, Make] = {"qtensor": AdamW8bit} | ({} if options.no_peers else peers.optimizers())
-    runs = {"fp32 AdamW": [train(torch.optim.AdamW, seed, steps, [] if seed else [*eight_bit.values()]) for seed in seeds]}
+    runs = {
+        "fp32 AdamW": [train(torch.optim.AdamW, seed, steps, [] if seed else [*eight_bit.values()]) for seed in seeds]
+    }
     drifts = dict(zip(eight_bit, runs["fp32 AdamW"][0][2], strict=True))
     yield Row("Drift from fp32 AdamW / the way travelled", ours := drifts.pop("qtensor"), None, drifts)
     if "bitsandbytes" in drifts:
@@ -79,7 +83,9 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     gaps = {name: 100 * abs(finals[name] / finals["fp32 AdamW"] - 1) for name in eight_bit}
     yield Row("Final held-out loss, % from fp32 AdamW's", gaps.pop("qtensor"), 0.5, gaps)
     options.output.mkdir(parents=True, exist_ok=True)
-    draw({name: [losses for losses, *_ in results] for name, results in runs.items()}, options.output / "convergence.png")
+    draw(
+        {name: [losses for losses, *_ in results] for name, results in runs.items()}, options.output / "convergence.png"
+    )
 
 
 if __name__ == "__main__":

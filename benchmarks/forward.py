@@ -43,7 +43,12 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     rows = common.token_rows(common.texts(options)[0], 2, options.toy)
     ids, fp32 = rows.view(1, -1), common.language_model(options.toy)
     measured = calibrate(fp32, Int8StaticConfig([rows]))
-    models = {"fp32": fp32, "bf16": copy.deepcopy(fp32).bfloat16(), "ours in fp32": copy.deepcopy(fp32), "rotated": copy.deepcopy(fp32)}
+    models = {
+        "fp32": fp32,
+        "bf16": copy.deepcopy(fp32).bfloat16(),
+        "ours in fp32": copy.deepcopy(fp32),
+        "rotated": copy.deepcopy(fp32),
+    }
     quantize_(models["ours in fp32"], measured)
     quantize_(models["rotated"], Int8StaticConfig([rows], rotate=True))
     models["ours"] = copy.deepcopy(models["ours in fp32"]).bfloat16()
@@ -56,7 +61,9 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         yield Row(f"Forward time / bf16's, {length} tokens", taken["ours"] / taken["bf16"], 0.83, theirs)
         yield Row(f"Forward time / fp32's, {length} tokens", taken["ours in fp32"] / taken["fp32"])
         taken = times({name: models[name] for name in ("rotated", "ours in fp32")}, ids[:, :length], 3 * rounds)
-        yield Row(f"Forward time with rotate=True / without, {length} tokens", taken["rotated"] / taken["ours in fp32"], 1.1)
+        yield Row(
+            f"Forward time with rotate=True / without, {length} tokens", taken["rotated"] / taken["ours in fp32"], 1.1
+        )
     yield Row("Resident bytes of int8 layers / bf16's", resident_share(models["bf16"], measured, ids[:, :16]), 0.55)
 
     if "torchao" in models:

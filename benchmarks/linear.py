@@ -48,11 +48,14 @@ def onnx_session(layers: Sequence[Any]) -> Any:
         nodes.append(helper.make_node("QuantizeLinear", ["x", f"step{n}", f"zero{n}"], [f"q{n}"]))
         nodes.append(helper.make_node("MatMulIntegerToFloat", operands, [f"y{n}"], domain="com.microsoft"))
     inputs, *outputs = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ["x", *(f"y{n}" for n in range(len(layers)))]
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+        for name in ["x", *(f"y{n}" for n in range(len(layers)))]
     )
     initializers = [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()]
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(helper.make_graph(nodes, "layers", [inputs], outputs, initializers), opset_imports=opsets, ir_version=8)
+    model = helper.make_model(
+        helper.make_graph(nodes, "layers", [inputs], outputs, initializers), opset_imports=opsets, ir_version=8
+    )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would spin in our turn
@@ -61,10 +64,16 @@ def onnx_session(layers: Sequence[Any]) -> Any:
 
 def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
     x = torch.randn(rows, layers[0].in_features)
-    times = common.in_turns({"ours": lambda: [layer(x) for layer in layers], "onnx": lambda: session.run(None, {"x": x.numpy()})}, 7 if rows > 16 else 21)
+    times = common.in_turns(
+        {"ours": lambda: [layer(x) for layer in layers], "onnx": lambda: session.run(None, {"x": x.numpy()})},
+        7 if rows > 16 else 21,
+    )
     # Without VNNI its sums saturate at 16 bits, which is faster, and wrong.
     ours, theirs = layers[0](x), torch.from_numpy(session.run(["y0"], {"x": x.numpy()})[0])
-    details = {"our µs": 1e6 * times["ours"] / len(layers), "its error %": 100 * ((theirs - ours).norm() / ours.norm()).item()}
+    details = {
+        "our µs": 1e6 * times["ours"] / len(layers),
+        "its error %": 100 * ((theirs - ours).norm() / ours.norm()).item(),
+    }
     shape = f"{layers[0].out_features}×{layers[0].in_features}"
     return Row(f"Int8 linear time / ONNX Runtime's, {shape}, {rows} rows", times["ours"] / times["onnx"], 1.0, details)
 

@@ -35,7 +35,9 @@ def optimizer_rows(shapes: Sequence[Sequence[int]], label: str) -> Iterator[Row]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         actions = {"step": optimizer.step, "dcp.save": lambda: dcp.save(optimizer.state_dict(), checkpoint_id=folder)}
         for name, action in (actions | {"dcp.load": lambda: load(folder)}).items():
-            yield Row(f"Peak growth in {name} / the state as floats, {label}", common.peak_growth(action) / as_floats, 0.3)
+            yield Row(
+                f"Peak growth in {name} / the state as floats, {label}", common.peak_growth(action) / as_floats, 0.3
+            )
 
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:

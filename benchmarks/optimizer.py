@@ -1,6 +1,6 @@
 """The optimizer's speed and size on SmolLM2-135M, beside fused fp32 AdamW.
 
-    python -m benchmarks.optimizer
+python -m benchmarks.optimizer
 """
 
 import argparse
@@ -63,7 +63,9 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
     for label, small in {"64 × 64": [(64, 64)], "of 576": [(576,)]}.items():
         small *= 20 if options.toy else 2000
-        times = common.in_turns({"fp32": optimizer_on(small, fused).step, "ours": optimizer_on(small, AdamW8bit).step}, 41)
+        times = common.in_turns(
+            {"fp32": optimizer_on(small, fused).step, "ours": optimizer_on(small, AdamW8bit).step}, 41
+        )
         yield Row(f"Step time / fused fp32 AdamW's, 2,000 tensors {label}", times["ours"] / times["fp32"], 1.0)
 
     def bytes_per_parameter(optimizer: torch.optim.Optimizer) -> float:

@@ -15,7 +15,9 @@ def optimizers() -> dict[str, Callable[..., torch.optim.Optimizer]]:
 
 
 def _decoder_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear) and name != "lm_head"}
+    return {
+        name: module for name, module in model.named_modules() if isinstance(module, nn.Linear) and name != "lm_head"
+    }
 
 
 def torchao_dynamic_(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """A step on DTensors, beside the same step on this rank's shards as plain tensors: SmolLM2-135M on 2 gloo ranks.
 
-    python -m benchmarks.sharded_step
+python -m benchmarks.sharded_step
 """
 
 import argparse

@@ -79,7 +79,10 @@ def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
     torch.manual_seed(0)
     if options.toy:
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-        model, ids = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)), list(text.encode())
+        model, ids = (
+            transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)),
+            list(text.encode()),
+        )
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
         ids = transformers.AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids

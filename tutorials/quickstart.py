@@ -1,6 +1,6 @@
 """Fine-tune with AdamW8bit, save and resume, quantize to int8, and generate, all beside the float baseline.
 
-    python tutorials/quickstart.py [--model NAME_OR_FOLDER] [--text FILE]
+python tutorials/quickstart.py [--model NAME_OR_FOLDER] [--text FILE]
 """
 
 import argparse
@@ -52,7 +52,11 @@ def main() -> None:
         weights, state = get_state_dict(model, resumed)
         dcp.load({"model": weights, "optim": state}, checkpoint_id=folder)
         set_state_dict(model, resumed, model_state_dict=weights, optim_state_dict=state)
-    same = all(torch.equal(value, resumed.state[param][key]) for param, old in optimizer.state.items() for key, value in old.items())
+    same = all(
+        torch.equal(value, resumed.state[param][key])
+        for param, old in optimizer.state.items()
+        for key, value in old.items()
+    )
     print(f"   The resumed optimizer has {'the same bits' if same else 'DIFFERENT STATE'}.")
 
     print("\n3. Quantize and generate")
@@ -62,7 +66,9 @@ def main() -> None:
         serve(name, each, tokenizer, held_out)
 
 
-def fine_tune(name: str, model: Any, optimizer: torch.optim.Optimizer, rows: torch.Tensor, held_out: torch.Tensor) -> None:
+def fine_tune(
+    name: str, model: Any, optimizer: torch.optim.Optimizer, rows: torch.Tensor, held_out: torch.Tensor
+) -> None:
     torch.manual_seed(0)
     model.train()
     step_times = []
@@ -72,7 +78,9 @@ def fine_tune(name: str, model: Any, optimizer: torch.optim.Optimizer, rows: tor
         optimizer.zero_grad()
     model.eval()
     size = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
-    print(f"   {name:10}  state {size / 1e6:6,.0f} MB   step {1e3 * min(step_times):5.0f} ms   perplexity {perplexity(model, held_out):.2f}")
+    print(
+        f"   {name:10}  state {size / 1e6:6,.0f} MB   step {1e3 * min(step_times):5.0f} ms   perplexity {perplexity(model, held_out):.2f}"
+    )
 
 
 @torch.no_grad()
@@ -81,7 +89,9 @@ def serve(name: str, model: Any, tokenizer: Any, held_out: torch.Tensor) -> None
     output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=24, do_sample=False)
     size, score = sum(parameter.nbytes for parameter in model.parameters()), perplexity(model, held_out)
     forward = min(seconds(lambda: model(held_out[:1])) for _ in range(3))
-    print(f"   {name:5}  weights {size / 1e6:5,.0f} MB   {LENGTH} tokens in {1e3 * forward:4.0f} ms   perplexity {score:.2f}")
+    print(
+        f"   {name:5}  weights {size / 1e6:5,.0f} MB   {LENGTH} tokens in {1e3 * forward:4.0f} ms   perplexity {score:.2f}"
+    )
     print(f"          {tokenizer.decode(output[0])!r}")
 
 

@@ -6,6 +6,14 @@ from .blocks import dequantize_blocks, quantize_blocks
 from .linear import int8_linear
 from .matmul import int8_matmul
 
-__all__ = ["adam_step", "dequantize_blocks", "int8_linear", "int8_matmul", "plan_adam_step", "quantize_activations", "quantize_blocks"]
+__all__ = [
+    "adam_step",
+    "dequantize_blocks",
+    "int8_linear",
+    "int8_matmul",
+    "plan_adam_step",
+    "quantize_activations",
+    "quantize_blocks",
+]
 
 DEVICE_TYPES = ("cpu",)

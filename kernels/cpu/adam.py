@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numba import float32, int64
 
-from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, Launch, step_contiguously
+from ..adam import (
+    DITHER_PER_NOISE,
+    INDEX_STRIDE,
+    SEED_STRIDE,
+    STEP_STRIDE,
+    AdamOptions,
+    AdamTensors,
+    Launch,
+    step_contiguously,
+)
 from ..blocks import MAX_BLOCK_SIZE, matrix_shape
 from .master_weights import load_master, store_master
 from .memory import (

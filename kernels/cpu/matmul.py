@@ -56,7 +56,9 @@ def int8_matmul(
     x_codes, x_scale, codes, scale = x_codes.contiguous(), x_scale.contiguous(), codes.contiguous(), scale.contiguous()
     output, depth = scale.new_empty((tokens, channels), dtype=dtype), codes.shape[1]
     packed = x_codes.new_empty(packed_bytes(tokens, depth))
-    launch_matmul(x_codes.data_ptr(), x_scale.data_ptr(), packed.data_ptr(), tokens, zero_point, codes, scale, bias, output)
+    launch_matmul(
+        x_codes.data_ptr(), x_scale.data_ptr(), packed.data_ptr(), tokens, zero_point, codes, scale, bias, output
+    )
     return output
 
 

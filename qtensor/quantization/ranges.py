@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.hadamard import rotate
 from .config import Int8StaticConfig
 from .layer_scales import LayerScales
-from .smoothing import Channels, balance, by_strength
+from .smoothing import Channels, balance, balance_rotated, by_strength
 from .statistics import InputStatistics, coarse
 
 # Each channel's range is widened, in quadrature, by a multiple of the median channel's. That costs little, since the largest
@@ -17,7 +17,6 @@ from .statistics import InputStatistics, coarse
 _PLAIN_CREST = 5  # the ratio at which that multiple is 1
 _HEADROOM_POWER = 1.5
 _ROTATED_HEADROOM = 1.1
-_ROTATED_STRENGTH = 0.7
 _SMALLEST_RANGE = 2.0**-40
 _ZERO_POINTS = 32  # how many are tried
 
@@ -31,21 +30,21 @@ class Problem(NamedTuple):
     def static(self) -> LayerScales:
         rotation, symmetric = self.config._rotation, self.config.symmetric
         if rotation > 1:
-            scales = LayerScales(self._smooth(torch.maximum(self.statistics.high, -self.statistics.low), 255), rotation)
-            # A guess, until the rotated input is measured: a block's peaks add up in energy.
-            peaks = torch.maximum(self.statistics.high, -self.statistics.low) * scales.smoothing
-            scales.input_scale = float(2 * peaks.square().mean().sqrt() / 255)
-            return scales
+            peaks = torch.maximum(self.statistics.high, -self.statistics.low)
+            smoothing = self._smooth(peaks)
+            # The scale is a guess, until the rotated input is measured.
+            blocks = [block.square().mean().sqrt() for block in (peaks * smoothing).split(rotation)]
+            return LayerScales(smoothing, rotation, float(torch.stack(blocks).max() / 127))
         below, above = _widened(self.statistics)
         # For each share of the codes that might lie above zero, how far each channel would reach.
         shares = torch.tensor([[0.5]]) if symmetric else torch.arange(1, _ZERO_POINTS)[:, None] / _ZERO_POINTS
         reaches = torch.maximum(above / shares, below / (1 - shares))
-        smoothing = self._smooth(reaches[(reaches.square() @ self.weight.square().sum(dim=0)).argmin()], 255)
+        smoothing = self._smooth(reaches[(reaches.square() @ self.weight.square().sum(dim=0)).argmin()])
         return LayerScales(smoothing, 1, *_scale_and_zero_point(below * smoothing, above * smoothing, symmetric))
 
     def dynamic(self) -> LayerScales:
         reach = self.statistics.unit_peak * self.statistics.typical_rms
-        return LayerScales(self._smooth(reach + reach.median(), 255), self.config._rotation)
+        return LayerScales(self._smooth(reach + reach.median()), self.config._rotation)
 
     def noise(self, scales: LayerScales) -> float:
         """The variance that rounding is expected to add to the output, as a share of the output's own."""
@@ -60,16 +59,18 @@ class Problem(NamedTuple):
         noise = step**2 * weight.square().sum() + (weight.abs().amax(dim=1) / 127).square().sum() * smoothed_energy
         return float((noise / 12 / (self.weight.square().sum(dim=0) @ energy)).nan_to_num(0.0, 0.0))
 
-    def _smooth(self, reach: Tensor, levels: float) -> Tensor:
+    def _smooth(self, reach: Tensor) -> Tensor:
         smooth = self.config.smooth
         if smooth is False or not reach.any():
             return torch.ones_like(reach)
         floor = torch.clamp(reach.max() * 2.0**-16, min=_SMALLEST_RANGE)
         channels = Channels(reach.clamp(min=floor), self.statistics.typical_energy, self.groups)
-        if smooth is True and self.config._rotation == 1:
-            smoothing = balance(channels, self.weight, levels)
+        if smooth is not True:
+            smoothing = by_strength(channels, self.weight, smooth)
+        elif self.config._rotation > 1:
+            smoothing = balance_rotated(channels, self.weight, self.config._rotation)
         else:
-            smoothing = by_strength(channels, self.weight, _ROTATED_STRENGTH if smooth is True else smooth)
+            smoothing = balance(channels, self.weight)
         return coarse(smoothing / smoothing.median(), 5)  # near 1, so that it can be folded into an fp16 norm
 
 

@@ -15,6 +15,8 @@ from torch import Tensor
 
 _ROUNDS = 30
 _SOFT_MAX_POWER = 16  # a row's maximum is taken as this norm, which makes each round two matrix-vector products
+_WEIGHT_CREST = 3.2  # the largest of a row of normal values, over their rms
+_LEAST_BLAME = 0.1  # of an equal share. It keeps room in the blocks that were quiet during calibration.
 _LARGEST_SLACK = 256  # no channel is shrunk to less than this share of the range, even if no weight reads it
 
 
@@ -33,8 +35,8 @@ def by_strength(channels: Channels, weight: Tensor, strength: float) -> Tensor:
     return columns ** (1 - strength) / _shared(channels.reach, channels.groups, "amax") ** strength
 
 
-def balance(channels: Channels, weight: Tensor, input_levels: float) -> Tensor:
-    """The multipliers with the least noise, if a reach of 1 spans `input_levels` steps."""
+def balance(channels: Channels, weight: Tensor) -> Tensor:
+    """The multipliers with the least noise, where a reach of 1 spans all 255 steps."""
     limit = 1 / _shared(channels.reach, channels.groups, "amax").double()
     # From here on each multiplier is a share of its limit, and the weights have a largest magnitude of 1.
     weight, energy = weight.abs() / limit, channels.energy * limit**2
@@ -48,13 +50,28 @@ def balance(channels: Channels, weight: Tensor, input_levels: float) -> Tensor:
         row_sums = (powers @ gains).clamp(min=torch.finfo(powers.dtype).tiny)
         row_steps = row_sums ** (2 / _SOFT_MAX_POWER) / 127**2
         signal = energy * share**2
-        wants_more = (
-            column_energy / (share * input_levels) ** 2 + (row_steps / row_sums) @ powers * gains * signal.sum()
-        )
+        wants_more = column_energy / (share * 255) ** 2 + (row_steps / row_sums) @ powers * gains * signal.sum()
         wants_less = signal * row_steps.sum()
         pull = _shared(wants_more, channels.groups, "sum") / _shared(wants_less, channels.groups, "sum")
         share = (share * pull.nan_to_num(1.0) ** (2 / _SOFT_MAX_POWER)).clamp(1 / _LARGEST_SLACK, 1)
     return (limit * share).float()
+
+
+def balance_rotated(channels: Channels, weight: Tensor, block: int) -> Tensor:
+    """The same for a rotated layer, in which a block's channels add up in energy, on both sides.
+
+    Both terms of the noise are then proportional to Σₖ ‖weight[:, k]‖² / sₖ². Given each block's share of the blame
+    for the input's range, the best multipliers have a closed form, so it is the shares that are iterated.
+    """
+    columns, blocks = weight.double().square().sum(dim=0), torch.arange(weight.shape[1]) // block
+    columns = columns.clamp(min=columns.max() / _LARGEST_SLACK**4) if columns.any() else columns + 1
+    peaks, energy = channels.reach.double().square() / block, channels.energy * _WEIGHT_CREST**2 / len(blocks)
+    blame = torch.ones(int(blocks[-1]) + 1, dtype=torch.float64)
+    for _ in range(_ROUNDS):
+        squares = (columns / (blame[blocks] / blame.sum() * peaks + energy)).sqrt()
+        ranges = torch.zeros_like(blame).index_add_(0, blocks, peaks * squares)
+        blame = (blame * ranges / (blame @ ranges)).clamp(min=_LEAST_BLAME / len(blame))
+    return squares.sqrt().float()
 
 
 def _shared(values: Tensor, groups: Tensor, reduction: str) -> Tensor:

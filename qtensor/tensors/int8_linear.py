@@ -39,7 +39,9 @@ def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
     return output.view(*x.shape[:-1], outputs)
 
 
-def shortcut(input: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
+def shortcut(
+    input: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transposed: bool = False
+) -> Tensor | None:
     """`linear`, or None where autograd or dispatch must see the call."""
     x, format, codes = input, weight._format, weight.codes
     if weight._window is not None or format.transposed != transposed or weight.requires_grad:

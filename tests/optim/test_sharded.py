@@ -10,7 +10,13 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_model_state_dict, set_optimizer_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -34,7 +40,9 @@ def build(shapes, dtype=torch.float32, dim=0, seed=0, optimizer_class=AdamW8bit,
     if dist.is_initialized():
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         layouts = [[Replicate() if dim is None else Shard(min(dim, param.ndim - 1))] for param in params]
-        params = [nn.Parameter(distribute_tensor(p.data, mesh, layout)) for p, layout in zip(params, layouts, strict=True)]
+        params = [
+            nn.Parameter(distribute_tensor(p.data, mesh, layout)) for p, layout in zip(params, layouts, strict=True)
+        ]
     model = nn.ParameterList(params)
     return model, optimizer_class(model.parameters(), lr=1e-2, **options)
 
@@ -72,7 +80,9 @@ def leg(shapes, steps, source=None, destination=None, options=None, how=None):
 def test_two_then_three_then_one_rank_give_the_bits_of_one_process(ranks, tmp_path, options):
     ranks.run(2, leg, SHAPES, range(3), None, tmp_path / "2", options)
     ranks.run(3, leg, SHAPES, range(3, 6), tmp_path / "2", tmp_path / "3", options)
-    for resumed, unbroken in zip(leg(SHAPES, range(6, 9), tmp_path / "3", None, options), leg(SHAPES, range(9), options=options), strict=True):
+    for resumed, unbroken in zip(
+        leg(SHAPES, range(6, 9), tmp_path / "3", None, options), leg(SHAPES, range(9), options=options), strict=True
+    ):
         assert_same_bits(resumed, unbroken)
 
 
@@ -228,7 +238,9 @@ def fit_and_resume(kind, folder):
     return unbroken
 
 
-@pytest.mark.parametrize(("kind", "world_size"), [("ddp", 2), ("fsdp", 2), ("fsdp", 3), ("hsdp", 4), ("tp", 2), ("2d", 4)])
+@pytest.mark.parametrize(
+    ("kind", "world_size"), [("ddp", 2), ("fsdp", 2), ("fsdp", 3), ("hsdp", 4), ("tp", 2), ("2d", 4)]
+)
 def test_each_parallelism_trains_and_resumes_bit_for_bit_by_every_route(ranks, tmp_path, kind, world_size):
     sharded = ranks.run(world_size, fit_and_resume, kind, tmp_path)[0]
     plain, resumed = mlp(96, 128), mlp(96, 128, seed=1)

@@ -23,7 +23,7 @@ def test_scales_cover_what_the_stock_cache_holds_even_with_use_cache_off(impleme
         assert attention.query_scale.shape == (6,) and (attention.query_scale > 0).all()
         for scale, states in [(attention.key_scale, cached.keys), (attention.value_scale, cached.values)]:
             used = states.abs().amax(dim=(0, 2)) / (127 * scale)
-            assert 0.15 < used.min() and used.max() <= 1
+            assert used.min() > 0.15 and used.max() <= 1
 
 
 @pytest.mark.parametrize("make", [llama, gpt2, lambda: llama("Mistral", sliding_window=8)])

@@ -51,7 +51,9 @@ def shard(model, layout):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")) if layout in ("2d", "hsdp") else None
     if layout == "hsdp":
         return fully_shard(model, mesh=mesh)
-    colwise, rowwise = (Int8ColwiseParallel, Int8RowwiseParallel) if "int8" in layout else (ColwiseParallel, RowwiseParallel)
+    colwise, rowwise = (
+        (Int8ColwiseParallel, Int8RowwiseParallel) if "int8" in layout else (ColwiseParallel, RowwiseParallel)
+    )
     outside = Shard(1) if "sequence" in layout else Replicate()
     plan = {"0": colwise(input_layouts=outside), "2": rowwise(output_layouts=outside)}
     parallelize_module(model, mesh["tp"] if mesh else line(), plan)
@@ -66,7 +68,14 @@ def output_and_gradients(model, x):
     x = x.clone().requires_grad_()
     output = model(x)
     (output * x.detach().flip(-1)).sum().backward()
-    return output.detach() + 0, x.grad, [bias.grad.full_tensor() if isinstance(bias.grad, DTensor) else bias.grad for bias in (model[0].bias, model[2].bias)]
+    return (
+        output.detach() + 0,
+        x.grad,
+        [
+            bias.grad.full_tensor() if isinstance(bias.grad, DTensor) else bias.grad
+            for bias in (model[0].bias, model[2].bias)
+        ],
+    )
 
 
 def compare_with_unsharded(recipe, layout, quantize_first):
@@ -81,14 +90,20 @@ def compare_with_unsharded(recipe, layout, quantize_first):
     with torch.no_grad():
         assert relative_error(model(own(x, layout)), own(expected, layout)) < 1e-3
     output, grad, bias_grads = output_and_gradients(model, own(x, layout))
-    pairs = [(output, own(expected, layout)), (grad, own(expected_grad, layout)), *zip(bias_grads, expected_bias_grads, strict=True)]
+    pairs = [
+        (output, own(expected, layout)),
+        (grad, own(expected_grad, layout)),
+        *zip(bias_grads, expected_bias_grads, strict=True),
+    ]
     return max(relative_error(*pair) for pair in pairs)
 
 
 @pytest.mark.parametrize("quantize_first", [True, False])
 @pytest.mark.parametrize(("layout", "world_size"), [("tp", 2), ("sequence", 3), ("int8 sequence", 2)])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_tensor_parallelism_in_either_order_matches_the_unsharded_model(ranks, recipe, layout, world_size, quantize_first):
+def test_tensor_parallelism_in_either_order_matches_the_unsharded_model(
+    ranks, recipe, layout, world_size, quantize_first
+):
     assert max(ranks.run(world_size, compare_with_unsharded, recipe, layout, quantize_first)) < 1e-3
 
 
@@ -102,7 +117,9 @@ def transformer_under_fsdp(kind):
     model, ids = {"llama": llama, "gpt2": gpt2}[kind](), tokens()[0]
     quantize_(model, Int8StaticConfig(tokens(), quantize_head=True))
     expected = model(ids).logits
-    fully_shard(model, mesh=line(), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16 if kind == "llama" else None))
+    fully_shard(
+        model, mesh=line(), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16 if kind == "llama" else None)
+    )
     with torch.no_grad():
         return max(relative_error(model(ids).logits, expected) for _ in range(2))
 
@@ -136,7 +153,9 @@ def load_model(recipe, layout, folder, hidden):
 
 
 @pytest.mark.parametrize(("recipe", "hidden"), [("static", 120), ("rotated", 120), ("dynamic", 120)])
-@pytest.mark.parametrize(("first", "second"), [((2, "tp"), (3, "fsdp")), ((3, "fsdp"), (4, "2d")), ((2, "tp"), (3, "tp"))])
+@pytest.mark.parametrize(
+    ("first", "second"), [((2, "tp"), (3, "fsdp")), ((3, "fsdp"), (4, "2d")), ((2, "tp"), (3, "tp"))]
+)
 def test_a_checkpoint_loads_under_any_other_layout(ranks, tmp_path, recipe, hidden, first, second):
     expected = quantized(recipe, hidden=hidden)(activations(seed=5)[0])
     ranks.run(first[0], save_model, recipe, first[1], tmp_path, hidden)
@@ -162,7 +181,8 @@ def through_a_full_state_dict(layout, broadcast):
 
 
 @pytest.mark.parametrize(
-    ("layout", "broadcast", "tolerance"), [("tp", False, 1e-3), ("fsdp", False, 1e-3), ("tp", True, 2e-2), ("fsdp", True, 1e-3)]
+    ("layout", "broadcast", "tolerance"),
+    [("tp", False, 1e-3), ("fsdp", False, 1e-3), ("tp", True, 2e-2), ("fsdp", True, 1e-3)],
 )
 def test_a_full_state_dict_loads_into_a_sharded_model(ranks, layout, broadcast, tolerance):
     assert max(ranks.run(2, through_a_full_state_dict, layout, broadcast)) < tolerance

@@ -18,7 +18,9 @@ def make(kind, shape, seed=0):
     transposed = kind == "transposed weight"
     smoothing = torch.linspace(1, 2, shape[0 if transposed else 1])
     rotation = 8 if kind == "rotated weight" else 1
-    return Int8Weight.from_float(values, input_scale=0.1, zero_point=5, smoothing=smoothing, transposed=transposed, rotation=rotation)
+    return Int8Weight.from_float(
+        values, input_scale=0.1, zero_point=5, smoothing=smoothing, transposed=transposed, rotation=rotation
+    )
 
 
 def there_and_back(kind, shape, first, second):
@@ -38,10 +40,14 @@ kinds = st.sampled_from(["state", "weight", "transposed weight", "rotated weight
 @example("weight", (1, 2), Shard(1), Shard(0), 4)
 def test_a_tensor_survives_any_distribution(ranks, kind, shape, first, second, world_size):
     original = make(kind, shape)
-    for gathered in (tensor for tensors in ranks.run(world_size, there_and_back, kind, shape, first, second) for tensor in tensors):
+    for gathered in (
+        tensor for tensors in ranks.run(world_size, there_and_back, kind, shape, first, second) for tensor in tensors
+    ):
         assert type(gathered) is type(original)
         if kind == "state" and Shard(1) in (first, second):
-            torch.testing.assert_close(gathered.dequantize(), original.dequantize(), rtol=0, atol=0.03 * original.abs().max())
+            torch.testing.assert_close(
+                gathered.dequantize(), original.dequantize(), rtol=0, atol=0.03 * original.abs().max()
+            )
         else:
             assert torch.equal(gathered, original)
         if kind != "state":
@@ -79,7 +85,15 @@ def exchange(kind, name):
 @pytest.mark.parametrize("kind", ["state", "weight"])
 @pytest.mark.parametrize(
     "name",
-    ["all_gather", "all_gather_into_tensor", "functional all_gather", "scatter", "all_to_all", "functional all_to_all", "shard_dim"],
+    [
+        "all_gather",
+        "all_gather_into_tensor",
+        "functional all_gather",
+        "scatter",
+        "all_to_all",
+        "functional all_to_all",
+        "shard_dim",
+    ],
 )
 def test_collectives_move_bytes_and_lose_nothing(ranks, kind, name):
     assert ranks.run(2, exchange, kind, name) == [{torch.uint8}] * 2

@@ -1,0 +1,73 @@
+"""Files that a release wrote. They are never regenerated: every later release must read them, whole.
+
+`expected.pt` holds plain tensors: what each file stood for when it was written.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from qtensor import AdamW8bit, Int8MeasuredConfig, Int8Weight, OptimState8bit, load_scales, quantize_
+
+GOLDEN = Path(__file__).parent / "golden" / "v1"
+EXPECTED = torch.load(GOLDEN / "expected.pt", weights_only=True)
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def float_model():
+    model = nn.Sequential(nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 8))
+    model.load_state_dict(EXPECTED["float model"])
+    return model
+
+
+def test_pickled_tensors():
+    tensors = torch.load(GOLDEN / "tensors.pt", weights_only=True)
+    assert tensors.keys() == EXPECTED["tensors"].keys()
+    for name, tensor in tensors.items():
+        assert type(tensor) is (Int8Weight if "weight" in name else OptimState8bit)
+        torch.testing.assert_close(tensor.dequantize(), EXPECTED["tensors"][name], rtol=1e-6, atol=0)
+
+
+def from_torch_save(optimizer):
+    return torch.load(GOLDEN / "optimizer.pt", weights_only=True)
+
+
+def from_two_ranks_of_dcp(optimizer):
+    optimizer.param_groups[0]["params"][0].grad = torch.ones(17, 260, dtype=torch.bfloat16)
+    optimizer.step()
+    dcp.load(state := {"optim": optimizer.state_dict()}, checkpoint_id=GOLDEN / "dcp")
+    return state["optim"]
+
+
+@pytest.mark.parametrize("read", [from_torch_save, from_two_ranks_of_dcp])
+def test_optimizer_state(read):
+    param = nn.Parameter(torch.zeros(17, 260, dtype=torch.bfloat16))
+    optimizer = AdamW8bit([param], master_weight_bits=24)
+    optimizer.load_state_dict(read(optimizer))
+    assert optimizer.param_groups[0]["lr"] == 0.01
+    torch.testing.assert_close(
+        {key: value + 0 for key, value in optimizer.state[param].items()}, EXPECTED["state"], rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["measured.safetensors", "measured.pt"])
+def test_measured_scales(name):
+    read = Int8MeasuredConfig.load if name.endswith("safetensors") else lambda path: torch.load(path, weights_only=True)
+    quantize_(model := float_model(), read(GOLDEN / name))
+    torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["output"])
+
+
+def test_an_int8_model_from_two_ranks_of_dcp():
+    quantize_(model := float_model(), Int8MeasuredConfig.load(GOLDEN / "measured.safetensors"))
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    dcp.load({"model": model.state_dict()}, checkpoint_id=GOLDEN / "dcp")
+    torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["output"])
+
+
+@pytest.mark.parametrize("name", ["attention.safetensors", "attention.pt"])
+def test_recorded_attention_scales(name):
+    torch.testing.assert_close(load_scales(GOLDEN / name), {"layer_0": EXPECTED["attention"]})

@@ -1,0 +1,37 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TUTORIALS = Path(__file__).parent.parent / "tutorials"
+pytest.importorskip("transformers")
+
+
+def test_the_quickstart_runs_on_a_tiny_model_when_the_hub_is_out_of_reach(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    output = subprocess.check_output(
+        [sys.executable, TUTORIALS / "quickstart.py"], env=offline, text=True, cwd=tmp_path
+    )
+    assert "hub is out of reach" in output and "the same bits" in output and "Quantized 14 layers" in output
+    start, fp32, ours, _, int8 = map(float, re.findall(r"perplexity (?:of )?([\d.]+)", output))
+    assert ours < start and ours == pytest.approx(fp32, rel=0.01) and int8 == pytest.approx(ours, rel=0.02)
+
+
+def test_a_killed_fsdp2_job_resumes_on_three_ranks(tmp_path):
+    def launch(ranks, *options):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+        rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+        command = [*torchrun, *rendezvous, TUTORIALS / "fsdp2_resume.py", tmp_path, "--toy", *options]
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=300, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        )
+        return done.returncode, {
+            int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", done.stdout)
+        }
+
+    (killed, before), (finished, after) = launch(2, "--kill-after", "6"), launch(3)
+    assert killed and not finished and list(before) == [1, 2, 3, 4, 5, 6] and list(after) == [5, 6, 7, 8]
+    assert after[6] == pytest.approx(before[6], abs=2e-4)
