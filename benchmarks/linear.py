@@ -35,7 +35,8 @@ def int8_layers(outputs: int, inputs: int, count: int) -> list[nn.Linear]:
 
 def onnx_session(layers: Sequence[Any]) -> Any:
     """Quantize, multiply and rescale for each layer, with the same codes. The runtime fuses the last two."""
-    nodes, constants = [], {}
+    nodes = []
+    constants: dict[str, Any] = {}
     for n, layer in enumerate(layers):
         weight = layer.weight
         constants |= {

@@ -9,7 +9,7 @@ import argparse
 import functools
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -33,8 +33,12 @@ def optimizer_rows(shapes: Sequence[Sequence[int]], label: str) -> Iterator[Row]
         optimizer.load_state_dict(state)
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        actions = {"step": optimizer.step, "dcp.save": lambda: dcp.save(optimizer.state_dict(), checkpoint_id=folder)}
-        for name, action in (actions | {"dcp.load": lambda: load(folder)}).items():
+        actions: dict[str, Callable[[], object]] = {
+            "step": optimizer.step,
+            "dcp.save": lambda: dcp.save(optimizer.state_dict(), checkpoint_id=folder),
+            "dcp.load": lambda: load(folder),
+        }
+        for name, action in actions.items():
             yield Row(
                 f"Peak growth in {name} / the state as floats, {label}", common.peak_growth(action) / as_floats, 0.3
             )

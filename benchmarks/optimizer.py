@@ -61,12 +61,12 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     yield Row("The same with bf16 parameters", times["bf16"] / times["fp32"], 1.0)
     yield Row("Fused fp32 AdamW's step, ms", 1e3 * times["fp32"])
 
-    for label, small in {"64 × 64": [(64, 64)], "of 576": [(576,)]}.items():
-        small *= 20 if options.toy else 2000
+    for shape in ([64, 64], [576]):
+        small = [shape] * (20 if options.toy else 2000)
         times = common.in_turns(
             {"fp32": optimizer_on(small, fused).step, "ours": optimizer_on(small, AdamW8bit).step}, 41
         )
-        yield Row(f"Step time / fused fp32 AdamW's, 2,000 tensors {label}", times["ours"] / times["fp32"], 1.0)
+        yield Row(f"Step time / fused fp32 AdamW's, 2,000 tensors of shape {shape}", times["ours"] / times["fp32"], 1.0)
 
     def bytes_per_parameter(optimizer: torch.optim.Optimizer) -> float:
         total = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())

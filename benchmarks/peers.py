@@ -31,7 +31,8 @@ def torchao_static_(model: nn.Module, batches: Sequence[Tensor]) -> None:
     """With each input's scale from its largest magnitude."""
     from torchao.quantization import FqnToConfig, Int8StaticActivationInt8WeightConfig, PerRow, PerTensor, quantize_
 
-    layers, peaks = _decoder_layers(model), {}
+    layers = _decoder_layers(model)
+    peaks: dict[nn.Module, float] = {}
 
     def observe(module: nn.Module, args: Any) -> None:
         peaks[module] = max(peaks.get(module, 0.0), args[0].abs().max().item())

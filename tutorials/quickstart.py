@@ -78,9 +78,8 @@ def fine_tune(
         optimizer.zero_grad()
     model.eval()
     size = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
-    print(
-        f"   {name:10}  state {size / 1e6:6,.0f} MB   step {1e3 * min(step_times):5.0f} ms   perplexity {perplexity(model, held_out):.2f}"
-    )
+    score = perplexity(model, held_out)
+    print(f"   {name:10}  state {size / 1e6:6,.0f} MB   step {1e3 * min(step_times):5.0f} ms   perplexity {score:.2f}")
 
 
 @torch.no_grad()
@@ -89,9 +88,8 @@ def serve(name: str, model: Any, tokenizer: Any, held_out: torch.Tensor) -> None
     output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=24, do_sample=False)
     size, score = sum(parameter.nbytes for parameter in model.parameters()), perplexity(model, held_out)
     forward = min(seconds(lambda: model(held_out[:1])) for _ in range(3))
-    print(
-        f"   {name:5}  weights {size / 1e6:5,.0f} MB   {LENGTH} tokens in {1e3 * forward:4.0f} ms   perplexity {score:.2f}"
-    )
+    speed = f"{LENGTH} tokens in {1e3 * forward:4.0f} ms"
+    print(f"   {name:5}  weights {size / 1e6:5,.0f} MB   {speed}   perplexity {score:.2f}")
     print(f"          {tokenizer.decode(output[0])!r}")
 
 

@@ -44,7 +44,7 @@ class Table:
             self.programs += ceil_div(blocks, blocks_per_program)
         self._entries = np.array(entries, dtype=np.int64)
         self._counted_on_host = np.flatnonzero([tensors.step.is_cpu for tensors in batch])
-        self._host_counts = [ctypes.c_float.from_address(batch[row].step.data_ptr()) for row in self._counted_on_host]
+        self._host_counts = [ctypes.c_float.from_address(each.step.data_ptr()) for each in batch if each.step.is_cpu]
 
     def send(self, grads: np.ndarray) -> Tensor:
         """With this step's gradients and counts, on its way to the tensors' device."""

@@ -123,7 +123,7 @@ def _survey(params: list[Tensor], state: dict[Tensor, State], settings: object) 
     written += [value.scale for value in values if type(value) is OptimState8bit]
     try:
         addresses = np.array(list(map(Tensor.data_ptr, grads)))
-        readings = [(Tensor.data_ptr, written), (_nbytes, written), (Tensor.get_device, grads)]
+        readings: list[Any] = [(Tensor.data_ptr, written), (_nbytes, written), (Tensor.get_device, grads)]
         readings += [(read, shards + grads) for read in (_shape, _dtype, Tensor.is_contiguous)]
         fingerprint = [list(map(read, tensors)) for read, tensors in readings]
     except (RuntimeError, TypeError):  # a sparse gradient, or state that is no tensor

@@ -36,5 +36,7 @@ def _all_gather(value: object, group: dist.ProcessGroup | None) -> list:
     dist.all_gather(lengths, torch.tensor([len(data)], device=device), group)
     parts = [data.new_empty(int(max(lengths))) for _ in lengths]
     dist.all_gather(parts, F.pad(data, (0, len(parts[0]) - len(data))), group)
-    files = [io.BytesIO(part[: int(length)].cpu().numpy()) for part, length in zip(parts, lengths, strict=True)]
+    files = [
+        io.BytesIO(part[: int(length)].cpu().numpy().tobytes()) for part, length in zip(parts, lengths, strict=True)
+    ]
     return [torch.load(file, map_location="cpu", weights_only=True) for file in files]

@@ -38,8 +38,7 @@ def calibrate_with_feeder(
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
     selection = select(model, config.skip, config.quantize_head, filter_fn)
     if isinstance(config, Int8DynamicConfig) or not (selection.layers or config.kv_cache):
-        scales = [LayerScales(None, config._rotation) for _ in selection.layers]
-        return _by_name(model, selection, scales, {}), None
+        return _by_name(model, selection, [LayerScales(None, config._rotation) for _ in selection.layers], {}), None
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
 
@@ -132,7 +131,8 @@ def _choose(
         seen = statistics[layer.name]
         readers[torch.cat([seen.low, seen.high]).numpy().tobytes()].append(layer)
 
-    scales, candidates, constraints = {}, [], channel_groups(model)
+    scales: dict[str, LayerScales] = {}
+    candidates, constraints = [], channel_groups(model)
     for group in readers.values():
         first, names = group[0], [layer.name for layer in group]
         groups = constraints.get(first.modules[0], torch.arange(first.in_features))

@@ -11,7 +11,7 @@ from ..kernels.hadamard import MAX_ROTATION
 from .layer_scales import LayerScales
 from .torchao_support import TorchaoConfig
 
-_ROTATION = 64
+_ROTATION = 128
 
 
 @dataclass(kw_only=True)
@@ -57,7 +57,7 @@ class Int8StaticConfig(_Int8Config):
         quantize_head: include the output head, and an embedding that is tied to it.
         smooth: True balances each channel between input and weight. A number is SmoothQuant's α.
         symmetric: fix the zero point at 0, as some serving engines need.
-        rotate: mix each 64 channels (or a given number) by a Hadamard rotation. Most accurate, but not exportable.
+        rotate: mix each 128 channels (or a given number) by a Hadamard rotation. Most accurate, but not exportable.
         dynamic_fraction: at most this share of the layers, those that gain most, get per-token scales.
         kv_cache: also measure the scales that `Int8KVCache` needs.
         process_group: the ranks that calibrate together and agree on the scales. By default, all of them.

@@ -53,7 +53,8 @@ class Int8MeasuredConfig(TorchaoConfig):
             raise ValueError(f"{path} cannot be read as measured scales: {error}. Run calibrate again.") from error
 
     def _stored(self) -> tuple[dict[str, Tensor], str]:
-        tensors, inputs, numbers = {}, [], {}
+        tensors, numbers = {}, {}
+        inputs: list[dict[str, Any]] = []
         for scales in dict.fromkeys(self._layers.values()):
             numbers[scales] = len(inputs)
             if scales.smoothing is not None:

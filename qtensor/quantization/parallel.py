@@ -41,12 +41,12 @@ class _Int8Style(ParallelStyle):
             sharded = distribute_tensor(parameter, mesh, [placement], src_data_rank=self.src_data_rank)
             module.register_parameter(key, nn.Parameter(sharded, requires_grad=parameter.requires_grad))
 
-    def _prepare_input(self, module: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> Tensor:
+    def _prepare_input(self, module: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> Any:
         return (
             inputs[0] if isinstance(inputs[0], DTensor) else DTensor.from_local(inputs[0], mesh, [self.input_layouts])
         )
 
-    def _prepare_output(self, module: nn.Module, output: DTensor, mesh: DeviceMesh) -> Tensor:
+    def _prepare_output(self, module: nn.Module, output: DTensor, mesh: DeviceMesh) -> Any:
         output = output.redistribute(placements=[self.output_layouts], async_op=True)
         return output.to_local() if self.use_local_output else output
 

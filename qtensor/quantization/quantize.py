@@ -49,8 +49,8 @@ def quantize_(
         for layer, own in zip(layers, scales, strict=True)
         for name in layer.names
     ]
-    sizes = (sum(local(weight).nbytes for weight in weights) for weights in (floats, quantized))
-    return Report(rows, skipped, *sizes, {layer.name: own for layer, own in zip(layers, scales, strict=True)})
+    before, after = (sum(local(weight).nbytes for weight in weights) for weights in (floats, quantized))
+    return Report(rows, skipped, before, after, {layer.name: own for layer, own in zip(layers, scales, strict=True)})
 
 
 def _match(model: nn.Module, measured: Int8MeasuredConfig, filter_fn: Filter | None) -> Selection:

@@ -11,9 +11,9 @@ from .layer_scales import LayerScales
 from .smoothing import Channels, balance, balance_rotated, by_strength
 from .statistics import InputStatistics, coarse
 
-# Each channel's range is widened, in quadrature, by a multiple of the median channel's. That costs little, since the largest
-# channels set the noise, and they are steady from one text to the next. The multiple grows with the median
-# channel's peak-to-rms ratio: the rarer its large values, the likelier that other text has far larger ones.
+# Each channel's range is widened, in quadrature, by a multiple of the median channel's. That costs little: the largest
+# channels set the noise, and they are steady from one text to the next. The multiple grows with the median channel's
+# peak-to-rms ratio, since the rarer its large values, the likelier that other text has far larger ones.
 _PLAIN_CREST = 5  # the ratio at which that multiple is 1
 _HEADROOM_POWER = 1.5
 _ROTATED_HEADROOM = 1.1

@@ -15,7 +15,7 @@ from torch import Tensor
 
 _ROUNDS = 30
 _SOFT_MAX_POWER = 16  # a row's maximum is taken as this norm, which makes each round two matrix-vector products
-_WEIGHT_CREST = 3.2  # the largest of a row of normal values, over their rms
+_WEIGHT_CREST = 6  # a row's largest weight over its rms. Blocks differ in size, so it is twice that of normal values.
 _LEAST_BLAME = 0.1  # of an equal share. It keeps room in the blocks that were quiet during calibration.
 _LARGEST_SLACK = 256  # no channel is shrunk to less than this share of the range, even if no weight reads it
 

@@ -14,7 +14,7 @@ class TorchaoConfig:
     version: ClassVar[int] = 1  # torchao's configs all have one
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _register(cls)
+        _register(cls)  # type: ignore[arg-type]
         return super().__new__(cls)
 
     def _apply_to(self, module: nn.Module) -> None:

@@ -33,7 +33,12 @@ class QuantizedTensor(TensorSubclass):
         cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None
     ) -> Any:
         size, stride, offset = window or Window.whole(cls._root_shape(inner["codes"], format))
-        return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=inner["codes"].device)
+        # dcp.save clones every tensor whose storage is not `nbytes` long, and keeps all the clones until it is done.
+        is_real = window is None and type(inner["codes"]) is Tensor
+        nbytes = sum(tensor.nbytes for tensor in inner.values()) if is_real else None
+        return Tensor._make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype, device=inner["codes"].device, storage_size=nbytes
+        )
 
     def __init__(self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None) -> None:
         vars(self).update(inner, _inner_names=tuple(inner), _format=format, _window=window)

@@ -282,8 +282,17 @@ def test_what_cannot_be_stepped_is_refused_before_anything_changes(bad, message)
 
 @pytest.mark.parametrize(
     "options",
-    [{"lr": -1}, {"lr": float("nan")}, {"eps": -1}, {"betas": (0.9, 1)}, {"weight_decay": -1}, {"block_size": 100}]
-    + [{"master_weight_bits": 16}, {"differentiable": True}, {"lr": torch.ones(2)}],
+    [
+        {"lr": -1},
+        {"lr": float("nan")},
+        {"eps": -1},
+        {"betas": (0.9, 1)},
+        {"weight_decay": -1},
+        {"block_size": 100},
+        {"master_weight_bits": 16},
+        {"differentiable": True},
+        {"lr": torch.ones(2)},
+    ],
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError):

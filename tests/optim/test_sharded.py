@@ -254,7 +254,7 @@ def test_each_parallelism_trains_and_resumes_bit_for_bit_by_every_route(ranks, t
 def under_fsdp1():
     for use_orig_params in (False, True):
         model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
-        with pytest.raises(ValueError, match="FSDP1.*fully_shard"):
+        with pytest.raises(ValueError, match=r"FSDP1.*fully_shard"):
             AdamW8bit(model.parameters())
     return True
 
