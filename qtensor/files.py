@@ -15,8 +15,9 @@ def replacing(path: Path) -> Iterator[Path]:
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield aside
-        _sync(aside)
+        sync(aside)
         aside.replace(path)
+        sync(path.parent)
     finally:
         aside.unlink(missing_ok=True)
 
@@ -59,11 +60,11 @@ def replacing_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs: Se
         new.mkdir()
         yield new
         for path in (*new.rglob("*"), new):
-            _sync(path)
+            sync(path)
         if overwrite and target.exists():
             target.rename(old)
         new.rename(target)
-        _sync(target.parent)
+        sync(target.parent)
 
 
 @contextlib.contextmanager
@@ -98,7 +99,8 @@ def _workplace(target: Path) -> Iterator[tuple[Path, Path]]:
             shutil.rmtree(workplace, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

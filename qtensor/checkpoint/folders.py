@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..files import sync
+
 MANIFEST = "qtensor.json"
 MANIFEST_VERSION = 1
 
@@ -62,10 +64,10 @@ def publish(staging: Path, folder: Path) -> None:
         "files": {path.name: path.stat().st_size for path in sorted(staging.iterdir())},
     }
     (staging / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-    _sync(staging / MANIFEST)
-    _sync(staging)
+    sync(staging / MANIFEST)
+    sync(staging)
     staging.rename(folder)
-    _sync(folder.parent)
+    sync(folder.parent)
 
 
 def prune(parent: Path, keep: int) -> None:
@@ -122,20 +124,12 @@ def _partial_name(parent: Path) -> Path:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
 def _lock(folder: Path) -> Iterator[bool]:
     """Gives False if another process holds the lock, or if the file system has no locks."""
     import fcntl  # Windows lacks it, and must still be able to import qtensor
 
-    with _opened(folder) as descriptor:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -143,8 +137,5 @@ def _lock(folder: Path) -> Iterator[bool]:
         else:
             is_locked = True
         yield is_locked
-
-
-def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

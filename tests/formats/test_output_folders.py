@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.files import replacing_folder
+from qtensor.files import replacing, replacing_folder
 from qtensor.formats.inspection import inspect
 from qtensor.formats.sharding import shard
 from tests.formats.helpers import contents
@@ -128,3 +128,11 @@ def test_sigkill_at_any_step_leaves_the_old_or_the_new_and_a_rerun_recovers(orig
         assert list(output.parent.iterdir()) == [output]
         seen.append([old, new].index(contents(output)))
     assert seen == sorted(seen) and set(seen) == {0, 1}
+
+
+def test_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monkeypatch):
+    path, synced = tmp_path / "scales", []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
+    with replacing(path) as aside:
+        aside.write_text("new")
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
