@@ -2,15 +2,25 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/")  # Path drops the second slash, and one letter is a Windows drive
+
+
+def check_local(path: str | os.PathLike[str]) -> None:
+    """Or `s3://bucket/run` would quietly become a folder named `s3:`, which is lost with the machine."""
+    if url := _URL.match(os.fspath(path)):
+        raise ValueError(f"{path} is a URL, and qtensor does not reach {url[1]} storage. Use a local or mounted path.")
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a name beside `path` to write to, and renames that once it is on the disk."""
+    check_local(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -24,6 +34,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def check_output_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs: Iterable[Path] = ()) -> None:
     """Raise what `replacing_folder` would, so that it can be heard before long work. `size` is the bytes needed."""
+    check_local(folder)
     target = Path(os.path.realpath(folder))
     for source in inputs:
         if source.resolve().is_relative_to(target):

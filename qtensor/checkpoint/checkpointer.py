@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any, Self
 
+from ..files import check_local
 from .flat_buffer import FlatBuffer
 from .snapshot import Job, Snapshotter
 from .worker import Team, Worker
@@ -76,6 +77,7 @@ class AsyncCheckpointer:
         concurrent.futures.wait(self._saves)
         self._saves[:] = [save for save in self._saves if save.failed_unseen]
         try:
+            check_local(folder)
             job = self._snapshotter.take(Path(os.path.abspath(folder)), self._keep, extra)
         except Exception as error:
             if self._team:  # the other ranks must not wait for this save

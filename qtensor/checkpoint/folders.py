@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..files import sync
+from ..files import check_local, sync
 
 MANIFEST = "qtensor.json"
 MANIFEST_VERSION = 1
@@ -34,6 +34,7 @@ class Checkpoint(NamedTuple):
 
 def latest_checkpoint(parent_folder: str | os.PathLike[str]) -> Path | None:
     """The complete checkpoint that `AsyncCheckpointer` wrote last into `parent_folder`, or None if there is none."""
+    check_local(parent_folder)
     whole = (checkpoint.folder for checkpoint in _newest_first(Path(parent_folder)) if checkpoint.is_whole)
     return next(whole, None)
 

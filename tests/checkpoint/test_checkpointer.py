@@ -174,3 +174,12 @@ def test_the_tutorial_crashes_and_resumes_to_the_same_bits(tmp_path):
     assert done.returncode == 0, done.stderr.decode()
     assert b"killed by SIGKILL" in done.stdout and b"Resuming from step" in done.stdout
     assert b"matches the uninterrupted run, bit for bit" in done.stdout
+
+
+def test_a_url_is_neither_saved_as_a_local_folder_nor_taken_for_an_empty_run(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="s3://bucket/run/1 is a URL"):
+        shared[1].save("s3://bucket/run/1")
+    with pytest.raises(ValueError, match="s3://bucket/run is a URL"):
+        latest_checkpoint("s3://bucket/run")
+    assert not os.listdir()

@@ -136,3 +136,13 @@ def test_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monkeyp
     with replacing(path) as aside:
         aside.write_text("new")
     assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+def test_url_is_refused_rather_than_made_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        qtensor.save(mlp(), "s3://bucket/model")
+    with pytest.raises(ValueError, match="is a URL"), replacing(Path("gs://bucket/scales")):
+        pass
+    assert not os.listdir()
+    qtensor.save(mlp(), "run-12:30/model")
