@@ -12,7 +12,7 @@ import torch
 
 from ..files import check_output_folder, replacing_folder
 from ..formats import ascend, compressed_tensors, exporting, from_pretrained, native
-from ..formats.decoder import check_family
+from ..formats.decoder import check_servable
 from ..formats.folders import CONFIG, copy_files, side_files
 from ..formats.hugging_face import import_transformers
 from ..formats.served import Checkpoint
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     source = open_model(arguments.model)
     dtype = arguments.dtype or source.dtype
     if arguments.format != native.FORMAT:
-        check_family(source.config, source.folder / CONFIG)
+        check_servable(source.config, source.folder / CONFIG)
         dtype = exporting.served_dtype(arguments.format, arguments.dtype, source.dtype)
     copied = side_files(source.folder)
     least_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # a byte a weight

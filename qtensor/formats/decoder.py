@@ -30,7 +30,7 @@ class Module(NamedTuple):
 
 class Decoder:
     def __init__(self, config: Mapping[str, Any], source: str | Path) -> None:
-        check_family(config, source)
+        _check_family(config, source)
 
         def size(key: str, default: int | None = None) -> int:
             value = default if config.get(key) is None else config[key]
@@ -85,11 +85,20 @@ def is_decoder(config: Mapping[str, Any]) -> bool:
     return str(config.get("model_type")) in LLAMA_STYLE and isinstance(names, list) and "ForCausalLM" in str(names[0])
 
 
-def check_family(config: Mapping[str, Any], source: str | Path) -> None:
+def _check_family(config: Mapping[str, Any], source: str | Path) -> None:
     if not is_decoder(config):
         raise ValueError(
             f"{source} is of type {config.get('model_type')!r} ({config.get('architectures')}). The serving formats "
             f"and shards cover the causal language models of {', '.join(LLAMA_STYLE)}. Use qtensor's own format."
+        )
+
+
+def check_servable(config: Mapping[str, Any], source: str | Path) -> None:
+    _check_family(config, source)
+    for setting in filter(config.get, LLAMA_STYLE[config["model_type"]].unserved):
+        raise ValueError(
+            f"{source} sets {setting}, and vLLM's {config['model_type']} model has no place for all of the tensors "
+            "that this adds. Use qtensor's own format."
         )
 
 

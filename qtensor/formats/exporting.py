@@ -12,7 +12,7 @@ from ..quantization.folding import folded_state_dict
 from ..tensors import Int8Weight
 from ..tensors.base import TensorSubclass
 from . import ascend, compressed_tensors
-from .decoder import EMBEDDING, HEAD, Decoder, Shape, check_alike
+from .decoder import EMBEDDING, HEAD, Decoder, Shape, check_alike, check_servable
 from .flattening import check_scales, check_whole
 from .folders import write_json
 from .hugging_face import is_pretrained, unwrapped, write_configs
@@ -72,7 +72,9 @@ class Writer:
         dtype = served_dtype(format, dtype, model.dtype)
         is_tied = getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
         self._config = {"architectures": [type(model).__name__], "tie_word_embeddings": is_tied, "dtype": dtype}
-        state = _served_state(model, Decoder(model.config.to_dict() | self._config, "The model"), dtype)
+        config = model.config.to_dict() | self._config
+        check_servable(config, "The model")
+        state = _served_state(model, Decoder(config, "The model"), dtype)
         self._description: dict[str, Any] | None = None
         if format == ascend.FORMAT:
             self._stem = ascend.STEM

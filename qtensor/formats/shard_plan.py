@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..ops import FLOAT_DTYPES
 from ..quantization.scale_files import heads_of_rank
-from .decoder import EMBEDDING, HEAD, Decoder, Member, Module, check_alike
+from .decoder import EMBEDDING, HEAD, Decoder, Member, Module, check_alike, check_servable
 from .folders import CONFIG
 from .served import FLOAT, Checkpoint, cast
 from .tensor_files import Spec
@@ -50,6 +50,7 @@ class ShardPlan:
 
     def __init__(self, checkpoint: Checkpoint, world_size: int, dtype: torch.dtype) -> None:
         self._checkpoint, self._world_size, self._dtype = checkpoint, world_size, dtype
+        check_servable(checkpoint.config, checkpoint.folder / CONFIG)
         self._decoder = decoder = Decoder(checkpoint.config, checkpoint.folder / CONFIG)
         self._padded_vocabulary = math.ceil(decoder.vocabulary / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
         self._check_divisible()

@@ -60,6 +60,7 @@ def too_large_for_fp16():
         (lambda: quantized(rotate=32), "q_proj.weight is rotated"),
         (lambda: quantized(gpt2()), "type 'gpt2'"),
         (lambda: quantized(skip="*.k_proj"), "qkv_proj as one layer.*k_proj is float"),
+        (lambda: quantized(llama("Qwen3", attention_bias=True)), "sets attention_bias, and vLLM's qwen3"),
         (unequal_inputs, "layers.0.self_attn.qkv_proj as one layer"),
         (lambda: quantized(llama(tie_word_embeddings=True), quantize_head=True), "embed_tokens is int8"),
         (with_extra_weight, "differs from its config at model.adapter"),

@@ -170,6 +170,7 @@ def with_a_stray_tensor(folder):
         (lambda folder: gpt2().save_pretrained(folder), 2, "type 'gpt2'"),
         (lambda folder: qtensor.save(llama(), folder), 2, "qtensor's own format"),
         (lambda folder: qtensor.export(quantized(kv_cache=True), folder, "ascend"), 2, "cannot carry .*kv_cache_scale"),
+        (lambda folder: llama("Qwen3", attention_bias=True).save_pretrained(folder), 2, "sets attention_bias"),
         (with_unequal_inputs, 2, "qkv_proj as one layer"),
         (with_a_stray_tensor, 2, "o_proj.bias, for which vLLM's model has no place"),
     ],
