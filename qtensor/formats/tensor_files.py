@@ -76,7 +76,13 @@ class TensorFiles:
         """By the first pattern for the name's stem that matches: the parts in its index, or else a single file."""
         for pattern in patterns:
             if indexes := sorted(folder.glob(pattern + INDEX_SUFFIX)):
-                return cls._from_index(indexes[0])
+                files, single = cls._from_index(indexes[0]), folder / f"{pattern}.safetensors"
+                if single.exists() and single not in files.paths:  # transformers would read this, and vLLM the parts
+                    raise ValueError(
+                        f"{folder} has two sets of weights: {single.name}, and the parts in {indexes[0].name}. "
+                        "Remove the older one."
+                    )
+                return files
             if names := sorted(path.name for path in folder.glob(f"{pattern}.safetensors")):
                 return cls(folder, names)
         raise FileNotFoundError(

@@ -153,3 +153,10 @@ def test_links_of_the_hugging_face_cache_are_followed(originals, tmp_path):
     assert torch.equal(*(logits(qtensor.from_pretrained(folder)) for folder in (snapshot, originals / CT)))
     shard(snapshot, tmp_path / "out", 2)
     assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())
+
+
+def test_single_file_beside_indexed_parts_is_refused_rather_than_passed_over(copy_of, originals):
+    folder = copy_of("indexed")
+    shutil.copy(originals / "compressed-tensors" / "model.safetensors", folder)
+    with pytest.raises(ValueError, match="two sets of weights"):
+        qtensor.from_pretrained(folder)
