@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..formats import native
-from ..formats.folders import existing_folder
+from ..formats.folders import CONFIG, existing_folder
 from ..formats.hugging_face import import_transformers
 from ..formats.loading import open_checkpoint
 from ..formats.served import Checkpoint
@@ -33,14 +33,23 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    model, findings = import_transformers().AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype,
-        attn_implementation=None,  # or config.json could name a kernel to download
-        trust_remote_code=False,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
+    transformers = import_transformers()
+    try:
+        model, findings = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation=None,  # or config.json could name a kernel to download
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # each model checks its config in its own way
+        raise ValueError(
+            f"transformers {transformers.__version__} cannot load {folder} ({type(error).__name__}: {error}). "
+            f"Check its {CONFIG}, or upgrade transformers."
+        ) from error
     if missing := findings["missing_keys"]:  # transformers would go on with random weights
         raise ValueError(f"{folder} has no {min(missing)}. Give all the weights of a causal language model.")
     return model.to(device)

@@ -19,7 +19,7 @@ from ..formats.served import Checkpoint
 from ..quantization import Int8DynamicConfig, Int8StaticConfig, quantize_
 from . import options
 from .models import load_model, load_tokenizer, open_model
-from .samples import make_samples, perplexity
+from .samples import Samples, make_samples, perplexity
 from .terminal import print_table, readable_size
 from .text_files import read_documents
 
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
             )
         copy_files(source.folder, [name for name in copied if name != CONFIG], aside)
         model = load_model(source.folder, dtype, arguments.device)
-        before = perplexity(model, samples.held_out, "Measuring the original")
+        before = _original_perplexity(model, samples, source.folder)
         print(quantize_(model, _config(arguments, samples.calibration)))
         _write(model, aside, arguments)
         del model  # what is judged is what was written, rounding and all
@@ -128,6 +128,21 @@ def _sequence_length(asked: int, source: Checkpoint) -> int:
         raise ValueError("--sequence-length 1 leaves no token to predict. Use 2 or more.")
     limits = (source.config.get(key) for key in ("max_position_embeddings", "n_positions"))
     return min([asked, *(limit for limit in limits if isinstance(limit, int) and limit > 1)])
+
+
+def _original_perplexity(model: Any, samples: Samples, folder: Path) -> float:
+    """Faults that the model came with are named here, so that quantization is not blamed for them."""
+    largest = int(torch.cat(samples.calibration + samples.held_out).max())
+    if largest >= (rows := len(model.get_input_embeddings().weight)):
+        raise ValueError(
+            f"The tokenizer in {folder} gives token {largest}, and the model has {rows} embeddings. "
+            "Use the model's own tokenizer, or resize the embeddings."
+        )
+    if not math.isfinite(result := perplexity(model, samples.held_out, "Measuring the original")):
+        raise ValueError(
+            f"{folder} gives inf or NaN before it is quantized. Check it with qtensor inspect, or try --dtype bfloat16."
+        )
+    return result
 
 
 def _write(model: Any, folder: Path, arguments: argparse.Namespace) -> None:

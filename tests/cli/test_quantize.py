@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtensor
+from qtensor.cli import main
 from qtensor.cli.samples import make_samples
-from tests.formats.helpers import edit_tensors, logits
+from tests.formats.helpers import edit_json, edit_tensors, logits
 from tests.models import gpt2, llama
 
 TOKENS = torch.randint(3, 128, (400,), generator=torch.Generator().manual_seed(0))
@@ -104,6 +105,29 @@ def test_incomplete_model_is_refused(model_folder, flags, fails, tmp_path):
     assert "The tokenizer in" in fails("quantize", folder, *flags)
     edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
     assert "has no tensor model.norm.weight" in fails("quantize", folder, *flags)
+
+
+def with_unknown_activation(folder):
+    edit_json(folder / "config.json", lambda config: config.update(hidden_act="nope"))
+
+
+def with_nan(folder):
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (with_unknown_activation, "cannot load .*nope.*config.json"),
+        (with_nan, "NaN before it is quantized"),
+        (lambda folder: llama(vocab_size=50).save_pretrained(folder), "gives token 1.., and the model has 50"),
+    ],
+)
+def test_fault_that_the_model_came_with_is_named(damage, message, model_folder, flags, capsys, tmp_path):
+    damage(folder := shutil.copytree(model_folder, tmp_path / "model"))
+    assert main(["quantize", str(folder), *map(str, flags)]) == 1
+    assert re.search(message, capsys.readouterr().err.splitlines()[-1])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "text.txt"]
 
 
 def test_little_text_gives_shorter_windows_with_some_held_out(tokenizer):
