@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..kernels.blocks import matrix_shape, row_slabs
 from . import pickling
 from .base import TensorSubclass, aten
+from .sharding import is_fsdp1
 from .window import Window
 
 
@@ -105,6 +106,33 @@ class QuantizedTensor(TensorSubclass):
     def nbytes(self) -> int:  # type: ignore[override]
         """The size of the inner tensors: what this really takes, not what its dtype suggests."""
         return sum(tensor.nbytes for tensor in self._inner.values())
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """The stock setter would take the new shape and dtype, and keep the old codes."""
+        kind = type(self).__name__
+        if is_fsdp1(self):
+            raise ValueError(
+                f"FullyShardedDataParallel (FSDP1) flattens weights into floats, and cannot hold an {kind}. "
+                "Shard the model with torch.distributed.fsdp.fully_shard instead."
+            )
+        if not isinstance(value, type(self)):
+            if value.shape != self.shape or not self._can_report(value.dtype):
+                raise ValueError(
+                    f"An {kind} of shape {list(self.shape)} cannot become {value.dtype} {list(value.shape)} in place. "
+                    "Cast or resize before quantizing, or replace the tensor with its .dequantize()."
+                )
+            value = self.detach().to(value.device, value.dtype, copy=True).copy_(value.detach())
+        assert isinstance(value, QuantizedTensor)
+        inner = value._inner
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        for name in self._inner_names:
+            delattr(self, name)
+        QuantizedTensor.__init__(self, inner, value._format, value.dtype, value._window)
 
     @property
     def _inner(self) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -137,6 +137,15 @@ def quantize_after_fully_shard():
 
 def test_quantizing_after_fully_shard_is_refused_up_front(ranks):
     assert all(ranks.run(2, quantize_after_fully_shard))
+
+
+def wrap_in_fsdp1():
+    with pytest.raises(ValueError, match="fully_shard instead"):
+        FullyShardedDataParallel(quantized(), device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def test_fsdp1_refuses_to_keep_int8_parameters(ranks):
+    ranks.run(2, wrap_in_fsdp1)
 
 
 def save_model(recipe, layout, folder, hidden):

@@ -192,3 +192,23 @@ def test_an_exported_program_gives_the_same_output_in_int8(strict):
     assert torch.equal(program.module()(x), model(x))
     lowered = program.run_decompositions()
     assert "qtensor.int8_linear" in str(lowered.graph) and torch.equal(lowered.module()(x), model(x))
+
+
+def test_assigning_data_replaces_the_values_and_leaves_earlier_aliases_alone():
+    weight = nn.Parameter(static_weight(), requires_grad=False)
+    earlier, values = weight.data, weight.dequantize()
+    weight.data = floats = torch.randn(24, 40)
+    assert weight.is_static and relative_error(weight.dequantize(), floats) < 0.02
+    weight.data = Int8Weight.from_float(torch.eye(3))
+    assert not weight.is_static and torch.allclose(F.linear(torch.ones(1, 3), weight), torch.ones(1, 3))
+    weight.data = earlier
+    assert isinstance(weight, nn.Parameter) and torch.equal(weight.dequantize(), values)
+
+
+@pytest.mark.parametrize("change", [nn.Module.double, lambda model: model.resize_token_embeddings(136)])
+def test_a_cast_or_resize_that_int8_cannot_follow_is_refused(change):
+    model = llama(tie_word_embeddings=True)
+    quantize_(model, Int8DynamicConfig(quantize_head=True))
+    with pytest.raises(ValueError, match="before quantizing"):
+        change(model)
+    assert model(tokens()[0]).logits.shape[-1] == 128
