@@ -185,6 +185,13 @@ class QuantizedTensor(TensorSubclass):
             tensor.share_memory_()
         return self
 
+    def storage(self) -> Any:
+        """safetensors asks for this once it finds no data pointer, and would fail without saying why."""
+        raise RuntimeError(
+            f"An {type(self).__name__} has no single storage, so safetensors and save_pretrained cannot write it. "
+            "Use qtensor.save or qtensor.export for a model, or torch.save."
+        )
+
     def is_shared(self) -> bool:
         return self.codes.is_shared()
 
