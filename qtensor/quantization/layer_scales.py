@@ -29,6 +29,7 @@ class LayerScales(TorchaoConfig):
         """What is rounded, in place of the input."""
         return rotate(rows.float() if self.smoothing is None else rows * self.smoothing.to(rows.device), self.rotation)
 
+    @torch.inference_mode(False)  # nothing could be loaded into an inference tensor later
     @torch.no_grad()
     def quantize(self, name: str, weight: Tensor, transposed: bool) -> nn.Parameter:
         """A sharded weight is gathered first, so that the result does not depend on how it is sharded."""

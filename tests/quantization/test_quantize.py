@@ -170,3 +170,12 @@ def test_save_pretrained_names_the_calls_that_save_an_int8_model(tmp_path):
     quantize_(model := llama(), Int8DynamicConfig())
     with pytest.raises(RuntimeError, match=r"qtensor\.save or qtensor\.export"):
         model.save_pretrained(tmp_path)
+
+
+def test_a_model_quantized_under_inference_mode_loads_a_state_dict_outside_it():
+    model, other = mlp(), mlp(seed=1)
+    with torch.inference_mode():
+        quantize_(model, Int8StaticConfig(activations()))
+    quantize_(other, Int8StaticConfig(activations()))
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model(activations()[0]), other(activations()[0]))
