@@ -39,6 +39,7 @@ class Adam8bit(Optimizer):
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        decoupled_weight_decay: bool = False,
     ) -> None:
         ops.check_block_format("power", block_size)
         if master_weight_bits not in (None, 24, 32):
@@ -61,7 +62,7 @@ class Adam8bit(Optimizer):
             "capturable": capturable,
             "differentiable": differentiable,
             "fused": fused,
-            "decoupled_weight_decay": self._decoupled_weight_decay,
+            "decoupled_weight_decay": self._decoupled_weight_decay or decoupled_weight_decay,
         }
         checks.check_options(defaults)
         super().__init__(params, defaults)

@@ -313,3 +313,11 @@ def test_the_tail_of_a_parameter_of_over_two_billion_elements_is_right():
     param.grad[-1] = -1
     AdamW8bit([param], lr=0.5, bf16_stochastic_round=False).step()
     assert param[-1].eq(0.5).all() and param[-9:-1].eq(-0.5).all() and param[:8].eq(-0.5).all()
+
+
+def test_adam_takes_decoupled_weight_decay_as_torch_optim_does():
+    mine, reference = parameters(*SHAPES), parameters(*SHAPES)
+    options = {"lr": 1e-2, "weight_decay": 0.5, "decoupled_weight_decay": True}
+    train(Adam8bit(mine, **options), range(10))
+    train(torch.optim.Adam(reference, **options), range(10))
+    assert distance(mine, reference, parameters(*SHAPES)) < 0.02
