@@ -79,7 +79,7 @@ def _observe(
 
     def record(layer: Layer, x: Tensor) -> None:
         name = layer.name
-        if x.shape[-1:] != (layer.in_features,):
+        if not x.is_nested and x.shape[-1:] != (layer.in_features,):  # a nested tensor has no shape
             raise ValueError(
                 f"{name or 'The layer'} takes {layer.in_features} input features, but was given shape {list(x.shape)}."
                 "\nMend the batch, or list the layer in skip= if it reshapes its input."
