@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench-setup
+.PHONY: demo test lint bench
 
 demo: .venv/installed
 	$(BIN)/python tutorials/quickstart.py $(ARGS)
@@ -14,8 +14,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench-setup: .venv/installed
+bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""How far quantized models are from their float selves, and what quantizing costs.
+"""How far quantized models are from their float selves.
 
     python -m benchmarks.accuracy --calibration FILE --evaluation FILE
 
@@ -10,9 +10,9 @@ import argparse
 import copy
 import inspect
 import textwrap
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +38,7 @@ class Judge:
     def kl(self, model: Any, cache: Callable[[], Any] = lambda: None) -> float:
         total = 0.0
         for batch, states in zip(self.batches, self.states, strict=True):
-            ours = model(batch, past_key_values=cache()).logits.log_softmax(dim=-1)
+            ours = model(batch, cache=cache()).logits.log_softmax(dim=-1)
             total += F.kl_div(ours, self.head(states).log_softmax(dim=-1), reduction="sum", log_target=True).item()
         return total / sum(batch.numel() for batch in self.batches)
 
@@ -58,8 +58,10 @@ def language_model(options: argparse.Namespace, name: str) -> Iterator[Row]:
 
     theirs = {}
     if is_main and not options.no_peers:
-        theirs["torchao static"] = judge.kl(changed(model, peers.torchao_static_, batches))
-        theirs["torchao dynamic"] = judge.kl(changed(model, peers.torchao_dynamic_))
+        # The same integers. Without VNNI, PyTorch's own takes 16 times as long as a float product.
+        with mock.patch("torch._int_mm", lambda left, right: (left.double() @ right.double()).int()):
+            theirs["torchao static"] = judge.kl(changed(model, peers.torchao_static_, batches))
+            theirs["torchao dynamic"] = judge.kl(changed(model, peers.torchao_dynamic_))
     recipes: list[tuple[str, dict[str, Any], float, float | None]] = [
         ("default", {}, 0.030 if is_main else 0.06, 0.06),
         ("rotate=True", {"rotate": True}, 0.007 if is_main else 0.015, 0.015),
@@ -67,23 +69,16 @@ def language_model(options: argparse.Namespace, name: str) -> Iterator[Row]:
     if is_main:
         recipes.append(("dynamic_fraction=0.1", {"dynamic_fraction": 0.1}, 0.020, None))
     for recipe, settings, target, code_target in recipes:
-        start = time.perf_counter()
         quantized = changed(model, quantize_, Int8StaticConfig(batches, **settings))
-        seconds = time.perf_counter() - start
         yield Row(f"{label} KL, {recipe}", judge.kl(quantized), target, {} if settings else theirs)
         yield Row(f"{label} KL on source code, {recipe}", code_judge.kl(quantized), code_target)
-        if is_main and "dynamic_fraction" not in settings:
-            start = time.perf_counter()
-            for batch in batches:
-                model(batch)
-            yield Row(f"{label} time to quantize / a float pass, {recipe}", seconds / (time.perf_counter() - start), 30)
     if is_main:
         yield Row(f"{label} KL, Int8DynamicConfig", judge.kl(changed(model, quantize_, Int8DynamicConfig())))
 
     cached = changed(model, quantize_, Int8StaticConfig(batches, kv_cache=True, skip=["*"]))
     yield Row(f"{label} KL, int8 KV cache alone", judge.kl(cached, lambda: qtensor.Int8KVCache(cached)), 0.010)
     if is_main:
-        cache: Any = cached(evaluation[:1], past_key_values=qtensor.Int8KVCache(cached)).past_key_values
+        cached(evaluation[:1], cache=(cache := qtensor.Int8KVCache(cached)))
         in_bf16 = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in cache.layers)
         yield Row(f"{label} int8 KV cache bytes / bf16's, 256 tokens", cache.nbytes / in_bf16, 0.52)
 

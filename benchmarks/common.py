@@ -1,10 +1,14 @@
 """What the benchmarks share: the model, the text, timing in turns, and rows of results."""
 
 import argparse
+import ctypes
 import functools
+import gc
+import json
 import platform
 import pydoc_data.topics
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -38,15 +42,19 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         "--calibration", type=Path, help="text to calibrate on (the published figures: WikiText-2 valid)"
     )
     options.add_argument("--evaluation", type=Path, help="text to judge on (the published figures: WikiText-2 test)")
-    options.add_argument("--output", type=Path, default=Path("build"), help="the folder for pictures")
+    options.add_argument("--output", type=Path, default=Path("build"), help="the folder for results and pictures")
     return options
 
 
 def run(benchmark: Callable[[argparse.Namespace], Any], description: str | None) -> None:
     options = parser(description).parse_args()
     print(machine(), flush=True)
+    options.output.mkdir(parents=True, exist_ok=True)
+    rows = []
     for row in benchmark(options):
         print(row, flush=True)
+        rows.append(row)
+        (options.output / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(rows))
 
 
 def machine() -> str:
@@ -118,8 +126,5 @@ def peak_growth(action: Callable[[], object]) -> int:
 
 
 def release_freed_memory() -> None:
-    import ctypes
-    import gc
-
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

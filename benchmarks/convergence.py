@@ -82,7 +82,6 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     finals = {name: statistics.mean(final for _, final, _ in results) for name, results in runs.items()}
     gaps = {name: 100 * abs(finals[name] / finals["fp32 AdamW"] - 1) for name in eight_bit}
     yield Row("Final held-out loss, % from fp32 AdamW's", gaps.pop("qtensor"), 0.5, gaps)
-    options.output.mkdir(parents=True, exist_ok=True)
     draw(
         {name: [losses for losses, *_ in results] for name, results in runs.items()}, options.output / "convergence.png"
     )

@@ -9,7 +9,8 @@ fp32 is the baseline to read.
 import argparse
 import copy
 import functools
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,10 +39,22 @@ def resident_share(model: Any, measured: Any, ids: Tensor) -> float:
     return (common.resident_bytes() - before - float_parts) / report.bytes_before
 
 
+def time_to_quantize(model: Any, batches: Sequence[Tensor]) -> Row:
+    duplicate, config, start = copy.deepcopy(model), Int8StaticConfig(batches), time.perf_counter()
+    quantize_(duplicate, config)
+    middle = time.perf_counter()
+    for batch in batches:
+        model(batch)
+    return Row(
+        "Time to quantize / a float pass over its batches", (middle - start) / (time.perf_counter() - middle), 30
+    )
+
+
 @torch.no_grad()
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     rows = common.token_rows(common.texts(options)[0], 2, options.toy)
     ids, fp32 = rows.view(1, -1), common.language_model(options.toy)
+    yield time_to_quantize(fp32, common.token_rows(common.texts(options)[0], 32, options.toy).split(4))
     measured = calibrate(fp32, Int8StaticConfig([rows]))
     models = {
         "fp32": fp32,

@@ -44,7 +44,13 @@ class Problem(NamedTuple):
 
     def dynamic(self) -> LayerScales:
         reach = self.statistics.unit_peak * self.statistics.typical_rms
-        return LayerScales(self._smooth(reach + reach.median()), self.config._rotation)
+        # Doubling it favours the input over the weight, which lowers the error end to end.
+        return LayerScales(self._smooth(2 * (reach + reach.median())), self.config._rotation)
+
+    def relief(self, static: LayerScales, dynamic: LayerScales) -> float:
+        """The share of the noise that goes if `dynamic` takes the place of `static`."""
+        before = 0.0 if dynamic is static else self.noise(static)
+        return max(0.0, 1 - self.noise(dynamic) / before) if before else 0.0
 
     def noise(self, scales: LayerScales) -> float:
         """The variance that rounding is expected to add to the output, as a share of the output's own."""
