@@ -125,6 +125,7 @@ def _survey(params: list[Tensor], state: dict[Tensor, State], settings: object) 
         addresses = np.array(list(map(Tensor.data_ptr, grads)))
         readings: list[Any] = [(Tensor.data_ptr, written), (_nbytes, written), (Tensor.get_device, grads)]
         readings += [(read, shards + grads) for read in (_shape, _dtype, Tensor.is_contiguous)]
+        readings.append((id, values))  # a view that replaces a piece of state has its address and size
         fingerprint = [list(map(read, tensors)) for read, tensors in readings]
     except (RuntimeError, TypeError):  # a sparse gradient, or state that is no tensor
         return None

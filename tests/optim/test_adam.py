@@ -321,3 +321,12 @@ def test_adam_takes_decoupled_weight_decay_as_torch_optim_does():
     train(Adam8bit(mine, **options), range(10))
     train(torch.optim.Adam(reference, **options), range(10))
     assert distance(mine, reference, parameters(*SHAPES)) < 0.02
+
+
+def test_moments_that_are_replaced_by_views_of_themselves_are_read_as_those_views():
+    mine, reference = parameters((64, 64)), parameters((64, 64))
+    for (param,), optimizer in ((mine, AdamW8bit(mine)), (reference, torch.optim.AdamW(reference))):
+        train(optimizer, range(3))
+        optimizer.state[param]["exp_avg"] = optimizer.state[param]["exp_avg"].T
+        train(optimizer, range(3, 6))
+    assert distance(mine, reference, parameters((64, 64))) < 0.02
