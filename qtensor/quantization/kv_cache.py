@@ -20,6 +20,11 @@ class Int8KVCache(DynamicCache):
         layers = attention_layers(model)
         if not layers or not all(hasattr(layer, "key_scale") for layer in layers.values()):
             raise ValueError("This model has no scales for an int8 cache. Quantize it with kv_cache=True.")
+        if len({layer.layer_idx for layer in layers.values()}) < len(layers):
+            raise ValueError(
+                "Several attention layers share a place in the cache, as an encoder's and a decoder's do, and "
+                "Int8KVCache serves decoder-only models. Use the stock cache."
+            )
         super().__init__(config=next(iter(layers.values())).config)
         for name, attention in layers.items():
             stock = self.layers[attention.layer_idx]

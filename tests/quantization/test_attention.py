@@ -61,3 +61,12 @@ def test_a_model_without_attention_or_without_scales_is_refused():
         with_cache_scales(mlp())
     with pytest.raises(ValueError, match="kv_cache=True"):
         qtensor.Int8KVCache(llama())
+
+
+def test_an_encoder_decoder_model_is_refused_with_the_reason():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, vocab_size=128, decoder_start_token_id=0)
+    model = with_cache_scales(T5ForConditionalGeneration(config), [{"input_ids": x, "labels": x} for x in tokens(1)])
+    with pytest.raises(ValueError, match="decoder-only"):
+        qtensor.Int8KVCache(model)
