@@ -1,6 +1,6 @@
 """Putting a checkpoint's tensors into a model, which may be float, quantized, or on the meta device."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,9 @@ def fill(
             old.data = new.to(old.device)
     for name, buffer in new_buffers.items():
         setattr(_owner(model, name), name.rpartition(".")[2], buffer)
-    model.load_state_dict({name: placed[id(value)] for name, value in state.items()}, assign=True)
+    loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items())
+    loaded._metadata = getattr(own, "_metadata", None)  # without their versions, modules convert "old" state
+    model.load_state_dict(loaded, assign=True)
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in copies:
             parameter.requires_grad_(False)  # load_state_dict has passed on the float weight's flag

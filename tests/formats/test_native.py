@@ -184,3 +184,21 @@ def save_sharded(folder):
 
 def test_sharded_model_is_sent_to_distributed_checkpoint(ranks, tmp_path):
     assert all("0.weight is sharded over ranks" in message for message in ranks.run(2, save_sharded, tmp_path))
+
+
+class Migrating(torch.nn.Linear):
+    """As torch.ao's observers do, it resets a value that it takes to come from an old release."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *arguments):
+        if metadata.get("version", 1) < 2:
+            state[f"{prefix}bias"] = torch.zeros_like(self.bias)
+        super()._load_from_state_dict(state, prefix, metadata, *arguments)
+
+
+def test_modules_do_not_take_a_saved_model_for_one_of_an_old_release(tmp_path):
+    saved, loaded = (torch.nn.Sequential(Migrating(2, 2)) for _ in range(2))
+    qtensor.save(saved, tmp_path)
+    qtensor.load(loaded, tmp_path)
+    assert torch.equal(loaded[0].bias, saved[0].bias)
