@@ -19,6 +19,7 @@ from .folding import channel_groups
 from .layer_scales import LayerScales, whole_weight
 from .layers import Filter, Layer, Selection, select
 from .measured import Int8MeasuredConfig
+from .sensitivity import Candidate, most_sensitive
 from .statistics import InputStatistics
 
 _SAMPLED_ROWS = 1024  # of the weights that read one input. It bounds the time and memory that smoothing takes.
@@ -45,11 +46,13 @@ def calibrate_with_feeder(
     feeder = Feeder(model, config.calibration, replay=config._rotation > 1)
     attention = AttentionObserver(model, feeder) if config.kv_cache else None
     statistics = _observe(feeder, selection.layers, config, "Calibrating", attention=attention)
-    scales = _choose(model, selection.layers, statistics, config)
+    candidates = _solve(model, selection.layers, statistics, config)
+    scales = {layer.name: each.static for each in candidates for layer in each.layers}
     if config._rotation > 1:  # the range after a rotation does not follow from each channel's range
-        static = [layer for layer in selection.layers if scales[layer.name].input_scale is not None]
-        for name, rotated in _observe(feeder, static, config, "Calibrating, rotated", transforms=scales).items():
+        for name, rotated in _observe(feeder, selection.layers, config, "Calibrating, rotated", None, scales).items():
             ranges.fit_rotated(scales[name], rotated, config.symmetric)
+    for each in most_sensitive(model, feeder, candidates, config):
+        scales |= {layer.name: each.dynamic for layer in each.layers}
     in_order = [scales[layer.name] for layer in selection.layers]
     return _by_name(model, selection, in_order, attention.scales() if attention else {}), feeder
 
@@ -122,33 +125,24 @@ def _observe(
     return merged
 
 
-def _choose(
+def _solve(
     model: nn.Module, layers: Sequence[Layer], statistics: dict[str, InputStatistics], config: Int8StaticConfig
-) -> dict[str, LayerScales]:
+) -> list[Candidate]:
     # Layers that read one tensor have the very same statistics, however the model is wrapped or sharded.
     readers = defaultdict(list)
     for layer in layers:
         seen = statistics[layer.name]
         readers[torch.cat([seen.low, seen.high]).numpy().tobytes()].append(layer)
 
-    scales: dict[str, LayerScales] = {}
     candidates, constraints = [], channel_groups(model)
     for group in readers.values():
-        first, names = group[0], [layer.name for layer in group]
+        first = group[0]
         groups = constraints.get(first.modules[0], torch.arange(first.in_features))
         problem = ranges.Problem(statistics[first.name], _sample_weights(group), groups, config)
         static = problem.static()
-        scales |= dict.fromkeys(names, static)
-        if config.dynamic_fraction:
-            dynamic = problem.dynamic()
-            candidates.append(((problem.noise(static) - problem.noise(dynamic)) / len(names), names, dynamic))
-
-    allowance = math.floor(config.dynamic_fraction * len(layers) + 1e-9)
-    for _, names, dynamic in sorted(candidates, key=lambda candidate: -candidate[0]):
-        if len(names) <= allowance:
-            scales |= dict.fromkeys(names, dynamic)
-            allowance -= len(names)
-    return scales
+        dynamic = problem.dynamic() if config.dynamic_fraction else static
+        candidates.append(Candidate(group, static, dynamic, problem.relief(static, dynamic)))
+    return candidates
 
 
 def _sample_weights(layers: Sequence[Layer]) -> Tensor:
