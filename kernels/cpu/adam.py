@@ -66,16 +66,16 @@ def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch
         if tensors.param.numel():
             kinds[FLOAT_KINDS[tensors.param.dtype], FLOAT_KINDS[tensors.grad.dtype], *formats].append(index)
     plans = [
-        (_kernel(*kind), np.array(indices), *_table([batch[index] for index in indices], options.block_size))
+        (kind, np.array(indices), *_table([batch[index] for index in indices], options.block_size))
         for kind, indices in kinds.items()
     ]
 
     def launch(grads: np.ndarray, options: AdamOptions) -> None:
         lr, rate = float(options.lr), options.weight_decay
         decay, l2 = (1 - lr * rate, 0.0) if options.decoupled_weight_decay else (1.0, rate)
-        for kernel, indices, table, tasks, elements in plans:
+        for kind, indices, table, tasks, elements in plans:
             table["grad"] = grads[indices]
-            kernel(
+            _kernel(*kind, l2 != 0)(
                 elements // _TASK_ELEMENTS,
                 *(table.ctypes.data, tasks, options.block_size, options.stochastic_round),
                 *(lr, options.beta1, options.beta2, options.eps, decay, l2, -1.0 if options.maximize else 1.0),
@@ -123,13 +123,13 @@ def _scale_without_overflows(moments: int, seconds: int, width: int) -> float:
 
 
 @functools.cache
-def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, corrected: bool) -> Kernel:
+def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, corrected: bool, coupled: bool) -> Kernel:
     """The arguments are compiled in: as run-time branches they slow the step by a sixth."""
 
     def adam(job: Any) -> None:
         # A block's new moments wait here, in the L1 cache, until its scales are known.
         firsts, seconds, largests = scratch(MAX_BLOCK_SIZE), scratch(MAX_BLOCK_SIZE), scratch(MAX_BLOCK_SIZE)
-        first_dithers = scratch(MAX_BLOCK_SIZE)
+        dithers, first_dithers = scratch(MAX_BLOCK_SIZE), scratch(MAX_BLOCK_SIZE)
         l2, decay, eps = float32(job.l2 * job.sign), float32(job.decay), float32(job.eps)
         beta1, gain1 = float32(job.beta1), float32((1 - job.beta1) * job.sign)
         beta2, gain2 = float32(job.beta2), float32(1 - job.beta2)
@@ -176,9 +176,9 @@ def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, cor
                         first = load(float32, first_at, at, count) * beta1
                         second = load(float32, second_at, at, count) * beta2
                     grad = load_float(grad_kind, grads, at, count)
-                    if l2 != 0 and corrected:
+                    if coupled and corrected:
                         grad = fma(load_master(param_kind, params, high, low, at, count), l2, grad)
-                    elif l2 != 0:
+                    elif coupled:
                         grad = fma(load_float(param_kind, params, at, count), l2, grad)
                     first, second = fma(grad, gain1, first), fma(grad * gain2, grad, second)
                     store(float32, firsts, offset, LANES, first)
@@ -191,8 +191,9 @@ def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, cor
                         store(float32, largests, offset, LANES, largest)
                         largest_peak = maximum(largest_peak, bits_of(largest))
                     if quantized:
-                        faded = absolute(grad) < absolute(first)
-                        store(float32, first_dithers, offset, LANES, where(faded, minimum(_dither(noise), 0), 0))
+                        faded, dither = absolute(grad) < absolute(first), _dither(noise)
+                        store(float32, dithers, offset, LANES, dither)
+                        store(float32, first_dithers, offset, LANES, where(faded, minimum(dither, 0), 0))
                         first_peak = maximum(first_peak, bits_of(absolute(first)))
                         second_peak = maximum(second_peak, bits_of(second))
                         noise = noise + LANES * INDEX_STRIDE
@@ -239,10 +240,11 @@ def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, cor
                             )
                         first_dither = load(float32, first_dithers, offset, LANES)
                         store_signed(first_at, at, count, first, first_scale, first_dither)
+                        dither = load(float32, dithers, offset, LANES)
                         if amsgrad:
-                            store_unsigned(largest_at, at, count, root, largest_scale, _dither(noise))
+                            store_unsigned(largest_at, at, count, root, largest_scale, dither)
                             root = sqrt(second)
-                        store_unsigned(second_at, at, count, root, second_scale, _dither(noise))
+                        store_unsigned(second_at, at, count, root, second_scale, dither)
                     else:
                         store(float32, first_at, at, count, first)
                         store(float32, second_at, at, count, second)
@@ -250,4 +252,4 @@ def _kernel(param_kind: int, grad_kind: int, quantized: bool, amsgrad: bool, cor
                             store(float32, largest_at, at, count, largest)
                     noise = noise + LANES * INDEX_STRIDE
 
-    return Kernel(adam, _Job, f"_{param_kind}{grad_kind}{quantized:d}{amsgrad:d}{corrected:d}")
+    return Kernel(adam, _Job, f"_{param_kind}{grad_kind}{quantized:d}{amsgrad:d}{corrected:d}{coupled:d}")

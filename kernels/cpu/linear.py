@@ -9,13 +9,14 @@ from .activations import launch_quantize, quantize_activations
 from .matmul import int8_matmul, launch_matmul, packed_bytes
 
 _KEPT_BYTES = 1 << 22
+_CPU = torch.device("cpu")
 
 
 class _Workspace(threading.local):
     """Allocating takes as long as a small layer's arithmetic, so each thread keeps some memory to work in."""
 
     def __init__(self) -> None:
-        self.kept = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device="cpu")
+        self.kept = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=_CPU)
 
 
 _workspace = _Workspace()
@@ -37,7 +38,7 @@ def int8_linear(
         return int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype).view(*x.shape[:-1], channels)
 
     x, tokens = x.contiguous(), x.numel() // depth
-    output, packing = x.new_empty((*x.shape[:-1], channels)), packed_bytes(tokens, depth)
+    output, packing = torch.empty(*x.shape[:-1], channels, dtype=x.dtype, device=_CPU), packed_bytes(tokens, depth)
     size = packing + tokens * (depth + 4)
     memory = _workspace.kept if size <= _KEPT_BYTES else x.new_empty(size, dtype=torch.uint8)
     packed = memory.data_ptr()

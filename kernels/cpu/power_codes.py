@@ -62,9 +62,10 @@ def store_unsigned(codes: int, index: int, count: int, roots: Vec, scale: float,
     error is as large as a step's change to the second moment, and differs between processors.
     """
     step = math.sqrt(math.sqrt(math.sqrt(scale))) * float32(1 / UNSIGNED_LEVELS)
-    threshold = 0.5 - dither
-    below = rough_rsqrt(rough_rsqrt(roots)) * (float32(1) / step) - threshold + _ROUNDER
-    boundary = (below - _ROUNDER + threshold) * step
+    shift = dither - 0.5
+    below = fma(rough_rsqrt(rough_rsqrt(roots)), float32(1) / step, shift) + _ROUNDER
+    boundary = (below - _ROUNDER - shift) * step
     square = boundary * boundary
     level = where(roots > square * square, bits_of(below) + 1, bits_of(below)) - _ROUNDER_BITS
-    store(uint8, codes, index, count, where(roots > 0, minimum(maximum(level, 1), UNSIGNED_LEVELS), 0))
+    lowest = minimum(bits_of(roots), 1)  # only zero becomes zero
+    store(uint8, codes, index, count, minimum(maximum(level, lowest), UNSIGNED_LEVELS))

@@ -12,7 +12,7 @@ from numba import boolean, float32, int32, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from .target import AVX512, LANES, VNNI, X86
+from .target import AVX512, LANES, REGISTER_LANES, VNNI, X86
 
 TypeOf = Any  # what an intrinsic is given: the numba type of an argument, not its value
 Vec = Any  # a Vector, in the annotations of compiled functions
@@ -48,6 +48,16 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(lanes_of(I32, len(order)), order))
+
+
+def _by_register(builder: ir.IRBuilder, name: str, element: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call one of the processor's own instructions on each register of some vectors."""
+    if args[0].type.count == REGISTER_LANES * (2 if args[0].type.element == I16 else 1):
+        return call(builder, name, lanes_of(element, REGISTER_LANES), *args)
+    half = args[0].type.count // 2
+    halves = [[shuffle(builder, arg, arg, list(range(start, start + half))) for arg in args] for start in (0, half)]
+    low, high = (_by_register(builder, name, element, *part) for part in halves)
+    return shuffle(builder, low, high, list(range(2 * low.type.count)))
 
 
 def repeat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
@@ -120,7 +130,7 @@ def _emit_rough_rsqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     if AVX512:
         return call(builder, "llvm.x86.avx512.rsqrt14.ps.512", x.type, x, x, I16(-1))
     if X86:
-        return call(builder, "llvm.x86.avx.rsqrt.ps.256", x.type, x)
+        return _by_register(builder, "llvm.x86.avx.rsqrt.ps.256", F32, x)
     return builder.fdiv(repeat(builder, F32(1)), _llvm("sqrt")(builder, x))
 
 
@@ -204,7 +214,8 @@ def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         if VNNI:
-            return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", lanes_of(I32), *args)
+            return _by_register(builder, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", I32, *args)
+        # The same in other instructions, so that any machine can test the kernels that use this.
         even, odd = ([_words(builder, args[1], odd, False), _words(builder, args[2], odd, True)] for odd in (0, 1))
         return builder.add(args[0], builder.add(_dot2(builder, *even), _dot2(builder, *odd)))
 
@@ -221,6 +232,14 @@ def dot2(typing: Any, sums: TypeOf, left: TypeOf, right: TypeOf) -> Any:
     return INTS(INTS, INTS, INTS), emit
 
 
+@intrinsic
+def subtract_words(typing: Any, left: TypeOf, right: TypeOf) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.bitcast(builder.sub(*(builder.bitcast(arg, _WORDS) for arg in args)), lanes_of(I32))
+
+    return INTS(INTS, INTS), emit
+
+
 def _words(builder: ir.IRBuilder, values: ir.Value, odd: int, signed: bool) -> ir.Value:
     words, eight = builder.bitcast(values, _WORDS), _WORDS([8] * 2 * LANES)
     return (builder.ashr if signed else builder.lshr)(words if odd else builder.shl(words, eight), eight)
@@ -234,7 +253,7 @@ odd_bytes = _function(INTS, lambda builder, x: builder.bitcast(_words(builder, x
 def _dot2(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
     if X86:
         name = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
-        return call(builder, name, lanes_of(I32), left, right)
+        return _by_register(builder, name, I32, left, right)
     wide = lanes_of(I32, 2 * LANES)
     products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
     even, odd = (shuffle(builder, products, products, list(range(start, 2 * LANES, 2))) for start in (0, 1))
