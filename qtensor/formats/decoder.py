@@ -61,20 +61,20 @@ class Decoder:
     def _layer(self, layer: str) -> Iterator[Module]:
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        attention_bias, mlp_bias = (bool(self._config.get(key)) for key in ("attention_bias", "mlp_bias"))
+        biases = set(filter(self._config.get, self._family.bias_settings))
+        attention_bias, mlp_bias = "attention_bias" in biases, "mlp_bias" in biases
         qkv_bias = attention_bias or self._family.has_qkv_bias
         qkv = [
             Member(f"{attention}.{name}", (rows, self.hidden), qkv_bias, is_kv=name != "q_proj")
             for name, rows in {"q_proj": queries, "k_proj": keys, "v_proj": keys}.items()
         ]
         gate_up = [Member(f"{mlp}.{name}_proj", (self.intermediate, self.hidden), mlp_bias) for name in ("gate", "up")]
-        output_bias = attention_bias and not self._family.has_qkv_bias
 
         yield _alone(f"{layer}.input_layernorm", (self.hidden,))
         yield Module(f"{attention}.qkv_proj", qkv, split=0)
         if self._family.has_head_norms:
             yield from (_alone(f"{attention}.{name}_norm", (self.head_size,)) for name in "qk")
-        yield _alone(f"{attention}.o_proj", (self.hidden, queries), output_bias, split=1)
+        yield _alone(f"{attention}.o_proj", (self.hidden, queries), attention_bias, split=1)
         yield _alone(f"{layer}.post_attention_layernorm", (self.hidden,))
         yield Module(f"{mlp}.gate_up_proj", gate_up, split=0)
         yield _alone(f"{mlp}.down_proj", (self.hidden, self.intermediate), mlp_bias, split=1)

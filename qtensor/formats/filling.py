@@ -48,7 +48,7 @@ def fill(
         if old.dtype == new.dtype:
             old.copy_(new)
         else:
-            old.data = new.to(old.device)
+            old.data, old.grad = new.to(old.device), None
     for name, buffer in new_buffers.items():
         setattr(_owner(model, name), name.rpartition(".")[2], buffer)
     loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items())
@@ -109,6 +109,8 @@ def _fits(old: Tensor, new: Any) -> bool:
 
 def _can_take(old: Tensor, new: Tensor) -> bool:
     """Whether the model's tensor can stay the same object, as optimizers and flat buffers need."""
+    if any(size > 1 and not stride for size, stride in zip(old.shape, old.stride(), strict=True)):
+        return False  # it is expanded
     if old.is_meta or old.is_inference() or nn.parameter.is_lazy(old):
         return False
     if isinstance(old, Int8Weight) and isinstance(new, Int8Weight):

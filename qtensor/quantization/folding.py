@@ -12,15 +12,18 @@ class Family(NamedTuple):
     norm: str  # the class of its norms, which are known to be `weight × rms_norm(x)`
     has_qkv_bias: bool = False  # whatever its config says
     has_head_norms: bool = False  # on queries and keys
+    bias_settings: tuple[str, ...] = ()  # those that its model reads. A config may carry others.
     unserved: tuple[str, ...] = ()  # settings that give transformers' model a tensor that vLLM's lacks
 
 
 # Decoders with Llama's layout, by their `config.model_type`. These can be folded, exported and sharded.
 LLAMA_STYLE = {
-    "llama": Family("LlamaRMSNorm"),
+    "llama": Family("LlamaRMSNorm", bias_settings=("attention_bias", "mlp_bias")),
     "mistral": Family("MistralRMSNorm"),
     "qwen2": Family("Qwen2RMSNorm", has_qkv_bias=True),
-    "qwen3": Family("Qwen3RMSNorm", has_head_norms=True, unserved=("attention_bias",)),
+    "qwen3": Family(
+        "Qwen3RMSNorm", has_head_norms=True, bias_settings=("attention_bias",), unserved=("attention_bias",)
+    ),
 }
 _NORMS = {family.norm for family in LLAMA_STYLE.values()}
 

@@ -19,8 +19,8 @@ NOISE = 0.04
     [
         ("Llama", {"attention_bias": True, "mlp_bias": True}, {}),
         ("Llama", {"tie_word_embeddings": True}, {"dynamic_fraction": 0.4, "skip": "*.0.mlp.down_proj"}),
-        ("Mistral", {}, {"symmetric": True}),
-        ("Qwen2", {}, {"dynamic_fraction": 1.0}),
+        ("Mistral", {"attention_bias": True}, {"symmetric": True}),
+        ("Qwen2", {"mlp_bias": True}, {"dynamic_fraction": 1.0}),
         ("Qwen3", {}, {}),
     ],
 )

@@ -202,3 +202,13 @@ def test_modules_do_not_take_a_saved_model_for_one_of_an_old_release(tmp_path):
     qtensor.save(saved, tmp_path)
     qtensor.load(loaded, tmp_path)
     assert torch.equal(loaded[0].bias, saved[0].bias)
+
+
+def test_expanded_buffer_and_gradients_of_another_dtype_do_not_hinder_loading(tmp_path):
+    saved, model = mlp().bfloat16(), mlp(seed=1)
+    saved.register_buffer("table", torch.rand(3, 4))
+    model.register_buffer("table", torch.zeros(4).expand(3, 4))
+    model(activations()[0]).sum().backward()
+    qtensor.save(saved, tmp_path)
+    qtensor.load(model, tmp_path)
+    assert torch.equal(model.table, saved.table) and model[0].weight.grad is None
