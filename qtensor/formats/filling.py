@@ -109,10 +109,10 @@ def _fits(old: Tensor, new: Any) -> bool:
 
 def _can_take(old: Tensor, new: Tensor) -> bool:
     """Whether the model's tensor can stay the same object, as optimizers and flat buffers need."""
-    if any(size > 1 and not stride for size, stride in zip(old.shape, old.stride(), strict=True)):
-        return False  # it is expanded
     if old.is_meta or old.is_inference() or nn.parameter.is_lazy(old):
         return False
+    if any(size > 1 and not stride for size, stride in zip(old.shape, old.stride(), strict=True)):
+        return False  # it is expanded
     if isinstance(old, Int8Weight) and isinstance(new, Int8Weight):
         return (old._format, old.is_static, old.dtype) == (new._format, new.is_static, new.dtype)
     return not isinstance(old, Int8Weight) and not isinstance(new, Int8Weight)
