@@ -43,9 +43,11 @@ class Problem(NamedTuple):
         return LayerScales(smoothing, 1, *_scale_and_zero_point(below * smoothing, above * smoothing, symmetric))
 
     def dynamic(self) -> LayerScales:
-        reach = self.statistics.unit_peak * self.statistics.typical_rms
-        # Doubling it favours the input over the weight, which lowers the error end to end.
-        return LayerScales(self._smooth(2 * (reach + reach.median())), self.config._rotation)
+        # Per-token steps call for the peaks of typical tokens. But the few huge tokens depend on the weights of their
+        # own channels, which the true peaks keep precise. The geometric mean serves both.
+        peaks = torch.maximum(self.statistics.high, -self.statistics.low)
+        reach = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * peaks.sqrt()
+        return LayerScales(self._smooth(reach + reach.median()), self.config._rotation)
 
     def relief(self, static: LayerScales, dynamic: LayerScales) -> float:
         """The share of the noise that goes if `dynamic` takes the place of `static`."""
