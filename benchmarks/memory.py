@@ -48,7 +48,12 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     shapes = model_shapes(options.toy)
     yield from optimizer_rows(shapes, "SmolLM2-135M")
     yield from optimizer_rows(shapes * 10, "ten times that")
+    yield from quantize_rows(options)
 
+
+def quantize_rows(options: argparse.Namespace) -> Iterator[Row]:
+    # Loading torchao and numba is no working set.
+    quantize_(torch.nn.Linear(8, 8), Int8StaticConfig([torch.randn(64, 8)]))
     rows = common.token_rows(common.texts(options)[0], 8, options.toy)
     for repeats in (1, 10):
         model, batches = common.language_model(options.toy), list(rows.split(2)) * repeats

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, randn
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from qtensor import AdamW8bit
 
@@ -26,7 +26,7 @@ def on_rank(rank: int, shapes: Sequence[Sequence[int]], folder: Path) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
-    params = [torch.nn.Parameter(randn(*shape, device_mesh=mesh, placements=[Shard(0)])) for shape in shapes]
+    params = [torch.nn.Parameter(distribute_tensor(torch.randn(shape), mesh, [Shard(0)])) for shape in shapes]
     for param in params:
         param.grad = param.detach().clone()
     plain = optimizer_on([param.to_local().shape for param in params], AdamW8bit)  # type: ignore[attr-defined]
