@@ -23,7 +23,7 @@ OTHERS = ("snapshot", "shard")
 PANELS = [
     ("optimizer", "Step time / fused fp32 AdamW's", "Optimizer step time\n× fused fp32 AdamW's"),
     ("convergence", "Drift from", "Drift from fp32 AdamW\nshare of the way travelled"),
-    ("forward", "Forward time / bf16's, 512", "Int8 forward time, 512 tokens\n× bf16's"),
+    ("forward", "Forward time / bf16's, 1 ", "Int8 forward time, 1 token\n× bf16's"),
     ("accuracy", "SmolLM2-135M KL, default", "Int8 error\nKL to the float model"),
 ]
 
