@@ -110,9 +110,9 @@ def token_rows(text: str, rows: int, toy: bool, name: str = MODEL, length: int =
     return torch.tensor(ids[: rows * length]).view(rows, length)
 
 
-def resident_bytes(field: str = "RssAnon") -> int:
+def resident_bytes(field: str = "RssAnon", process: int | str = "self") -> int:
     """From /proc, so on Linux only."""
-    lines = Path("/proc/self/status").read_text().splitlines()
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 

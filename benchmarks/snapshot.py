@@ -25,7 +25,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from qtensor import AdamW8bit, AsyncCheckpointer, fuse_
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+from .common import MODEL, resident_bytes
+
 SAVES = 20
 
 
@@ -106,8 +107,7 @@ def time_lost(model: nn.Module, tokens: int, rounds: int, folders: Iterator[Path
 
 
 def resident_gb(field: str, process: int | str = "self") -> float:
-    lines = Path(f"/proc/{process}/status").read_text().splitlines()
-    return sum(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e9
+    return resident_bytes(field, process) / 1e9
 
 
 def host_memory(model: nn.Module, tokens: int, folders: Iterator[Path]) -> None:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ..quantization.attention import attention_layers
 from ..tensors import Int8Weight
+from ..tensors.window import Window
 from .tensor_files import Spec, are_scales
 
 _ATTENTION_SCALES = ("query_scale", "key_scale", "value_scale")
@@ -109,10 +110,8 @@ def _fits(old: Tensor, new: Any) -> bool:
 
 def _can_take(old: Tensor, new: Tensor) -> bool:
     """Whether the model's tensor can stay the same object, as optimizers and flat buffers need."""
-    if old.is_meta or old.is_inference() or nn.parameter.is_lazy(old):
+    if old.is_meta or old.is_inference() or nn.parameter.is_lazy(old) or Window.of(old).is_expanded:
         return False
-    if any(size > 1 and not stride for size, stride in zip(old.shape, old.stride(), strict=True)):
-        return False  # it is expanded
     if isinstance(old, Int8Weight) and isinstance(new, Int8Weight):
         return (old._format, old.is_static, old.dtype) == (new._format, new.is_static, new.dtype)
     return not isinstance(old, Int8Weight) and not isinstance(new, Int8Weight)

@@ -32,9 +32,7 @@ class Feeder:
     def run(self, description: str) -> None:
         """One pass. A generator can be passed over again only if `replay` was asked for."""
         total = self.count or (len(self._batches) if hasattr(self._batches, "__len__") else None)  # type: ignore[arg-type]
-        is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
-        batches = self._kept or self._read()
-        self.call(tqdm(batches, description, total, leave=False, unit="batch", disable=is_quiet))
+        self.call(progress(self._kept or self._read(), description, total, unit="batch"))
 
     def call(self, batches: Iterable[Batch]) -> None:
         device = next(self._model.parameters()).device
@@ -77,6 +75,12 @@ class Feeder:
             for name, mask in named.items()
             if name in _TOKEN_MASKS + _PADDING_MASKS and isinstance(mask, Tensor) and mask.ndim == 2
         ]
+
+
+def progress(items: Iterable[Any], description: str, total: int | None = None, unit: str = "it") -> Iterable[Any]:
+    """A bar, on the first rank alone."""
+    is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+    return tqdm(items, description, total, leave=False, unit=unit, disable=is_quiet)
 
 
 def _arguments(batch: Any, index: int) -> Batch:

@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     def static(self) -> LayerScales:
         rotation, symmetric = self.config._rotation, self.config.symmetric
         if rotation > 1:
-            peaks = torch.maximum(self.statistics.high, -self.statistics.low)
+            peaks = self.statistics.peak
             smoothing = self._smooth(peaks)
             # The scale is a guess, until the rotated input is measured.
             blocks = [block.square().mean().sqrt() for block in (peaks * smoothing).split(rotation)]
@@ -45,8 +45,7 @@ class Problem(NamedTuple):
     def dynamic(self) -> LayerScales:
         # Per-token steps call for the peaks of typical tokens. But the few huge tokens depend on the weights of their
         # own channels, which the true peaks keep precise. The geometric mean serves both.
-        peaks = torch.maximum(self.statistics.high, -self.statistics.low)
-        reach = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * peaks.sqrt()
+        reach = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * self.statistics.peak.sqrt()
         return LayerScales(self._smooth(reach + reach.median()), self.config._rotation)
 
     def relief(self, static: LayerScales, dynamic: LayerScales) -> float:

@@ -7,14 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from tqdm.auto import tqdm
 
 from .agreement import on_every_rank
-from .batches import Batch, Feeder
+from .batches import Batch, Feeder, progress
 from .config import Int8StaticConfig
 from .layer_scales import LayerScales
 from .layers import Layer
@@ -61,8 +59,7 @@ def _damages(model: nn.Module, feeder: Feeder, candidates: Sequence[Candidate]) 
         return outputs.pop()
 
     exact, damages = run(), []
-    is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
-    for layers, static, *_ in tqdm(candidates, "Finding sensitive layers", leave=False, disable=is_quiet):
+    for layers, static, *_ in progress(candidates, "Finding sensitive layers"):
         floats = [layer.weight for layer in layers]
         try:
             for layer in layers:

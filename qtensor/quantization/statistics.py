@@ -51,6 +51,10 @@ class InputStatistics(NamedTuple):
         return all(field.isfinite().all() for field in self)
 
     @property
+    def peak(self) -> Tensor:
+        return torch.maximum(self.high, -self.low)
+
+    @property
     def typical_rms(self) -> Tensor:
         return (self.log_rms / self.tokens.clamp(min=1)).exp()
 

@@ -325,7 +325,7 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         return destination
 
     window = destination._geometry
-    if any(size > 1 and stride == 0 for size, stride in zip(window.size, window.stride, strict=True)):
+    if window.is_expanded:
         raise RuntimeError(f"Several elements of this {type(destination).__name__} share one place. clone() it first.")
     if isinstance(source, QuantizedTensor) and source.codes.untyped_storage() is destination.codes.untyped_storage():
         if source._geometry == window and all(

@@ -45,6 +45,11 @@ class Window(NamedTuple):
         expected = Window.whole(self.size).stride
         return all(size == 1 or a == b for size, a, b in zip(self.size, self.stride, expected, strict=True))
 
+    @property
+    def is_expanded(self) -> bool:
+        """Whether several elements share one place."""
+        return any(size > 1 and stride == 0 for size, stride in zip(self.size, self.stride, strict=True))
+
     def rows(self, columns: int) -> slice:
         """The rows that the window touches, in a matrix of that width."""
         return slice(self.offset // columns, -(-self.end // columns)) if self.numel else slice(0, 0)
