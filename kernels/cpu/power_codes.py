@@ -17,14 +17,13 @@ from .simd import (
     maximum,
     minimum,
     rough_rsqrt,
+    round_even,
     sqrt,
     to_float,
+    to_int,
     where,
 )
 
-# Adding this rounds a small float to a whole number, and leaves that number in the low bits.
-_ROUNDER = 1.5 * 2**23
-_ROUNDER_BITS = 0x4B40_0000
 _SIGN_BIT = 1 << 31
 
 
@@ -43,15 +42,38 @@ def load_unsigned(codes: int, index: int, count: int, scale: float) -> Vec:
 
 
 @inline
+def add_signed(codes: int, index: int, count: int, scale: float, addend: Vec) -> Vec:
+    """`load_signed` plus `addend`, to a few units in the last place, in fewer instructions."""
+    unit = math.sqrt(scale) * float32(1 / SIGNED_LEVELS)
+    root = fma(to_float(load_padded(uint8, codes, index, count, SIGNED_ZERO)), unit, unit * float32(-SIGNED_ZERO))
+    return fma(root, absolute(root), addend)
+
+
+@inline
+def add_unsigned(codes: int, index: int, count: int, scale: float, addend: Vec) -> Vec:
+    """The same for `load_unsigned`."""
+    level = to_float(load(uint8, codes, index, count))
+    square = level * level
+    root = square * (math.sqrt(scale) * float32(1 / UNSIGNED_LEVELS**4)) * square
+    return fma(root, root, addend)
+
+
+@inline
 def block_scale(peak_bits: Vec) -> float:
     return max(largest_magnitude(peak_bits), float32(MIN_SCALE))
 
 
 @inline
+def _narrowable(values: Vec, lowest: int) -> Vec:
+    """Clamped to a byte's range. That is free: it lets the compiler narrow them with saturating instructions."""
+    return minimum(maximum(values, lowest), lowest + 255)
+
+
+@inline
 def store_signed(codes: int, index: int, count: int, values: Vec, scale: float, dither: Vec) -> None:
     level = fma(sqrt(absolute(values)), float32(SIGNED_LEVELS) / math.sqrt(scale), dither)
-    signed_level = from_bits(bits_of(level) ^ (bits_of(values) & _SIGN_BIT))
-    store(uint8, codes, index, count, bits_of(signed_level + (_ROUNDER + SIGNED_ZERO)))
+    signed_level = to_int(round_even(from_bits(bits_of(level) ^ (bits_of(values) & _SIGN_BIT))))
+    store(uint8, codes, index, count, _narrowable(signed_level, -128) ^ SIGNED_ZERO)
 
 
 @inline
@@ -63,9 +85,9 @@ def store_unsigned(codes: int, index: int, count: int, roots: Vec, scale: float,
     """
     step = math.sqrt(math.sqrt(math.sqrt(scale))) * float32(1 / UNSIGNED_LEVELS)
     shift = dither - 0.5
-    below = fma(rough_rsqrt(rough_rsqrt(roots)), float32(1) / step, shift) + _ROUNDER
-    boundary = (below - _ROUNDER - shift) * step
+    below = round_even(fma(rough_rsqrt(rough_rsqrt(roots)), float32(1) / step, shift))
+    boundary = (below - shift) * step
     square = boundary * boundary
-    level = where(roots > square * square, bits_of(below) + 1, bits_of(below)) - _ROUNDER_BITS
+    level = where(roots > square * square, to_int(below) + 1, to_int(below))
     lowest = minimum(bits_of(roots), 1)  # only zero becomes zero
-    store(uint8, codes, index, count, minimum(maximum(level, lowest), UNSIGNED_LEVELS))
+    store(uint8, codes, index, count, _narrowable(maximum(level, lowest), 0))
