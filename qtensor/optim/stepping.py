@@ -9,7 +9,6 @@ import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +22,6 @@ from ..tensors import OptimState8bit
 from ..tensors.sharding import shard_like
 from . import checks
 from .state import Layout, State, kernel_view
-
-_shape, _dtype, _nbytes = attrgetter("shape"), attrgetter("dtype"), attrgetter("nbytes")
 
 
 class _Survey(NamedTuple):
@@ -109,29 +106,36 @@ def _plan(batch: Sequence[AdamTensors], survey: _Survey, options: AdamOptions) -
     return _Plan(survey.fingerprint, launches, counts)
 
 
-def _survey(params: list[Tensor], state: dict[Tensor, State], settings: object) -> _Survey | None:
-    """None where addresses do not tell the whole story. This runs on every step, so it works a list at a time."""
+def _survey(params: list[Any], state: dict[Tensor, State], settings: object) -> _Survey | None:
+    """None where addresses do not tell the whole story.
+
+    This runs on every step, and its time goes to cache misses, so it reads all that it needs of a tensor at once.
+    """
     if ops.is_observed():
         return None
-    grads: list[Any] = [param.grad for param in params]
-    layouts = [tensor._spec.placements for tensor in (*params, *grads) if type(tensor) is DTensor]
-    shards, grads = _locals(params), _locals(grads)
-    if set(map(type, grads)) != {Tensor}:
-        return None
-    values = _locals([value for param in params for value in state.get(param, {}).values()])
-    written = shards + [value.codes if type(value) is OptimState8bit else value for value in values]
-    written += [value.scale for value in values if type(value) is OptimState8bit]
+    fingerprint, grads = [settings], []
+    written: list[Tensor] = []
     try:
-        addresses = np.array(list(map(Tensor.data_ptr, grads)))
-        readings: list[Any] = [(Tensor.data_ptr, written), (_nbytes, written), (Tensor.get_device, grads)]
-        readings += [(read, shards + grads) for read in (_shape, _dtype, Tensor.is_contiguous)]
-        readings.append((id, values))  # a view that replaces a piece of state has its address and size
-        fingerprint = [list(map(read, tensors)) for read, tensors in readings]
-    except (RuntimeError, TypeError):  # a sparse gradient, or state that is no tensor
+        for param in params:
+            shard, grad = param, param.grad
+            if type(param) is DTensor and type(grad) is DTensor:
+                fingerprint += param._spec.placements, grad._spec.placements
+                shard, grad = param._local_tensor, grad._local_tensor
+                written.append(param)
+            if type(grad) is not Tensor or type(shard) is DTensor:
+                return None
+            fingerprint += shard.data_ptr(), shard.shape, shard.dtype, shard.is_contiguous()
+            fingerprint += grad.get_device(), grad.shape, grad.dtype, grad.is_contiguous()
+            grads.append(grad.data_ptr())
+            written.append(shard)
+            for value in state.get(param, {}).values():
+                piece: Any = value._local_tensor if type(value) is DTensor else value
+                fingerprint.append(id(piece))  # a view that replaces a piece of state has its address and size
+                for tensor in (piece.codes, piece.scale) if type(piece) is OptimState8bit else (piece,):
+                    fingerprint += tensor.data_ptr(), tensor.nbytes
+                    written.append(tensor)
+    except (RuntimeError, AttributeError):  # a sparse gradient, or state that is no tensor
         return None
-    alignment = (addresses % 16).tobytes(), (addresses == 0).tobytes()
-    return _Survey([settings, layouts, alignment, *fingerprint], written + params * bool(layouts), addresses)
-
-
-def _locals(tensors: list[Any]) -> list[Any]:
-    return [tensor._local_tensor if type(tensor) is DTensor else tensor for tensor in tensors]
+    addresses = np.array(grads)
+    fingerprint += (addresses % 16).tobytes(), (addresses == 0).tobytes()
+    return _Survey(fingerprint, written, addresses)
