@@ -3,8 +3,7 @@
 from .activations import quantize_activations
 from .adam import adam_step, plan_adam_step
 from .blocks import dequantize_blocks, quantize_blocks
-from .linear import int8_linear
-from .matmul import int8_matmul
+from .linear import int8_linear, int8_matmul
 
 __all__ = [
     "adam_step",

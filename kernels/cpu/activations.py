@@ -32,7 +32,8 @@ from .target import LANES
 _TASK_ELEMENTS = 1 << 14
 _CHUNK = 64 * MAX_ROTATION  # elements of a row that wait on the stack. A longer row is smoothed twice.
 
-_Job = job_type("x", "kind", "rows", "depth", "smoothing", "rotation", "input_scale", "zero_point", "codes", "scales")
+QUANTIZER_FIELDS = ("x", "kind", "depth", "smoothing", "rotation", "input_scale", "zero_point")
+_Job = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")
 
 
 def quantize_activations(
@@ -41,24 +42,22 @@ def quantize_activations(
     x, smoothing = x.contiguous(), smoothing.contiguous()
     rows, depth = x.shape
     codes, scales = x.new_empty((rows, depth), dtype=torch.int8), smoothing.new_empty(rows)
-    launch_quantize(x, rows, depth, smoothing, rotation, input_scale, zero_point, codes.data_ptr(), scales.data_ptr())
+    quantizer = quantizer_fields(x, depth, smoothing, rotation, input_scale, zero_point)
+    _kernel(rows * depth // _TASK_ELEMENTS, *quantizer, rows, codes.data_ptr(), scales.data_ptr())
     return codes, scales
 
 
-def launch_quantize(
-    x: Tensor,
-    rows: int,
-    depth: int,
-    smoothing: Tensor,
-    rotation: int,
-    input_scale: Tensor | None,
-    zero_point: Tensor | None,
-    codes: int,
-    scales: int,
-) -> None:
-    """From contiguous tensors to the addresses `codes` and `scales`."""
-    settings = smoothing.data_ptr(), rotation, address_of(input_scale), address_of(zero_point)
-    _kernel(rows * depth // _TASK_ELEMENTS, x.data_ptr(), FLOAT_KINDS[x.dtype], rows, depth, *settings, codes, scales)
+def quantizer_fields(
+    x: Tensor, depth: int, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
+) -> tuple[int, ...]:
+    """Of contiguous tensors."""
+    static = address_of(input_scale), address_of(zero_point)
+    return x.data_ptr(), FLOAT_KINDS[x.dtype], depth, smoothing.data_ptr(), rotation, *static
+
+
+@inline
+def zero_point_of(job: Any) -> int:
+    return read(int32, job.zero_point, 0) if job.zero_point else 0
 
 
 @inline
@@ -92,37 +91,41 @@ def _smooth_and_rotate(job: Any, row: int, start: int, width: int, chunk: int) -
         half *= 2
 
 
+@inline
+def quantize_row(job: Any, row: int, codes: int) -> float:
+    """Write its codes at the address `codes`, and give its scale."""
+    depth, zero_point, chunk, peak = job.depth, zero_point_of(job), scratch(_CHUNK), splat(0)
+    for start in range(0, depth, _CHUNK):
+        width = min(_CHUNK, depth - start)
+        _smooth_and_rotate(job, row, start, width, chunk)
+        for k in range(0, width, LANES):
+            peak = maximum(peak, bits_of(absolute(load(float32, chunk, k, LANES))))
+    absmax = largest_magnitude(peak)
+    if not absmax < math.inf:
+        scale = float32(math.nan)
+    elif job.input_scale:
+        scale = read(float32, job.input_scale, 0)
+    else:
+        scale = max(absmax * float32(1 / 127), float32(MIN_SCALE))
+    inverse = float32(1) / scale
+    for start in range(0, depth, _CHUNK):
+        width = min(_CHUNK, depth - start)
+        if depth > _CHUNK:
+            _smooth_and_rotate(job, row, start, width, chunk)
+        for k in range(0, width, LANES):
+            level = round_even(load(float32, chunk, k, LANES) * inverse) + zero_point
+            store(int8, codes, start + k, width - k, to_int(minimum(maximum(level, -128), 127)))
+    return scale
+
+
 def _quantize_rows(job: Any) -> None:
-    depth, codes, chunk = job.depth, job.codes, scratch(_CHUNK)
-    zero_point = read(int32, job.zero_point, 0) if job.zero_point else 0
-    height = _TASK_ELEMENTS // depth + 1
+    height = _TASK_ELEMENTS // job.depth + 1
     while True:
         first_row = claim_task(job) * height
         if first_row >= job.rows:
             return
         for row in range(first_row, min(first_row + height, job.rows)):
-            peak = splat(0)
-            for start in range(0, depth, _CHUNK):
-                width = min(_CHUNK, depth - start)
-                _smooth_and_rotate(job, row, start, width, chunk)
-                for k in range(0, width, LANES):
-                    peak = maximum(peak, bits_of(absolute(load(float32, chunk, k, LANES))))
-            absmax = largest_magnitude(peak)
-            if not absmax < math.inf:
-                scale = float32(math.nan)
-            elif job.input_scale:
-                scale = read(float32, job.input_scale, 0)
-            else:
-                scale = max(absmax * float32(1 / 127), float32(MIN_SCALE))
-            write(float32, job.scales, row, scale)
-            inverse = float32(1) / scale
-            for start in range(0, depth, _CHUNK):
-                width = min(_CHUNK, depth - start)
-                if depth > _CHUNK:
-                    _smooth_and_rotate(job, row, start, width, chunk)
-                for k in range(0, width, LANES):
-                    level = round_even(load(float32, chunk, k, LANES) * inverse) + zero_point
-                    store(int8, codes, row * depth + start + k, width - k, to_int(minimum(maximum(level, -128), 127)))
+            write(float32, job.scales, row, quantize_row(job, row, job.codes + row * job.depth))
 
 
 _kernel = Kernel(_quantize_rows, _Job)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from numba.extending import intrinsic, register_jitable
 
+from .simd import I8, I64
 from .target import CPU_NAME, FEATURES
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -26,24 +27,44 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inline = register_jitable(forceinline=True, **_OPTIONS)
 
 
-def struct(*integers: str, doubles: tuple[str, ...] = ()) -> Any:
-    """A C struct of int64 fields, addresses included, and then float64 fields."""
-    fields = [(name, ctypes.c_int64) for name in integers] + [(name, ctypes.c_double) for name in doubles]
+def struct(*integers: str, doubles: tuple[str, ...] = (), counters: tuple[str, ...] = ()) -> Any:
+    """A C struct of int64 fields, addresses included, then float64 fields, and then int64 fields again."""
+    kinds = (integers, ctypes.c_int64), (doubles, ctypes.c_double), (counters, ctypes.c_int64)
+    fields = [(name, kind) for names, kind in kinds for name in names]
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-def job_type(*integers: str, doubles: tuple[str, ...] = ()) -> Any:
-    """The arguments of a kernel. The first field, which `Kernel` fills in, counts the tasks claimed."""
-    return struct("claimed", *integers, doubles=doubles)
+def job_type(*integers: str, doubles: tuple[str, ...] = (), counters: tuple[str, ...] = ()) -> Any:
+    """The arguments of a kernel, and then counters that start at zero. All jobs count the tasks claimed."""
+    return struct(*integers, doubles=doubles, counters=("claimed", *counters))
 
 
-@intrinsic
-def claim_task(typing: Any, job: Any) -> Any:
+def _counter(builder: Any, record: Any, job: Any, name: Any) -> Any:
+    field = builder.gep(builder.bitcast(job, I8.as_pointer()), [I64(record.offset(name.literal_value))])
+    return builder.bitcast(field, I64.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def advance(typing: Any, job: Any, counter: Any, amount: Any) -> Any:
+    """Add to a counter, and give its former value. Whoever then sees the sum also sees this thread's earlier writes."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        one = context.get_constant(numba.int64, 1)
-        return builder.atomic_rmw("add", builder.bitcast(args[0], one.type.as_pointer()), one, "monotonic")
+        return builder.atomic_rmw("add", _counter(builder, job, args[0], counter), args[2], "release")
 
-    return numba.int64(job), emit
+    return numba.int64(job, counter, numba.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def counted(typing: Any, job: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_counter(builder, job, args[0], counter), "acquire", 8)
+
+    return numba.int64(job, counter), emit
+
+
+@inline
+def claim_task(job: Any) -> int:
+    return advance(job, "claimed", 1)
 
 
 def struct_reader(struct_type: Any) -> Any:
@@ -65,7 +86,7 @@ class Kernel:
 
     def __call__(self, threads: int, *arguments: float) -> None:
         compiled = self._compiled or self._compile()
-        job = ctypes.byref(self._job(0, *arguments))
+        job = ctypes.byref(self._job(*arguments))
         if threads > 1 and not _forked:
             _run_on_threads(compiled, job, min(threads, torch.get_num_threads()))
         else:

@@ -52,12 +52,16 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: lis
 
 def _by_register(builder: ir.IRBuilder, name: str, element: ir.Type, *args: ir.Value) -> ir.Value:
     """Call one of the processor's own instructions on each register of some vectors."""
-    if args[0].type.count == REGISTER_LANES * (2 if args[0].type.element == I16 else 1):
-        return call(builder, name, lanes_of(element, REGISTER_LANES), *args)
+    if args[0].type.count * _bits(args[0].type.element) == 32 * REGISTER_LANES:
+        return call(builder, name, lanes_of(element, 32 * REGISTER_LANES // _bits(element)), *args)
     half = args[0].type.count // 2
     halves = [[shuffle(builder, arg, arg, list(range(start, start + half))) for arg in args] for start in (0, half)]
     low, high = (_by_register(builder, name, element, *part) for part in halves)
     return shuffle(builder, low, high, list(range(2 * low.type.count)))
+
+
+def _bits(element: ir.Type) -> int:
+    return 32 if element == F32 else element.width
 
 
 def repeat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
@@ -101,6 +105,7 @@ _define_operator(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
 _define_operator(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv, None)
 _define_operator(operator.and_, None, ir.IRBuilder.and_)
+_define_operator(operator.or_, None, ir.IRBuilder.or_)
 _define_operator(operator.xor, None, ir.IRBuilder.xor)
 _define_operator(operator.lshift, None, ir.IRBuilder.shl)
 _define_operator(operator.rshift, None, ir.IRBuilder.lshr)  # shifts zeros in
@@ -223,6 +228,18 @@ def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
 
 
 @intrinsic
+def dot4_saturating(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
+    """The same on x86 without VNNI, but only if the sum of each pair of products fits in 16 bits."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+        pairs = _by_register(builder, name, I16, *(builder.bitcast(arg, lanes_of(I8, 4 * LANES)) for arg in args[1:]))
+        return builder.add(args[0], _dot2(builder, pairs, _WORDS([1] * 2 * LANES)))
+
+    return INTS(INTS, INTS, INTS), emit
+
+
+@intrinsic
 def dot2(typing: Any, sums: TypeOf, left: TypeOf, right: TypeOf) -> Any:
     """Add to each lane the dot product of its two signed 16-bit words in `left` and its two in `right`."""
 
@@ -276,10 +293,18 @@ def transpose(typing: Any, square: TypeOf) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         slots = [builder.gep(args[0], [I32(row)]) for row in range(LANES)]
-        rows, half = [builder.load(slot) for slot in slots], LANES // 2
-        zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
-        for _ in range(LANES.bit_length() - 1):
-            rows = [shuffle(builder, rows[row], rows[row + half], order) for row in range(half) for order in zips]
+        rows = [builder.load(slot) for slot in slots]
+        # Shuffles are cheapest within groups of four lanes, so those are transposed first, and then swapped whole.
+        zips = [[lane // 4 * 4 + start + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, 2)]
+        for _ in range(2):
+            pairs = [row for row in range(LANES) if row % 4 < 2]
+            rows = [shuffle(builder, rows[row], rows[row + 2], order) for row in pairs for order in zips]
+        for bit in (4, 8):
+            low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
+            high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
+            rows = [
+                shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low) for row in range(LANES)
+            ]
         for row, slot in zip(rows, slots, strict=True):
             builder.store(row, slot)
 

@@ -1,0 +1,75 @@
+"""The int8 product as plain dot products. With few tokens, reading the weights takes longer than the arithmetic."""
+
+import functools
+from typing import Any
+
+from numba import int32
+
+from .activations import zero_point_of
+from .memory import load, prefetch, scratch, write
+from .product import HEADER_BYTES, Job, claim_tokens, fetch_token, store_outputs, token_at, wait_for_tokens
+from .runtime import Kernel, advance, claim_task, inline
+from .simd import Vec, dot2, dot4, even_bytes, odd_bytes, registers, splat, subtract_words, total
+from .target import LANES
+
+_STRIP = 4 * LANES  # weight rows to a task
+_ROWS_AT_ONCE = 4  # they share the work on the token's codes
+_PREFETCH_BYTES = 4096
+
+
+@inline
+def _add_byte_products(sums: Vec, codes: Vec, zero_point: int, weights: Vec) -> Vec:
+    """One side must be unsigned, so the codes and their zero point are offset by 128."""
+    offsets = dot4(splat(0), splat((zero_point + 128) * 0x0101_0101), weights)
+    return dot4(sums, codes ^ 0x8080_8080, weights) - offsets
+
+
+@inline
+def _add_word_products(sums: Vec, codes: Vec, zero_point: int, weights: Vec) -> Vec:
+    zero = splat((zero_point & 0xFFFF) * 0x0001_0001)
+    even, odd = subtract_words(even_bytes(codes), zero), subtract_words(odd_bytes(codes), zero)
+    return dot2(dot2(sums, even, even_bytes(weights)), odd, odd_bytes(weights))
+
+
+@functools.cache
+def kernel(vnni: bool) -> Kernel:
+    add_products = _add_byte_products if vnni else _add_word_products
+
+    @inline
+    def multiply_strip(job: Any, codes: int, first_row: int, height: int, sums: int) -> None:
+        weight, quads, last_row = job.weight, job.depth // 4, job.channels - 1
+        zero_point, products = zero_point_of(job), registers(_ROWS_AT_ONCE)
+        for top in range(first_row, first_row + height, _ROWS_AT_ONCE):
+            ahead = weight + 4 * quads * (top + _ROWS_AT_ONCE) + _PREFETCH_BYTES
+            for row in range(_ROWS_AT_ONCE):
+                products[row] = splat(0)
+            for quad in range(0, quads, LANES):
+                for row in range(_ROWS_AT_ONCE):
+                    prefetch(ahead + 4 * (_ROWS_AT_ONCE * quad + LANES * row))
+                    weights = load(int32, weight, min(top + row, last_row) * quads + quad, quads - quad)
+                    products[row] = add_products(products[row], load(int32, codes, quad, LANES), zero_point, weights)
+            for row in range(_ROWS_AT_ONCE):
+                write(int32, sums, top - first_row + row, total(products[row]))
+
+    def few_tokens(job: Any) -> None:
+        while True:
+            tokens = claim_tokens(job)
+            if not len(tokens):
+                break
+            for token in tokens:
+                fetch_token(job, token)
+            advance(job, "ready_tokens", len(tokens))
+        wait_for_tokens(job)
+
+        sums = scratch(_STRIP)
+        while True:
+            strip = claim_task(job) * _STRIP
+            if strip >= job.channels:
+                return
+            height = min(_STRIP, job.channels - strip)
+            for token in range(job.tokens):
+                multiply_strip(job, token_at(job, token) + HEADER_BYTES, strip, height, sums)
+                for row in range(0, height, LANES):
+                    store_outputs(job, token, strip + row, load(int32, sums, row, LANES))
+
+    return Kernel(few_tokens, Job, f"_{vnni:d}")

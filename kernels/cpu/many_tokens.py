@@ -1,0 +1,136 @@
+"""The int8 product in tiles of registers, with one output channel in each lane.
+
+A packed copy of the weights would undo the memory saving. So a thread transposes one strip of rows at a time, and
+broadcasts the tokens' codes against it. The processor multiplies unsigned bytes by signed ones, hence
+
+    Σ w (x − zero point) = Σ (w + 128) (x − center) − 128 Σ (x − center) + (center − zero point) Σ w
+
+where the center is zero, unless that product saturates: see pieces.py.
+"""
+
+import functools
+from typing import Any
+
+from numba import int8, int32
+
+from . import pieces
+from .activations import zero_point_of
+from .memory import load, prefetch, read, scratch, store, write
+from .product import (
+    HEADER_BYTES,
+    OFFSET,
+    REMAINDERS,
+    SHIFT,
+    Job,
+    claim_tokens,
+    fetch_token,
+    padded_depth,
+    store_outputs,
+    token_at,
+    wait_for_tokens,
+)
+from .runtime import Kernel, advance, claim_task, inline
+from .simd import Vec, dot4, dot4_saturating, registers, splat, transpose
+from .target import LANES
+
+_STRIP_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
+STRIP = _STRIP_VECTORS * LANES
+_TASK_TOKENS = 256  # more would crowd their codes out of the cache, and fewer would transpose the weights more often
+
+
+@functools.cache
+def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
+    """A tile's sums must fit in the registers."""
+    dot, tile_size, sums_size = dot4_saturating if saturates else dot4, tile_tokens * tile_vectors, tile_tokens * STRIP
+
+    @inline
+    def center_token(job: Any, header: int) -> None:
+        codes, depth, length = header + HEADER_BYTES, job.depth, padded_depth(job.depth)
+        code_sum = pieces.sum_of_codes(codes, depth)
+        center = code_sum // depth if saturates else 0
+        for k in range(depth, length):
+            write(int8, codes, k, center)
+        write(int32, header, SHIFT, center - zero_point_of(job))
+        write(int32, header, OFFSET, 128 * (code_sum - center * depth))
+        if saturates:
+            write(int32, header, REMAINDERS, pieces.cut(codes, length, center, codes + length))
+
+    @inline
+    def transpose_rows(job: Any, first_row: int, panel: int) -> Vec:
+        """Lay out a vector's worth of weight rows, a quad of each at a time, and give their sums."""
+        weight, quads, last_row = job.weight, job.depth // 4, job.channels - 1
+        square, row_sums = registers(LANES), splat(0)
+        for quad in range(0, quads, LANES):
+            for i in range(LANES):
+                square[i] = load(int32, weight, min(first_row + i, last_row) * quads + quad, quads - quad)
+            transpose(square)
+            for i in range(LANES):
+                row_sums = dot(row_sums, splat(0x0101_0101), square[i])
+                store(int32, panel, (quad + i) * LANES, LANES, square[i] ^ 0x8080_8080)
+        return row_sums
+
+    @inline
+    def multiply_tile(job: Any, token: int, panels: int, panel_bytes: int, sums: int, ahead: int, pace: int) -> None:
+        """It may run on past the last token: the workspace has room for that."""
+        codes, token_bytes, tile = token_at(job, token) + HEADER_BYTES, job.token_bytes, registers(tile_size)
+        for i in range(tile_size):
+            tile[i] = splat(0)
+        for quad in range(job.depth // 4):
+            prefetch(ahead + pace * quad)
+            for row in range(tile_tokens):
+                four_codes = splat(read(int32, codes + row * token_bytes, quad))
+                for column in range(tile_vectors):
+                    weights = load(int32, panels + column * panel_bytes, quad * LANES, LANES)
+                    tile[row * tile_vectors + column] = dot(tile[row * tile_vectors + column], weights, four_codes)
+        for i in range(tile_size):
+            store(int32, sums, i // tile_vectors * STRIP + i % tile_vectors * LANES, LANES, tile[i])
+
+    @inline
+    def finish_sums(job: Any, token: int, panel: int, row_sums: Vec, sums: Vec) -> Vec:
+        header = token_at(job, token)
+        if saturates:
+            for index in range(read(int32, header, REMAINDERS)):
+                quad, four_codes = pieces.remainder(header + HEADER_BYTES + padded_depth(job.depth), index)
+                sums = dot(sums, load(int32, panel, quad * LANES, LANES), splat(four_codes))
+        return sums + row_sums * read(int32, header, SHIFT) - read(int32, header, OFFSET)
+
+    def many_tokens(job: Any) -> None:
+        while True:
+            tokens = claim_tokens(job)
+            if not len(tokens):
+                break
+            for token in tokens:
+                fetch_token(job, token)
+                center_token(job, token_at(job, token))
+            advance(job, "ready_tokens", len(tokens))
+
+        panel_bytes, strips = LANES * padded_depth(job.depth), -(-job.channels // STRIP)
+        panels = job.strips + advance(job, "threads", 1) * _STRIP_VECTORS * panel_bytes
+        sums, row_sums = scratch(sums_size), registers(_STRIP_VECTORS)
+        task = claim_task(job)
+        while task // strips * _TASK_TOKENS < job.tokens:
+            first_token, strip = task // strips * _TASK_TOKENS, task % strips * STRIP
+            end_token, vectors = (
+                min(first_token + _TASK_TOKENS, job.tokens),
+                -(-min(STRIP, job.channels - strip) // LANES),
+            )
+            for vector in range(vectors):
+                row_sums[vector] = transpose_rows(job, strip + vector * LANES, panels + vector * panel_bytes)
+            wait_for_tokens(job)
+
+            # The next task is claimed early, so that its weights can arrive during this one's arithmetic.
+            task = claim_task(job)
+            tiles = -(-(end_token - first_token) // tile_tokens) * (_STRIP_VECTORS // tile_vectors)
+            ahead, pace = job.weight + task % strips * STRIP * job.depth, min(-(-4 * STRIP // tiles), 64)
+            for top in range(first_token, end_token, tile_tokens):
+                for vector in range(0, vectors, tile_vectors):
+                    tile_sums = sums + 4 * LANES * vector
+                    multiply_tile(job, top, panels + vector * panel_bytes, panel_bytes, tile_sums, ahead, pace)
+                    ahead += pace * (job.depth // 4)
+                for token in range(top, min(top + tile_tokens, end_token)):
+                    for vector in range(vectors):
+                        products = load(int32, sums, (token - top) * STRIP + vector * LANES, LANES)
+                        exact = finish_sums(job, token, panels + vector * panel_bytes, row_sums[vector], products)
+                        store_outputs(job, token, strip + vector * LANES, exact)
+
+    return Kernel(many_tokens, Job, f"_{tile_tokens}x{tile_vectors}_{saturates:d}")
