@@ -12,7 +12,6 @@ from .runtime import Kernel, advance, claim_task, inline
 from .simd import Vec, dot2, dot4, even_bytes, odd_bytes, registers, splat, subtract_words, total
 from .target import LANES
 
-_STRIP = 4 * LANES  # weight rows to a task
 _ROWS_AT_ONCE = 4  # they share the work on the token's codes
 _PREFETCH_BYTES = 4096
 
@@ -36,20 +35,25 @@ def kernel(vnni: bool) -> Kernel:
     add_products = _add_byte_products if vnni else _add_word_products
 
     @inline
-    def multiply_strip(job: Any, codes: int, first_row: int, height: int, sums: int) -> None:
-        weight, quads, last_row = job.weight, job.depth // 4, job.channels - 1
-        zero_point, products = zero_point_of(job), registers(_ROWS_AT_ONCE)
-        for top in range(first_row, first_row + height, _ROWS_AT_ONCE):
+    def multiply_rows(job: Any, codes: int, first_row: int) -> Vec:
+        """The sums for a vector's worth of weight rows."""
+        weight, quads, last_row, zero_point = job.weight, job.depth // 4, job.channels - 1, zero_point_of(job)
+        whole, products, sums = quads & -LANES, registers(_ROWS_AT_ONCE), scratch(LANES)
+        for top in range(first_row, first_row + LANES, _ROWS_AT_ONCE):
             ahead = weight + 4 * quads * (top + _ROWS_AT_ONCE) + _PREFETCH_BYTES
             for row in range(_ROWS_AT_ONCE):
                 products[row] = splat(0)
-            for quad in range(0, quads, LANES):
+                if whole < quads:
+                    weights = load(int32, weight, min(top + row, last_row) * quads + whole, quads % LANES)
+                    products[row] = add_products(products[row], load(int32, codes, whole, LANES), zero_point, weights)
+            for quad in range(0, whole, LANES):
                 for row in range(_ROWS_AT_ONCE):
                     prefetch(ahead + 4 * (_ROWS_AT_ONCE * quad + LANES * row))
-                    weights = load(int32, weight, min(top + row, last_row) * quads + quad, quads - quad)
+                    weights = load(int32, weight, min(top + row, last_row) * quads + quad, LANES)
                     products[row] = add_products(products[row], load(int32, codes, quad, LANES), zero_point, weights)
             for row in range(_ROWS_AT_ONCE):
                 write(int32, sums, top - first_row + row, total(products[row]))
+        return load(int32, sums, 0, LANES)
 
     def few_tokens(job: Any) -> None:
         while True:
@@ -61,15 +65,14 @@ def kernel(vnni: bool) -> Kernel:
             advance(job, "ready_tokens", len(tokens))
         wait_for_tokens(job)
 
-        sums = scratch(_STRIP)
+        # Tasks are few and long, since prefetching has to get going anew in each.
+        height = -(-job.channels // (2 * job.threads * LANES)) * LANES
         while True:
-            strip = claim_task(job) * _STRIP
-            if strip >= job.channels:
+            first_row = claim_task(job) * height
+            if first_row >= job.channels:
                 return
-            height = min(_STRIP, job.channels - strip)
-            for token in range(job.tokens):
-                multiply_strip(job, token_at(job, token) + HEADER_BYTES, strip, height, sums)
-                for row in range(0, height, LANES):
-                    store_outputs(job, token, strip + row, load(int32, sums, row, LANES))
+            for row in range(first_row, min(first_row + height, job.channels), LANES):
+                for token in range(job.tokens):
+                    store_outputs(job, token, row, multiply_rows(job, token_at(job, token) + HEADER_BYTES, row))
 
     return Kernel(few_tokens, Job, f"_{vnni:d}")

@@ -104,7 +104,7 @@ def _launch(
         *source,
         *(tokens, codes.data_ptr(), scale.data_ptr(), channels),
         *((0, 0) if bias is None else (bias.data_ptr(), FLOAT_KINDS[bias.dtype])),
-        *(output.data_ptr(), FLOAT_KINDS[output.dtype], workspace, token_bytes, workspace + strips_offset),
+        *(output.data_ptr(), FLOAT_KINDS[output.dtype], workspace, token_bytes, workspace + strips_offset, threads),
     )
 
 

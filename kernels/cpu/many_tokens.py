@@ -105,7 +105,7 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
             advance(job, "ready_tokens", len(tokens))
 
         panel_bytes, strips = LANES * padded_depth(job.depth), -(-job.channels // STRIP)
-        panels = job.strips + advance(job, "threads", 1) * _STRIP_VECTORS * panel_bytes
+        panels = job.strips + advance(job, "claimed_strips", 1) * _STRIP_VECTORS * panel_bytes
         sums, row_sums = scratch(sums_size), registers(_STRIP_VECTORS)
         task = claim_task(job)
         while task // strips * _TASK_TOKENS < job.tokens:

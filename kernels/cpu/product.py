@@ -18,8 +18,8 @@ from .target import LANES
 Job = job_type(
     *QUANTIZER_FIELDS,
     *("x_scale", "tokens", "weight", "scale", "channels", "bias", "bias_kind", "output", "output_kind"),
-    *("workspace", "token_bytes", "strips"),
-    counters=("claimed_tokens", "ready_tokens", "threads"),
+    *("workspace", "token_bytes", "strips", "threads"),
+    counters=("claimed_tokens", "ready_tokens", "claimed_strips"),
 )
 
 # A token's place in the workspace starts with a header of 32-bit fields. Its codes follow, padded to whole vectors.
