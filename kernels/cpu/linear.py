@@ -39,7 +39,9 @@ class _Plan(NamedTuple):
     kernel: Kernel
     threads: int
     token_bytes: int
-    strips_offset: int  # in the workspace, after the tokens
+    # The workspace holds the tokens, a strip of weights for each thread, and room for remainders, seldom touched.
+    strips: int
+    remainders: int
     workspace_bytes: int
 
 
@@ -95,7 +97,7 @@ def _launch(
     """`source` is the job's fields up to `x_scale`."""
     if not tokens * channels:
         return
-    kernel, threads, token_bytes, strips_offset, size = _plan(tokens, channels, depth, torch.get_num_threads())
+    kernel, threads, token_bytes, strips, remainders, size = _plan(tokens, channels, depth, torch.get_num_threads())
     borrowed = None if size <= _KEPT_BYTES else codes.new_empty(size)
     workspace = _workspace.address if borrowed is None else borrowed.data_ptr()
     bias = None if bias is None else bias.contiguous()
@@ -104,17 +106,18 @@ def _launch(
         *source,
         *(tokens, codes.data_ptr(), scale.data_ptr(), channels),
         *((0, 0) if bias is None else (bias.data_ptr(), FLOAT_KINDS[bias.dtype])),
-        *(output.data_ptr(), FLOAT_KINDS[output.dtype], workspace, token_bytes, workspace + strips_offset, threads),
+        *(output.data_ptr(), FLOAT_KINDS[output.dtype], workspace, token_bytes),
+        *(workspace + strips, workspace + remainders, threads),
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(tokens: int, channels: int, depth: int, most_threads: int) -> _Plan:
     threads = max(1, min(channels * depth * (1 + tokens // LANES) // _THREAD_WORK, most_threads))
-    length = padded_depth(depth)
+    token_bytes = HEADER_BYTES + padded_depth(depth)
     if tokens < _FEWEST_TILED_TOKENS:
-        return _Plan(few_tokens.kernel(VNNI), threads, HEADER_BYTES + length, 0, tokens * (HEADER_BYTES + length))
-    token_bytes = HEADER_BYTES + length * (1 + _SATURATES * REMAINDER_BYTES_PER_CODE)
-    strips_offset = (tokens + _TILE[0]) * token_bytes
-    size = strips_offset + threads * many_tokens.STRIP * length
-    return _Plan(many_tokens.kernel(*_TILE, _SATURATES), threads, token_bytes, strips_offset, size)
+        return _Plan(few_tokens.kernel(VNNI), threads, token_bytes, 0, 0, tokens * token_bytes)
+    strips = (tokens + _TILE[0]) * token_bytes
+    remainders = strips + threads * many_tokens.STRIP * padded_depth(depth)
+    size = remainders + _SATURATES * tokens * token_bytes * REMAINDER_BYTES_PER_CODE
+    return _Plan(many_tokens.kernel(*_TILE, _SATURATES), threads, token_bytes, strips, remainders, size)

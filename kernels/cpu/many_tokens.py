@@ -33,9 +33,15 @@ from .runtime import Kernel, advance, claim_task, inline
 from .simd import Vec, dot4, dot4_saturating, registers, splat, transpose
 from .target import LANES
 
+_LINE_BYTES = 64
 _STRIP_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
 STRIP = _STRIP_VECTORS * LANES
 _TASK_TOKENS = 256  # more would crowd their codes out of the cache, and fewer would transpose the weights more often
+
+
+@inline
+def _remainders_at(job: Any, token: int) -> int:
+    return job.remainders + token * job.token_bytes * pieces.REMAINDER_BYTES_PER_CODE
 
 
 @functools.cache
@@ -44,7 +50,8 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
     dot, tile_size, sums_size = dot4_saturating if saturates else dot4, tile_tokens * tile_vectors, tile_tokens * STRIP
 
     @inline
-    def center_token(job: Any, header: int) -> None:
+    def center_token(job: Any, token: int) -> None:
+        header = token_at(job, token)
         codes, depth, length = header + HEADER_BYTES, job.depth, padded_depth(job.depth)
         code_sum = pieces.sum_of_codes(codes, depth)
         center = code_sum // depth if saturates else 0
@@ -53,7 +60,7 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
         write(int32, header, SHIFT, center - zero_point_of(job))
         write(int32, header, OFFSET, 128 * (code_sum - center * depth))
         if saturates:
-            write(int32, header, REMAINDERS, pieces.cut(codes, length, center, codes + length))
+            write(int32, header, REMAINDERS, pieces.cut(codes, length, center, _remainders_at(job, token)))
 
     @inline
     def transpose_rows(job: Any, first_row: int, panel: int) -> Vec:
@@ -86,13 +93,19 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
             store(int32, sums, i // tile_vectors * STRIP + i % tile_vectors * LANES, LANES, tile[i])
 
     @inline
-    def finish_sums(job: Any, token: int, panel: int, row_sums: Vec, sums: Vec) -> Vec:
-        header = token_at(job, token)
-        if saturates:
-            for index in range(read(int32, header, REMAINDERS)):
-                quad, four_codes = pieces.remainder(header + HEADER_BYTES + padded_depth(job.depth), index)
-                sums = dot(sums, load(int32, panel, quad * LANES, LANES), splat(four_codes))
-        return sums + row_sums * read(int32, header, SHIFT) - read(int32, header, OFFSET)
+    def finish_token(job: Any, token: int, strip: int, panels: int, panel_bytes: int, row_sums: Any, sums: int) -> None:
+        header, exact = token_at(job, token), registers(_STRIP_VECTORS)
+        shift, offset = read(int32, header, SHIFT), read(int32, header, OFFSET)
+        for vector in range(_STRIP_VECTORS):
+            exact[vector] = load(int32, sums, vector * LANES, LANES) + row_sums[vector] * shift - offset
+        for index in range(read(int32, header, REMAINDERS) if saturates else 0):
+            quad, four_codes = pieces.remainder(_remainders_at(job, token), index)
+            for vector in range(_STRIP_VECTORS):
+                weights = load(int32, panels + vector * panel_bytes, quad * LANES, LANES)
+                exact[vector] = dot(exact[vector], weights, splat(four_codes))
+        for vector in range(_STRIP_VECTORS):
+            if strip + vector * LANES < job.channels:
+                store_outputs(job, token, strip + vector * LANES, exact[vector])
 
     def many_tokens(job: Any) -> None:
         while True:
@@ -101,7 +114,7 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
                 break
             for token in tokens:
                 fetch_token(job, token)
-                center_token(job, token_at(job, token))
+                center_token(job, token)
             advance(job, "ready_tokens", len(tokens))
 
         panel_bytes, strips = LANES * padded_depth(job.depth), -(-job.channels // STRIP)
@@ -110,27 +123,21 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
         task = claim_task(job)
         while task // strips * _TASK_TOKENS < job.tokens:
             first_token, strip = task // strips * _TASK_TOKENS, task % strips * STRIP
-            end_token, vectors = (
-                min(first_token + _TASK_TOKENS, job.tokens),
-                -(-min(STRIP, job.channels - strip) // LANES),
-            )
-            for vector in range(vectors):
+            end_token = min(first_token + _TASK_TOKENS, job.tokens)
+            for vector in range(_STRIP_VECTORS):
                 row_sums[vector] = transpose_rows(job, strip + vector * LANES, panels + vector * panel_bytes)
             wait_for_tokens(job)
 
             # The next task is claimed early, so that its weights can arrive during this one's arithmetic.
             task = claim_task(job)
             tiles = -(-(end_token - first_token) // tile_tokens) * (_STRIP_VECTORS // tile_vectors)
-            ahead, pace = job.weight + task % strips * STRIP * job.depth, min(-(-4 * STRIP // tiles), 64)
+            ahead, pace = job.weight + task % strips * STRIP * job.depth, min(-(-4 * STRIP // tiles), _LINE_BYTES)
             for top in range(first_token, end_token, tile_tokens):
-                for vector in range(0, vectors, tile_vectors):
+                for vector in range(0, _STRIP_VECTORS, tile_vectors):
                     tile_sums = sums + 4 * LANES * vector
                     multiply_tile(job, top, panels + vector * panel_bytes, panel_bytes, tile_sums, ahead, pace)
                     ahead += pace * (job.depth // 4)
-                for token in range(top, min(top + tile_tokens, end_token)):
-                    for vector in range(vectors):
-                        products = load(int32, sums, (token - top) * STRIP + vector * LANES, LANES)
-                        exact = finish_sums(job, token, panels + vector * panel_bytes, row_sums[vector], products)
-                        store_outputs(job, token, strip + vector * LANES, exact)
+                for row in range(min(tile_tokens, end_token - top)):
+                    finish_token(job, top + row, strip, panels, panel_bytes, row_sums, sums + 4 * STRIP * row)
 
     return Kernel(many_tokens, Job, f"_{tile_tokens}x{tile_vectors}_{saturates:d}")

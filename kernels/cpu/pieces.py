@@ -6,7 +6,6 @@ pairs of a token's codes are that small. Each other pair is cut into pieces that
 and the rest join the token's list of remainders, which are multiplied one by one. So the sums are exact.
 """
 
-
 from numba import int8, int32, uint16
 
 from .memory import load, read, scratch, store, write

@@ -18,7 +18,7 @@ from .target import LANES
 Job = job_type(
     *QUANTIZER_FIELDS,
     *("x_scale", "tokens", "weight", "scale", "channels", "bias", "bias_kind", "output", "output_kind"),
-    *("workspace", "token_bytes", "strips", "threads"),
+    *("workspace", "token_bytes", "strips", "remainders", "threads"),
     counters=("claimed_tokens", "ready_tokens", "claimed_strips"),
 )
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -48,6 +49,26 @@ def test_the_largest_sums_do_not_saturate(backend, tokens):
     arguments = x_codes, torch.ones(tokens), torch.tensor([-128], dtype=torch.int32), codes, torch.ones(2), None
     output = backend.run("int8_matmul", *arguments, torch.float32)
     assert output.tolist() == [[255 * -128 * depth, 255 * 127 * depth]] * tokens
+
+
+@pytest.mark.parametrize("others", [-128, 0, 127])
+def test_no_pair_of_codes_saturates(backend, others):
+    """x86 adds two byte products in 16 bits. Each token holds 32 pairs, among other codes that set its mean."""
+    values = torch.arange(-128, 128, 1 if backend.name == "cpu" else 51)
+    pairs = torch.cartesian_prod(values, values).flatten().to(torch.int8)
+    x_codes = F.pad(F.pad(pairs, (0, -len(pairs) % 256)).view(-1, 64), (0, 960), value=others)
+    codes = torch.tensor([[127, 127], [127, -128], [-128, 127], [-128, -128]], dtype=torch.int8).repeat(1, 512)
+    output = backend.run(
+        "int8_matmul", x_codes, torch.ones(len(x_codes)), None, codes, torch.ones(4), None, torch.float32
+    )
+    assert torch.equal(output, integer_product(x_codes, None, codes).float())
+
+
+def test_sums_are_exact_where_every_pair_is_far_from_the_mean(backend):
+    x_codes = torch.tensor([127, 127, -128, -128], dtype=torch.int8).repeat(5, 16_384)
+    codes = cases.random_codes((3, 65_536), torch.Generator().manual_seed(0))
+    output = backend.run("int8_matmul", x_codes, torch.ones(5), None, codes, torch.ones(3), None, torch.float32)
+    assert torch.equal(output, integer_product(x_codes, None, codes).float())
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
