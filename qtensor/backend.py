@@ -14,9 +14,13 @@ from torch import Tensor
 from .kernels import reference
 
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
-# prove that it works, it also has a check_machine() that raises. It may have a plan_adam_step: see kernels/adam.py.
+# prove that it works, it also has a check_machine() that raises. It may prepare repeated calls in a
+# plan_adam_step (see kernels/adam.py) and a plan_int8_linear (see kernels/cpu/linear.py).
 _NAMES = ("reference", "cpu", "triton", "npu")
 _PREFERRED = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}  # ROCm's tensors are "cuda" too
+
+# os.environ.get raises and catches an error if a name is unset, which costs a small layer a tenth of its time.
+_ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("QTENSOR_BACKEND")  # type: ignore[attr-defined]
 
 
 def backends() -> dict[str, str | None]:
@@ -25,7 +29,7 @@ def backends() -> dict[str, str | None]:
 
 
 def kernel(function: str, device_type: str) -> Callable[..., Any]:
-    return _kernel(function, device_type, os.environ.get("QTENSOR_BACKEND", ""))
+    return _kernel(function, device_type, _ENVIRONMENT.get(_VARIABLE, ""))
 
 
 def forget(tensors: Iterable[Tensor]) -> None:
@@ -38,8 +42,9 @@ def forget(tensors: Iterable[Tensor]) -> None:
 
 
 @functools.cache
-def _kernel(function: str, device_type: str, forced: str) -> Callable[..., Any]:
-    module = _forced(forced.strip().lower(), device_type) if forced.strip() else _preferred(device_type)
+def _kernel(function: str, device_type: str, variable: str | bytes) -> Callable[..., Any]:
+    forced = os.fsdecode(variable).strip().lower()
+    module = _forced(forced, device_type) if forced else _preferred(device_type)
     return getattr(module, function, getattr(reference, function, None))  # type: ignore[return-value]
 
 

@@ -17,7 +17,7 @@ from .kernels.hadamard import MAX_ROTATION
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_IN_FEATURES = 65_536  # this many products of 255 × 128 still fit in int32
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FP32, _INT32, _INT8, _UINT8 = (torch.float32,), (torch.int32,), (torch.int8,), (torch.uint8,)
 
 # torch.library.custom_op would add about 15 µs a call, as long as a small layer takes.
@@ -164,7 +164,7 @@ def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch
 
 def is_observed() -> bool:
     """Whether a compiler or a dispatch mode is watching. If not, the dispatcher's microseconds can be saved."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def _check_input(
@@ -190,7 +190,7 @@ def _check_weight(depth: int, device: torch.device, codes: Tensor, scale: Tensor
 def fits_int8_linear(x: Tensor, codes: Tensor, bias: Tensor | None) -> bool:
     """Whether the kernel can be called as it is, given a valid weight and a bias of the right shape."""
     for tensor in (x,) if bias is None else (x, bias):
-        if type(tensor) not in _PLAIN or tensor.dtype not in FLOAT_DTYPES or tensor.device != codes.device:
+        if type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES or tensor.device != codes.device:
             return False
         if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_neg() or not tensor.data_ptr():
             return False

@@ -3,7 +3,7 @@
 from .activations import quantize_activations
 from .adam import adam_step, plan_adam_step
 from .blocks import dequantize_blocks, quantize_blocks
-from .linear import int8_linear, int8_matmul
+from .linear import int8_linear, int8_matmul, plan_int8_linear
 
 __all__ = [
     "adam_step",
@@ -11,6 +11,7 @@ __all__ = [
     "int8_linear",
     "int8_matmul",
     "plan_adam_step",
+    "plan_int8_linear",
     "quantize_activations",
     "quantize_blocks",
 ]

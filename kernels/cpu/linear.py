@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from . import few_tokens, many_tokens
 from .activations import quantize_activations, quantizer_fields
 from .memory import FLOAT_KINDS, address_of
 from .pieces import REMAINDER_BYTES_PER_CODE
-from .product import HEADER_BYTES, padded_depth
+from .product import HEADER_BYTES, Job, padded_depth
 from .runtime import Kernel
 from .target import AVX512, LANES, VNNI, X86
 
@@ -35,13 +36,13 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
-class _Plan(NamedTuple):
+class _Layout(NamedTuple):
     kernel: Kernel
     threads: int
     token_bytes: int
     # The workspace holds the tokens, a strip of weights for each thread, and room for remainders, seldom touched.
-    strips: int
-    remainders: int
+    strips_offset: int
+    remainders_offset: int
     workspace_bytes: int
 
 
@@ -55,14 +56,33 @@ def int8_linear(
     scale: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
+    x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+    if launch := plan_int8_linear(x, smoothing, rotation, input_scale, zero_point, codes, scale, bias):
+        return launch(x)
     channels, depth = codes.shape
-    if depth % 4 or not (codes.is_contiguous() and scale.is_contiguous() and smoothing.is_contiguous()):
-        x_codes, x_scale = quantize_activations(x.reshape(-1, depth), smoothing, rotation, input_scale, zero_point)
-        return int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype).view(*x.shape[:-1], channels)
-    x, output = x.contiguous(), torch.empty(*x.shape[:-1], channels, dtype=x.dtype, device=_CPU)
+    x_codes, x_scale = quantize_activations(x.view(-1, depth), smoothing, rotation, input_scale, zero_point)
+    return int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype).view(*x.shape[:-1], channels)
+
+
+def plan_int8_linear(
+    x: Tensor,
+    smoothing: Tensor,
+    rotation: int,
+    input_scale: Tensor | None,
+    zero_point: Tensor | None,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+) -> Callable[[Tensor], Tensor] | None:
+    """The layer as a function of inputs laid out like `x`, or None if it would have to copy a tensor.
+
+    That function keeps no tensor alive, so it may be called only while each is where it was.
+    """
+    depth = codes.shape[1]
+    if depth % 4 or not all(tensor is None or tensor.is_contiguous() for tensor in (x, smoothing, codes, scale, bias)):
+        return None
     source = *quantizer_fields(x, depth, smoothing, rotation, input_scale, zero_point), 0
-    _launch(source, x.numel() // depth, channels, depth, codes, scale, bias, output)
-    return output
+    return _plan(source, x.shape[:-1], codes, scale, bias, x.dtype)
 
 
 def int8_matmul(
@@ -77,47 +97,45 @@ def int8_matmul(
     if padding := -codes.shape[1] % 4:
         x_codes, codes = F.pad(x_codes, (0, padding)), F.pad(codes, (0, padding))
     x_codes, x_scale, codes, scale = x_codes.contiguous(), x_scale.contiguous(), codes.contiguous(), scale.contiguous()
-    (tokens, depth), channels = x_codes.shape, codes.shape[0]
-    output = scale.new_empty((tokens, channels), dtype=dtype)
-    source = x_codes.data_ptr(), 0, depth, 0, 0, 0, address_of(zero_point), x_scale.data_ptr()
-    _launch(source, tokens, channels, depth, codes, scale, bias, output)
-    return output
-
-
-def _launch(
-    source: tuple[int, ...],
-    tokens: int,
-    channels: int,
-    depth: int,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    output: Tensor,
-) -> None:
-    """`source` is the job's fields up to `x_scale`."""
-    if not tokens * channels:
-        return
-    kernel, threads, token_bytes, strips, remainders, size = _plan(tokens, channels, depth, torch.get_num_threads())
-    borrowed = None if size <= _KEPT_BYTES else codes.new_empty(size)
-    workspace = _workspace.address if borrowed is None else borrowed.data_ptr()
     bias = None if bias is None else bias.contiguous()
-    kernel(
-        threads,
-        *source,
-        *(tokens, codes.data_ptr(), scale.data_ptr(), channels),
-        *((0, 0) if bias is None else (bias.data_ptr(), FLOAT_KINDS[bias.dtype])),
-        *(output.data_ptr(), FLOAT_KINDS[output.dtype], workspace, token_bytes),
-        *(workspace + strips, workspace + remainders, threads),
+    source = 0, 0, codes.shape[1], 0, 0, 0, address_of(zero_point), x_scale.data_ptr()
+    return _plan(source, x_codes.shape[:1], codes, scale, bias, dtype)(x_codes)
+
+
+def _plan(
+    source: tuple[int, ...], batch: torch.Size, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Callable[[Tensor], Tensor]:
+    """`source` is the job's fields up to `x_scale`."""
+    tokens, (channels, depth) = batch.numel(), codes.shape
+    kernel, threads, *offsets, workspace_bytes = _layout(tokens, channels, depth, torch.get_num_threads())
+    weight = (
+        codes.data_ptr(),
+        scale.data_ptr(),
+        channels,
+        address_of(bias),
+        0 if bias is None else FLOAT_KINDS[bias.dtype],
     )
+    template, shape = Job(*source, tokens, *weight, FLOAT_KINDS[dtype], threads, *offsets), (*batch, channels)
+
+    def launch(x: Tensor) -> Tensor:
+        output, job = x.new_empty(shape, dtype=dtype), Job.from_buffer_copy(template)
+        borrowed = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes > _KEPT_BYTES else None
+        job.workspace = _workspace.address if borrowed is None else borrowed.data_ptr()
+        job.x, job.output = x.data_ptr(), output.data_ptr()
+        if tokens and channels:
+            kernel.run(threads, job)
+        return output
+
+    return launch
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(tokens: int, channels: int, depth: int, most_threads: int) -> _Plan:
+def _layout(tokens: int, channels: int, depth: int, most_threads: int) -> _Layout:
     threads = max(1, min(channels * depth * (1 + tokens // LANES) // _THREAD_WORK, most_threads))
     token_bytes = HEADER_BYTES + padded_depth(depth)
     if tokens < _FEWEST_TILED_TOKENS:
-        return _Plan(few_tokens.kernel(VNNI), threads, token_bytes, 0, 0, tokens * token_bytes)
+        return _Layout(few_tokens.kernel(VNNI), threads, token_bytes, 0, 0, tokens * token_bytes)
     strips = (tokens + _TILE[0]) * token_bytes
     remainders = strips + threads * many_tokens.STRIP * padded_depth(depth)
     size = remainders + _SATURATES * tokens * token_bytes * REMAINDER_BYTES_PER_CODE
-    return _Plan(many_tokens.kernel(*_TILE, _SATURATES), threads, token_bytes, strips, remainders, size)
+    return _Layout(many_tokens.kernel(*_TILE, _SATURATES), threads, token_bytes, strips, remainders, size)

@@ -41,7 +41,7 @@ _TASK_TOKENS = 256  # more would crowd their codes out of the cache, and fewer w
 
 @inline
 def _remainders_at(job: Any, token: int) -> int:
-    return job.remainders + token * job.token_bytes * pieces.REMAINDER_BYTES_PER_CODE
+    return job.workspace + job.remainders_offset + token * job.token_bytes * pieces.REMAINDER_BYTES_PER_CODE
 
 
 @functools.cache
@@ -118,7 +118,7 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
             advance(job, "ready_tokens", len(tokens))
 
         panel_bytes, strips = LANES * padded_depth(job.depth), -(-job.channels // STRIP)
-        panels = job.strips + advance(job, "claimed_strips", 1) * _STRIP_VECTORS * panel_bytes
+        panels = job.workspace + job.strips_offset + advance(job, "claimed_strips", 1) * _STRIP_VECTORS * panel_bytes
         sums, row_sums = scratch(sums_size), registers(_STRIP_VECTORS)
         task = claim_task(job)
         while task // strips * _TASK_TOKENS < job.tokens:

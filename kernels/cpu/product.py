@@ -17,8 +17,8 @@ from .target import LANES
 # Depth is counted in quads too: four bytes, one lane. If `x_scale` is given, `x` holds codes already.
 Job = job_type(
     *QUANTIZER_FIELDS,
-    *("x_scale", "tokens", "weight", "scale", "channels", "bias", "bias_kind", "output", "output_kind"),
-    *("workspace", "token_bytes", "strips", "remainders", "threads"),
+    *("x_scale", "tokens", "weight", "scale", "channels", "bias", "bias_kind", "output_kind"),
+    *("threads", "token_bytes", "strips_offset", "remainders_offset", "workspace", "output"),
     counters=("claimed_tokens", "ready_tokens", "claimed_strips"),
 )
 

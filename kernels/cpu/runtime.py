@@ -85,12 +85,16 @@ class Kernel:
         self._compiled: Any = None
 
     def __call__(self, threads: int, *arguments: float) -> None:
-        compiled = self._compiled or self._compile()
-        job = ctypes.byref(self._job(*arguments))
-        if threads > 1 and not _forked:
-            _run_on_threads(compiled, job, min(threads, torch.get_num_threads()))
+        self.run(min(threads, torch.get_num_threads()), self._job(*arguments))
+
+    def run(self, threads: int, job: ctypes.Structure) -> None:
+        compiled, address = self._compiled or self._compile(), ctypes.addressof(job)
+        if threads < 2 or _forked:
+            compiled(address)
+        elif _openmp_parallel is None:
+            _run_on_new_threads(compiled, address, threads)
         else:
-            compiled(job)
+            _openmp_parallel(compiled, address, threads, 0)
 
     def _compile(self) -> Any:
         with _compile_lock:
@@ -125,10 +129,7 @@ def _find_openmp() -> Any:
     return parallel
 
 
-def _run_on_threads(compiled: Any, job: Any, threads: int) -> None:
-    if _openmp_parallel is not None:
-        _openmp_parallel(compiled, job, threads, 0)
-        return
+def _run_on_new_threads(compiled: Any, job: int, threads: int) -> None:
     helpers = [threading.Thread(target=compiled, args=(job,)) for _ in range(threads - 1)]
     for helper in helpers:
         helper.start()

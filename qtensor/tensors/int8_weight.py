@@ -51,6 +51,7 @@ class Int8Weight(QuantizedTensor):
     smoothing: Tensor
     input_scale: Tensor | None = None
     zero_point: Tensor | None = None
+    _plan: int8_linear.Plan | None = None
 
     @classmethod
     def from_float(

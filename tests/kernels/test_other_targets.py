@@ -37,10 +37,10 @@ def plan_for(monkeypatch):
     def patch(**settings):
         for name, value in settings.items():
             monkeypatch.setattr(linear, name, value)
-        linear._plan.cache_clear()
+        linear._layout.cache_clear()
 
     yield patch
-    linear._plan.cache_clear()
+    linear._layout.cache_clear()
 
 
 @pytest.mark.parametrize("vnni", [True, False] if target.X86 else [True])
