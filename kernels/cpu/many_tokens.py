@@ -15,7 +15,7 @@ from numba import int8, int32
 
 from . import pieces
 from .activations import zero_point_of
-from .memory import load, prefetch, read, scratch, store, write
+from .memory import load, load_columns, prefetch, read, scratch, store, write
 from .product import (
     HEADER_BYTES,
     OFFSET,
@@ -30,10 +30,11 @@ from .product import (
     wait_for_tokens,
 )
 from .runtime import Kernel, advance, claim_task, inline
-from .simd import Vec, dot4, dot4_saturating, registers, splat, transpose
+from .simd import Vec, dot4, dot4_saturating, registers, splat
 from .target import LANES
 
 _LINE_BYTES = 64
+_SQUARE = LANES * LANES
 _STRIP_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
 STRIP = _STRIP_VECTORS * LANES
 _TASK_TOKENS = 256  # more would crowd their codes out of the cache, and fewer would transpose the weights more often
@@ -66,14 +67,21 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
     def transpose_rows(job: Any, first_row: int, panel: int) -> Vec:
         """Lay out a vector's worth of weight rows, a quad of each at a time, and give their sums."""
         weight, quads, last_row = job.weight, job.depth // 4, job.channels - 1
-        square, row_sums = registers(LANES), splat(0)
+        row_sums, square = splat(0), scratch(_SQUARE)
+        # Rows that lie a multiple of a kilobyte apart would evict one another from the L1 cache.
+        in_place = quads & -LANES if first_row + LANES <= job.channels and job.depth % 1024 else 0
         for quad in range(0, quads, LANES):
-            for i in range(LANES):
-                square[i] = load(int32, weight, min(first_row + i, last_row) * quads + quad, quads - quad)
-            transpose(square)
-            for i in range(LANES):
-                row_sums = dot(row_sums, splat(0x0101_0101), square[i])
-                store(int32, panel, (quad + i) * LANES, LANES, square[i] ^ 0x8080_8080)
+            source, row_bytes = weight + 4 * (first_row * quads + quad), 4 * quads
+            if quad >= in_place:
+                source, row_bytes = square, 4 * LANES
+                for i in range(LANES):
+                    weights = load(int32, weight, min(first_row + i, last_row) * quads + quad, quads - quad)
+                    store(int32, square, i * LANES, LANES, weights)
+            for group in range(0, LANES, 4):
+                columns = load_columns(source + 4 * group, row_bytes)
+                for i in range(4):
+                    row_sums = dot(row_sums, splat(0x0101_0101), columns[i])
+                    store(int32, panel, (quad + group + i) * LANES, LANES, columns[i] ^ 0x8080_8080)
         return row_sums
 
     @inline

@@ -24,6 +24,7 @@ from .simd import (
     half_to_float,
     lanes_of,
     repeat,
+    shuffle,
     where,
 )
 from .target import LANES
@@ -74,6 +75,27 @@ def load(typing: Any, dtype: TypeOf, address: TypeOf, index: TypeOf, count: Type
 def load_padded(typing: Any, dtype: TypeOf, address: TypeOf, index: TypeOf, count: TypeOf, pad: TypeOf) -> Any:
     """The same for integers, with `pad` in place of the zeros."""
     return INTS(dtype, int64, int64, int64, dtype.instance_type), _emit_load
+
+
+@intrinsic
+def load_columns(typing: Any, address: TypeOf, row_bytes: TypeOf) -> Any:
+    """Four adjacent columns of an int32 matrix of `LANES` rows. Loads do the shuffling across groups of four lanes."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        def join(rows: range) -> ir.Value:
+            if len(rows) == 1:
+                start = builder.add(args[0], builder.mul(args[1], I64(rows[0])))
+                return builder.load(builder.inttoptr(start, lanes_of(I32, 4).as_pointer()), align=1)
+            half = len(rows) // 2
+            return shuffle(builder, join(rows[:half]), join(rows[half:]), list(range(4 * len(rows))))
+
+        vectors = [join(range(first, LANES, 4)) for first in range(4)]
+        zips = [[lane // 4 * 4 + start + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, 2)]
+        for _ in range(2):
+            vectors = [shuffle(builder, vectors[i], vectors[i + 2], order) for i in range(2) for order in zips]
+        return context.make_tuple(builder, signature.return_type, vectors)
+
+    return types.UniTuple(INTS, 4)(int64, int64), emit
 
 
 @intrinsic

@@ -285,27 +285,3 @@ def registers(typing: Any, count: TypeOf) -> Any:
         return cgutils.alloca_once(builder, lanes_of(I32), size=count.literal_value)
 
     return types.CPointer(INTS)(count), emit
-
-
-@intrinsic
-def transpose(typing: Any, square: TypeOf) -> Any:
-    """Transpose `registers(LANES)` in place."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        slots = [builder.gep(args[0], [I32(row)]) for row in range(LANES)]
-        rows = [builder.load(slot) for slot in slots]
-        # Shuffles are cheapest within groups of four lanes, so those are transposed first, and then swapped whole.
-        zips = [[lane // 4 * 4 + start + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, 2)]
-        for _ in range(2):
-            pairs = [row for row in range(LANES) if row % 4 < 2]
-            rows = [shuffle(builder, rows[row], rows[row + 2], order) for row in pairs for order in zips]
-        for bit in (4, 8):
-            low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
-            high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
-            rows = [
-                shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low) for row in range(LANES)
-            ]
-        for row, slot in zip(rows, slots, strict=True):
-            builder.store(row, slot)
-
-    return types.void(square), emit
