@@ -65,8 +65,8 @@ def kernel(vnni: bool) -> Kernel:
             advance(job, "ready_tokens", len(tokens))
         wait_for_tokens(job)
 
-        # Tasks are few and long, since prefetching has to get going anew in each.
-        height = -(-job.channels // (2 * job.threads * LANES)) * LANES
+        # One task for each thread, since prefetching has to get going anew in each.
+        height = -(-job.channels // (job.threads * LANES)) * LANES
         while True:
             first_row = claim_task(job) * height
             if first_row >= job.channels:

@@ -20,7 +20,7 @@ from .target import AVX512, LANES, VNNI, X86
 _SATURATES = X86 and not VNNI
 _TILE = (8, 2) if AVX512 else (4, 1)  # tokens, and vectors of channels
 _FEWEST_TILED_TOKENS = 4
-_THREAD_WORK = 1 << 16  # bytes that are worth another thread
+_THREAD_WORK = 1 << 15  # bytes that are worth another thread
 _KEPT_BYTES = 1 << 22
 _CPU = torch.device("cpu")
 

@@ -1,7 +1,7 @@
 """The product of an input and an Int8Weight."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,7 @@ if TYPE_CHECKING:
     from .int8_weight import Int8Weight
 
 
-class Plan(NamedTuple):
-    """A layer's last call, ready to be repeated: describing it to the kernel takes as long as a token's arithmetic."""
-
-    fingerprint: tuple[Any, ...]
-    launch: Callable[[Tensor], Tensor]
+Plan = tuple[tuple[Any, ...], Callable[[Tensor], Tensor]]  # a fingerprint, and the launch that is valid while it holds
 
 
 def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
@@ -47,11 +43,20 @@ def linear(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
     return output.view(*x.shape[:-1], outputs)
 
 
-def shortcut(
-    input: Tensor, weight: "Int8Weight", bias: Tensor | None = None, transposed: bool = False
-) -> Tensor | None:
-    """`linear`, or None where autograd or dispatch must see the call."""
-    x, format = input, weight._format
+def shortcut(x: Tensor, weight: "Int8Weight", bias: Tensor | None, transposed: bool) -> Tensor | None:
+    """`linear`, or None where autograd or dispatch must see the call.
+
+    Preparing a call takes as long as a token's arithmetic, so a layer keeps its last launch, and repeats it if it can.
+    """
+    plan = None if ops.is_observed() else weight._plan
+    if plan is not None and plan[0] == _fingerprint(x, weight, bias, transposed):
+        return plan[1](x)
+    with torch._C.DisableTorchFunctionSubclass():
+        return _prepare_and_run(x, weight, bias, transposed)
+
+
+def _prepare_and_run(x: Tensor, weight: "Int8Weight", bias: Tensor | None, transposed: bool) -> Tensor | None:
+    format = weight._format
     if weight._window is not None or format.transposed != transposed or weight.requires_grad:
         return None
     if bias is not None and bias.shape != weight.scale.shape:
@@ -61,39 +66,34 @@ def shortcut(
     is_traced = ops.is_observed() or torch._C._are_functorch_transforms_active()
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None if is_traced else _FrozenLinear.apply(x, weight, bias)
-    if is_traced or format.is_cut:
-        return linear(x, weight, bias)
-    plan = weight._plan
-    if plan is not None and plan.fingerprint == _fingerprint(x, weight, bias):
-        return plan.launch(x)
-    return _plan_and_run(x, weight, bias)
-
-
-def _plan_and_run(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> Tensor:
-    if not ops.fits_int8_linear(x, weight.codes, bias):
+    if is_traced or format.is_cut or not ops.fits_int8_linear(x, weight.codes, bias):
         return linear(x, weight, bias)
     # The weight was checked when it was made, so the op's own checks and dispatch can be left out.
     quantizer, device = (weight.smoothing, weight.rotation, weight.input_scale, weight.zero_point), x.device.type
     arguments = x, *quantizer, weight.codes, weight.scale, bias
-    planner = backend.kernel("plan_int8_linear", device)
-    if planner and (launch := planner(*arguments)) and (fingerprint := _fingerprint(x, weight, bias)):
-        weight._plan = Plan(fingerprint, launch)
+    planner: Any = backend.kernel("plan_int8_linear", device)  # or None
+    if planner and (fingerprint := _fingerprint(x, weight, bias, transposed)) and (launch := planner(*arguments)):
+        weight._plan = fingerprint, launch
         return launch(x)
     return backend.kernel("int8_linear", device)(*arguments)
 
 
-def _fingerprint(x: Tensor, weight: "Int8Weight", bias: Tensor | None) -> tuple[Any, ...] | None:
-    """All that a launch relies on."""
-    if type(x) is not Tensor or not x.is_cpu or not (bias is None or type(bias) in ops.PLAIN_TYPES):
+def _fingerprint(x: Tensor, weight: "Int8Weight", bias: Tensor | None, transposed: bool) -> tuple[Any, ...] | None:
+    """All that a launch relies on, or None if the call must not be repeated."""
+    if type(x) is not Tensor or not (bias is None or type(bias) in ops.PLAIN_TYPES):
+        return None
+    if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
+        return None
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)):
         return None
     codes, input_scale, zero_point = weight.codes, weight.input_scale, weight.zero_point
     try:
         return (
-            (x.shape, x.dtype, x.is_contiguous(), x.is_neg(), not x.data_ptr()),
+            (x.is_cpu, x.shape, x.dtype, x.is_contiguous(), x.is_neg(), not x.data_ptr()),
             (weight._format, codes.shape, codes.data_ptr(), weight.scale.data_ptr(), weight.smoothing.data_ptr()),
             None if input_scale is None or zero_point is None else (input_scale.data_ptr(), zero_point.data_ptr()),
-            None if bias is None else (bias.data_ptr(), bias.dtype, bias.is_contiguous(), bias.is_neg()),
-            (backend.kernel("plan_int8_linear", "cpu"), torch.get_num_threads()),
+            None if bias is None else (bias.data_ptr(), bias.shape, bias.dtype, bias.is_contiguous(), bias.is_neg()),
+            (transposed, backend.kernel("plan_int8_linear", "cpu"), torch.get_num_threads()),
         )
     except RuntimeError:  # a sparse or nested input
         return None

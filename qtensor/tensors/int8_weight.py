@@ -241,14 +241,18 @@ class Int8Weight(QuantizedTensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Sends a layer's product straight to the kernel: dispatching `t` and `addmm` takes longer than running it."""
+        x: Any = None
+        weight = bias = None
+        if function is F.linear and len(args) > 1:
+            x, weight, bias = args if len(args) == 3 else (*args, (kwargs or {}).get("bias"))
+        elif function is torch.addmm and len(args) == 3 and not kwargs:
+            bias, x, weight = args
+        if isinstance(weight, cls):
+            result = int8_linear.shortcut(x, weight, bias, transposed=function is torch.addmm)
+            if result is not None:
+                return result
         with torch._C.DisableTorchFunctionSubclass():
-            if function is F.linear and len(args) > 1 and isinstance(args[1], cls):
-                result = int8_linear.shortcut(*args, **(kwargs or {}))
-            elif function is torch.addmm and len(args) == 3 and isinstance(args[2], cls) and not kwargs:
-                result = int8_linear.shortcut(args[1], args[2], args[0], transposed=True)
-            else:
-                result = None
-            return function(*args, **(kwargs or {})) if result is None else result
+            return function(*args, **(kwargs or {}))
 
     def _stable_hash_for_caching(self) -> str:
         """torch.compile's cache key: everything about this tensor but its values."""
