@@ -68,7 +68,7 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     if not options.no_peers:
         peers.torchao_static_(models.setdefault("torchao", copy.deepcopy(models["bf16"])), [rows[:1, :64]])
 
-    for length, rounds in [(512, 2), (1, 15)]:
+    for length, rounds in [(512, 2), (1, 45)]:
         taken = times(models, ids[:, :length], rounds)
         theirs = {"torchao": taken["torchao"] / taken["bf16"]} if "torchao" in taken else {}
         yield Row(f"Forward time / bf16's, {length} tokens", taken["ours"] / taken["bf16"], 0.83, theirs)
@@ -83,7 +83,7 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         for name in ("ours", "torchao"):
             for layer in models[name].model.layers:  # one graph serves them all, and compiles 30 times sooner
                 layer.compile(fullgraph=True, dynamic=False)
-        for length, rounds in [(512, 2), (1, 15)]:
+        for length, rounds in [(512, 2), (1, 45)]:
             taken = times({name: models[name] for name in ("ours", "torchao")}, ids[:, :length], rounds)
             yield Row(f"Compiled forward time / torchao's, {length} tokens", taken["ours"] / taken["torchao"], 0.9)
 

@@ -72,7 +72,7 @@ def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
             layer(x)
 
     actions = {"ours": run_ours, "onnx": lambda: session.run(None, {"x": x.numpy()})}
-    times = common.in_turns(actions, 5 if rows > 16 else 21)
+    times = common.in_turns(actions, 9 if rows > 16 else 61)
     # Without VNNI its sums saturate at 16 bits, which is faster, and wrong.
     ours, theirs = layers[0](x)[0], torch.from_numpy(session.run(["y0"], {"x": x.numpy()})[0])
     details = {
@@ -83,13 +83,23 @@ def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
     return Row(f"Int8 linear time / ONNX Runtime's, {shape}, {rows} rows", times["ours"] / times["onnx"], 1.0, details)
 
 
+def even_spread(layer: Any, rows: int) -> Row:
+    """Without VNNI the time depends on the input, and this is about the slowest kind that a model could give."""
+    normal = torch.randn(rows, layer.in_features)
+    even = (torch.rand_like(normal) - 0.5) * 255 * layer.weight.input_scale
+    times = common.in_turns({"even": lambda: layer(even), "normal": lambda: layer(normal)}, 21)
+    return Row("Our time on codes spread evenly / on normal ones", times["even"] / times["normal"])
+
+
 @torch.no_grad()
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
+    torch.manual_seed(0)
     for outputs, inputs in [(48, 32)] if options.toy else [(1536, 576), (4096, 4096)]:
         layers = int8_layers(outputs, inputs, 2 if options.toy else WEIGHT_BYTES // (outputs * inputs))
         session = onnx_session(layers)
         for rows in (1, 16, 512):
             yield compare(layers, session, rows)
+    yield even_spread(layers[0], 512)
 
 
 if __name__ == "__main__":
