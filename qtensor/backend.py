@@ -20,7 +20,8 @@ _NAMES = ("reference", "cpu", "triton", "npu")
 _PREFERRED = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}  # ROCm's tensors are "cuda" too
 
 # os.environ.get raises and catches an error if a name is unset, which costs a small layer a tenth of its time.
-_ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("QTENSOR_BACKEND")  # type: ignore[attr-defined]
+_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_VARIABLE: Any = getattr(os.environ, "encodekey", str)("QTENSOR_BACKEND")
 
 
 def backends() -> dict[str, str | None]:
@@ -30,6 +31,11 @@ def backends() -> dict[str, str | None]:
 
 def kernel(function: str, device_type: str) -> Callable[..., Any]:
     return _kernel(function, device_type, _ENVIRONMENT.get(_VARIABLE, ""))
+
+
+def planner(function: str, device_type: str) -> Callable[..., Any] | None:
+    """What prepares repeated calls of a kernel, if its backend has that."""
+    return _kernel("plan_" + function, device_type, _ENVIRONMENT.get(_VARIABLE, ""))
 
 
 def forget(tensors: Iterable[Tensor]) -> None:

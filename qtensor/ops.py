@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import kernel
+from .backend import kernel, planner
 from .kernels.adam import AdamOptions, AdamTensors, Launch
 from .kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
 from .kernels.hadamard import MAX_ROTATION
@@ -154,7 +154,7 @@ def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
 
 def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch | None:
     """The step of parameters on one device, checked once for many calls, if their backend and layout allow that."""
-    plan = kernel("plan_adam_step", batch[0].param.device.type)
+    plan = planner("adam_step", batch[0].param.device.type)
     if plan is None or not all(tensors.param.is_contiguous() and tensors.grad.is_contiguous() for tensors in batch):
         return None
     for tensors in batch:

@@ -97,3 +97,13 @@ def test_importing_qtensor_loads_no_backend_and_no_torchao():
         "import sys, qtensor; print(*{'numba', 'torch_npu', 'torchao', 'qtensor.kernels.triton'} & set(sys.modules))"
     )
     assert run_python("-c", script).split() == []
+
+
+def test_kernels_that_were_loaded_under_fake_tensors_run_on_real_ones():
+    script = """
+import torch, qtensor
+with torch._subclasses.FakeTensorMode():
+    qtensor.backends()
+print(round(torch.nn.functional.linear(torch.ones(1, 8), qtensor.Int8Weight.from_float(torch.ones(1, 8))).item()))
+"""
+    assert run_python("-c", script).strip() == "8"

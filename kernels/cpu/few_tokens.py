@@ -7,13 +7,15 @@ from numba import int32
 
 from .activations import zero_point_of
 from .memory import load, prefetch, scratch, write
-from .product import HEADER_BYTES, Job, claim_tokens, fetch_token, store_outputs, token_at, wait_for_tokens
-from .runtime import Kernel, advance, claim_task, inline
+from .product import HEADER_BYTES, Job, store_outputs, token_at, token_preparer, wait_for_tokens
+from .runtime import Kernel, claim_task, inline
 from .simd import Vec, dot2, dot4, even_bytes, odd_bytes, registers, splat, subtract_words, total
 from .target import LANES
 
 _ROWS_AT_ONCE = 4  # they share the work on the token's codes
 _PREFETCH_BYTES = 4096
+
+_prepare_tokens = token_preparer(inline(lambda job, token: None))
 
 
 @inline
@@ -56,13 +58,7 @@ def kernel(vnni: bool) -> Kernel:
         return load(int32, sums, 0, LANES)
 
     def few_tokens(job: Any) -> None:
-        while True:
-            tokens = claim_tokens(job)
-            if not len(tokens):
-                break
-            for token in tokens:
-                fetch_token(job, token)
-            advance(job, "ready_tokens", len(tokens))
+        _prepare_tokens(job)
         wait_for_tokens(job)
 
         # One task for each thread, since prefetching has to get going anew in each.

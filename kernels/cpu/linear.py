@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,7 +14,7 @@ from . import few_tokens, many_tokens
 from .activations import quantize_activations, quantizer_fields
 from .memory import FLOAT_KINDS, address_of
 from .pieces import REMAINDER_BYTES_PER_CODE
-from .product import HEADER_BYTES, Job, padded_depth
+from .product import HEADER_BYTES, VECTOR_BYTES, Job, padded_depth
 from .runtime import Kernel
 from .target import AVX512, LANES, VNNI, X86
 
@@ -22,15 +23,14 @@ _TILE = (8, 2) if AVX512 else (4, 1)  # tokens, and vectors of channels
 _FEWEST_TILED_TOKENS = 4
 _THREAD_WORK = 1 << 15  # bytes that are worth another thread
 _KEPT_BYTES = 1 << 22
-_CPU = torch.device("cpu")
 
 
 class _Workspace(threading.local):
     """Allocating takes as long as a small layer's arithmetic, so each thread keeps some memory to work in."""
 
     def __init__(self) -> None:
-        self._kept = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=_CPU)
-        self.address = self._kept.data_ptr()
+        self._kept = np.empty(_KEPT_BYTES + VECTOR_BYTES, np.uint8)  # a tensor made under FakeTensorMode has no memory
+        self.address = -(-self._kept.ctypes.data // VECTOR_BYTES) * VECTOR_BYTES
 
 
 _workspace = _Workspace()
@@ -81,8 +81,8 @@ def plan_int8_linear(
     depth = codes.shape[1]
     if depth % 4 or not all(tensor is None or tensor.is_contiguous() for tensor in (x, smoothing, codes, scale, bias)):
         return None
-    source = *quantizer_fields(x, depth, smoothing, rotation, input_scale, zero_point), 0
-    return _plan(source, x.shape[:-1], codes, scale, bias, x.dtype)
+    template = Job(*quantizer_fields(x, depth, smoothing, rotation, input_scale, zero_point))
+    return _plan(template, x.shape[:-1], codes, scale, bias, x.dtype)
 
 
 def int8_matmul(
@@ -98,24 +98,23 @@ def int8_matmul(
         x_codes, codes = F.pad(x_codes, (0, padding)), F.pad(codes, (0, padding))
     x_codes, x_scale, codes, scale = x_codes.contiguous(), x_scale.contiguous(), codes.contiguous(), scale.contiguous()
     bias = None if bias is None else bias.contiguous()
-    source = 0, 0, codes.shape[1], 0, 0, 0, address_of(zero_point), x_scale.data_ptr()
-    return _plan(source, x_codes.shape[:1], codes, scale, bias, dtype)(x_codes)
+    template = Job(depth=codes.shape[1], zero_point=address_of(zero_point), x_scale=x_scale.data_ptr())
+    return _plan(template, x_codes.shape[:1], codes, scale, bias, dtype)(x_codes)
 
 
 def _plan(
-    source: tuple[int, ...], batch: torch.Size, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    template: Any, batch: torch.Size, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Callable[[Tensor], Tensor]:
-    """`source` is the job's fields up to `x_scale`."""
+    """Complete a job that already describes the input."""
     tokens, (channels, depth) = batch.numel(), codes.shape
-    kernel, threads, *offsets, workspace_bytes = _layout(tokens, channels, depth, torch.get_num_threads())
-    weight = (
-        codes.data_ptr(),
-        scale.data_ptr(),
-        channels,
-        address_of(bias),
-        0 if bias is None else FLOAT_KINDS[bias.dtype],
-    )
-    template, shape = Job(*source, tokens, *weight, FLOAT_KINDS[dtype], threads, *offsets), (*batch, channels)
+    layout, shape = _layout(tokens, channels, depth, torch.get_num_threads()), (*batch, channels)
+    kernel, threads, workspace_bytes = layout.kernel, layout.threads, layout.workspace_bytes
+    template.tokens, template.channels, template.output_kind = tokens, channels, FLOAT_KINDS[dtype]
+    template.weight, template.scale = codes.data_ptr(), scale.data_ptr()
+    if bias is not None:
+        template.bias, template.bias_kind = bias.data_ptr(), FLOAT_KINDS[bias.dtype]
+    template.threads, template.token_bytes = threads, layout.token_bytes
+    template.strips_offset, template.remainders_offset = layout.strips_offset, layout.remainders_offset
 
     def launch(x: Tensor) -> Tensor:
         output, job = x.new_empty(shape, dtype=dtype), Job.from_buffer_copy(template)

@@ -22,11 +22,10 @@ from .product import (
     REMAINDERS,
     SHIFT,
     Job,
-    claim_tokens,
-    fetch_token,
     padded_depth,
     store_outputs,
     token_at,
+    token_preparer,
     wait_for_tokens,
 )
 from .runtime import Kernel, advance, claim_task, inline
@@ -115,16 +114,10 @@ def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
             if strip + vector * LANES < job.channels:
                 store_outputs(job, token, strip + vector * LANES, exact[vector])
 
-    def many_tokens(job: Any) -> None:
-        while True:
-            tokens = claim_tokens(job)
-            if not len(tokens):
-                break
-            for token in tokens:
-                fetch_token(job, token)
-                center_token(job, token)
-            advance(job, "ready_tokens", len(tokens))
+    prepare_tokens = token_preparer(center_token)
 
+    def many_tokens(job: Any) -> None:
+        prepare_tokens(job)
         panel_bytes, strips = LANES * padded_depth(job.depth), -(-job.channels // STRIP)
         panels = job.workspace + job.strips_offset + advance(job, "claimed_strips", 1) * _STRIP_VECTORS * panel_bytes
         sums, row_sums = scratch(sums_size), registers(_STRIP_VECTORS)

@@ -1,20 +1,21 @@
 """What the two kernels of the int8 product share: their job, its first phase, and how outputs are stored.
 
 One launch does a whole layer. Its threads first bring each token's codes into a workspace, then wait for one another,
-and then multiply, a strip of weight rows at a time.
+and then multiply, a strip of weight rows at a time. A quad is four codes, which fill one lane.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import float32, int8
 
 from .activations import QUANTIZER_FIELDS, quantize_row
 from .memory import load, load_float, read, store, store_float, write
-from .runtime import advance, counted, inline, job_type
+from .runtime import advance, counted, inline, job_type, yield_core
 from .simd import Vec, to_float
 from .target import LANES
 
-# Depth is counted in quads too: four bytes, one lane. If `x_scale` is given, `x` holds codes already.
+# If `x_scale` is given, `x` holds codes already.
 Job = job_type(
     *QUANTIZER_FIELDS,
     *("x_scale", "tokens", "weight", "scale", "channels", "bias", "bias_kind", "output_kind"),
@@ -27,6 +28,7 @@ SCALE, SHIFT, OFFSET, REMAINDERS = range(4)
 HEADER_BYTES = VECTOR_BYTES = 4 * LANES
 
 _CLAIMED_ELEMENTS = 1 << 12
+_PATIENT_SPINS = 1 << 16  # after these, the awaited thread is probably waiting for a core
 
 
 @inline
@@ -40,14 +42,7 @@ def token_at(job: Any, token: int) -> int:
 
 
 @inline
-def claim_tokens(job: Any) -> range:
-    count = _CLAIMED_ELEMENTS // job.depth + 1
-    first = advance(job, "claimed_tokens", count)
-    return range(first, min(first + count, job.tokens))
-
-
-@inline
-def fetch_token(job: Any, token: int) -> None:
+def _fetch_token(job: Any, token: int) -> None:
     header = token_at(job, token)
     if not job.x_scale:
         write(float32, header, SCALE, quantize_row(job, token, header + HEADER_BYTES))
@@ -57,11 +52,32 @@ def fetch_token(job: Any, token: int) -> None:
         store(int8, header + HEADER_BYTES, k, LANES, load(int8, job.x, token * job.depth + k, job.depth - k))
 
 
+def token_preparer(finish: Callable[[Any, int], None]) -> Any:
+    """The first phase, which calls `finish` with the job and each token whose codes have arrived."""
+
+    def prepare_tokens(job: Any) -> None:
+        count = _CLAIMED_ELEMENTS // job.depth + 1
+        while True:
+            first = advance(job, "claimed_tokens", count)
+            if first >= job.tokens:
+                return
+            end = min(first + count, job.tokens)
+            for token in range(first, end):
+                _fetch_token(job, token)
+                finish(job, token)
+            advance(job, "ready_tokens", end - first)
+
+    return inline(prepare_tokens)
+
+
 @inline
 def wait_for_tokens(job: Any) -> None:
-    """A thread waits only once every token is claimed, so those it waits for are running."""
+    """A thread waits only once every token is claimed, so those it waits for have started."""
+    spins = 0
     while counted(job, "ready_tokens") < job.tokens:
-        pass
+        spins += 1
+        if spins > _PATIENT_SPINS:
+            yield_core()
 
 
 @inline

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from numba.extending import intrinsic, register_jitable
 
-from .simd import I8, I64
+from .simd import I8, I32, I64, call
 from .target import CPU_NAME, FEATURES
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -60,6 +60,12 @@ def counted(typing: Any, job: Any, counter: Any) -> Any:
         return builder.load_atomic(_counter(builder, job, args[0], counter), "acquire", 8)
 
     return numba.int64(job, counter), emit
+
+
+@intrinsic
+def yield_core(typing: Any) -> Any:
+    name = "SwitchToThread" if os.name == "nt" else "sched_yield"
+    return numba.int32(), lambda context, builder, signature, args: call(builder, name, I32)
 
 
 @inline

@@ -71,7 +71,7 @@ def _prepare_and_run(x: Tensor, weight: "Int8Weight", bias: Tensor | None, trans
     # The weight was checked when it was made, so the op's own checks and dispatch can be left out.
     quantizer, device = (weight.smoothing, weight.rotation, weight.input_scale, weight.zero_point), x.device.type
     arguments = x, *quantizer, weight.codes, weight.scale, bias
-    planner: Any = backend.kernel("plan_int8_linear", device)  # or None
+    planner = backend.planner("int8_linear", device)
     if planner and (fingerprint := _fingerprint(x, weight, bias, transposed)) and (launch := planner(*arguments)):
         weight._plan = fingerprint, launch
         return launch(x)
@@ -84,16 +84,20 @@ def _fingerprint(x: Tensor, weight: "Int8Weight", bias: Tensor | None, transpose
         return None
     if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
         return None
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)):
-        return None
-    codes, input_scale, zero_point = weight.codes, weight.input_scale, weight.zero_point
+    if torch.is_grad_enabled():
+        with torch._C.DisableTorchFunctionSubclass():
+            if x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad):
+                return None
+    codes, scale, smoothing = weight.codes, weight.scale, weight.smoothing
+    input_scale, zero_point = weight.input_scale, weight.zero_point
     try:
         return (
             (x.is_cpu, x.shape, x.dtype, x.is_contiguous(), x.is_neg(), not x.data_ptr()),
-            (weight._format, codes.shape, codes.data_ptr(), weight.scale.data_ptr(), weight.smoothing.data_ptr()),
+            (weight._format, weight._window, codes.shape, codes.data_ptr(), scale.data_ptr(), smoothing.data_ptr()),
+            codes.is_contiguous() and scale.is_contiguous() and smoothing.is_contiguous(),
             None if input_scale is None or zero_point is None else (input_scale.data_ptr(), zero_point.data_ptr()),
             None if bias is None else (bias.data_ptr(), bias.shape, bias.dtype, bias.is_contiguous(), bias.is_neg()),
-            (transposed, backend.kernel("plan_int8_linear", "cpu"), torch.get_num_threads()),
+            (transposed, backend.planner("int8_linear", "cpu"), torch.get_num_threads()),
         )
     except RuntimeError:  # a sparse or nested input
         return None

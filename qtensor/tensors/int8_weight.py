@@ -101,6 +101,9 @@ class Int8Weight(QuantizedTensor):
         fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch.")} | format._asdict()
         fields["smoothing"] = scale.new_ones(codes.shape[1:]) if smoothing is None else smoothing.clone()
         if input_scale is not None:
+            is_known = not isinstance(zero_point, Tensor) or (type(zero_point) is Tensor and not zero_point.is_meta)
+            if is_known and not -128 <= int(zero_point) <= 127:
+                raise ValueError(f"zero_point={int(zero_point)} is not an int8. Subtract 128 from one made for uint8.")
             fields["input_scale"] = torch.as_tensor(input_scale).to(codes.device, torch.float32, copy=True).reshape(1)
             fields["zero_point"] = torch.as_tensor(zero_point).to(codes.device, torch.int32, copy=True).reshape(1)
         return cls._from_stored_fields(fields)

@@ -120,6 +120,11 @@ def test_a_state_dict_loads_into_float_models_and_models_with_other_scales():
     assert torch.equal(plain[0].weight, source[0].weight.dequantize())
 
 
+def test_a_zero_point_beyond_int8_is_refused():
+    with pytest.raises(ValueError, match="zero_point=200 is not an int8"):
+        Int8Weight.from_float(torch.randn(4, 4), input_scale=0.1, zero_point=200)
+
+
 def test_a_weight_of_another_recipe_is_refused():
     with pytest.raises(ValueError, match="dynamic input scales cannot be copied into one with a static"):
         static_weight().copy_(Int8Weight.from_float(torch.randn(24, 40)))

@@ -43,6 +43,7 @@ CHANGES = {
     "a moved bias": lambda call: move(call.bias),
     "new values": lambda call: call.weight.copy_(torch.randn(8, 8)),
     "new data": lambda call: setattr(call.weight, "data", Int8Weight.from_float(torch.randn(8, 8), rotation=4)),
+    "transposed codes": lambda call: setattr(call.weight.codes, "data", call.weight.codes.T),
     **{
         f"moved {name}": lambda call, name=name: move(getattr(call.weight, name))
         for name in ("codes", "scale", "smoothing", "input_scale", "zero_point")
@@ -56,6 +57,15 @@ def test_a_change_of_any_operand_is_noticed(change):
     change(call)
     for _ in range(2):
         torch.testing.assert_close(call.run(), call.expected(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("view", [lambda weight: weight[:4], torch.t])
+def test_a_weight_that_becomes_a_view_of_itself_is_noticed(view):
+    weight, x = Int8Weight.from_float(torch.randn(8, 8)), torch.randn(2, 8)
+    F.linear(x, weight)
+    expected = x @ view(weight.dequantize()).T
+    weight.data = view(weight.data)
+    torch.testing.assert_close(F.linear(x, weight), expected, rtol=0, atol=0.1)
 
 
 def test_a_change_of_mode_is_noticed():
