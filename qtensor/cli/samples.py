@@ -1,6 +1,5 @@
 """From documents to windows of tokens: some to calibrate on, and others to judge by."""
 
-import inspect
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,14 +46,13 @@ def make_samples(documents: list[Document], tokenizer: Any, count: int, length: 
 @torch.no_grad()
 def perplexity(model: Any, windows: list[Tensor], description: str) -> float:
     """Through the int8 cache, if the model has scales for one."""
-    from ..quantization.kv_cache import Int8KVCache  # it imports transformers
+    from ..quantization.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
 
     has_cache_scales = any(name.endswith(".key_scale") for name, _ in model.named_buffers())
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # its old name
     losses = []
     for window in tqdm(windows, description, leave=False, unit="batch"):
         window = window.to(model.device)
-        cache = {keyword: Int8KVCache(model)} if has_cache_scales else {}
+        cache = {cache_keyword(model): Int8KVCache(model)} if has_cache_scales else {}
         losses.append(F.cross_entropy(model(window, **cache).logits[0, :-1].float(), window[0, 1:]))
     return float(torch.stack(losses).mean().exp())
 

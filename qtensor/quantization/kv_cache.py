@@ -1,5 +1,6 @@
 """An int8 key-value cache for transformers. Importing this imports transformers."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from .scale_files import heads_of_rank
 class Int8KVCache(DynamicCache):
     """Keeps keys and values as int8, with the scales that `Int8StaticConfig(kv_cache=True)` gave the model.
 
-    Pass a new one to each call: `model.generate(..., past_key_values=Int8KVCache(model))`.
+    Pass a new one to each call: `model.generate(..., cache=Int8KVCache(model))`. Before transformers 5.24, that
+    argument is named `past_key_values`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -42,6 +44,11 @@ class Int8KVCache(DynamicCache):
         """Of the keys, the values and their scales."""
         layers = [layer for layer in self.layers if isinstance(layer, _Int8Layer) and layer.is_initialized]
         return sum(tensor.nbytes for layer in layers for tensor in (layer.keys, layer.values, *layer.scales))
+
+
+def cache_keyword(model: nn.Module) -> str:
+    """What the model calls its cache. The old name draws a warning, and an old `forward` ignores the new one."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _own_heads(scale: Tensor, attention: nn.Module) -> Tensor:

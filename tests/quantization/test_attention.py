@@ -3,7 +3,10 @@ import torch
 
 import qtensor
 from qtensor import Int8StaticConfig, quantize_
+from qtensor.quantization.kv_cache import cache_keyword
 from tests.models import gpt2, llama, mlp, relative_error, tokens
+
+pytestmark = pytest.mark.filterwarnings("error:`past_key_values` is deprecated")
 
 
 def with_cache_scales(model, batches=None):
@@ -16,7 +19,7 @@ def test_scales_cover_what_the_stock_cache_holds_even_with_use_cache_off(impleme
     model = llama(attn_implementation=implementation)
     model.model.layers[1].self_attn.v_proj.weight.data[16:] *= 100
     ids = torch.cat(tokens())
-    cache = model(ids).past_key_values
+    cache = model(ids)[cache_keyword(model)]
     with_cache_scales(model, [{"input_ids": batch, "use_cache": False} for batch in tokens()])
     for layer, cached in zip(model.model.layers, cache.layers, strict=True):
         attention = layer.self_attn
@@ -32,11 +35,11 @@ def test_generation_with_the_int8_cache_follows_the_float_cache(make, options):
     model, ids = with_cache_scales(make()), tokens(seed=1)[0]
     options |= {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     cache = qtensor.Int8KVCache(model)
-    ours = model.generate(ids, past_key_values=cache, pad_token_id=0, **options)
+    ours = model.generate(ids, pad_token_id=0, **{cache_keyword(model): cache}, **options)
     theirs = model.generate(ids, pad_token_id=0, **options)
     assert 0 < relative_error(ours.logits[0], theirs.logits[0]) < 0.05
     assert (ours.sequences == theirs.sequences)[:, -4:].float().mean() >= 0.5
-    for mine, stock in zip(cache.layers, theirs.past_key_values.layers, strict=True):
+    for mine, stock in zip(cache.layers, theirs[cache_keyword(model)].layers, strict=True):
         assert mine.keys.dtype == mine.values.dtype == torch.int8 and mine.keys.shape == stock.keys.shape
 
 
@@ -44,7 +47,7 @@ def test_keys_fit_at_positions_far_past_the_calibration():
     model = llama("Qwen2")
     model.model.layers[0].self_attn.k_proj.bias.data[7] = 50  # in the pair of channels that turns slowest
     with_cache_scales(model)
-    keys = model(tokens()[0], position_ids=torch.arange(32)[None] * 500).past_key_values.layers[0].keys
+    keys = model(tokens()[0], position_ids=torch.arange(32)[None] * 500)[cache_keyword(model)].layers[0].keys
     assert (keys.abs().amax(dim=(0, 2)) <= 127 * model.model.layers[0].self_attn.key_scale)[0, [7, 15]].all()
 
 

@@ -22,6 +22,7 @@ from qtensor import (
     Int8Weight,
     quantize_,
 )
+from qtensor.quantization.kv_cache import cache_keyword
 from tests.models import activations, gpt2, llama, mlp, relative_error, tokens
 from tests.traffic import Traffic
 
@@ -274,7 +275,7 @@ def llama_under_tensor_parallelism(quantize_first):
         step()
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
     with torch.no_grad():
-        ours, theirs = (run(ids, past_key_values=qtensor.Int8KVCache(run)).logits for run in (model, plain))
+        ours, theirs = (run(ids, **{cache_keyword(run): qtensor.Int8KVCache(run)}).logits for run in (model, plain))
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median().item()
 
 
