@@ -17,6 +17,7 @@ from ..formats.folders import CONFIG, copy_files, side_files
 from ..formats.hugging_face import import_transformers
 from ..formats.served import Checkpoint
 from ..quantization import Int8DynamicConfig, Int8StaticConfig, quantize_
+from ..quantization.layers import select
 from . import options
 from .models import load_model, load_tokenizer, open_model
 from .samples import Samples, make_samples, perplexity
@@ -81,6 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
             )
         copy_files(source.folder, [name for name in copied if name != CONFIG], aside)
         model = load_model(source.folder, dtype, arguments.device)
+        _check_selection(model, arguments)
         before = _original_perplexity(model, samples, source.folder)
         print(quantize_(model, _config(arguments, samples.calibration)))
         _write(model, aside, arguments)
@@ -121,6 +123,18 @@ def _check_exportable(arguments: argparse.Namespace) -> None:
     }
     for flag in filter(refused.get, refused):
         raise ValueError(f"The {arguments.format} format cannot carry {flag}. Leave it out, or use --format qtensor.")
+
+
+def _check_selection(model: Any, arguments: argparse.Namespace) -> None:
+    """A float copy must not pass for a quantized model. With --kv-cache, the cache's scales are result enough."""
+    layers, skipped = select(model, arguments.skip, arguments.quantize_head, None)
+    if layers or arguments.kv_cache:
+        return
+    if arguments.skip and select(model, (), arguments.quantize_head, None).layers:
+        flags = " ".join(f"--skip {glob!r}" for glob in arguments.skip)
+        raise ValueError(f"{flags} leaves no layer to quantize. Skip fewer modules.")
+    example = next((f" ({name}: {reason})" for name, reason in skipped.items()), "")
+    raise ValueError(f"{arguments.model} has no layer to quantize{example}. Give a model with linear layers.")
 
 
 def _sequence_length(asked: int, source: Checkpoint) -> int:

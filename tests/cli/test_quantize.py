@@ -130,6 +130,25 @@ def test_fault_that_the_model_came_with_is_named(damage, message, model_folder, 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "text.txt"]
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--skip *", "--skip '*' leaves no layer to quantize"),
+        ("--skip * --dynamic --format compressed-tensors", "--skip '*' leaves no layer to quantize"),
+        ("--skip *.mlp --skip *.self_attn", "--skip '*.mlp' --skip '*.self_attn' leaves no layer to quantize"),
+    ],
+)
+def test_skipping_every_layer_is_refused_and_writes_nothing(options, message, model_folder, flags, capsys, tmp_path):
+    assert main(["quantize", str(model_folder), *map(str, flags), *options.split()]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
+
+
+def test_cache_scales_alone_are_written(model_folder, flags, succeeds, tmp_path):
+    succeeds("quantize", model_folder, *flags, "--skip", "*", "--kv-cache")
+    qtensor.Int8KVCache(qtensor.from_pretrained(tmp_path / "out"))
+
+
 def test_little_text_gives_shorter_windows_with_some_held_out(tokenizer):
     words = [f"w{number}" for number in range(3, 53)]
     samples = make_samples([" ".join(words)], tokenizer, 32, 256, "text")
