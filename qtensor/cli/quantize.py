@@ -19,6 +19,7 @@ from ..formats.served import Checkpoint
 from ..quantization import Int8DynamicConfig, Int8StaticConfig, quantize_
 from ..quantization.layers import select
 from . import options
+from .half_precision import fast_products
 from .models import load_model, load_tokenizer, open_model
 from .samples import Samples, make_samples, perplexity
 from .terminal import print_table, readable_size
@@ -83,11 +84,14 @@ def run(arguments: argparse.Namespace) -> None:
         copy_files(source.folder, [name for name in copied if name != CONFIG], aside)
         model = load_model(source.folder, dtype, arguments.device)
         _check_selection(model, arguments)
-        before = _original_perplexity(model, samples, source.folder)
-        print(quantize_(model, _config(arguments, samples.calibration)))
+        with fast_products(dtype, arguments.device):
+            before = _original_perplexity(model, samples, source.folder)
+            print(quantize_(model, _config(arguments, samples.calibration)))
         _write(model, aside, arguments)
         del model  # what is judged is what was written, rounding and all
-        after = perplexity(from_pretrained(aside, device=arguments.device), samples.held_out, "Measuring the result")
+        written = from_pretrained(aside, device=arguments.device)
+        with fast_products(dtype, arguments.device):
+            after = perplexity(written, samples.held_out, "Measuring the result")
         if not math.isfinite(after):
             raise ValueError("The quantized model gives inf or NaN, so it was not kept. Try --dtype bfloat16.")
 
@@ -126,9 +130,9 @@ def _check_exportable(arguments: argparse.Namespace) -> None:
 
 
 def _check_selection(model: Any, arguments: argparse.Namespace) -> None:
-    """A float copy must not pass for a quantized model. With --kv-cache, the cache's scales are result enough."""
+    """A float copy must not pass for a quantized model. Our own format can hold a cache's scales alone."""
     layers, skipped = select(model, arguments.skip, arguments.quantize_head, None)
-    if layers or arguments.kv_cache:
+    if layers or (arguments.kv_cache and arguments.format == native.FORMAT):
         return
     if arguments.skip and select(model, (), arguments.quantize_head, None).layers:
         flags = " ".join(f"--skip {glob!r}" for glob in arguments.skip)

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtensor
 from qtensor.cli import main
+from qtensor.cli.half_precision import fast_products
 from qtensor.cli.samples import make_samples
 from tests.formats.helpers import edit_json, edit_tensors, logits
 from tests.models import gpt2, llama
@@ -27,7 +28,8 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
     printed = succeeds("quantize", model_folder, *flags, "--format", format)
     written = qtensor.from_pretrained(tmp_path / "out")
     original = AutoModelForCausalLM.from_pretrained(model_folder, dtype=written.dtype)
-    expected = [model(WINDOWS[4], labels=WINDOWS[4]).loss.exp().item() for model in (original, written)]
+    with fast_products(written.dtype, written.device):  # bf16 rounds as it does in the command
+        expected = [model(WINDOWS[4], labels=WINDOWS[4]).loss.exp().item() for model in (original, written)]
     perplexities = re.search(r"Perplexity +(\S+) -> (\S+) on 32 held-out", printed).groups()
     assert list(map(float, perplexities)) == pytest.approx(expected, abs=0.01)
     sizes = [next(folder.glob("*.safetensors")).stat().st_size / 1000 for folder in (model_folder, tmp_path / "out")]
@@ -135,6 +137,7 @@ def test_fault_that_the_model_came_with_is_named(damage, message, model_folder, 
     [
         ("--skip *", "--skip '*' leaves no layer to quantize"),
         ("--skip * --dynamic --format compressed-tensors", "--skip '*' leaves no layer to quantize"),
+        ("--skip * --kv-cache --format ascend", "--skip '*' leaves no layer to quantize"),
         ("--skip *.mlp --skip *.self_attn", "--skip '*.mlp' --skip '*.self_attn' leaves no layer to quantize"),
     ],
 )

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qtensor
+from qtensor.cli import half_precision
+from tests.models import gpt2, llama, relative_error, tokens
+
+CPU = torch.device("cpu")
+
+
+class ProductDtypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.__name__.startswith(("mm", "addmm", "_scaled_dot_product")):
+            self.seen.add(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture(autouse=True)
+def cpu_without_half_precision(monkeypatch):
+    monkeypatch.setattr(half_precision, "_is_native", lambda dtype: False)
+
+
+@pytest.mark.parametrize("make", [llama, gpt2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_products_run_in_fp32_and_the_model_keeps_its_dtype(make, dtype):
+    model, ids = make().to(dtype), tokens()[0]
+    with half_precision.fast_products(dtype, CPU), ProductDtypes() as products:
+        logits = model(ids).logits
+    assert products.seen == {torch.float32} and logits.dtype == dtype
+    assert relative_error(logits.float(), model(ids).logits.float()) < 8 * torch.finfo(dtype).eps
+
+
+@torch.no_grad()
+def test_int8_layers_give_the_same_bits():
+    layer, inputs = torch.nn.Linear(64, 32, dtype=torch.bfloat16), torch.randn(8, 64, dtype=torch.bfloat16)
+    qtensor.quantize_(layer, qtensor.Int8StaticConfig([inputs]))
+    with half_precision.fast_products(torch.bfloat16, CPU):
+        output = layer(inputs)
+    assert torch.equal(output, layer(inputs))
