@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -69,6 +70,7 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="use a tiny model")
     parser.add_argument("--crash-in", type=Path, help="only train into this folder, up to the crash")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     width = 64 if arguments.toy else 16384
     if arguments.crash_in:
         train(arguments.crash_in, width, CRASH_AT)

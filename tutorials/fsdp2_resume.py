@@ -3,10 +3,12 @@
     torchrun --nproc-per-node 2 tutorials/fsdp2_resume.py runs/demo --kill-after 5
     torchrun --nproc-per-node 3 tutorials/fsdp2_resume.py runs/demo
 
+The first ends in torchrun's report of a SIGKILL. Add --toy to both for a tiny model that needs no download.
 All of it is stock PyTorch but for the optimizer's name. On several nodes, the folder must be one that they all see.
 """
 
 import argparse
+import logging
 import os
 import pydoc_data.topics
 import signal
@@ -37,6 +39,8 @@ def main() -> None:
     options = parser.parse_args()
     if "WORLD_SIZE" not in os.environ:
         parser.error("launch this with torchrun, as --help shows")
+    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(chatty).setLevel(logging.ERROR)
 
     mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
     model, rows = load(options)
@@ -58,6 +62,7 @@ def main() -> None:
             dcp.save({"model": weights, "optim": state}, checkpoint_id=options.folder / f"step-{step}")
             say(f"saved step {step} from {mesh.size()} ranks")
         if step == options.kill_after:
+            say("killing every rank on purpose: torchrun reports a failure next. Launch again to resume.")
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ python tutorials/quickstart.py [--model NAME_OR_FOLDER] [--text FILE]
 
 import argparse
 import copy
+import logging
 import pydoc_data.topics
 import tempfile
 import time
@@ -22,7 +23,7 @@ from qtensor import AdamW8bit, Int8StaticConfig, quantize_
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 LENGTH, STEPS, RATE = 128, 4, 5e-5
-CALIBRATION_ROWS = HELD_OUT_ROWS = 8
+CALIBRATION_ROWS, HELD_OUT_ROWS = 24, 8  # calibration needs a few thousand tokens, or other text is clipped
 
 
 def main() -> None:
@@ -31,6 +32,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a text file to tune on (default: Python's own manual)")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     text = read_text(options.text)
     model, tokenizer = load_model(options.model)
