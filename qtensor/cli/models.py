@@ -25,7 +25,9 @@ def open_model(name: str) -> Checkpoint:
 def load_tokenizer(folder: Path) -> Any:
     try:
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # transformers makes one up from no files
+        # transformers makes one up from no files. It gives no tokens, or in older releases only the unknown one.
+        is_made_up = len(tokenizer) <= len(tokenizer.all_special_ids)
+        if is_made_up or not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise ValueError("it has no vocabulary")
     except Exception as error:  # the tokenizers package raises plain Exception
         raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}. Save it beside the model.") from error
