@@ -81,7 +81,10 @@ def main() -> None:
         expected = train(calm, width).state_dict()
 
         print("The same run, in a process that dies:", flush=True)
-        process = subprocess.run([sys.executable, __file__, *sys.argv[1:], "--crash-in", crashed])
+        # Reading its output to the end also waits for its checkpoint worker, which outlives it by a moment.
+        command = [sys.executable, __file__, *sys.argv[1:], "--crash-in", str(crashed)]
+        process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        print(process.stdout, end="")
         if process.returncode != -signal.SIGKILL:
             sys.exit("That process failed before it got to the crash.")
         print(f"  It was killed by SIGKILL, and left {sorted(os.listdir(crashed))}.")
