@@ -42,17 +42,17 @@ def quantize_activations(
     x, smoothing = x.contiguous(), smoothing.contiguous()
     rows, depth = x.shape
     codes, scales = x.new_empty((rows, depth), dtype=torch.int8), smoothing.new_empty(rows)
-    quantizer = quantizer_fields(x, depth, smoothing, rotation, input_scale, zero_point)
+    quantizer = quantizer_fields(x, smoothing, rotation, input_scale, zero_point)
     _kernel(rows * depth // _TASK_ELEMENTS, *quantizer, rows, codes.data_ptr(), scales.data_ptr())
     return codes, scales
 
 
 def quantizer_fields(
-    x: Tensor, depth: int, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
+    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
 ) -> tuple[int, ...]:
     """Of contiguous tensors."""
     static = address_of(input_scale), address_of(zero_point)
-    return x.data_ptr(), FLOAT_KINDS[x.dtype], depth, smoothing.data_ptr(), rotation, *static
+    return x.data_ptr(), FLOAT_KINDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *static
 
 
 @inline

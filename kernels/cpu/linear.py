@@ -81,7 +81,7 @@ def plan_int8_linear(
     depth = codes.shape[1]
     if depth % 4 or not all(tensor is None or tensor.is_contiguous() for tensor in (x, smoothing, codes, scale, bias)):
         return None
-    template = Job(*quantizer_fields(x, depth, smoothing, rotation, input_scale, zero_point))
+    template = Job(*quantizer_fields(x, smoothing, rotation, input_scale, zero_point))
     return _plan(template, x.shape[:-1], codes, scale, bias, x.dtype)
 
 

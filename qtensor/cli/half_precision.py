@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from ..ops import PLAIN_TYPES
 
 _PRODUCTS = (F.linear, torch.addmm, F.scaled_dot_product_attention)
 
@@ -39,7 +41,7 @@ class _WidenedProducts(TorchFunctionMode):
 
     def _takes(self, values: list) -> bool:
         tensors = [value for value in values if isinstance(value, Tensor)]
-        return all(type(each) in (Tensor, nn.Parameter) and each.dtype in (self.dtype, torch.bool) for each in tensors)
+        return all(type(each) in PLAIN_TYPES and each.dtype in (self.dtype, torch.bool) for each in tensors)
 
 
 def _widened(value: Any) -> Any:
