@@ -18,10 +18,10 @@ from pathlib import Path
 
 import torch
 
-from qtensor.formats.decoder import Decoder
-from qtensor.formats.folders import write_json
-from qtensor.formats.parts import size_of, write_tensors
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
+from qtensor.io.folders import write_json
+from qtensor.io.safetensors_writer import size_of, write_tensors
+from qtensor.models.decoder import Decoder
 
 RANKS = 4
 FULL = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8, "vocab_size": 32000}

@@ -22,7 +22,7 @@ SIGNED_LEVELS = 127
 UNSIGNED_LEVELS = 255
 
 # Code that needs float temporaries works on about this many elements at a time.
-SLAB_ELEMENTS = 1 << 20
+CHUNK_ELEMENTS = 1 << 20
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -37,8 +37,8 @@ def scale_shape(shape: Sequence[int], block_size: int) -> tuple[int, int]:
     return rows, (columns + block_size - 1) // block_size
 
 
-def row_slabs(rows: int, columns: int) -> list[slice]:
-    height = max(1, SLAB_ELEMENTS // max(1, columns))
+def row_chunks(rows: int, columns: int) -> list[slice]:
+    height = max(1, CHUNK_ELEMENTS // max(1, columns))
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
 

@@ -2,23 +2,28 @@
 
 from typing import TYPE_CHECKING
 
+from .attention.recorder import ScaleRecorder
+from .attention.scale_files import load_scales
 from .backend import backends
-from .checkpoint import AsyncCheckpointer, FlatBuffer, HostMirror, fuse_, latest_checkpoint
-from .formats import export, from_pretrained, load, load_shard, save
-from .optim import Adam8bit, AdamW8bit
-from .quantization import (
-    Int8ColwiseParallel,
-    Int8DynamicConfig,
-    Int8MeasuredConfig,
-    Int8RowwiseParallel,
-    Int8SequenceParallel,
-    Int8StaticConfig,
-    ScaleRecorder,
-    calibrate,
-    load_scales,
-    quantize_,
-)
-from .tensors import FlatView, Int8Weight, OptimState8bit
+from .checkpoint.async_save.checkpointer import AsyncCheckpointer
+from .checkpoint.async_save.folders import latest_checkpoint
+from .checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
+from .checkpoint.buffer.mirror import HostMirror
+from .distributed import collectives, routing  # noqa: F401  (they register handlers)
+from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel
+from .formats.exporting import export
+from .formats.loading import from_pretrained, load
+from .formats.native import save
+from .formats.vllm_shards.shard_folder import load_shard
+from .optim.adam import Adam8bit, AdamW8bit
+from .quantization.api import quantize_
+from .quantization.calibration.pipeline import calibrate
+from .quantization.config import Int8DynamicConfig, Int8StaticConfig
+from .quantization.measured import Int8MeasuredConfig
+from .tensors.blockwise.state import OptimState8bit
+from .tensors.flat_view import FlatView
+from .tensors.int8 import aten_ops  # noqa: F401
+from .tensors.int8.weight import Int8Weight
 
 # Int8KVCache is public too. It is not listed, because `from qtensor import *` would then need transformers.
 __all__ = [
@@ -51,12 +56,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .quantization.kv_cache import Int8KVCache as Int8KVCache
+    from .attention.kv_cache import Int8KVCache as Int8KVCache
 else:
 
     def __getattr__(name: str) -> type:
         if name != "Int8KVCache":
             raise AttributeError(f"module 'qtensor' has no attribute {name!r}")
-        from .quantization.kv_cache import Int8KVCache
+        from .attention.kv_cache import Int8KVCache
 
         return Int8KVCache

@@ -12,7 +12,8 @@ import pytest
 import qtensor
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["kernels", "files", "backend", "ops", "tensors", "optim", "quantization", "checkpoint", "formats", "cli"]
+LAYERS = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "optim", "models", "integrations"]
+LAYERS += ["attention", "quantization", "checkpoint", "formats", "cli"]
 
 USE = """
 import sys

@@ -1,9 +1,9 @@
 """numba kernels, compiled for the host's vector units."""
 
-from .activations import quantize_activations
-from .adam import adam_step, plan_adam_step
-from .blocks import dequantize_blocks, quantize_blocks
-from .linear import int8_linear, int8_matmul, plan_int8_linear
+from .gemm.activations import quantize_activations
+from .gemm.linear import int8_linear, int8_matmul, plan_int8_linear
+from .optim.adam import adam_step, plan_adam_step
+from .optim.blocks import dequantize_blocks, quantize_blocks
 
 __all__ = [
     "adam_step",

@@ -7,7 +7,7 @@ import torch_npu
 from torch import Tensor
 
 from .. import reference
-from ..blocks import row_slabs
+from ..blocks import row_chunks
 from .chips import check_dtype, is_310p
 from .prepared import prepared
 
@@ -63,7 +63,7 @@ def _pack(codes: Tensor) -> PackedWeight:
     def cast(matrix: Tensor) -> Tensor:  # the cast alone returns its input where internal formats are switched off
         return torch_npu.npu_format_cast(matrix.clone(memory_format=torch.contiguous_format), _FRACTAL_NZ)
 
-    totals = torch.cat([codes[rows].sum(dim=1, dtype=torch.int32) for rows in row_slabs(*codes.shape)])
+    totals = torch.cat([codes[rows].sum(dim=1, dtype=torch.int32) for rows in row_chunks(*codes.shape)])
     return PackedWeight(cast(codes).T if is_310p(codes.device) else cast(codes.T), totals)
 
 

@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..adam import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, AdamOptions, AdamTensors, Launch, step_contiguously
+from ..adam import AdamOptions
+from ..optim import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, Launch, StepOperands, step_contiguously
 from .adam_table import (
     BLOCKS,
     COLUMNS,
@@ -57,11 +58,11 @@ class _Kind(NamedTuple):
     width: int
 
 
-def adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> None:
+def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
     step_contiguously(plan_adam_step, batch, options)
 
 
-def _kind_of(tensors: AdamTensors, options: AdamOptions) -> _Kind:
+def _kind_of(tensors: StepOperands, options: AdamOptions) -> _Kind:
     param, grad, _, moments, scales, corrections, *_ = tensors
     _, columns = stepped_shape(tensors)
     low_bits = columns
@@ -79,7 +80,7 @@ def _kind_of(tensors: AdamTensors, options: AdamOptions) -> _Kind:
     )
 
 
-def plan_adam_step(batch: Sequence[AdamTensors], options: AdamOptions) -> Launch:
+def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launch:
     kinds = defaultdict(list)
     for index, tensors in enumerate(batch):
         if tensors.param.numel():

@@ -10,8 +10,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..adam import INDEX_STRIDE, SEED_STRIDE, AdamTensors
 from ..blocks import matrix_shape
+from ..optim import INDEX_STRIDE, SEED_STRIDE, StepOperands
 from .runtime import ceil_div
 
 FIRST_PROGRAM, ROWS, COLUMNS, BLOCKS, NOISE, ROW_NOISE, STEP, STEP_ADDRESS, PARAM, GRAD = map(tl.constexpr, range(10))
@@ -23,7 +23,7 @@ _UINT32 = 0xFFFF_FFFF
 _captured_tables: list[Tensor] = []
 
 
-def stepped_shape(tensors: AdamTensors) -> tuple[int, int]:
+def stepped_shape(tensors: StepOperands) -> tuple[int, int]:
     rows, columns = matrix_shape(tensors.param.shape)
     if not tensors.scales and tensors.index_stride == columns:
         return 1, rows * columns  # without scales, nothing marks the end of a row
@@ -31,7 +31,7 @@ def stepped_shape(tensors: AdamTensors) -> tuple[int, int]:
 
 
 class Table:
-    def __init__(self, batch: Sequence[AdamTensors], width: int, blocks_per_program: int) -> None:
+    def __init__(self, batch: Sequence[StepOperands], width: int, blocks_per_program: int) -> None:
         entries, self.programs, self._device = [], 0, batch[0].param.device
         for tensors in batch:
             param, _, step, moments, scales, corrections, seed, first_index, index_stride = tensors

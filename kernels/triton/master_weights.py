@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..adam import EXPONENT_BITS, LAST_PLACE
+from ..optim import EXPONENT_BITS, LAST_PLACE
 from .floats import bits_of, from_bits, round_to_int, widen
 
 _EXPONENT_BITS = tl.constexpr(EXPONENT_BITS)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..formats import native
-from ..formats.folders import CONFIG, existing_folder
-from ..formats.hugging_face import import_transformers
+from ..formats.hf_checkpoint import Checkpoint
 from ..formats.loading import open_checkpoint
-from ..formats.served import Checkpoint
+from ..integrations.transformers import import_transformers
+from ..io.folders import CONFIG, existing_folder
 
 _DOWNLOADED = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.txt", "LICENSE*"]
 

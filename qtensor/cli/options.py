@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ..formats.parts import MAX_PART_SIZE
-from ..formats.served import SERVED_DTYPES
+from ..formats.hf_checkpoint import SERVED_DTYPES
+from ..io.safetensors_writer import MAX_PART_SIZE
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)

@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
-from ..files import check_output_folder, replacing_folder
-from ..formats import ascend, compressed_tensors, exporting, from_pretrained, native
-from ..formats.decoder import check_servable
-from ..formats.folders import CONFIG, copy_files, side_files
-from ..formats.hugging_face import import_transformers
-from ..formats.served import Checkpoint
-from ..quantization import Int8DynamicConfig, Int8StaticConfig, quantize_
-from ..quantization.layers import select
+from ..formats import ascend, compressed_tensors, exporting, native
+from ..formats.hf_checkpoint import Checkpoint
+from ..formats.loading import from_pretrained
+from ..integrations.transformers import import_transformers
+from ..io.atomic import check_output_folder, replacing_folder
+from ..io.folders import CONFIG, copy_files, side_files
+from ..models.decoder import check_servable
+from ..quantization.api import quantize_
+from ..quantization.config import Int8DynamicConfig, Int8StaticConfig
+from ..quantization.selection import select
 from . import options
 from .half_precision import fast_products
 from .models import load_model, load_tokenizer, open_model

@@ -46,7 +46,7 @@ def make_samples(documents: list[Document], tokenizer: Any, count: int, length: 
 @torch.no_grad()
 def perplexity(model: Any, windows: list[Tensor], description: str) -> float:
     """Through the int8 cache, if the model has scales for one."""
-    from ..quantization.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
+    from ..attention.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
 
     has_cache_scales = any(name.endswith(".key_scale") for name, _ in model.named_buffers())
     losses = []

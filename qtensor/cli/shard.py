@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..formats.sharding import shard
+from ..formats.vllm_shards.writer import shard
 from . import options
 from .terminal import printable, readable_size
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..files import replacing_folder
-from ..quantization.folding import folded_state_dict
-from ..tensors import Int8Weight
+from ..integrations.transformers import is_pretrained, unwrapped, write_configs
+from ..io.atomic import replacing_folder
+from ..io.folders import write_json
+from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
+from ..models.decoder import EMBEDDING, HEAD, Decoder, Shape, check_alike, check_servable
+from ..quantization.algorithms.folding import folded_state_dict
 from ..tensors.base import TensorSubclass
+from ..tensors.int8.weight import Int8Weight
 from . import ascend, compressed_tensors
-from .decoder import EMBEDDING, HEAD, Decoder, Shape, check_alike, check_servable
-from .flattening import check_scales, check_whole
-from .folders import write_json
-from .hugging_face import is_pretrained, unwrapped, write_configs
-from .parts import MAX_PART_SIZE, size_of, write_tensors
-from .served import FLOAT, SERVED_DTYPES, cast
+from .hf_checkpoint import FLOAT, SERVED_DTYPES, cast
+from .native.state_tree import check_scales, check_whole
 
 FORMATS = (compressed_tensors.FORMAT, ascend.FORMAT)
 

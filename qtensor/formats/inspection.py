@@ -10,17 +10,19 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
+from ..attention.scale_files import load_scales
+from ..io import dcp_reader
+from ..io.folders import CONFIG, GET_IT_AGAIN, existing_folder, read_json
+from ..io.safetensors_reader import TensorFiles, dtype_name
+from ..models.decoder import is_decoder
 from ..ops import FLOAT_DTYPES
-from ..quantization import Int8MeasuredConfig
-from ..quantization.scale_files import load_scales
-from ..tensors import Int8Weight
+from ..quantization.measured import Int8MeasuredConfig
+from ..tensors.int8.weight import Int8Weight
 from ..tensors.quantized import QuantizedTensor
-from . import dcp_folder, native, shard_folder
-from .decoder import is_decoder
-from .flattening import check_scales
-from .folders import CONFIG, GET_IT_AGAIN, existing_folder, read_json
+from . import native
 from .loading import open_checkpoint
-from .tensor_files import TensorFiles, dtype_name
+from .native.state_tree import check_scales
+from .vllm_shards import shard_folder
 
 
 @dataclass
@@ -63,7 +65,7 @@ def inspect(path: Path) -> Summary:
         summary = _native(folder)
     elif (folder / shard_folder.MANIFEST).exists():
         summary = _shards(folder)
-    elif (folder / dcp_folder.METADATA).exists() or any(folder.glob("*.distcp")):
+    elif (folder / dcp_reader.METADATA).exists() or any(folder.glob("*.distcp")):
         summary = _dcp(folder)
     else:
         summary = _served(folder)
@@ -93,7 +95,7 @@ def _shards(folder: Path) -> Summary:
 
 
 def _dcp(folder: Path) -> Summary:
-    checkpoint = dcp_folder.DcpFolder(folder)
+    checkpoint = dcp_reader.DcpFolder(folder)
     summary = Summary(str(folder), "torch.distributed.checkpoint", verified=["checksums", "shapes", "scales"])
     summary.add_files(checkpoint.paths)
     summary.add_tensors(checkpoint.chunks())
@@ -133,9 +135,9 @@ def _safetensors_file(path: Path) -> Summary:
 
 def _torch_file(path: Path) -> Summary:
     with path.open("rb") as file:
-        if not dcp_folder.is_whole_archive(file):
+        if not dcp_reader.is_whole_archive(file):
             raise ValueError(f"{path} is damaged, or is neither safetensors nor from torch.save. {GET_IT_AGAIN}")
-        contents = dcp_folder.load_weights(file, path)
+        contents = dcp_reader.load_weights(file, path)
     summary = Summary(str(path), "torch.save", verified=["checksums", "scales"])
     summary.add_files([path])
     summary.add_tensors(_leaves(contents))

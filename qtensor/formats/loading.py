@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import ascend, native, shard_folder
+from ..integrations.transformers import empty_model, unwrapped
+from ..io.folders import CONFIG, existing_folder, read_json
+from . import ascend, native
 from .compressed_tensors import CompressedTensorsCheckpoint
-from .filling import fill
-from .folders import CONFIG, existing_folder, read_json
-from .hugging_face import empty_model, unwrapped
-from .served import Checkpoint
+from .hf_checkpoint import Checkpoint
+from .load_state import fill
+from .vllm_shards import shard_folder
 
 
 def load(

@@ -1,3 +1,1 @@
-from .adam import Adam8bit, AdamW8bit
-
-__all__ = ["Adam8bit", "AdamW8bit"]
+"""Optimizers with 8-bit state."""

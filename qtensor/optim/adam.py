@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import ops
+from ..distributed.dtensor import local, wrap_like
 from ..kernels.adam import AdamOptions
 from ..tensors.base import TensorSubclass
-from ..tensors.sharding import local, wrap_like
 from . import checks, loading
 from .state import CORRECTIONS, Layout
 from .stepping import GroupStepper

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .._compat import is_fsdp1
+from ..distributed.dtensor import local
 from ..ops import FLOAT_DTYPES
-from ..tensors.sharding import is_fsdp1, local
 
 
 def check_options(options: dict[str, Any]) -> None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.blocks import SLAB_ELEMENTS
-from ..tensors.sharding import local, wrap_like
+from ..distributed.dtensor import local, wrap_like
+from ..kernels.blocks import CHUNK_ELEMENTS
 from .state import MOMENTS, State
 
 _TORCHAO_MODULES = ("torchao.optim.subclass_8bit", "torchao.prototype.low_bit_optim.subclass_8bit")
@@ -30,8 +30,8 @@ class FlatBlocks(NamedTuple):
     def dequantize(self) -> Tensor:
         codes, qmap, scale = self.codes.reshape(-1), self.qmap.float(), self.scale.float().reshape(-1)
         values = scale.new_empty(codes.shape)
-        for start in range(0, len(codes), SLAB_ELEMENTS):
-            index = torch.arange(start, min(start + SLAB_ELEMENTS, len(codes)), device=codes.device)
+        for start in range(0, len(codes), CHUNK_ELEMENTS):
+            index = torch.arange(start, min(start + CHUNK_ELEMENTS, len(codes)), device=codes.device)
             values[start : start + len(index)] = qmap[codes[index].int()] * scale[index // self.block_size]
         return wrap_like(values.view(self.codes.shape), self.like)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..tensors.sharding import local
+from ..distributed.dtensor import local
 from . import foreign
 from .state import CORRECTIONS, MOMENTS, Layout, State, store
 

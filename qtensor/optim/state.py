@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.adam import AdamTensors
+from ..distributed.dtensor import local, shard_like, shard_offset, wrap_like
 from ..kernels.blocks import matrix_shape
-from ..tensors import OptimState8bit
+from ..kernels.optim import StepOperands
 from ..tensors.base import TensorSubclass
-from ..tensors.optim_state import BlockFormat
-from ..tensors.sharding import local, shard_like, shard_offset, wrap_like
-from ..tensors.window import Window
+from ..tensors.blockwise.state import BlockFormat, OptimState8bit
+from ..tensors.geometry import ViewGeometry
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 CORRECTIONS = ("master_high", "master_low")  # the bytes that a master weight adds to its 16-bit parameter
@@ -75,7 +74,7 @@ class Layout(NamedTuple):
             return False
         if key in MOMENTS and self.quantizes(param):
             format = BlockFormat("power", key == "exp_avg", self.block_size, self.block_size)
-            return isinstance(stored, OptimState8bit) and stored._format == format and stored._window is None
+            return isinstance(stored, OptimState8bit) and stored._format == format and stored._view is None
         dtype = torch.float32 if key in MOMENTS else torch.int8
         return not isinstance(stored, OptimState8bit) and stored.dtype == dtype
 
@@ -104,12 +103,12 @@ def store(destination: Tensor, value: Any) -> None:
         local(destination).copy_(shard_like(value if destination.ndim else value.reshape(()), destination))
 
 
-def kernel_view(param: Tensor, grad: Tensor, state: State, layout: Layout, seed: int) -> AdamTensors:
+def kernel_view(param: Tensor, grad: Tensor, state: State, layout: Layout, seed: int) -> StepOperands:
     """The plain local tensors of a conforming state."""
     moments: list[Any] = [local(state[key]) for key in layout.moments]
     quantized = isinstance(moments[0], OptimState8bit)
-    strides = Window.whole(param.shape).stride
-    return AdamTensors(
+    strides = ViewGeometry.contiguous(param.shape).stride
+    return StepOperands(
         param=local(param),
         grad=grad,
         step=_plain(state["step"]),

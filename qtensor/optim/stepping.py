@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import backend, ops
-from ..kernels.adam import AdamOptions, AdamTensors, Launch
-from ..tensors import OptimState8bit
-from ..tensors.sharding import shard_like
+from ..distributed.dtensor import shard_like
+from ..kernels.adam import AdamOptions
+from ..kernels.optim import Launch, StepOperands
+from ..tensors.blockwise.state import OptimState8bit
 from . import checks
 from .state import Layout, State, kernel_view
 
@@ -64,14 +65,14 @@ class GroupStepper:
         return functools.partial(_step_as_planned, self._plan, survey, counts, options)
 
 
-def _checked_view(param: Any, name: str | int, state: dict[Tensor, State], layout: Layout, seed: int) -> AdamTensors:
+def _checked_view(param: Any, name: str | int, state: dict[Tensor, State], layout: Layout, seed: int) -> StepOperands:
     checks.check_parameter(param, name)
     checks.check_gradient(param.grad, name)
     layout.conform(state[param], param)
     return kernel_view(param, shard_like(param.grad, param), state[param], layout, seed)
 
 
-def _step_through_the_op(params: list[Tensor], batch: Sequence[AdamTensors], options: AdamOptions) -> None:
+def _step_through_the_op(params: list[Tensor], batch: Sequence[StepOperands], options: AdamOptions) -> None:
     kinds = defaultdict(list)
     for tensors in batch:
         kinds[tensors.param.device, len(tensors.scales), len(tensors.corrections)].append(tensors)
@@ -91,7 +92,7 @@ def _step_as_planned(plan: _Plan, survey: _Survey, device_counts: list[Tensor], 
     torch.autograd.graph.increment_version(survey.written)
 
 
-def _plan(batch: Sequence[AdamTensors], survey: _Survey, options: AdamOptions) -> _Plan | None:
+def _plan(batch: Sequence[StepOperands], survey: _Survey, options: AdamOptions) -> _Plan | None:
     if [tensors.grad.data_ptr() for tensors in batch] != survey.grads.tolist():  # some had to be redistributed
         return None
     by_device, launches = defaultdict(list), []

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import MAX_ROTATION
 from .layer_scales import LayerScales
-from .torchao_support import TorchaoConfig
 
 _ROTATION = 128
 

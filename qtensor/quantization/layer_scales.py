@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..distributed.dtensor import local, shard_like, wrap_like
+from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import rotate
-from ..tensors import Int8Weight
-from ..tensors.linear_modules import is_conv1d
-from ..tensors.sharding import local, shard_like, wrap_like
-from .layers import obstacle
-from .torchao_support import TorchaoConfig
+from ..models.modules import is_conv1d
+from ..tensors.int8.weight import Int8Weight
+from .selection import obstacle
 
 # What torchao's calls made of each float weight, so that a second holder of it gets the same parameter.
 _replacements = WeakIdKeyDictionary()

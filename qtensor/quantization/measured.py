@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..files import replacing
-from .attention import AttentionScales
+from ..attention.scales import AttentionScales
+from ..integrations.torchao import TorchaoConfig
+from ..io.atomic import replacing
 from .layer_scales import LayerScales
-from .torchao_support import TorchaoConfig
 
 _FORMAT, _VERSION = "qtensor.calibration", 1
 _ATTENTION_FIELDS = {"query_scale": 1, "key_scale": 2, "value_scale": 2}  # with their numbers of dimensions

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .checkup import count_clipped
+from .calibration.evaluate import count_clipped
 from .layer_scales import LayerScales
 
 _LISTED_LAYERS = 8

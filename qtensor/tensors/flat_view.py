@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 
 from .base import TensorSubclass, aten
-from .window import Window
+from .geometry import ViewGeometry
 
 
 def span(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
@@ -63,7 +63,7 @@ class FlatView(TensorSubclass):
                 f"A flat buffer is a contiguous uint8 vector, not {buffer.dtype} {list(buffer.shape)}. "
                 "Pass buffer.contiguous().view(-1).view(torch.uint8)."
             )
-        stride = Window.whole(shape).stride
+        stride = ViewGeometry.contiguous(shape).stride
         if min(shape, default=0) < 0 or not 0 <= offset <= len(buffer) - span(shape, stride, dtype):
             raise ValueError(
                 f"{dtype} {list(shape)} at offset {offset} does not fit in a buffer of {len(buffer)} bytes. "

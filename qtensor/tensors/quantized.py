@@ -14,11 +14,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..kernels.blocks import matrix_shape, row_slabs
+from .._compat import is_fsdp1
+from ..kernels.blocks import matrix_shape, row_chunks
 from . import pickling
 from .base import TensorSubclass, aten
-from .sharding import is_fsdp1
-from .window import Window
+from .geometry import ViewGeometry
 
 
 class QuantizedTensor(TensorSubclass):
@@ -27,13 +27,13 @@ class QuantizedTensor(TensorSubclass):
     codes: Tensor
     _inner_names: tuple[str, ...]
     _format: Any  # a named tuple: all that is needed, beside the inner tensors, to decode them
-    _window: Window | None  # None for the whole root
+    _view: ViewGeometry | None  # None for the whole root
 
     @staticmethod
     def __new__(
-        cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None
+        cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: ViewGeometry | None = None
     ) -> Any:
-        size, stride, offset = window or Window.whole(cls._root_shape(inner["codes"], format))
+        size, stride, offset = window or ViewGeometry.contiguous(cls._base_shape(inner["codes"], format))
         # dcp.save clones every tensor whose storage is not `nbytes` long, and keeps all the clones until it is done.
         is_real = window is None and type(inner["codes"]) is Tensor
         nbytes = sum(tensor.nbytes for tensor in inner.values()) if is_real else None
@@ -41,13 +41,15 @@ class QuantizedTensor(TensorSubclass):
             cls, size, stride, offset, dtype=dtype, device=inner["codes"].device, storage_size=nbytes
         )
 
-    def __init__(self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: Window | None = None) -> None:
-        vars(self).update(inner, _inner_names=tuple(inner), _format=format, _window=window)
+    def __init__(
+        self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: ViewGeometry | None = None
+    ) -> None:
+        vars(self).update(inner, _inner_names=tuple(inner), _format=format, _view=window)
 
     # What a subclass defines.
 
     @staticmethod
-    def _root_shape(codes: Tensor, format: Any) -> Sequence[int]:
+    def _base_shape(codes: Tensor, format: Any) -> Sequence[int]:
         raise NotImplementedError
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
@@ -96,7 +98,7 @@ class QuantizedTensor(TensorSubclass):
     def dequantize(self) -> Tensor:
         """The values, as a new plain tensor of this one's shape and dtype."""
         window = self._geometry
-        rows = window.rows(self._root_matrix[1])
+        rows = window.rows(self._base_matrix[1])
         return window.on(self._dequantize_rows(rows), rows.start).to(self.dtype).contiguous()
 
     def dense(self) -> Tensor:
@@ -132,30 +134,30 @@ class QuantizedTensor(TensorSubclass):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         for name in self._inner_names:
             delattr(self, name)
-        QuantizedTensor.__init__(self, inner, value._format, value.dtype, value._window)
+        QuantizedTensor.__init__(self, inner, value._format, value.dtype, value._view)
 
     @property
     def _inner(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._inner_names}
 
     @property
-    def _root_matrix(self) -> tuple[int, int]:
-        return matrix_shape(self._root_shape(self.codes, self._format))
+    def _base_matrix(self) -> tuple[int, int]:
+        return matrix_shape(self._base_shape(self.codes, self._format))
 
     @property
-    def _geometry(self) -> Window:
-        return self._window or Window.whole(self._root_shape(self.codes, self._format))
+    def _geometry(self) -> ViewGeometry:
+        return self._view or ViewGeometry.contiguous(self._base_shape(self.codes, self._format))
 
     def _map_inner(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
         inner = {name: function(tensor) for name, tensor in self._inner.items()}
-        return type(self)(inner, self._format, dtype or self.dtype, self._window)
+        return type(self)(inner, self._format, dtype or self.dtype, self._view)
 
-    def _view_at(self, window: Window | None) -> Self:
-        if window == Window.whole(self._root_shape(self.codes, self._format)):
+    def _view_at(self, window: ViewGeometry | None) -> Self:
+        if window == ViewGeometry.contiguous(self._base_shape(self.codes, self._format)):
             window = None
         return self._alias(self._inner, window)
 
-    def _alias(self, inner: dict[str, Tensor], window: Window | None) -> Self:
+    def _alias(self, inner: dict[str, Tensor], window: ViewGeometry | None) -> Self:
         # A view shares its base's version counter, so both or neither must be inference tensors.
         if self.is_inference() == torch.is_inference_mode_enabled():
             return type(self)(inner, self._format, self.dtype, window)
@@ -166,19 +168,19 @@ class QuantizedTensor(TensorSubclass):
         with _disable_current_modes(), torch._C._DisableTorchDispatch():
             result = op(self._geometry.as_meta(self.dtype), *args, **kwargs)
         views = [result] if isinstance(result, Tensor) else result
-        rows, columns = self._root_matrix
+        rows, columns = self._base_matrix
         for view in views:
-            if view.dtype != self.dtype or view.is_neg() or Window.of(view).end > rows * columns:
+            if view.dtype != self.dtype or view.is_neg() or ViewGeometry.of(view).end > rows * columns:
                 raise NotImplementedError(
                     f"{op} asks for memory that a {type(self).__name__} does not have: it stores codes, "
                     f"not {rows * columns} {self.dtype} values. Use it on .dequantize()."
                 )
-        aliases = [self._view_at(Window.of(view)) for view in views]
+        aliases = [self._view_at(ViewGeometry.of(view)) for view in views]
         return aliases[0] if isinstance(result, Tensor) else aliases
 
     def _slabs(self) -> list[Any]:
         """Indices that cut this into pieces whose float temporaries are small."""
-        return row_slabs(*matrix_shape(self.shape)) if self.ndim > 1 and self.is_contiguous() else [...]
+        return row_chunks(*matrix_shape(self.shape)) if self.ndim > 1 and self.is_contiguous() else [...]
 
     def share_memory_(self) -> Self:
         for tensor in self._inner.values():
@@ -196,7 +198,7 @@ class QuantizedTensor(TensorSubclass):
         return self.codes.is_shared()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(self._inner_names), (self._format, self.dtype, self._window)
+        return list(self._inner_names), (self._format, self.dtype, self._view)
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Self:
@@ -215,7 +217,7 @@ class QuantizedTensor(TensorSubclass):
         if isinstance(self, torch.nn.Parameter):
             return torch._utils._rebuild_parameter, (self.detach(), self.requires_grad, OrderedDict())
         # A pickle holds whole storages, and torch.distributed.checkpoint cannot see that inner ones are oversized.
-        is_compact = self._window is None and all(
+        is_compact = self._view is None and all(
             tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in self._inner.values()
         )
         stored = self if is_compact else self.detach().clone()
@@ -230,13 +232,13 @@ class QuantizedTensor(TensorSubclass):
 
 @QuantizedTensor.implements(aten.detach.default, aten.alias.default)  # state_dict, nn.Parameter
 def detach(tensor: QuantizedTensor) -> Tensor:
-    return tensor._alias(tensor._inner, tensor._window)
+    return tensor._alias(tensor._inner, tensor._view)
 
 
 @QuantizedTensor.implements(aten.t.default)  # every linear layer, so it skips the meta tensor
 def t(tensor: QuantizedTensor) -> Tensor:
     size, stride, offset = tensor._geometry
-    return tensor._view_at(Window(size[::-1], stride[::-1], offset)) if len(size) == 2 else NotImplemented
+    return tensor._view_at(ViewGeometry(size[::-1], stride[::-1], offset)) if len(size) == 2 else NotImplemented
 
 
 @QuantizedTensor.implements(aten._unsafe_view.default)  # reshape, after it has made a copy
@@ -263,7 +265,7 @@ def to_copy(
     if not tensor._can_report(dtype or tensor.dtype):
         return NotImplemented
     stays = device in (None, tensor.device)
-    source = tensor._compact() if stays or tensor._window is not None else tensor
+    source = tensor._compact() if stays or tensor._view is not None else tensor
     if not isinstance(source, QuantizedTensor):
         return NotImplemented
     moved = source._map_inner(lambda inner: inner.to(device=device, non_blocking=non_blocking), dtype)

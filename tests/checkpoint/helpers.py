@@ -17,8 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from qtensor import AdamW8bit, Int8Weight
-from qtensor.checkpoint import writer
-from qtensor.checkpoint.snapshot import Snapshotter
+from qtensor.checkpoint.async_save import writer
+from qtensor.checkpoint.async_save.snapshot import Snapshotter
 from qtensor.tensors.base import TensorSubclass
 
 

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from qtensor.cli import main
-from tests.models import VOCABULARY, llama
+from tests.tiny_models import VOCABULARY, llama
 
 
 @pytest.fixture(scope="session")

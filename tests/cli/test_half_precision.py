@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qtensor
 from qtensor.cli import half_precision
-from tests.models import gpt2, llama, relative_error, tokens
+from tests.tiny_models import gpt2, llama, relative_error, tokens
 
 CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 
 import qtensor
 from tests.formats.helpers import edit_json, edit_tensors
-from tests.models import activations, llama, mlp
+from tests.tiny_models import activations, llama, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

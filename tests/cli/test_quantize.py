@@ -11,7 +11,7 @@ from qtensor.cli import main
 from qtensor.cli.half_precision import fast_products
 from qtensor.cli.samples import make_samples
 from tests.formats.helpers import edit_json, edit_tensors, logits
-from tests.models import gpt2, llama
+from tests.tiny_models import gpt2, llama
 
 TOKENS = torch.randint(3, 128, (400,), generator=torch.Generator().manual_seed(0))
 WINDOWS = [torch.cat([torch.tensor([1]), window])[None] for window in TOKENS.split(31)[:5]]

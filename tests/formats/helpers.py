@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qtensor
-from tests.models import llama, tokens
+from tests.tiny_models import llama, tokens
 
 PROMPT = tokens(1, seed=7, length=12)[0]
 # These divide by 2, 3, 4 and 6, with 2 or 12 KV heads. The vocabulary is padded to 192.

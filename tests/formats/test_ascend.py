@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.quantization.kv_cache import Int8KVCache
+from qtensor.attention.kv_cache import Int8KVCache
 from tests.formats import engine
 from tests.formats.helpers import PROMPT, edit_json, edit_tensors, logits, make_sparse, quantized, read_json, stored
-from tests.models import llama, relative_error
+from tests.tiny_models import llama, relative_error
 
 DESCRIPTION, LAYER = "quant_model_description.json", "model.layers.0.self_attn.o_proj"
 

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 import qtensor
 from qtensor import Int8Weight
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
 from tests.formats.helpers import PROMPT, edit_json, logits, quantized, read_json, stored, typical_error
-from tests.models import llama
+from tests.tiny_models import llama
 
 
 @pytest.mark.parametrize(

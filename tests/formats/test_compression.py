@@ -7,7 +7,7 @@ import torch
 
 import qtensor
 from qtensor.cli import main
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
 from tests.formats.helpers import contents, edit_json, make_sparse, read_json
 
 DESCRIPTION, LAYER = "quant_model_description.json", "model.layers.1.mlp.gate_up_proj"

@@ -8,9 +8,9 @@ import torch
 
 import qtensor
 from qtensor.cli import main
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
 from tests.formats.helpers import edit_json, edit_tensors, logits, quantized
-from tests.models import llama
+from tests.tiny_models import llama
 
 LAYER, INDEX = "model.layers.0.mlp.up_proj", "model.safetensors.index.json"
 

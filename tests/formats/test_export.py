@@ -6,7 +6,7 @@ import torch
 import qtensor
 from tests.formats import engine
 from tests.formats.helpers import logits, quantized, read_json, stored
-from tests.models import gpt2, llama, mlp, relative_error, tokens
+from tests.tiny_models import gpt2, llama, mlp, relative_error, tokens
 
 FORMATS = ["compressed-tensors", "ascend"]
 # Rounding a scale or a norm to fp16 moves some codes by one, so agreement is at the level of int8's own noise.

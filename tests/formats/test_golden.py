@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qtensor
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
 from tests.formats.helpers import read_json, stored
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.files import replacing, replacing_folder
 from qtensor.formats.inspection import inspect
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
+from qtensor.io.atomic import replacing, replacing_folder
 from tests.formats.helpers import contents
-from tests.models import mlp
+from tests.tiny_models import mlp
 
 
 def test_folder_with_files_needs_overwrite_and_is_then_replaced_whole(tmp_path):

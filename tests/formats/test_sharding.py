@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.formats.sharding import shard
+from qtensor.formats.vllm_shards.writer import shard
 from tests.formats import engine
 from tests.formats.helpers import DIVISIBLE, contents, edit_tensors, logits, make_sparse, quantized, read_json, stored
-from tests.models import gpt2, llama, relative_error
+from tests.tiny_models import gpt2, llama, relative_error
 
 BIASED = DIVISIBLE | {"attention_bias": True, "mlp_bias": True}
 ATTENTION = "model.layers.0.self_attn"

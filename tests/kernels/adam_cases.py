@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 from qtensor.kernels import reference
-from qtensor.kernels.adam import AdamOptions, AdamTensors
+from qtensor.kernels.adam import AdamOptions
 from qtensor.kernels.blocks import matrix_shape
+from qtensor.kernels.optim import StepOperands
 from tests.kernels.cases import random_codes
 
 OPTIONS = AdamOptions(torch.tensor(0.01), 0.9, 0.999, 1e-8, 0.1, True, False, True, 256)
@@ -54,4 +55,4 @@ def adam_tensors(kind, shape, generator, block_size=256, step=10):
         scales.append(scale)
     corrections = [random_codes(shape, generator) for _ in range(kind.correction_bytes)]
     param, grad, count = normal().to(kind.param), normal().to(kind.grad), torch.tensor(float(step))
-    return AdamTensors(param, grad, count, moments, scales, corrections, 3, 0, matrix[1])
+    return StepOperands(param, grad, count, moments, scales, corrections, 3, 0, matrix[1])

@@ -27,10 +27,12 @@ def for_arm(portable_ir):
 def main(processor, folder):
     host = processor if processor in FEATURES else "haswell"
     os.environ |= {"NUMBA_CPU_NAME": host, "NUMBA_CPU_FEATURES": FEATURES[host]}
-    from qtensor.kernels.cpu import adam_kernel, linear, simd
+    from qtensor.kernels.cpu.gemm import linear
+    from qtensor.kernels.cpu.optim import adam_kernel
+    from qtensor.kernels.cpu.simd import vectors
 
     if processor == "arm":
-        simd.X86 = linear._SATURATES = False
+        vectors.X86 = linear._SATURATES = False
     kernels = {
         "adam": adam_kernel.kernel(0, 0, True, False, False, False),
         "few_tokens": linear._layout(1, 64, 64, 1).kernel,

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from qtensor.kernels import reference
-from qtensor.kernels.adam import AdamOptions, AdamTensors
+from qtensor.kernels.adam import AdamOptions
+from qtensor.kernels.optim import StepOperands
 from tests.kernels import cases
 from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors
 
@@ -119,7 +120,7 @@ def test_shards_step_to_the_same_bits_as_the_whole(backend):
 
     def shard(rows):
         state = [[tensor[rows] for tensor in field] for field in (whole.moments, whole.scales)]
-        return AdamTensors(whole.param[rows], whole.grad[rows], whole.step, *state, [], 3, rows.start * 300, 300)
+        return StepOperands(whole.param[rows], whole.grad[rows], whole.step, *state, [], 3, rows.start * 300, 300)
 
     (expected,), shards = stepped(backend, [whole]), stepped(backend, [shard(slice(0, 2)), shard(slice(2, 5))])
     pieces = zip(*([part.param, *part.moments, *part.scales] for part in shards), strict=True)
@@ -138,7 +139,7 @@ def test_rows_beyond_two_billion_elements_are_stepped(backend):
         return tensor.to(backend.device).repeat(rows, 1)
 
     state = [[tall(tensor) for tensor in field] for field in (last_row.moments, last_row.scales)]
-    whole = AdamTensors(tall(last_row.param), tall(last_row.grad), last_row.step, *state, [], 3, 0, columns)
+    whole = StepOperands(tall(last_row.param), tall(last_row.grad), last_row.step, *state, [], 3, 0, columns)
     backend.module.adam_step([whole], OPTIONS)
     reference.adam_step([last_row._replace(first_index=2**31)], OPTIONS)
     cases.assert_few_differ(whole.param[-1:].cpu(), last_row.param)

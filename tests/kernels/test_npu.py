@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import qtensor
 from qtensor import Int8Weight, backend, ops
 from qtensor.kernels import reference
-from tests.kernels import cases, npu_double
-from tests.kernels.npu_double import A2, P310
+from tests.kernels import cases, npu_mock
+from tests.kernels.npu_mock import A2, P310
 
 # The NPU adds the zero point before it rounds ties to even, so only an even one gives the reference's very codes.
 STATIC = {"input_scale": 2.0**-5, "zero_point": -10}
@@ -24,7 +24,7 @@ every_mode = pytest.mark.parametrize("mode", [STATIC, {}], ids=["static", "dynam
 
 @pytest.fixture
 def a2():
-    with npu_double.installed(A2) as double:
+    with npu_mock.installed(A2) as double:
         yield double
 
 
@@ -37,7 +37,7 @@ def place(request):
         yield "npu", float16
         return
     chip, dtype = request.param
-    with npu_double.installed(chip):
+    with npu_mock.installed(chip):
         yield "cpu", dtype
 
 
@@ -150,7 +150,7 @@ def test_fp16_scales_are_rounded_rather_than_truncated(a2):
 
 
 def test_bf16_on_a_310p_is_refused():
-    with npu_double.installed(P310), pytest.raises(ValueError, match="Cast the model to fp16"):
+    with npu_mock.installed(P310), pytest.raises(ValueError, match="Cast the model to fp16"):
         make_layer(STATIC, bfloat16)(torch.ones(1, 64, dtype=bfloat16))
 
 
@@ -214,7 +214,7 @@ def row_parallel_outputs(chip):
     expected, mesh = reference_output(layer, x), init_device_mesh("cpu", (2,))
     parallelize_module(layer, mesh, RowwiseParallel())
     shard = distribute_tensor(x, mesh, [Shard(1)]).to_local()
-    with npu_double.installed(chip) as double, torch.no_grad():
+    with npu_mock.installed(chip) as double, torch.no_grad():
         return [layer(shard) + 0 for _ in range(2)], expected, double.log
 
 
@@ -236,7 +236,7 @@ def test_prefetch_overlaps_the_quantizer_and_stops_at_its_limit(a2, monkeypatch)
 
 def test_a_310p_does_not_prefetch(monkeypatch):
     monkeypatch.setenv("QTENSOR_NPU_PREFETCH_MB", "1")
-    with npu_double.installed(P310) as double:
+    with npu_mock.installed(P310) as double:
         make_layer(STATIC, float16)(torch.ones(1, 64, dtype=float16))
     assert sorted(double.log) == ["npu_format_cast", "npu_quant_matmul", "npu_quantize", "npu_trans_quant_param"]
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from qtensor.kernels.cpu import linear, target
+from qtensor.kernels.cpu.gemm import linear
+from qtensor.kernels.cpu.simd import target
 from tests.kernels.cpu_assembly import FEATURES
 from tests.kernels.processes import run_python
 
@@ -27,7 +28,7 @@ def test_interpreted_triton_kernels_conform():
 @pytest.mark.skipif(not (target.AVX512 or target.VNNI), reason="the other tests already run without AVX-512 and VNNI")
 def test_cpu_kernels_conform_with_only_avx2():
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": FEATURES["haswell"]}
-    probe = "from qtensor.kernels.cpu import target; print(target.REGISTER_LANES, target.VNNI)"
+    probe = "from qtensor.kernels.cpu.simd import target; print(target.REGISTER_LANES, target.VNNI)"
     assert run_python("-c", probe, **haswell).split() == ["8", "False"]
     assert count_passes(_CONFORMANCE, "numba", **haswell) > 50
 

@@ -4,7 +4,7 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from qtensor import OptimState8bit
-from qtensor.tensors.sharding import local
+from qtensor.distributed.dtensor import local
 
 
 def parameters(*shapes, dtype=torch.float32, seed=0):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from qtensor import AdamW8bit
-from tests.models import llama, tokens
 from tests.optim.helpers import assert_same_bits, is_8bit
+from tests.tiny_models import llama, tokens
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from qtensor import Int8StaticConfig, quantize_
-from tests.models import activations, mlp
+from tests.tiny_models import activations, mlp
 
 
 def test_errors_are_those_of_the_layers_and_the_largest_comes_first():

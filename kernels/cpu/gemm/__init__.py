@@ -1,0 +1,1 @@
+"""CPU kernels for the int8 linear layer."""

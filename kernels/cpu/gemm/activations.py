@@ -1,0 +1,131 @@
+"""Quantizing activations to int8."""
+
+import math
+from typing import Any
+
+import torch
+from numba import float32, int8, int32
+from torch import Tensor
+
+from ...blocks import MIN_SCALE
+from ...hadamard import BUTTERFLY_GAIN, MAX_ROTATION
+from ..simd.memory import FLOAT_KINDS, address_of, load, load_float, read, scratch, store, write
+from ..simd.runtime import Kernel, claim_task, inline, job_type
+from ..simd.target import LANES
+from ..simd.vectors import (
+    Vec,
+    absolute,
+    bits_of,
+    fma,
+    lane_numbers,
+    largest_magnitude,
+    maximum,
+    minimum,
+    round_even,
+    splat,
+    swap_lanes,
+    to_float,
+    to_int,
+    where,
+)
+
+_TASK_ELEMENTS = 1 << 14
+_CHUNK = 64 * MAX_ROTATION  # elements of a row that wait on the stack. A longer row is smoothed twice.
+
+QUANTIZER_FIELDS = ("x", "kind", "depth", "smoothing", "rotation", "input_scale", "zero_point")
+_Job = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")
+
+
+def quantize_activations(
+    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    x, smoothing = x.contiguous(), smoothing.contiguous()
+    rows, depth = x.shape
+    codes, scales = x.new_empty((rows, depth), dtype=torch.int8), smoothing.new_empty(rows)
+    quantizer = quantizer_fields(x, smoothing, rotation, input_scale, zero_point)
+    _kernel(rows * depth // _TASK_ELEMENTS, *quantizer, rows, codes.data_ptr(), scales.data_ptr())
+    return codes, scales
+
+
+def quantizer_fields(
+    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
+) -> tuple[int, ...]:
+    """Of contiguous tensors."""
+    static = address_of(input_scale), address_of(zero_point)
+    return x.data_ptr(), FLOAT_KINDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *static
+
+
+@inline
+def zero_point_of(job: Any) -> int:
+    return read(int32, job.zero_point, 0) if job.zero_point else 0
+
+
+@inline
+def _butterfly(values: Vec, partners: Vec, half: int, rotation: int, count: int) -> Vec:
+    """The stage that pairs lanes `half` apart, in a vector that starts `count` elements before the row ends."""
+    if half >= min(rotation, LANES):
+        return values
+    mixed = fma(values, 1 - to_float(lane_numbers() & half) * (2 / half), partners) * BUTTERFLY_GAIN
+    return mixed if count >= LANES else where(to_float(lane_numbers()) < count - count % (2 * half), mixed, values)
+
+
+@inline
+def _smooth_and_rotate(job: Any, row: int, start: int, width: int, chunk: int) -> None:
+    for k in range(0, width, LANES):
+        count = width - k
+        values = load_float(job.kind, job.x, row * job.depth + start + k, count)
+        values = values * load(float32, job.smoothing, start + k, count)
+        if job.rotation > 1:
+            values = _butterfly(values, swap_lanes(values, 1), 1, job.rotation, count)
+            values = _butterfly(values, swap_lanes(values, 2), 2, job.rotation, count)
+            values = _butterfly(values, swap_lanes(values, 4), 4, job.rotation, count)
+            values = _butterfly(values, swap_lanes(values, 8), 8, job.rotation, count)
+        store(float32, chunk, k, LANES, values)
+    half = LANES
+    while half < job.rotation:
+        for group in range(0, width - 2 * half + 1, 2 * half):
+            for k in range(group, group + half, LANES):
+                low, high = load(float32, chunk, k, LANES), load(float32, chunk, k + half, LANES)
+                store(float32, chunk, k, LANES, (low + high) * BUTTERFLY_GAIN)
+                store(float32, chunk, k + half, LANES, (low - high) * BUTTERFLY_GAIN)
+        half *= 2
+
+
+@inline
+def quantize_row(job: Any, row: int, codes: int) -> float:
+    """Write its codes at the address `codes`, and give its scale."""
+    depth, zero_point, chunk, peak = job.depth, zero_point_of(job), scratch(_CHUNK), splat(0)
+    for start in range(0, depth, _CHUNK):
+        width = min(_CHUNK, depth - start)
+        _smooth_and_rotate(job, row, start, width, chunk)
+        for k in range(0, width, LANES):
+            peak = maximum(peak, bits_of(absolute(load(float32, chunk, k, LANES))))
+    absmax = largest_magnitude(peak)
+    if not absmax < math.inf:
+        scale = float32(math.nan)
+    elif job.input_scale:
+        scale = read(float32, job.input_scale, 0)
+    else:
+        scale = max(absmax * float32(1 / 127), float32(MIN_SCALE))
+    inverse = float32(1) / scale
+    for start in range(0, depth, _CHUNK):
+        width = min(_CHUNK, depth - start)
+        if depth > _CHUNK:
+            _smooth_and_rotate(job, row, start, width, chunk)
+        for k in range(0, width, LANES):
+            level = round_even(load(float32, chunk, k, LANES) * inverse) + zero_point
+            store(int8, codes, start + k, width - k, to_int(minimum(maximum(level, -128), 127)))
+    return scale
+
+
+def _quantize_rows(job: Any) -> None:
+    height = _TASK_ELEMENTS // job.depth + 1
+    while True:
+        first_row = claim_task(job) * height
+        if first_row >= job.rows:
+            return
+        for row in range(first_row, min(first_row + height, job.rows)):
+            write(float32, job.scales, row, quantize_row(job, row, job.codes + row * job.depth))
+
+
+_kernel = Kernel(_quantize_rows, _Job)

@@ -1,0 +1,1 @@
+"""CPU kernels for 8-bit optimizer state."""

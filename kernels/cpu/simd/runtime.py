@@ -1,0 +1,159 @@
+"""Compiling kernels, caching them on disk, and running them on PyTorch's own threads.
+
+A kernel takes a job, a C struct. Each thread runs the kernel, and claims numbered tasks until none is
+left. numba's own thread pools are not used: they would compete with PyTorch's for the cores, and each of them
+fails either after a fork or with callers on several threads.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.extending import intrinsic, register_jitable
+
+from .target import CPU_NAME, FEATURES
+from .vectors import I8, I32, I64, call
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+inline = register_jitable(forceinline=True, **_OPTIONS)
+
+
+def struct(*integers: str, doubles: tuple[str, ...] = (), counters: tuple[str, ...] = ()) -> Any:
+    """A C struct of int64 fields, addresses included, then float64 fields, and then int64 fields again."""
+    kinds = (integers, ctypes.c_int64), (doubles, ctypes.c_double), (counters, ctypes.c_int64)
+    fields = [(name, kind) for names, kind in kinds for name in names]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+
+
+def job_type(*integers: str, doubles: tuple[str, ...] = (), counters: tuple[str, ...] = ()) -> Any:
+    """The arguments of a kernel, and then counters that start at zero. All jobs count the tasks claimed."""
+    return struct(*integers, doubles=doubles, counters=("claimed", *counters))
+
+
+def _counter(builder: Any, record: Any, job: Any, name: Any) -> Any:
+    field = builder.gep(builder.bitcast(job, I8.as_pointer()), [I64(record.offset(name.literal_value))])
+    return builder.bitcast(field, I64.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def advance(typing: Any, job: Any, counter: Any, amount: Any) -> Any:
+    """Add to a counter, and give its former value. Whoever then sees the sum also sees this thread's earlier writes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", _counter(builder, job, args[0], counter), args[2], "release")
+
+    return numba.int64(job, counter, numba.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def counted(typing: Any, job: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_counter(builder, job, args[0], counter), "acquire", 8)
+
+    return numba.int64(job, counter), emit
+
+
+@intrinsic
+def yield_core(typing: Any) -> Any:
+    name = "SwitchToThread" if os.name == "nt" else "sched_yield"
+    return numba.int32(), lambda context, builder, signature, args: call(builder, name, I32)
+
+
+@inline
+def claim_task(job: Any) -> int:
+    return advance(job, "claimed", 1)
+
+
+def struct_reader(struct_type: Any) -> Any:
+    """A function for compiled code that gives the struct at an index of an array, from the array's address."""
+    record = numba.from_dtype(np.dtype(struct_type))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(builder.inttoptr(args[0], context.get_value_type(record)), [args[1]])
+
+    return intrinsic(lambda typing, address, index: (record(numba.int64, numba.int64), emit))
+
+
+class Kernel:
+    """A function of a job, compiled when it is first run."""
+
+    def __init__(self, function: Callable[[Any], None], job: Any, variant: str = "") -> None:
+        self._function, self._job, self._variant = function, job, variant
+        self._compiled: Any = None
+
+    def __call__(self, threads: int, *arguments: float) -> None:
+        self.run(min(threads, torch.get_num_threads()), self._job(*arguments))
+
+    def run(self, threads: int, job: ctypes.Structure) -> None:
+        compiled, address = self._compiled or self._compile(), ctypes.addressof(job)
+        if threads < 2 or _forked:
+            compiled(address)
+        elif _openmp_parallel is None:
+            _run_on_new_threads(compiled, address, threads)
+        else:
+            _openmp_parallel(compiled, address, threads, 0)
+
+    def _compile(self) -> Any:
+        with _compile_lock:
+            if self._compiled is None:
+                # numba names cache files after the function, and watches only the file that defines it.
+                self._function.__qualname__ = f"{self._function.__name__}{self._variant}_{_build_id()}"
+                signature = numba.void(numba.from_dtype(np.dtype(self._job)))
+                try:
+                    compiler = numba.cfunc(signature, cache=True, **_OPTIONS)
+                    self._owner = compiler(self._function)
+                except (RuntimeError, OSError):  # nowhere to write the cache
+                    self._owner = numba.cfunc(signature, **_OPTIONS)(self._function)
+                self._compiled = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._owner.address)
+        return self._compiled
+
+
+@functools.cache
+def _build_id() -> str:
+    cpu = Path(__file__).parents[1]
+    sources = [path.read_bytes() for path in sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")])]
+    return hashlib.sha256(b"".join([CPU_NAME.encode(), FEATURES.encode(), *sources])).hexdigest()[:12]
+
+
+def _find_openmp() -> Any:
+    """The entry point of the OpenMP runtime that PyTorch links, if it has one."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+def _run_on_new_threads(compiled: Any, job: int, threads: int) -> None:
+    helpers = [threading.Thread(target=compiled, args=(job,)) for _ in range(threads - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
+        compiled(job)
+    finally:
+        for helper in helpers:
+            helper.join()
+
+
+def _note_fork() -> None:
+    # The child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
+    global _forked
+    _forked = True
+
+
+_compile_lock = threading.Lock()
+_openmp_parallel = _find_openmp()
+_forked = False
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,95 @@
+"""Every private name of PyTorch, numba or CPython that qtensor uses. tests/test_compat.py checks each one."""
+
+import importlib
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint.filesystem as dcp_filesystem
+import torch.distributed.checkpoint.state_dict as dcp_state_dict
+from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards as TensorGuards
+from torch._ops import OpOverload as OpOverload
+from torch.distributed import distributed_c10d
+from torch.distributed._functional_collectives import AsyncCollectiveTensor as AsyncCollectiveTensor
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict as flatten_state_dict
+from torch.distributed.checkpoint._traverse import set_element as set_element
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils import _python_dispatch, _pytree
+
+# Tensor subclasses and dispatch.
+make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+disabled_torch_function = torch._C._disabled_torch_function_impl
+no_torch_function, no_torch_dispatch = torch._C.DisableTorchFunctionSubclass, torch._C._DisableTorchDispatch
+no_dispatch_modes, disable_dynamo = _python_dispatch._disable_current_modes, torch._disable_dynamo
+dispatch_mode_count, is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+is_autocast_enabled = torch._C._is_any_autocast_enabled
+is_functorch_active = torch._C._are_functorch_transforms_active
+rebuild_parameter, foreach_add_ = torch._utils._rebuild_parameter, torch._foreach_add_
+version_of, schema_of = attrgetter("_version"), attrgetter("_schema")
+tree_leaves, tree_map_only, PYTREE_LOGGER = _pytree.tree_leaves, _pytree.tree_map_only, _pytree.__name__
+EXTENSION_PATH = torch._C.__file__
+
+# Ops.
+TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
+UNSAFE_VIEW, ALLGATHER_BASE = torch.ops.aten._unsafe_view.default, torch.ops.c10d._allgather_base_.default
+functional_collectives = torch.ops._c10d_functional
+WRAP_TENSOR_AUTOGRAD = functional_collectives._wrap_tensor_autograd.default
+SHARD_DIM_ALLTOALL = torch.ops._dtensor.shard_dim_alltoall.default
+
+# Modules and optimizers.
+own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
+non_persistent_buffers = attrgetter("_non_persistent_buffers_set")
+STATE_DICT_METADATA = "_metadata"  # the attribute that holds each module's version
+check_graph_capture = torch.optim.Optimizer._accelerator_graph_capture_health_check
+init_adam_state = torch.optim.Adam._init_group
+
+# torch.distributed.
+local_tensor, dtensor_spec = attrgetter("_local_tensor"), attrgetter("_spec")
+local_shape_and_offset = compute_local_shape_and_global_offset
+group_by_name, group_by_ranks = (
+    distributed_c10d._resolve_process_group,
+    distributed_c10d._find_or_create_pg_by_ranks_and_tag,
+)
+default_store, object_collective_device = distributed_c10d._get_default_store, distributed_c10d._get_object_coll_device
+get_fqns, StorageInfo = dcp_state_dict._get_fqns, dcp_filesystem._StorageInfo
+DCP_METADATA_GLOBALS = {  # the private ones that a checkpoint's pickled metadata names
+    ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+}
+PATHLIB_MODULES = ("pathlib", "pathlib._local")  # CPython 3.13 pickles paths under the second
+
+NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
+
+
+def numba_internals() -> tuple[Any, tuple[str, str, str]]:
+    """numba's code generation helpers, and its target's triple, CPU name and features. Imports numba."""
+    target = importlib.import_module("numba.core.registry").cpu_target
+    return importlib.import_module("numba.core.cgutils"), target.target_context.codegen().magic_tuple()
+
+
+def has_native_cpu_matmul(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has bf16 or fp16 matmuls for this CPU."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return hasattr(torch.ops.mkldnn, name) and getattr(torch.ops.mkldnn, name)()
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def is_fsdp1(parameter: Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def detach_fsdp2_shards(module: Any) -> list[Tensor]:
+    """The padded shards that an `FSDPModule` all-gathers from, detached in place so that they keep no base alive."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    params = [param for group in groups if group for param in group.fsdp_params]
+    for param in params:
+        param._sharded_param_data = param._sharded_param_data.detach()
+    return [param._sharded_param_data for param in params]

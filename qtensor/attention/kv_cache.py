@@ -1,0 +1,76 @@
+"""An int8 key-value cache for transformers. Importing this imports transformers."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from .scale_files import heads_of_rank
+from .scales import SMALLEST_SCALE, attention_layers, head_mesh
+
+
+class Int8KVCache(DynamicCache):
+    """Keeps keys and values as int8, with the scales that `Int8StaticConfig(kv_cache=True)` gave the model.
+
+    Pass a new one to each call: `model.generate(..., cache=Int8KVCache(model))`. Before transformers 5.24, that
+    argument is named `past_key_values`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        layers = attention_layers(model)
+        if not layers or not all(hasattr(layer, "key_scale") for layer in layers.values()):
+            raise ValueError("This model has no scales for an int8 cache. Quantize it with kv_cache=True.")
+        if len({layer.layer_idx for layer in layers.values()}) < len(layers):
+            raise ValueError(
+                "Several attention layers share a place in the cache, as an encoder's and a decoder's do, and "
+                "Int8KVCache serves decoder-only models. Use the stock cache."
+            )
+        super().__init__(config=next(iter(layers.values())).config)
+        for name, attention in layers.items():
+            stock = self.layers[attention.layer_idx]
+            if type(stock) is DynamicLayer:
+                layer = _Int8Layer()
+            elif type(stock) is DynamicSlidingWindowLayer:
+                layer = _Int8SlidingLayer(stock.sliding_window)
+            else:
+                raise ValueError(f"{name} needs a {type(stock).__name__}, which has no int8 form. Use the stock cache.")
+            layer.scales = [_own_heads(scale, attention) for scale in (attention.key_scale, attention.value_scale)]
+            self.layers[attention.layer_idx] = layer
+
+    @property
+    def nbytes(self) -> int:
+        """Of the keys, the values and their scales."""
+        layers = [layer for layer in self.layers if isinstance(layer, _Int8Layer) and layer.is_initialized]
+        return sum(tensor.nbytes for layer in layers for tensor in (layer.keys, layer.values, *layer.scales))
+
+
+def cache_keyword(model: nn.Module) -> str:
+    """What the model calls its cache. The old name draws a warning, and an old `forward` ignores the new one."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def _own_heads(scale: Tensor, attention: nn.Module) -> Tensor:
+    if (mesh := head_mesh(attention)) is not None:
+        scale = scale[heads_of_rank(len(scale), mesh.get_local_rank(), mesh.size())]
+    return scale.float().clamp(min=SMALLEST_SCALE)[:, None, :]
+
+
+class _Int8Layer(DynamicLayer):
+    """The stock layers join, crop and reorder tensors of any dtype, so they are simply given codes."""
+
+    scales: list[Tensor]  # of keys and of values: [heads, 1, head size]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        key_scale, value_scale = self.scales
+        keys, values = super().update(_codes(key_states, key_scale), _codes(value_states, value_scale), *args, **kwargs)
+        return (keys * key_scale).to(key_states.dtype), (values * value_scale).to(value_states.dtype)
+
+
+class _Int8SlidingLayer(_Int8Layer, DynamicSlidingWindowLayer):
+    pass
+
+
+def _codes(states: Tensor, scale: Tensor) -> Tensor:
+    return (states.detach() / scale).round_().clamp_(-128, 127).to(torch.int8)

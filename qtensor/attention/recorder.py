@@ -1,0 +1,125 @@
+"""Recording static attention scales inside a serving engine, whose ranks meet only in the file system."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from ..io.atomic import replacing
+from .recorder_runs import join_run
+from .scale_files import heads_of_rank, write_scales
+from .scales import SMALLEST_SCALE
+
+_log = logging.getLogger("qtensor.recorder")
+
+
+class ScaleRecorder:
+    """Keeps the running maximum of what one layer caches on one tensor-parallel rank.
+
+    Every `every` updates it writes its part. Once all layers and ranks of the run have written one, the parts are
+    merged into the file at `path`. Recording is off if there is no path, and once that file exists.
+
+    Args:
+        layer: this layer's number.
+        layers: how many layers record, or their numbers if those have gaps.
+        kv_heads: the model's. It is needed only if there are fewer than ranks.
+        path: by default `$QTENSOR_SCALES_PATH`. It is written as safetensors if it ends so, else by `torch.save`.
+        run_id: the same on all ranks, and new for each run. By default `$QTENSOR_RUN_ID`. Without one, a run is
+            the ranks that are alive at the same time.
+    """
+
+    def __init__(
+        self,
+        layer: int,
+        layers: int | Sequence[int],
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        kv_heads: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        every: int = 100,
+        run_id: str | None = None,
+    ) -> None:
+        self._layers = list(range(layers) if isinstance(layers, int) else layers)
+        if layer not in self._layers:
+            raise ValueError(f"layer={layer} is not among the layers that record, {self._layers}. List it in layers=.")
+        if every < 1:
+            raise ValueError(f"every={every} must be a number of updates, 1 or more.")
+        heads_of_rank(kv_heads or world_size, rank, world_size)
+        self._layer, self._rank, self._world_size, self._kv_heads = layer, rank, world_size, kv_heads
+        self._every, self._updates = every, 0
+        self._peak: Tensor | None = None
+
+        path = path or os.environ.get("QTENSOR_SCALES_PATH")
+        self._path = Path(path or "").expanduser().absolute()
+        if path and self._path.is_dir():
+            raise IsADirectoryError(f"{self._path} is a folder. Give the path of the scale file to write.")
+        self.enabled = bool(path) and not self._path.exists()
+        if self.enabled:
+            runs = self._path.with_name(f"{self._path.name}.parts")
+            runs.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(runs / "lock")
+            with self._lock:
+                run_id = run_id or os.environ.get("QTENSOR_RUN_ID") or None
+                self._parts = join_run(runs, f"{layer}-{rank}", (self._layers, world_size), run_id)
+
+    @torch.no_grad()
+    def update(self, values: Tensor) -> None:
+        """Take in a `[..., heads, head size]` tensor of this rank's heads. Infinities and NaNs are passed over."""
+        if not self.enabled or not values.numel():
+            return
+        if values.ndim < 2 or (self._peak is not None and values.shape[-2:] != self._peak.shape):
+            shape = "heads, head size" if self._peak is None else ", ".join(map(str, self._peak.shape))
+            raise ValueError(f"Layer {self._layer} records tensors of shape [..., {shape}], not {list(values.shape)}.")
+        peak = values.reshape(-1, *values.shape[-2:]).abs().nan_to_num(0.0, 0.0).amax(dim=0).float()
+        self._peak = peak if self._peak is None else torch.maximum(self._peak, peak)
+        self._updates += 1
+        if self._updates % self._every == 0:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write this part now, and merge if it was the last one missing."""
+        if not self.enabled or self._peak is None:
+            return
+        peak = self._peak.cpu().contiguous()
+        with self._lock:
+            if self._path.exists():
+                self.enabled = False
+                return
+            with replacing(self._part(self._layer, self._rank)) as aside:
+                safetensors.torch.save_file({"peak": peak}, aside)
+            written = len(list(self._parts.glob("layer-*")))
+            expected = len(self._layers) * self._world_size
+            progress = self._layer, self._rank, self._updates, written, expected
+            _log.info("Layer %d, rank %d: %d updates. %d of %d parts are written.", *progress)
+            if written == expected:
+                self._merge()
+
+    def _merge(self) -> None:
+        scales = {}
+        for layer in self._layers:
+            parts = [safetensors.torch.load_file(self._part(layer, rank))["peak"] for rank in range(self._world_size)]
+            if len({part.shape for part in parts}) > 1:
+                shapes = [list(part.shape) for part in parts]
+                raise ValueError(
+                    f"The ranks of layer {layer} recorded the shapes {shapes}. Give each its own heads only."
+                )
+            peak = torch.cat(parts)
+            if self._kv_heads is not None:
+                if len(peak) != max(self._kv_heads, self._world_size):
+                    raise ValueError(f"Layer {layer} recorded {len(peak)} heads in all, but kv_heads={self._kv_heads}.")
+                peak = peak.unflatten(0, (self._kv_heads, -1)).amax(dim=1)
+            scales[layer] = (peak / 127).clamp(min=SMALLEST_SCALE)
+        write_scales(self._path, scales)
+        shutil.rmtree(self._parts, ignore_errors=True)
+        self.enabled = False
+        _log.info("Wrote the scales of %d layers to %s.", len(scales), self._path)
+
+    def _part(self, layer: int, rank: int) -> Path:
+        return self._parts / f"layer-{layer}-rank-{rank}.safetensors"

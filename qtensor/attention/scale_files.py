@@ -1,0 +1,81 @@
+"""Files of `layer_{i}` attention scales, each `[KV heads, head size]`, as `torch.save` or safetensors."""
+
+import os
+import pickle
+import re
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..io.atomic import replacing
+
+_FORMAT, _VERSION = "qtensor.attention_scales", "1"
+_KEY = re.compile(r"(?:layer_)?([0-9]{1,9})")
+
+
+def heads_of_rank(heads: int, rank: int, world_size: int) -> slice:
+    """With fewer heads than ranks, neighbouring ranks share one."""
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank={rank} is not one of {world_size} ranks. Use 0 to world_size − 1.")
+    if heads % world_size == 0:
+        return slice(rank * heads // world_size, (rank + 1) * heads // world_size)
+    if world_size % heads == 0:
+        return slice(rank * heads // world_size, rank * heads // world_size + 1)
+    raise ValueError(
+        f"{heads} KV heads cannot be split over {world_size} ranks. Use a divisor or a multiple of {heads}."
+    )
+
+
+def write_scales(path: Path, scales: dict[int, Tensor]) -> None:
+    named = {f"layer_{layer}": scale.contiguous() for layer, scale in scales.items()}
+    with replacing(path) as aside:
+        if path.suffix.lower() == ".safetensors":
+            safetensors.torch.save_file(named, aside, {_FORMAT: _VERSION})
+        else:
+            torch.save(named, aside)  # an outside format, whose readers take every key for a layer: so no version
+
+
+def load_scales(
+    path: str | os.PathLike[str], rank: int = 0, world_size: int = 1, *, kv_heads: int | None = None
+) -> dict[str, Tensor]:
+    """This tensor-parallel rank's heads of each `layer_{i}` in a scale file, whatever size it was recorded at.
+
+    Some writers repeat a head for each rank that shared it. Give the model's `kv_heads` to drop those repeats.
+    """
+    scales = {}
+    for key, scale in _read(Path(path)).items():
+        is_matrix = isinstance(scale, Tensor) and scale.ndim == 2 and scale.numel() and scale.is_floating_point()
+        if not is_matrix or not ((scale > 0) & scale.isfinite()).all():
+            raise ValueError(f"{key!r} in {path} is not a matrix of finite positive scales. Record the file again.")
+        if kv_heads is not None:
+            if kv_heads < 1 or len(scale) % kv_heads:
+                raise ValueError(
+                    f"{key!r} in {path} has {len(scale)} heads, not {kv_heads}. Record it with this model."
+                )
+            scale = scale.unflatten(0, (kv_heads, -1)).amax(dim=1)
+        name = f"layer_{int(match[1])}" if (match := _KEY.fullmatch(str(key))) else str(key)
+        scales[name] = scale[heads_of_rank(len(scale), rank, world_size)].to(torch.float32, copy=True)
+    return scales
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    try:
+        if not is_safetensors:
+            scales = torch.load(path, map_location="cpu", weights_only=True)
+        else:
+            with safetensors.safe_open(path, "pt") as stored:
+                if (version := (stored.metadata() or {}).get(_FORMAT, _VERSION)) != _VERSION:
+                    raise ValueError(
+                        f"{path} has format version {version}, and this qtensor reads {_VERSION}. Upgrade it."
+                    )
+            scales = safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        raise ValueError(f"{path} is cut short, or is not a file of scales. Delete it and record again.") from error
+    if not isinstance(scales, dict) or not scales:
+        raise ValueError(f"{path} does not hold a dictionary of scales by layer. Delete it and record again.")
+    return scales

@@ -1,0 +1,1 @@
+"""Writing snapshots of the flat buffer from a worker process."""

@@ -1,0 +1,136 @@
+"""Checkpoints that cost the trainer one copy."""
+
+import concurrent.futures
+import logging
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, Self
+
+from ...io.atomic import check_local
+from ..buffer.flat_buffer import FlatBuffer
+from .snapshot import Job, Snapshotter
+from .worker import Team, Worker
+
+logger = logging.getLogger("qtensor")
+
+
+class _Save(concurrent.futures.Future[Path]):
+    """A future that knows whether anyone has seen how it ended."""
+
+    seen = False
+
+    @property
+    def failed_unseen(self) -> bool:
+        return self.done() and not self.seen and super().exception() is not None
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+    def result(self, timeout: float | None = None) -> Path:
+        self.exception(timeout)
+        return super().result()
+
+
+class AsyncCheckpointer:
+    """Saves a fused model and its optimizers as `torch.distributed.checkpoint` folders, from another process.
+
+    In a distributed job, every rank makes one, and every rank calls `save` with the same folder.
+
+    Args:
+        keep: after each save, delete all but this many checkpoints from the folder's parent.
+    """
+
+    def __init__(self, buffer: FlatBuffer, *, keep: int | None = None) -> None:
+        if not isinstance(buffer, FlatBuffer):
+            raise TypeError(f"Expected a FlatBuffer, not a {type(buffer).__name__}. Pass fuse_(model, optimizer).")
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise ValueError(f"keep={keep!r} is not a number of checkpoints. Use 1 or more, or None to keep all.")
+        self._keep = keep
+        self._saves: list[_Save] = []  # the last one, and earlier ones whose errors nobody has seen
+        self._team = Team.of_trainers()
+        self._worker = Worker(self._team)
+        self._shut_down = weakref.finalize(self, _shut_down, self._worker, self._saves)
+        try:
+            self._snapshotter = Snapshotter(buffer)
+        except BaseException:
+            self._shut_down()
+            raise
+
+    def save(self, folder: str | os.PathLike[str], *, extra: Any = None) -> concurrent.futures.Future[Path]:
+        """Snapshot the state, and write it to the new `folder` in the background.
+
+        This first waits for the previous save. If that failed and its future was never asked, its error is raised
+        here, after the new save has been started.
+
+        Args:
+            extra: saved under "extra", beside "model" and "optim". Usually a dict of tensors and plain values.
+
+        Returns:
+            A future that gives the folder once it is complete and synced to disk.
+        """
+        if not self._shut_down.alive:
+            raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
+        concurrent.futures.wait(self._saves)
+        self._saves[:] = [save for save in self._saves if save.failed_unseen]
+        try:
+            check_local(folder)
+            job = self._snapshotter.take(Path(os.path.abspath(folder)), self._keep, extra)
+        except Exception as error:
+            if self._team:  # the other ranks must not wait for this save
+                self._submit(RuntimeError(f"Cannot save {folder}: {error}")).seen = True
+            raise
+        save = self._submit(job)
+        _raise_unseen(self._saves[:-1])
+        return save
+
+    def close(self) -> None:
+        """Wait for the last save, end the worker and free the mirror. Raises an error that nobody has seen yet."""
+        if not self._shut_down.alive:
+            return
+        try:
+            concurrent.futures.wait(self._saves)
+            _raise_unseen(self._saves)
+        finally:
+            self._shut_down()
+            self._snapshotter.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, job: Job | Exception) -> _Save:
+        save = _Save()
+        save.set_running_or_notify_cancel()
+        # Not a daemon, so that a script that ends without closing still finishes its checkpoint.
+        threading.Thread(target=self._write, args=(job, save), name="qtensor-save", daemon=False).start()
+        self._saves.append(save)
+        return save
+
+    def _write(self, job: Job | Exception, save: _Save) -> None:
+        try:
+            self._snapshotter.mirror.wait()
+            self._worker.write(job)
+            assert isinstance(job, Job)  # the worker fails any other
+        except BaseException as error:
+            save.set_exception(error)
+        else:
+            save.set_result(job.folder)
+
+
+def _raise_unseen(saves: list[_Save]) -> None:
+    for save in saves:
+        if save.failed_unseen:
+            save.result()
+
+
+def _shut_down(worker: Worker, saves: list[_Save]) -> None:
+    worker.stop()
+    for save in saves:
+        if save.failed_unseen:
+            logger.error("A checkpoint was not saved: %s", save.exception())

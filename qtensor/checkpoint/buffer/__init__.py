@@ -1,0 +1,1 @@
+"""The flat buffer that holds all training state, and its host mirror."""

@@ -1,0 +1,1 @@
+"""Quantized tensors under DTensor, FSDP2 and tensor parallelism."""

@@ -1,0 +1,104 @@
+"""Parallel styles that quantize a layer's input before it crosses ranks, and so send half of bf16's bytes.
+
+They hand the layer its input as it lies. The layer then quantizes it, and moves the codes. A float layer moves
+floats, so a plan with these styles can be applied before `quantize_` as well as after.
+"""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from .linear import sharded_linear
+from .routing import holds_sharded_int8
+
+
+class _Int8Style(ParallelStyle):
+    _weight: Placement
+    _bias: Placement
+    _input: Placement  # what the product needs
+
+    def __init__(self, input_layouts: Placement, output_layouts: Placement, use_local_output: bool) -> None:
+        super().__init__()
+        self.input_layouts, self.output_layouts = input_layouts, output_layouts
+        self.use_local_output = use_local_output
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, nn.Linear):
+            raise TypeError(
+                f"{type(self).__name__} shards an nn.Linear, not a {type(module).__name__}. Name one in the plan."
+            )
+        distribute_module(module, device_mesh, self._partition, self._prepare_input, self._prepare_output)
+        module.forward = functools.partial(_forward, module, self._input)  # type: ignore[method-assign]
+        return module
+
+    def _partition(self, name: str, module: nn.Module, mesh: DeviceMesh) -> None:
+        for key, parameter in module.named_parameters(recurse=False):
+            placement = self._weight if key == "weight" else self._bias
+            sharded = distribute_tensor(parameter, mesh, [placement], src_data_rank=self.src_data_rank)
+            module.register_parameter(key, nn.Parameter(sharded, requires_grad=parameter.requires_grad))
+
+    def _prepare_input(self, module: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> Any:
+        return (
+            inputs[0] if isinstance(inputs[0], DTensor) else DTensor.from_local(inputs[0], mesh, [self.input_layouts])
+        )
+
+    def _prepare_output(self, module: nn.Module, output: DTensor, mesh: DeviceMesh) -> Any:
+        output = output.redistribute(placements=[self.output_layouts], async_op=True)
+        return output.to_local() if self.use_local_output else output
+
+
+def _forward(module: Any, needed: Placement, input: DTensor) -> Tensor:
+    if isinstance(needed, Shard):
+        needed = Shard(needed.dim % input.ndim)
+    if holds_sharded_int8(module.weight):
+        return sharded_linear(input, module.weight, module.bias, needed)
+    return type(module).forward(module, input.redistribute(placements=[needed]))
+
+
+class Int8ColwiseParallel(_Int8Style):
+    """`ColwiseParallel`. With `input_layouts=Shard(1)`, as under sequence parallelism, it all-gathers int8."""
+
+    _weight, _bias, _input = Shard(0), Shard(0), Replicate()
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = True,
+    ) -> None:
+        super().__init__(input_layouts or Replicate(), output_layouts or Shard(-1), use_local_output)
+
+
+class Int8RowwiseParallel(_Int8Style):
+    """`RowwiseParallel`. An input that is sharded by token reaches its channels through an all-to-all of int8."""
+
+    _weight, _bias, _input = Shard(1), Replicate(), Shard(-1)
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = True,
+    ) -> None:
+        super().__init__(input_layouts or Shard(-1), output_layouts or Replicate(), use_local_output)
+
+
+class Int8SequenceParallel(_Int8Style):
+    """A replicated layer that takes a share of the sequence on each rank, as an attention output projection can.
+
+    Its input, which is sharded by head unless `input_layouts` says otherwise, goes through an all-to-all of int8.
+    """
+
+    _weight, _bias = Replicate(), Replicate()
+
+    def __init__(
+        self, *, sequence_dim: int = 1, input_layouts: Placement | None = None, use_local_output: bool = True
+    ) -> None:
+        super().__init__(input_layouts or Shard(-1), Shard(sequence_dim), use_local_output)
+        self._input = Shard(sequence_dim)

@@ -1,0 +1,1 @@
+"""Per-rank files for vLLM's `sharded_state` loader."""

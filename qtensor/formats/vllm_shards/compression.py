@@ -1,0 +1,119 @@
+"""W8A8S shards to W8A8SC, by msmodelslim's compressor. The codec is the vendor's, and needs its CANN toolkit."""
+
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ...io.folders import read_json
+from ...io.safetensors_reader import Records, TensorFiles
+from ..ascend import COMPRESSED, DESCRIPTION, SPARSE, UNQUANTIZED, VERSION, description_name
+from . import shard_folder
+
+_RESULT, _FAILURE = "compressed.safetensors", "failure.txt"
+
+
+def check_possible(source: Path) -> None:
+    name = description_name(source)
+    description = {} if name is None else read_json(source, name)
+    kind = description.get("model_quant_type", "not an Ascend checkpoint")
+    if kind != SPARSE or not any(key.endswith(".weight") and label == SPARSE for key, label in description.items()):
+        found = f"is {kind}" if kind != SPARSE else f"has no such layer in its {DESCRIPTION}"
+        raise ValueError(f"Only {SPARSE} can be compressed, and {source} {found}. Leave out --enable-compress.")
+    codec = Path(_vendor().__file__ or "").with_name("compress_graph")
+    if codec.is_dir() and not (codec / "build" / "compress_excutor").exists():
+        raise ImportError(f"msmodelslim's compressor is not built. Run build.sh in {codec}, with the CANN toolkit.")
+
+
+def compress(
+    folder: Path, ranks: list[Records], sparse: list[str], processes: int, max_part_size: int
+) -> list[Records]:
+    """Replace each rank's files, once all ranks have been compressed. `sparse` names the W8A8S weights."""
+    scratches = [folder / f".compress-{rank}" for rank in range(len(ranks))]
+    context = multiprocessing.get_context("spawn")  # not a Pool: the compressor starts processes of its own
+    workers = []
+    try:
+        for rank, scratch in enumerate(scratches):
+            scratch.mkdir()
+            job = folder, list(ranks[rank]), sparse, processes, scratch
+            worker = context.Process(target=_compress_rank, args=job, name=f"compress-rank-{rank}")
+            worker.start()
+            workers.append(worker)
+        running: dict[Any, int] = {worker.sentinel: rank for rank, worker in enumerate(workers)}
+        while running:
+            rank = running.pop(multiprocessing.connection.wait(running)[0])
+            workers[rank].join()
+            if workers[rank].exitcode:
+                failure = scratches[rank] / _FAILURE
+                cause = failure.read_text("utf-8") if failure.exists() else f"exit code {workers[rank].exitcode}"
+                raise RuntimeError(f"Compressing rank {rank} failed ({cause}). Nothing was written or changed.")
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+    return [_replace_rank(folder, rank, ranks[rank], scratches[rank], max_part_size) for rank in range(len(ranks))]
+
+
+def relabel(description: dict[str, Any]) -> dict[str, Any]:
+    weights = [key for key, label in description.items() if key.endswith(".weight") and label == SPARSE]
+    return description | dict.fromkeys(["model_quant_type", *weights], COMPRESSED) | {"version": VERSION}
+
+
+def _vendor() -> ModuleType:
+    try:
+        return importlib.import_module("msmodelslim.pytorch.weight_compression")
+    except Exception as error:  # without its toolkit it can raise anything
+        raise ImportError(
+            f"Compressing needs msmodelslim and the CANN toolkit ({type(error).__name__}: {error}). "
+            "Install them, or leave out --enable-compress."
+        ) from error
+
+
+def _compress_rank(folder: Path, names: list[str], sparse: list[str], processes: int, scratch: Path) -> None:
+    try:
+        vendor, files = _vendor(), TensorFiles(folder, names)
+        labels = {key: SPARSE if key in sparse else UNQUANTIZED for key in files.specs}
+        config = vendor.CompressConfig(
+            do_pseudo_sparse=False, record_detail_root=str(scratch), multiprocess_num=processes
+        )
+        compressor = vendor.Compressor(
+            config,
+            weight={key: files.view(key) for key in files.specs},
+            quant_model_description={"model_quant_type": SPARSE, "version": VERSION} | labels,
+        )
+        compressor.run()
+        compressor.export_safetensors(str(scratch), safetensors_name=_RESULT, json_name=DESCRIPTION)
+        _check_result(TensorFiles(scratch, [_RESULT]), files, sparse)
+    except Exception as error:
+        (scratch / _FAILURE).write_text(f"{type(error).__name__}: {error}", "utf-8")
+        sys.exit(1)
+
+
+def _check_result(result: TensorFiles, original: TensorFiles, sparse: list[str]) -> None:
+    for key, spec in original.specs.items():
+        if key not in sparse:
+            result.expect(key, [spec.dtype], spec.shape)
+            continue
+        layer, packed = key.removesuffix(".weight"), result.spec(key)
+        if packed.dtype != torch.int8 or len(packed.shape) != 1 or not 0 < packed.nbytes <= spec.nbytes:
+            raise ValueError(f"{key} came back as {packed}, which is not a compressed form of {spec}")
+        result.spec(f"{layer}.index")
+        result.expect(f"{layer}.info", [torch.int64], (5,))
+
+
+def _replace_rank(folder: Path, rank: int, old: Records, scratch: Path, max_part_size: int) -> Records:
+    """The vendor writes one file that its owner alone can read, so it is written again in parts, with checksums."""
+    for name in old:
+        (folder / name).unlink()
+    result = TensorFiles(scratch, [_RESULT])
+    with shard_folder.rank_writer(folder, rank, result.specs, max_part_size) as writer:
+        for key in writer.order:
+            writer.append(result.view(key))
+    shutil.rmtree(scratch)
+    return writer.records

@@ -1,0 +1,63 @@
+"""A folder of per-rank shards: its names, its manifest, and `load_shard`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ...io.folders import GET_IT_AGAIN, existing_folder, interpreting, read_manifest, write_json
+from ...io.safetensors_reader import Records, Spec, TensorFiles
+from ...io.safetensors_writer import PartWriter
+
+FORMAT, VERSION, MANIFEST = "qtensor.shards", 1, "qtensor_shards.json"
+
+
+def part_name(rank: int | str, part: int | str) -> str:
+    return f"model-rank-{rank}-part-{part}.safetensors"
+
+
+def rank_writer(folder: Path, rank: int, specs: dict[str, Spec], max_part_size: int) -> PartWriter:
+    return PartWriter(folder, lambda part, _: part_name(rank, part), specs, max_part_size)
+
+
+def load_shard(folder: str | os.PathLike[str], rank: int, world_size: int) -> dict[str, Tensor]:
+    """One rank's tensors, under vLLM's names, from what `qtensor shard` wrote. No other rank's file is opened."""
+    shards = ShardFolder(existing_folder(folder))
+    if world_size != shards.world_size:
+        raise ValueError(
+            f"{shards.folder} holds shards for {shards.world_size} ranks, not {world_size!r}. "
+            f"Shard the model again with --tensor-parallel-size {world_size}."
+        )
+    if not isinstance(rank, int) or not 0 <= rank < world_size:
+        raise ValueError(f"rank={rank!r} is not one of {world_size} ranks. Use 0 to {world_size - 1}.")
+    files = shards.files_of(rank)
+    return {key: files.read(key) for key in files.specs}
+
+
+class ShardFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        manifest = read_manifest(folder, MANIFEST, VERSION)
+        with interpreting(folder / MANIFEST):
+            self.source: str = manifest["source_format"]
+            self.schemes: dict[str, int] = {**manifest["int8_layers"]}
+            self._ranks: list[Records] = [{**records} for records in manifest["ranks"]]
+        if not self._ranks:
+            raise ValueError(f"{folder / MANIFEST} lists no ranks. {GET_IT_AGAIN}")
+
+    @property
+    def world_size(self) -> int:
+        return len(self._ranks)
+
+    def files_of(self, rank: int) -> TensorFiles:
+        for path in self.folder.glob(part_name(rank, "*")):
+            if path.name not in self._ranks[rank]:
+                raise ValueError(f"{path} is not in {MANIFEST}, yet vLLM would load it. Move it away.")
+        with interpreting(self.folder / MANIFEST):
+            return TensorFiles.verified(self.folder, self._ranks[rank])
+
+
+def write_manifest(folder: Path, source: str, schemes: dict[str, int], ranks: list[Records]) -> None:
+    contents: dict[str, Any] = {"source_format": source, "int8_layers": schemes, "ranks": ranks}
+    write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION} | contents)

@@ -1,0 +1,1 @@
+"""Writing and reading files safely. Nothing here knows about quantization."""

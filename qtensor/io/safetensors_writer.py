@@ -1,0 +1,134 @@
+"""Writing safetensors files as a stream. The library's writer needs a whole file's tensors in memory at once."""
+
+import json
+import os
+import zlib
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import torch
+from torch import Tensor
+
+from .folders import write_json
+from .safetensors_reader import DTYPES, INDEX_SUFFIX, Records, Spec
+
+MAX_PART_SIZE = 5 * 10**9
+
+_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CHUNK_BYTES = 2**20  # small enough to be in the cache still, when it is written after its checksum
+_WRITEBACK_BYTES = 32 * 2**20
+
+
+class PartWriter:
+    """Takes the bytes of the tensors in `order`, in pieces of any size. No tensor is split between parts."""
+
+    def __init__(
+        self, folder: Path, name_part: Callable[[int, int], str], specs: Mapping[str, Spec], max_part_size: int
+    ) -> None:
+        if not isinstance(max_part_size, int) or max_part_size < 1:
+            raise ValueError(f"max_part_size={max_part_size!r} is not a size. Give a positive number of bytes.")
+        # The format allows no gaps, so the widest dtypes go first to keep every tensor aligned.
+        self.order = sorted(specs, key=lambda key: -specs[key].dtype.itemsize)
+        groups = _group({key: specs[key] for key in self.order}, max_part_size)
+        self.parts = {name_part(number, len(groups)): group for number, group in enumerate(groups)}
+        self.records: Records = {}
+        self._folder, self._waiting = folder, deque(self.parts)
+        self._file: BinaryIO | None = None
+        self._remaining = self._checksum = self._written_back = 0
+
+    def __enter__(self) -> Self:
+        self._advance()
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self._file is not None:
+            self._file.close()
+            if error_type is None:
+                raise RuntimeError(f"{self._file.name} was left {self._remaining} bytes short of its header.")
+
+    def append(self, tensor: Tensor) -> None:
+        if not tensor.numel():
+            return
+        whole = torch.atleast_1d(tensor.detach().cpu().resolve_conj())
+        for rows in whole.split(max(1, _CHUNK_BYTES // whole[0].nbytes)):  # columns are gathered a chunk at a time
+            self._write(rows.contiguous().as_strided((rows.numel(),), (1,)).view(torch.uint8).numpy().data)
+        self._advance()
+
+    def _advance(self) -> None:
+        while not self._remaining and (self._file is not None or self._waiting):
+            if self._file is not None:
+                record = {"size": self._file.tell(), "crc32": f"{self._checksum:08x}"}
+                self.records[Path(self._file.name).name] = record
+                self._file.close()
+                self._file = None
+            else:
+                specs = self.parts[name := self._waiting.popleft()]
+                header = _header(specs)
+                self._file = (self._folder / name).open("wb")
+                self._remaining = len(header) + sum(spec.nbytes for spec in specs.values())
+                self._checksum = self._written_back = 0
+                self._write(memoryview(header))
+
+    def _write(self, content: memoryview) -> None:
+        assert self._file is not None and len(content) <= self._remaining
+        self._remaining -= len(content)
+        self._checksum = zlib.crc32(content, self._checksum)
+        self._file.write(content)
+        if hasattr(os, "posix_fadvise") and (pending := self._file.tell() - self._written_back) > _WRITEBACK_BYTES:
+            # This sets the disk to work now, rather than at the final fsync.
+            os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
+            self._written_back += pending
+
+
+def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_part_size: int) -> Records:
+    """As transformers lays them out: one file, or numbered parts and an index."""
+
+    def name_part(number: int, count: int) -> str:
+        return f"{stem}.safetensors" if count == 1 else f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
+
+    with PartWriter(
+        folder, name_part, {key: Spec.of(value) for key, value in tensors.items()}, max_part_size
+    ) as writer:
+        for key in writer.order:
+            writer.append(tensors[key])
+    if len(writer.parts) > 1:
+        homes = {key: name for name, specs in writer.parts.items() for key in specs}
+        write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size_of(tensors)}, "weight_map": homes})
+    return writer.records
+
+
+def size_of(tensors: Mapping[str, Tensor | Spec]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _group(specs: Mapping[str, Spec], max_part_size: int) -> list[dict[str, Spec]]:
+    """Headers count, so that only a part with a single tensor can be over the limit."""
+    groups: list[dict[str, Spec]] = [{}]
+    size = empty_size = len(_header({})) + 8
+    for key, spec in specs.items():
+        if spec.dtype not in _DTYPE_CODES:
+            raise ValueError(f"{key} is {spec.dtype}, which safetensors cannot hold. Convert it, or use torch.save.")
+        needed = spec.nbytes + len(json.dumps({key: _entry(spec, max_part_size)}))
+        if groups[-1] and size + needed > max_part_size:
+            groups.append({})
+            size = empty_size
+        groups[-1][key] = spec
+        size += needed
+    return groups
+
+
+def _header(specs: Mapping[str, Spec]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for key, spec in specs.items():
+        entries[key] = _entry(spec, start)
+        start += spec.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _entry(spec: Spec, start: int) -> dict[str, object]:
+    return {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": (start, start + spec.nbytes)}

@@ -1,0 +1,1 @@
+"""What qtensor knows about the structure of a model."""

@@ -1,0 +1,1 @@
+"""Choosing smoothing factors and scales from statistics."""

@@ -1,0 +1,1 @@
+"""Running a model on calibration batches, in stages: observe, solve, apply, evaluate."""

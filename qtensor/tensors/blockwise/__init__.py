@@ -1,0 +1,1 @@
+"""`OptimState8bit`: blockwise 8-bit optimizer state."""

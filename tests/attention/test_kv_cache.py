@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import qtensor
+from qtensor import Int8StaticConfig, quantize_
+from qtensor.attention.kv_cache import cache_keyword
+from tests.tiny_models import gpt2, llama, mlp, relative_error, tokens
+
+pytestmark = pytest.mark.filterwarnings("error:`past_key_values` is deprecated")
+
+
+def with_cache_scales(model, batches=None):
+    quantize_(model, Int8StaticConfig(batches or tokens(), kv_cache=True, skip=["*"]))
+    return model
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_scales_cover_what_the_stock_cache_holds_even_with_use_cache_off(implementation):
+    model = llama(attn_implementation=implementation)
+    model.model.layers[1].self_attn.v_proj.weight.data[16:] *= 100
+    ids = torch.cat(tokens())
+    cache = model(ids)[cache_keyword(model)]
+    with_cache_scales(model, [{"input_ids": batch, "use_cache": False} for batch in tokens()])
+    for layer, cached in zip(model.model.layers, cache.layers, strict=True):
+        attention = layer.self_attn
+        assert attention.query_scale.shape == (6,) and (attention.query_scale > 0).all()
+        for scale, states in [(attention.key_scale, cached.keys), (attention.value_scale, cached.values)]:
+            used = states.abs().amax(dim=(0, 2)) / (127 * scale)
+            assert used.min() > 0.15 and used.max() <= 1
+
+
+@pytest.mark.parametrize("make", [llama, gpt2, lambda: llama("Mistral", sliding_window=8)])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_generation_with_the_int8_cache_follows_the_float_cache(make, options):
+    model, ids = with_cache_scales(make()), tokens(seed=1)[0]
+    options |= {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    cache = qtensor.Int8KVCache(model)
+    ours = model.generate(ids, pad_token_id=0, **{cache_keyword(model): cache}, **options)
+    theirs = model.generate(ids, pad_token_id=0, **options)
+    assert 0 < relative_error(ours.logits[0], theirs.logits[0]) < 0.05
+    assert (ours.sequences == theirs.sequences)[:, -4:].float().mean() >= 0.5
+    for mine, stock in zip(cache.layers, theirs[cache_keyword(model)].layers, strict=True):
+        assert mine.keys.dtype == mine.values.dtype == torch.int8 and mine.keys.shape == stock.keys.shape
+
+
+def test_keys_fit_at_positions_far_past_the_calibration():
+    model = llama("Qwen2")
+    model.model.layers[0].self_attn.k_proj.bias.data[7] = 50  # in the pair of channels that turns slowest
+    with_cache_scales(model)
+    keys = model(tokens()[0], position_ids=torch.arange(32)[None] * 500)[cache_keyword(model)].layers[0].keys
+    assert (keys.abs().amax(dim=(0, 2)) <= 127 * model.model.layers[0].self_attn.key_scale)[0, [7, 15]].all()
+
+
+def test_a_layer_that_bypasses_the_attention_function_is_named():
+    model = llama()
+    model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.self_attn never reached"):
+        with_cache_scales(model)
+    assert not hasattr(model.model.layers[0].self_attn, "key_scale")
+
+
+def test_a_model_without_attention_or_without_scales_is_refused():
+    with pytest.raises(ValueError, match="needs a transformers decoder"):
+        with_cache_scales(mlp())
+    with pytest.raises(ValueError, match="kv_cache=True"):
+        qtensor.Int8KVCache(llama())
+
+
+def test_an_encoder_decoder_model_is_refused_with_the_reason():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, vocab_size=128, decoder_start_token_id=0)
+    model = with_cache_scales(T5ForConditionalGeneration(config), [{"input_ids": x, "labels": x} for x in tokens(1)])
+    with pytest.raises(ValueError, match="decoder-only"):
+        qtensor.Int8KVCache(model)

@@ -1,0 +1,145 @@
+import errno
+import itertools
+import json
+import os
+import shutil
+import signal
+import sys
+
+import pytest
+
+from qtensor import fuse_, latest_checkpoint
+from qtensor.checkpoint.async_save import folders
+from tests.checkpoint.helpers import build, names_in, save_here
+
+CONTENT = {".metadata": b"meta", "__0_0.distcp": b"data"}
+
+
+def publish(folder, keep=None):
+    with folders.staging_for(folder) as staging:
+        for name, data in CONTENT.items():
+            (staging / name).write_bytes(data)
+        folders.publish(staging, folder)
+    if keep:
+        folders.prune(folder.parent, keep)
+    return folder
+
+
+def test_the_latest_is_the_last_written_whatever_the_names_and_the_clock_say(tmp_path):
+    assert latest_checkpoint(tmp_path / "absent") is None and latest_checkpoint(tmp_path) is None
+    for name in ("z", "step-10", "step-9"):
+        publish(tmp_path / name)
+    os.utime(tmp_path / "step-9", (0, 0))
+    assert latest_checkpoint(str(tmp_path)) == tmp_path / "step-9"
+
+
+@pytest.mark.parametrize("name", [*CONTENT, "qtensor.json"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2)], ids=["missing", "cut short"])
+def test_a_damaged_checkpoint_is_not_the_latest(name, damage, tmp_path):
+    publish(tmp_path / "a")
+    damage(publish(tmp_path / "b") / name)
+    assert latest_checkpoint(tmp_path) == tmp_path / "a"
+
+
+def test_a_checkpoint_from_a_later_version_is_not_passed_over(tmp_path):
+    publish(tmp_path / "a")
+    manifest = publish(tmp_path / "b") / "qtensor.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade qtensor"):
+        latest_checkpoint(tmp_path)
+
+
+def test_keep_deletes_only_what_is_ours(tmp_path):
+    shutil.copytree(publish(tmp_path / "1"), tmp_path / "copied")
+    publish(tmp_path / "2").rename(tmp_path / "renamed")
+    (publish(tmp_path / "3") / "notes.txt").write_text("mine")
+    (tmp_path / "stock").mkdir()
+    (tmp_path / "stock" / ".metadata").touch()
+    (tmp_path / "log.txt").touch()
+    (tmp_path / "link").symlink_to(publish(tmp_path / "4"))
+    publish(tmp_path / "5", keep=2)
+    assert names_in(tmp_path) == ["3", "4", "5", "copied", "link", "log.txt", "renamed", "stock"]
+    assert names_in(tmp_path / "3") == ["notes.txt"]
+
+
+def test_a_damaged_checkpoint_does_not_count_towards_keep(tmp_path):
+    publish(tmp_path / "1")
+    (publish(tmp_path / "2") / ".metadata").unlink()
+    publish(tmp_path / "3", keep=2)
+    assert "1" in names_in(tmp_path)
+
+
+def test_a_save_takes_an_empty_folder_and_never_overwrites(tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    publish(tmp_path / "empty")
+    for name in ("empty", "file"):
+        with pytest.raises(FileExistsError, match="never overwrites"):
+            publish(tmp_path / name)
+    assert latest_checkpoint(tmp_path) == tmp_path / "empty"
+
+
+def test_a_live_writers_folder_is_left_alone(tmp_path):
+    with folders.staging_for(tmp_path / "slow") as staging:
+        publish(tmp_path / "quick", keep=1)
+        assert staging.is_dir()
+
+
+def die_at_call(number, folder):
+    """Counts every call into the operating system's module. Returns whether the save got to its end."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    calls = itertools.count()
+
+    def count(frame, event, function):
+        if event == "c_call" and function.__module__ in ("posix", "io", "_io") and next(calls) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        sys.setprofile(count)
+        publish(folder, keep=1)
+    finally:
+        os._exit(0)
+
+
+def die_at_every_call(root):
+    outcomes = []
+    for number in itertools.count(step=2):
+        parent = root / str(number)
+        publish(parent / "old")
+        finished = die_at_call(number, parent / "new")
+        outcomes.append(latest_checkpoint(parent).name)
+        for visible in parent.glob("[!.]*"):
+            assert {name: (visible / name).read_bytes() for name in CONTENT} == CONTENT
+        publish(parent / "next", keep=1)
+        assert names_in(parent) == ["next"]
+        if finished:
+            return outcomes
+
+
+def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(ranks, tmp_path):
+    (outcomes,) = ranks.run(1, die_at_every_call, tmp_path)
+    assert len(outcomes) > 20 and [name for name, _ in itertools.groupby(outcomes)] == ["old", "new"]
+
+
+def test_everything_is_synced_before_the_folder_appears(tmp_path, monkeypatch):
+    folder, synced = tmp_path / "a", {}
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.update({os.fstat(descriptor).st_ino: folder.exists()}))
+    save_here(fuse_(*build()), folder)
+    expected = {path.stat().st_ino: False for path in (folder, *folder.iterdir())}
+    assert synced == expected | {tmp_path.stat().st_ino: True}
+
+
+@pytest.mark.parametrize("failing_call", range(4))
+def test_a_disk_that_reports_being_full_at_a_sync_publishes_and_deletes_nothing(failing_call, tmp_path, monkeypatch):
+    buffer, calls = fuse_(*build()), itertools.count()
+    save_here(buffer, tmp_path / "old")
+
+    def fsync(descriptor):
+        if next(calls) == failing_call:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match=r"Cannot save .*new: No space left on device"):
+        save_here(buffer, tmp_path / "new", keep=1)
+    assert names_in(tmp_path) == ["old"]
