@@ -6,6 +6,7 @@ import torch
 
 from qtensor import ops
 from qtensor.kernels import reference
+from qtensor.kernels.activations import ActivationQuantizer
 
 from .tasks import Contender, Task, Trial, relative_error
 
@@ -57,7 +58,11 @@ def _activations(static: bool, rotation: int, shape: tuple[int, int], device: st
     scale, zero_point = torch.tensor([0.04], device=device), torch.tensor([3], dtype=torch.int32, device=device)
     arguments = x, smoothing, rotation, scale if static else None, zero_point if static else None
     call = partial(ops.quantize_activations, *arguments)
-    return Trial(call, relative_error(call()[0], reference.quantize_activations(*arguments)[0]), _bytes(x))
+    return Trial(
+        call,
+        relative_error(call()[0], reference.quantize_activations(x, ActivationQuantizer(*arguments[1:]))[0]),
+        _bytes(x),
+    )
 
 
 def _bytes(values: torch.Tensor) -> int:

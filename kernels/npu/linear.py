@@ -10,29 +10,21 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from ..activations import ActivationQuantizer
 from .activations import quantize_per_token, quantize_statically
 from .chips import is_310p
 from .matmul import MAX_LENGTH, int8_matmul, packed_weight
 
 
-def int8_linear(
-    x: Tensor,
-    smoothing: Tensor,
-    rotation: int,
-    input_scale: Tensor | None,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
+def int8_linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     with _prefetching(codes, rows):
-        if input_scale is None:
-            x_codes, x_scale = quantize_per_token(rows, smoothing, rotation, zero_point)
+        if quantizer.input_scale is None:
+            x_codes, x_scale = quantize_per_token(rows, quantizer)
         else:
-            x_codes = quantize_statically(rows, smoothing, rotation, input_scale, zero_point)
-            x_scale = input_scale.expand(len(rows))
-    output = int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype)
+            x_codes = quantize_statically(rows, quantizer)
+            x_scale = quantizer.input_scale.expand(len(rows))
+    output = int8_matmul(x_codes, x_scale, quantizer.zero_point, codes, scale, bias, x.dtype)
     return output.view(*x.shape[:-1], len(codes))
 
 

@@ -1,11 +1,12 @@
 """Every kernel in plain torch. This defines the right answer, and runs on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..activations import ActivationQuantizer, unfused_linear
 from ..adam import AdamOptions
 from ..blocks import (
     MIN_SCALE,
@@ -17,7 +18,6 @@ from ..blocks import (
     row_chunks,
     scale_shape,
 )
-from ..hadamard import rotate
 from ..optim import DITHER_PER_NOISE, EXPONENT_BITS, INDEX_STRIDE, LAST_PLACE, SEED_STRIDE, STEP_STRIDE, StepOperands
 
 # 512 × 255 × 128 < 2²⁴, so fp32 sums this many integer products exactly. Few devices have an integer matmul.
@@ -152,14 +152,15 @@ def _rounding_noise(tensors: StepOperands, rows: int, columns: int) -> Tensor:
 
 
 def quantize_activations(
-    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
+    x: Tensor, quantizer: ActivationQuantizer, all_reduce_max: Callable[[Tensor], Tensor] = lambda absmax: absmax
 ) -> tuple[Tensor, Tensor]:
     """int8 codes for `x × smoothing`, rotated, and a scale for each row: `input_scale`, or else the row's absmax / 127.
 
     A row that holds an inf or a NaN gets a NaN scale, so that the fault shows in the output as it would in float.
+    If other ranks hold the rest of each row, `all_reduce_max` combines their maxima with this rank's.
     """
-    smoothed = rotate(x.float() * smoothing, rotation)
-    absmax = smoothed.abs().amax(dim=1)
+    smoothed, (_, _, input_scale, zero_point) = quantizer.transform(x), quantizer
+    absmax = all_reduce_max(smoothed.abs().amax(dim=1) if x.shape[1] else smoothed.new_zeros(len(x)))
     scale = (absmax * (1 / 127)).clamp(min=MIN_SCALE) if input_scale is None else input_scale
     scale = torch.where(absmax.isfinite(), scale, torch.nan)
     codes = (smoothed * scale.reciprocal()[:, None]).round().nan_to_num(0.0)
@@ -187,17 +188,4 @@ def int8_matmul(
     return (output if bias is None else output + bias.float()).to(dtype)
 
 
-def int8_linear(
-    x: Tensor,
-    smoothing: Tensor,
-    rotation: int,
-    input_scale: Tensor | None,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
-    """Both of the above, on the last dimension of `x`."""
-    x_codes, x_scale = quantize_activations(x.reshape(-1, x.shape[-1]), smoothing, rotation, input_scale, zero_point)
-    output = int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype)
-    return output.view(*x.shape[:-1], codes.shape[0])
+int8_linear = unfused_linear(quantize_activations, int8_matmul)

@@ -6,6 +6,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
+from ..activations import ActivationQuantizer
 from ..hadamard import BUTTERFLY_GAIN, MAX_ROTATION
 from .block_codes import MIN_SCALE
 from .floats import INFINITY, bits_of, from_bits, load_floats, round_to_int
@@ -18,10 +19,8 @@ _BUTTERFLY_GAIN = tl.constexpr(BUTTERFLY_GAIN)
 _NAN_BITS = tl.constexpr(0x7FC0_0000)
 
 
-def quantize_activations(
-    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    (rows, depth), device = x.shape, x.device
+def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
+    (rows, depth), device, (smoothing, rotation, input_scale, zero_point) = x.shape, x.device, quantizer
     x = x if x.stride(1) == 1 else x.contiguous()
     codes, scales = x.new_empty((rows, depth), dtype=torch.int8), smoothing.new_empty(rows)
     chunk = min(_CHUNK, max(MAX_ROTATION, next_power_of_2(depth)))

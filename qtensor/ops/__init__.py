@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backend import kernel, planner
+from ..kernels.activations import ActivationQuantizer
 from ..kernels.adam import AdamOptions
 from ..kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
 from ..kernels.hadamard import MAX_ROTATION
@@ -204,7 +205,9 @@ def _quantize_activations(
     _check_input(x, smoothing, rotation, input_scale, zero_point)
     if x.ndim != 2 or not x.shape[1]:
         raise ValueError(f"quantize_activations takes a matrix with at least one column, not {list(x.shape)}.")
-    return kernel("quantize_activations", x.device.type)(x.detach(), smoothing, rotation, input_scale, zero_point)
+    return kernel("quantize_activations", x.device.type)(
+        x.detach(), ActivationQuantizer(smoothing, rotation, input_scale, zero_point)
+    )
 
 
 def _int8_matmul(
@@ -240,7 +243,9 @@ def _int8_linear(
     _check_input(x, smoothing, rotation, input_scale, zero_point)
     _check_weight(x.shape[-1], x.device, codes, scale, bias)
     with torch.no_grad():
-        return kernel("int8_linear", x.device.type)(x, smoothing, rotation, input_scale, zero_point, codes, scale, bias)
+        return kernel("int8_linear", x.device.type)(
+            x, ActivationQuantizer(smoothing, rotation, input_scale, zero_point), codes, scale, bias
+        )
 
 
 quantize_blocks = _define(

@@ -16,7 +16,7 @@ class ViewGeometry(NamedTuple):
     offset: int
 
     @staticmethod
-    def whole(size: Sequence[int]) -> "ViewGeometry":
+    def contiguous(size: Sequence[int]) -> "ViewGeometry":
         stride = [1] * len(size)
         for dim in range(len(size) - 1, 0, -1):
             stride[dim - 1] = stride[dim] * max(size[dim], 1)

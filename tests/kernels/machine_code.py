@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qtensor.kernels import triton as kernels
+from qtensor.kernels.activations import ActivationQuantizer
 from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors, with_scalars_on_device
 
 DEPTH = 4096
@@ -45,8 +46,12 @@ def usual_launches():
         "adam fp32": adam("fp32", DEPTH),
         "adam bf16": adam("bf16-amsgrad", DEPTH),
         "adam master weights": adam("bf16-master24", DEPTH),
-        "activations static": (kernels.quantize_activations, x, torch.empty(DEPTH), 64, torch.empty(1), ZERO_POINT),
-        "activations dynamic": (kernels.quantize_activations, wide, torch.empty(14336), 1, None, None),
+        "activations static": (
+            kernels.quantize_activations,
+            x,
+            ActivationQuantizer(torch.empty(DEPTH), 64, torch.empty(1), ZERO_POINT),
+        ),
+        "activations dynamic": (kernels.quantize_activations, wide, ActivationQuantizer(torch.empty(14336))),
         "matmul decoding": matmul(1, ZERO_POINT),
         "matmul batched decoding": matmul(48, ZERO_POINT),
         "matmul medium": matmul(128, None, depth=576),
@@ -62,7 +67,7 @@ def rare_launches():
         "quantize": (kernels.quantize_blocks, column, "dynamic", False, 8),
         "dequantize": (kernels.dequantize_blocks, column.to(torch.uint8), column, "dynamic", True, 8),
         "adam": (kernels.adam_step, *with_scalars_on_device(tensors, options)),
-        "activations": (kernels.quantize_activations, ragged, ragged[0], 4, torch.empty(1), None),
+        "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
         "matmul": matmul(65, ZERO_POINT, channels=1, depth=1, dtype=torch.float32),
     }
 

@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qtensor.kernels import reference
+from qtensor.kernels.activations import ActivationQuantizer
 from tests.kernels import cases
 
 STATIC = torch.tensor([0.02]), torch.tensor([-37], dtype=torch.int32)
@@ -24,25 +25,28 @@ modes = st.sampled_from([DYNAMIC, STATIC, (STATIC[0], None)])
 def test_codes_and_scales_match_the_reference(backend, shape, rotation, mode, dtype, layout, misalignment, generator):
     x = cases.laid_out(torch.randn(shape, generator=generator).to(dtype), layout)
     smoothing = cases.laid_out(torch.rand(shape[1], generator=generator) + 0.5, layout)
-    codes, scale = backend.run("quantize_activations", x, smoothing, rotation, *mode, misalignment=misalignment)
-    expected_codes, expected_scale = reference.quantize_activations(x, smoothing, rotation, *mode)
+    quantizer = ActivationQuantizer(smoothing, rotation, *mode)
+    codes, scale = backend.run("quantize_activations", x, quantizer, misalignment=misalignment)
+    expected_codes, expected_scale = reference.quantize_activations(x, quantizer)
     assert torch.equal(scale, expected_scale)
     assert torch.equal(codes, expected_codes)
 
 
 def test_rotation_is_the_hadamard_matrix(backend):
-    codes, _ = backend.run("quantize_activations", torch.eye(4), torch.ones(4), 4, torch.tensor([0.5]), None)
+    codes, _ = backend.run(
+        "quantize_activations", torch.eye(4), ActivationQuantizer(torch.ones(4), 4, torch.tensor([0.5]))
+    )
     assert codes.tolist() == [[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]
 
 
 def test_ties_round_to_even_before_the_zero_point_and_large_values_saturate(backend):
     x = torch.tensor([[0.5, 1.5, 2.5, -0.5, -1.5, 164.0, 165.0, -91.0, -92.0, 1e30, -1e30]])
-    codes, _ = backend.run("quantize_activations", x, torch.ones(11), 1, torch.ones(1), STATIC[1])
+    codes, _ = backend.run("quantize_activations", x, ActivationQuantizer(torch.ones(11), 1, torch.ones(1), STATIC[1]))
     assert codes.tolist() == [[-37, -35, -35, -37, -39, 127, 127, -128, -128, 127, -128]]
 
 
 def test_a_row_of_zeros_gets_zero_codes_and_a_positive_scale(backend):
-    codes, scale = backend.run("quantize_activations", torch.zeros(1, 40), torch.ones(40), 1, *DYNAMIC)
+    codes, scale = backend.run("quantize_activations", torch.zeros(1, 40), ActivationQuantizer(torch.ones(40)))
     assert not codes.any()
     assert 0 < scale < 1e-20
 
@@ -52,5 +56,5 @@ def test_a_row_of_zeros_gets_zero_codes_and_a_positive_scale(backend):
 def test_only_rows_that_are_not_finite_get_a_nan_scale(backend, mode, depth):
     x = torch.ones(4, depth, dtype=torch.bfloat16)
     x[0, 0], x[2, -1], x[3, depth // 2] = math.nan, math.nan, -math.inf
-    _, scale = backend.run("quantize_activations", x, torch.ones(depth), 1, *mode)
+    _, scale = backend.run("quantize_activations", x, ActivationQuantizer(torch.ones(depth), 1, *mode))
     assert scale.isnan().tolist() == [True, False, True, True]

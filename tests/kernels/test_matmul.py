@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from qtensor.kernels import reference
+from qtensor.kernels.activations import ActivationQuantizer
 from tests.kernels import cases
 
 sizes = st.tuples(st.integers(0, 5) | cases.lengths(140), st.just(0) | cases.lengths(140), cases.lengths(600))
@@ -107,7 +108,7 @@ def test_linear_matches_the_reference(backend, batch, weight_shape, rotation, ze
     smoothing, scale, bias = (torch.rand(n, generator=generator) for n in (depth, channels, channels))
     input_scale = None if zero_point is None else torch.tensor([0.02])
     weight = cases.random_codes(weight_shape, generator), scale / 100, bias.to(dtype)
-    arguments = x, smoothing, rotation, input_scale, zero_point, *weight
+    arguments = x, ActivationQuantizer(smoothing, rotation, input_scale, zero_point), *weight
     assert_close(backend.run("int8_linear", *arguments), reference.int8_linear(*arguments), rtol=0, atol=0)
 
 
@@ -116,5 +117,5 @@ def test_a_nan_in_one_token_shows_in_that_tokens_outputs_alone(backend, dtype):
     x = torch.ones(3, 8, dtype=dtype)
     x[1, 5] = math.nan
     weight = torch.ones(2, 8, dtype=torch.int8), torch.ones(2), None
-    output = backend.run("int8_linear", x, torch.ones(8), 1, torch.tensor([0.5]), None, *weight)
+    output = backend.run("int8_linear", x, ActivationQuantizer(torch.ones(8), 1, torch.tensor([0.5])), *weight)
     assert_close(output, torch.tensor([[8, 8], [math.nan, math.nan], [8, 8]], dtype=dtype), equal_nan=True)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import qtensor
 from qtensor import Int8Weight, backend, ops
 from qtensor.kernels import reference
+from qtensor.kernels.activations import ActivationQuantizer
 from tests.kernels import cases, npu_mock
 from tests.kernels.npu_mock import A2, P310
 
@@ -56,7 +57,7 @@ def make_input(*shape, dtype):
 def reference_output(layer, x):
     weight = layer.weight
     inputs = weight.smoothing, 1, weight.input_scale, weight.zero_point
-    return reference.int8_linear(x, *inputs, weight.codes, weight.scale, layer.bias)
+    return reference.int8_linear(x, ActivationQuantizer(*inputs), weight.codes, weight.scale, layer.bias)
 
 
 def assert_near(output, expected):
@@ -89,7 +90,7 @@ def test_codes_are_within_one_step_of_the_reference_for_any_smoothing(place, sta
     mode = (torch.tensor([0.03]), torch.tensor([11], dtype=torch.int32)) if static else (None, None)
     on_device = [tensor if tensor is None else tensor.to(device) for tensor in mode]
     codes, scale = ops.quantize_activations(x.to(device), smoothing.to(device), rotation, *on_device)
-    expected_codes, expected_scale = reference.quantize_activations(x, smoothing, rotation, *mode)
+    expected_codes, expected_scale = reference.quantize_activations(x, ActivationQuantizer(smoothing, rotation, *mode))
     assert (codes.cpu().int() - expected_codes).abs().max() <= 1
     assert_close(scale.cpu(), expected_scale, rtol=2**-8, atol=0)
 

@@ -7,6 +7,7 @@ import torch
 from numba import float32, int8, int32
 from torch import Tensor
 
+from ...activations import ActivationQuantizer
 from ...blocks import MIN_SCALE
 from ...hadamard import BUTTERFLY_GAIN, MAX_ROTATION
 from ..simd.memory import FLOAT_KINDS, address_of, load, load_float, read, scratch, store, write
@@ -36,23 +37,18 @@ QUANTIZER_FIELDS = ("x", "kind", "depth", "smoothing", "rotation", "input_scale"
 _Job = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")
 
 
-def quantize_activations(
-    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    x, smoothing = x.contiguous(), smoothing.contiguous()
+def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
+    x, quantizer = x.contiguous(), quantizer._replace(smoothing=quantizer.smoothing.contiguous())
     rows, depth = x.shape
-    codes, scales = x.new_empty((rows, depth), dtype=torch.int8), smoothing.new_empty(rows)
-    quantizer = quantizer_fields(x, smoothing, rotation, input_scale, zero_point)
-    _kernel(rows * depth // _TASK_ELEMENTS, *quantizer, rows, codes.data_ptr(), scales.data_ptr())
+    codes, scales = x.new_empty((rows, depth), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+    _kernel(rows * depth // _TASK_ELEMENTS, *quantizer_fields(x, quantizer), rows, codes.data_ptr(), scales.data_ptr())
     return codes, scales
 
 
-def quantizer_fields(
-    x: Tensor, smoothing: Tensor, rotation: int, input_scale: Tensor | None, zero_point: Tensor | None
-) -> tuple[int, ...]:
+def quantizer_fields(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:
     """Of contiguous tensors."""
-    static = address_of(input_scale), address_of(zero_point)
-    return x.data_ptr(), FLOAT_KINDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *static
+    smoothing, rotation, *static = quantizer
+    return x.data_ptr(), FLOAT_KINDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *map(address_of, static)
 
 
 @inline

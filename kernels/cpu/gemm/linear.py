@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...activations import ActivationQuantizer, unfused_linear
 from ..simd.memory import FLOAT_KINDS, address_of
 from ..simd.runtime import Kernel
 from ..simd.target import AVX512, LANES, VNNI, X86
@@ -46,42 +47,23 @@ class _Layout(NamedTuple):
     workspace_bytes: int
 
 
-def int8_linear(
-    x: Tensor,
-    smoothing: Tensor,
-    rotation: int,
-    input_scale: Tensor | None,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
+def int8_linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     x, bias = x.contiguous(), None if bias is None else bias.contiguous()
-    if launch := plan_int8_linear(x, smoothing, rotation, input_scale, zero_point, codes, scale, bias):
-        return launch(x)
-    channels, depth = codes.shape
-    x_codes, x_scale = quantize_activations(x.view(-1, depth), smoothing, rotation, input_scale, zero_point)
-    return int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, x.dtype).view(*x.shape[:-1], channels)
+    launch = plan_int8_linear(x, quantizer, codes, scale, bias) or unfused_linear(quantize_activations, int8_matmul)
+    return launch(x, quantizer, codes, scale, bias)
 
 
 def plan_int8_linear(
-    x: Tensor,
-    smoothing: Tensor,
-    rotation: int,
-    input_scale: Tensor | None,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-) -> Callable[[Tensor], Tensor] | None:
-    """The layer as a function of inputs laid out like `x`, or None if it would have to copy a tensor.
+    x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """`int8_linear`, specialized for these operands and inputs laid out like `x`, or None if it would need a copy.
 
     That function keeps no tensor alive, so it may be called only while each is where it was.
     """
-    depth = codes.shape[1]
-    if depth % 4 or not all(tensor is None or tensor.is_contiguous() for tensor in (x, smoothing, codes, scale, bias)):
+    operands = x, quantizer.smoothing, codes, scale, bias
+    if codes.shape[1] % 4 or not all(tensor is None or tensor.is_contiguous() for tensor in operands):
         return None
-    template = Job(*quantizer_fields(x, smoothing, rotation, input_scale, zero_point))
+    template = Job(*quantizer_fields(x, quantizer))
     return _plan(template, x.shape[:-1], codes, scale, bias, x.dtype)
 
 
@@ -104,7 +86,7 @@ def int8_matmul(
 
 def _plan(
     template: Any, batch: torch.Size, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[..., Tensor]:
     """Complete a job that already describes the input."""
     tokens, (channels, depth) = batch.numel(), codes.shape
     layout, shape = _layout(tokens, channels, depth, torch.get_num_threads()), (*batch, channels)
@@ -116,7 +98,7 @@ def _plan(
     template.threads, template.token_bytes = threads, layout.token_bytes
     template.strips_offset, template.remainders_offset = layout.strips_offset, layout.remainders_offset
 
-    def launch(x: Tensor) -> Tensor:
+    def launch(x: Tensor, *planned_operands: object) -> Tensor:
         output, job = x.new_empty(shape, dtype=dtype), Job.from_buffer_copy(template)
         borrowed = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes > _KEPT_BYTES else None
         job.workspace = _workspace.address if borrowed is None else borrowed.data_ptr()

@@ -70,7 +70,7 @@ def _prepare_and_run(x: Tensor, weight: "Int8Weight", bias: Tensor | None, trans
         return linear(x, weight, bias)
     # The weight was checked when it was made, so the op's own checks and dispatch can be left out.
     quantizer, device = (weight.smoothing, weight.rotation, weight.input_scale, weight.zero_point), x.device.type
-    arguments = x, *quantizer, weight.codes, weight.scale, bias
+    arguments = x, ops.ActivationQuantizer(*quantizer), weight.codes, weight.scale, bias
     planner = backend.planner("int8_linear", device)
     if planner and (fingerprint := _fingerprint(x, weight, bias, transposed)) and (launch := planner(*arguments)):
         weight._plan = fingerprint, launch

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qtensor import Int8Weight
 from qtensor.kernels import cpu, reference
+from qtensor.kernels.activations import ActivationQuantizer
 
 
 class Call:
@@ -22,7 +23,7 @@ class Call:
     def expected(self):
         w = self.weight
         quantizer = w.smoothing, w.rotation, w.input_scale, w.zero_point
-        return reference.int8_linear(self.x, *quantizer, w.codes, w.scale, self.bias)
+        return reference.int8_linear(self.x, ActivationQuantizer(*quantizer), w.codes, w.scale, self.bias)
 
 
 def move(tensor):

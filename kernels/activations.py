@@ -1,0 +1,32 @@
+"""The parameters of the activation quantizer, which every backend's int8 linear layer takes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .hadamard import rotate
+
+
+class ActivationQuantizer(NamedTuple):
+    """How a layer's input becomes int8: `round(transform(x) / scale) + zero_point`."""
+
+    smoothing: Tensor  # fp32 [K]
+    rotation: int = 1
+    input_scale: Tensor | None = None  # fp32 [1], or None for a scale per token
+    zero_point: Tensor | None = None  # int32 [1]
+
+    def transform(self, x: Tensor) -> Tensor:
+        """Smooth and rotate `x`, in fp32."""
+        return rotate(x.float() * self.smoothing, self.rotation)
+
+
+def unfused_linear(quantize_activations: Callable, int8_matmul: Callable) -> Callable[..., Tensor]:
+    """Build a backend's `int8_linear` from its two kernels."""
+
+    def linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+        x_codes, x_scale = quantize_activations(x.reshape(-1, x.shape[-1]), quantizer)
+        output = int8_matmul(x_codes, x_scale, quantizer.zero_point, codes, scale, bias, x.dtype)
+        return output.view(*x.shape[:-1], codes.shape[0])
+
+    return linear
