@@ -7,7 +7,7 @@ import torch
 import qtensor
 from qtensor import backend
 from qtensor.kernels import cpu, reference
-from tests.kernels.npu_mock import forget_backend_choices
+from tests.kernels.npu.npu_mock import forget_backend_choices
 from tests.kernels.processes import run_python
 
 

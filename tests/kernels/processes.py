@@ -1,15 +1,17 @@
 """Running Python in a process of its own, for settings that Triton and numba read only when they are imported."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
+_CONFORMANCE = [f"tests/kernels/test_{name}.py" for name in ("activations", "adam", "blocks", "matmul")]
 
 
 def run_python(*arguments, **variables):
-    """What it printed, if it succeeded."""
+    """Run Python, assert that it succeeds, and return its output."""
     inherited = {
         name: value for name, value in os.environ.items() if name not in ("QTENSOR_BACKEND", "TRITON_INTERPRET")
     }
@@ -18,3 +20,10 @@ def run_python(*arguments, **variables):
     )
     assert process.returncode == 0, process.stdout[-6000:] + process.stderr[-6000:]
     return process.stdout
+
+
+def count_conformance_passes(selection, *more_files, **variables):
+    """Run the conformance tests that `-k selection` picks, and return how many passed."""
+    options = "-q", "-p", "no:cacheprovider", "-k", selection
+    report = run_python("-m", "pytest", *options, *_CONFORMANCE, *more_files, **variables)
+    return int(re.search(r"(\d+) passed", report)[1])

@@ -1,6 +1,6 @@
 """Writes the CPU kernels' assembly for a processor into a folder. It runs none of it.
 
-python -m tests.kernels.cpu_assembly PROCESSOR FOLDER
+python -m tests.kernels.cpu.assembly PROCESSOR FOLDER
 """
 
 import os

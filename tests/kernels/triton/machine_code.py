@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for GPUs that need not be present, and prints facts about the machine code as JSON.
 
-Run as `python -m tests.kernels.machine_code sm90 gfx942`. The backend's own functions are called on CPU tensors, so
-what is compiled is what they really launch. This takes over Triton's driver, so it needs its own process.
+Run as `python -m tests.kernels.triton.machine_code sm90 gfx942`. The backend's own functions are called on CPU
+tensors, so what is compiled is what they launch. This replaces Triton's driver, so it needs its own process.
 """
 
 import json

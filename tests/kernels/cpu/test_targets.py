@@ -1,4 +1,4 @@
-"""The conformance suite again, for the targets that need a process of their own."""
+"""The CPU kernels on instruction sets other than this machine's."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,21 +8,8 @@ import torch
 
 from qtensor.kernels.cpu.gemm import linear
 from qtensor.kernels.cpu.simd import target
-from tests.kernels.cpu_assembly import FEATURES
-from tests.kernels.processes import run_python
-
-_CONFORMANCE = [f"tests/kernels/test_{name}.py" for name in ("activations", "adam", "blocks", "matmul")]
-
-
-def count_passes(files, selection, **variables):
-    report = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files, **variables)
-    return int(re.search(r"(\d+) passed", report)[1])
-
-
-def test_interpreted_triton_kernels_conform():
-    pytest.importorskip("triton")
-    files = [*_CONFORMANCE, "tests/kernels/test_triton.py"]
-    assert count_passes(files, "interpreter", TRITON_INTERPRET="1") > 60
+from tests.kernels.cpu.assembly import FEATURES
+from tests.kernels.processes import count_conformance_passes, run_python
 
 
 @pytest.mark.skipif(not (target.AVX512 or target.VNNI), reason="the other tests already run without AVX-512 and VNNI")
@@ -30,7 +17,7 @@ def test_cpu_kernels_conform_with_only_avx2():
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": FEATURES["haswell"]}
     probe = "from qtensor.kernels.cpu.simd import target; print(target.REGISTER_LANES, target.VNNI)"
     assert run_python("-c", probe, **haswell).split() == ["8", "False"]
-    assert count_passes(_CONFORMANCE, "numba", **haswell) > 50
+    assert count_conformance_passes("numba", **haswell) > 50
 
 
 @pytest.fixture
@@ -66,7 +53,7 @@ def test_cpu_kernels_compile_to_vector_instructions(tmp_path):
 
     def compile_for(processor):
         folder = str(tmp_path / processor)
-        run_python("-m", "tests.kernels.cpu_assembly", processor, folder, NUMBA_CACHE_DIR=folder)
+        run_python("-m", "tests.kernels.cpu.assembly", processor, folder, NUMBA_CACHE_DIR=folder)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(compile_for, expected))

@@ -15,8 +15,9 @@ import qtensor
 from qtensor import Int8Weight, backend, ops
 from qtensor.kernels import reference
 from qtensor.kernels.activations import ActivationQuantizer
-from tests.kernels import cases, npu_mock
-from tests.kernels.npu_mock import A2, P310
+from tests.kernels import cases
+from tests.kernels.npu import npu_mock
+from tests.kernels.npu.npu_mock import A2, P310
 
 # The NPU adds the zero point before it rounds ties to even, so only an even one gives the reference's very codes.
 STATIC = {"input_scale": 2.0**-5, "zero_point": -10}

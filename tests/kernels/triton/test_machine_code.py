@@ -33,7 +33,7 @@ def target(request):
 
 @pytest.fixture(scope="module")
 def facts():
-    return json.loads(run_python("-m", "tests.kernels.machine_code", *CARDS))
+    return json.loads(run_python("-m", "tests.kernels.triton.machine_code", *CARDS))
 
 
 @pytest.fixture
