@@ -2,8 +2,8 @@
 
     python -m benchmarks --calibration FILE --evaluation FILE
 
-It takes about an hour on 2 cores, and draws into the --output folder. Each
-benchmark also runs alone, as `python -m benchmarks.NAME`.
+It takes about an hour on 2 cores, and draws into the --output folder. Each benchmark also runs alone, as
+`python -m benchmarks.NAME`.
 """
 
 import json
@@ -16,13 +16,12 @@ from matplotlib.figure import Figure
 from . import common
 from .common import Row
 
-WITH_ROWS = ("optimizer", "sharded_step", "linear", "forward", "memory", "accuracy", "convergence")
-OTHERS = ("snapshot", "shard")
+NAMES = ("optimizer", "sharded_step", "linear", "forward", "memory", "accuracy", "convergence", "snapshot", "shard")
 
 # The benchmark, the start of its row's name, and the chart's title.
-PANELS = [
+SUBPLOTS = [
     ("optimizer", "Step time / fused fp32 AdamW's", "Optimizer step time\n× fused fp32 AdamW's"),
-    ("convergence", "Drift from", "Drift from fp32 AdamW\nshare of the way travelled"),
+    ("convergence", "Drift from", "Drift from fp32 AdamW\n× the size of its total update"),
     ("forward", "Forward time / bf16's, 1 ", "Int8 forward time, 1 token\n× bf16's"),
     ("accuracy", "SmolLM2-135M KL, default", "Int8 error\nKL to the float model"),
 ]
@@ -30,7 +29,7 @@ PANELS = [
 
 def draw(folder: Path) -> None:
     figure = Figure(figsize=(12, 2.3), layout="constrained")
-    for axes, (name, measure, title) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
+    for axes, (name, measure, title) in zip(figure.subplots(1, len(SUBPLOTS)), SUBPLOTS, strict=True):
         rows = [Row(*fields) for fields in json.loads((folder / f"{name}.json").read_text())]
         row = next(row for row in rows if row.measure.startswith(measure))
         figures = {"qtensor": row.ours, **row.peers}
@@ -46,10 +45,9 @@ def draw(folder: Path) -> None:
 
 def main() -> None:
     options = common.parser(__doc__).parse_args()
-    for name in WITH_ROWS + OTHERS:
+    for name in NAMES:
         print(f"\n{name}", flush=True)
-        arguments = sys.argv[1:] if name in WITH_ROWS else ["--toy"] * options.toy
-        subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]], check=True)
     draw(options.output)
 
 

@@ -1,9 +1,9 @@
-"""How far quantized models are from their float selves.
+"""The accuracy of quantized models, relative to the float models.
 
     python -m benchmarks.accuracy --calibration FILE --evaluation FILE
 
 KL is the mean KL(float ‖ quantized) per token, in nats. Models are fp32 with a float head, calibrated on the first
-32 × 256 tokens of one text and judged on the first 32 × 256 of the other, and on 8 × 256 of Python source code.
+32 × 256 tokens of one text and evaluated on the first 32 × 256 of the other, and on 8 × 256 of Python source code.
 """
 
 import argparse
@@ -28,8 +28,8 @@ CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "openai-community/gpt2"
 
 
-class Judge:
-    """Keeps the float model's last hidden states, which are 85 times smaller than its logits."""
+class Evaluator:
+    """Measures KL to a float model. It keeps the last hidden states, which are 85 times smaller than the logits."""
 
     def __init__(self, model: Any, rows: Tensor) -> None:
         self.head, self.batches = model.get_output_embeddings(), rows.split(4)
@@ -43,7 +43,7 @@ class Judge:
         return total / sum(batch.numel() for batch in self.batches)
 
 
-def changed(model: Any, change: Callable[..., object], *args: Any) -> Any:
+def modified_copy(model: Any, change: Callable[..., object], *args: Any) -> Any:
     change(duplicate := copy.deepcopy(model), *args)
     return duplicate
 
@@ -52,16 +52,16 @@ def language_model(options: argparse.Namespace, name: str) -> Iterator[Row]:
     is_main, label = name == common.MODEL, name.split("/")[1]
     model = common.language_model(options.toy, name)
     calibration, evaluation = (common.token_rows(text, 32, options.toy, name) for text in common.texts(options))
-    batches, judge = list(calibration.split(4)), Judge(model, evaluation)
+    batches, evaluator = list(calibration.split(4)), Evaluator(model, evaluation)
     source = inspect.getsource(textwrap) + inspect.getsource(inspect)
-    code_judge = Judge(model, common.token_rows(source, 8, options.toy, name))
+    on_code = Evaluator(model, common.token_rows(source, 8, options.toy, name))
 
     theirs = {}
     if is_main and not options.no_peers:
-        # The same integers. Without VNNI, PyTorch's own takes 16 times as long as a float product.
+        # This gives the same integers. Without VNNI, torch._int_mm takes 16 times as long as a float matmul.
         with mock.patch("torch._int_mm", lambda left, right: (left.double() @ right.double()).int()):
-            theirs["torchao static"] = judge.kl(changed(model, peers.torchao_static_, batches))
-            theirs["torchao dynamic"] = judge.kl(changed(model, peers.torchao_dynamic_))
+            theirs["torchao static"] = evaluator.kl(modified_copy(model, peers.torchao_static_, batches))
+            theirs["torchao dynamic"] = evaluator.kl(modified_copy(model, peers.torchao_dynamic_))
     recipes: list[tuple[str, dict[str, Any], float, float | None]] = [
         ("default", {}, 0.030 if is_main else 0.06, 0.06),
         ("rotate=True", {"rotate": True}, 0.007 if is_main else 0.015, 0.015),
@@ -69,14 +69,14 @@ def language_model(options: argparse.Namespace, name: str) -> Iterator[Row]:
     if is_main:
         recipes.append(("dynamic_fraction=0.1", {"dynamic_fraction": 0.1}, 0.020, None))
     for recipe, settings, target, code_target in recipes:
-        quantized = changed(model, quantize_, Int8StaticConfig(batches, **settings))
-        yield Row(f"{label} KL, {recipe}", judge.kl(quantized), target, {} if settings else theirs)
-        yield Row(f"{label} KL on source code, {recipe}", code_judge.kl(quantized), code_target)
+        quantized = modified_copy(model, quantize_, Int8StaticConfig(batches, **settings))
+        yield Row(f"{label} KL, {recipe}", evaluator.kl(quantized), target, {} if settings else theirs)
+        yield Row(f"{label} KL on source code, {recipe}", on_code.kl(quantized), code_target)
     if is_main:
-        yield Row(f"{label} KL, Int8DynamicConfig", judge.kl(changed(model, quantize_, Int8DynamicConfig())))
+        yield Row(f"{label} KL, Int8DynamicConfig", evaluator.kl(modified_copy(model, quantize_, Int8DynamicConfig())))
 
-    cached = changed(model, quantize_, Int8StaticConfig(batches, kv_cache=True, skip=["*"]))
-    yield Row(f"{label} KL, int8 KV cache alone", judge.kl(cached, lambda: qtensor.Int8KVCache(cached)), 0.010)
+    cached = modified_copy(model, quantize_, Int8StaticConfig(batches, kv_cache=True, skip=["*"]))
+    yield Row(f"{label} KL, int8 KV cache alone", evaluator.kl(cached, lambda: qtensor.Int8KVCache(cached)), 0.010)
     if is_main:
         cached(evaluation[:1], cache=(cache := qtensor.Int8KVCache(cached)))
         in_bf16 = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in cache.layers)
@@ -97,12 +97,12 @@ def classifier(options: argparse.Namespace) -> Iterator[Row]:
         return [tokenizer(sentences[start : start + 32], **padded) for start in range(0, len(sentences), 32)]
 
     calibration, evaluation = map(batches, common.texts(options), (128, 512))
-    quantized = changed(model, quantize_, Int8StaticConfig(calibration))
+    quantized = modified_copy(model, quantize_, Int8StaticConfig(calibration))
     ours, theirs = (
         torch.cat([run(**batch).logits.argmax(dim=1) for batch in evaluation]) for run in (quantized, model)
     )
     yield Row(
-        f"DistilBERT SST-2: labels unlike the float model's, % of {len(ours)}",
+        f"DistilBERT SST-2: labels that differ from float, % of {len(ours)}",
         100 * (ours != theirs).float().mean().item(),
     )
 
@@ -116,4 +116,4 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

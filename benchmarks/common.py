@@ -1,4 +1,4 @@
-"""What the benchmarks share: the model, the text, timing in turns, and rows of results."""
+"""What the benchmarks share: the model, the text, timing, memory readings and reporting."""
 
 import argparse
 import ctypes
@@ -10,7 +10,7 @@ import pydoc_data.topics
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +21,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 class Row(NamedTuple):
-    """Lower is better in every row."""
+    """One result, with its target and the peers' results. Lower is better."""
 
     measure: str
     ours: float
     target: float | None = None
     peers: Mapping[str, float] = {}
+
+    @classmethod
+    def ratio(cls, measure: str, ours: float, baseline: float, unit: str, target: float | None = None) -> "Row":
+        """A row for `ours / baseline` that also shows the two values."""
+        return cls(measure, ours / baseline, target, {f"our {unit}": ours, f"baseline {unit}": baseline})
 
     def __str__(self) -> str:
         verdict = "" if self.target is None else f"≤ {self.target:g} {'met' if self.ours <= self.target else 'MISSED'}"
@@ -41,13 +46,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument(
         "--calibration", type=Path, help="text to calibrate on (the published figures: WikiText-2 valid)"
     )
-    options.add_argument("--evaluation", type=Path, help="text to judge on (the published figures: WikiText-2 test)")
-    options.add_argument("--output", type=Path, default=Path("build"), help="the folder for results and pictures")
+    options.add_argument("--evaluation", type=Path, help="text to evaluate on (the published figures: WikiText-2 test)")
+    options.add_argument("--output", type=Path, default=Path("build"), help="the folder for results and charts")
     return options
 
 
-def run(benchmark: Callable[[argparse.Namespace], Any], description: str | None) -> None:
-    options = parser(description).parse_args()
+def run(benchmark: Callable[[argparse.Namespace], Iterable[Row]], arguments: argparse.ArgumentParser) -> None:
+    """Print each row as it is measured, and save the rows as JSON in the --output folder."""
+    options = arguments.parse_args()
     print(machine(), flush=True)
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
@@ -64,19 +70,38 @@ def machine() -> str:
     return f"{name} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def in_turns(actions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds that each takes. They alternate, so that a change in the machine's speed meets all alike."""
-    times: dict[str, list[float]] = {name: [] for name in actions}
-    for _ in range(rounds + 1):
-        for name, action in actions.items():
-            start = time.perf_counter()
-            action()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def interleave(
+    measures: Sequence[Callable[[], Any]], rounds: int, *, warmup: int = 1, flip: bool = False
+) -> list[list[Any]]:
+    """Collect each measure's results, calling them in turn so that a change in the machine's speed affects all alike.
+
+    The first `warmup` rounds are discarded. With `flip`, the order reverses every round.
+    """
+    samples: list[list[Any]] = [[] for _ in measures]
+    for turn in range(warmup + rounds):
+        for index in range(len(measures))[:: -1 if flip and turn % 2 else 1]:
+            samples[index].append(measures[index]())
+    return [results[warmup:] for results in samples]
+
+
+def median_times(actions: Mapping[str, Callable[[], object]], rounds: int, *, flip: bool = False) -> dict[str, float]:
+    """The median seconds that each action takes, when they are interleaved."""
+    samples = interleave([functools.partial(seconds, action) for action in actions.values()], rounds, flip=flip)
+    return dict(zip(actions, map(statistics.median, samples), strict=True))
+
+
+def column_medians(samples: Iterable[Sequence[float]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
 def tiny_llama(hidden_size: int = 64, seed: int = 0) -> Any:
-    """Two layers, on bytes."""
+    """A 2-layer Llama with a vocabulary of bytes."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(seed)
@@ -96,7 +121,7 @@ def python_manual() -> str:
 
 
 def texts(options: argparse.Namespace) -> tuple[str, str]:
-    """To calibrate on and to judge on. Without files, they are the two halves of Python's own manual."""
+    """The calibration and evaluation texts. Without files, they are the two halves of Python's own manual."""
     middle = len(python_manual()) // 2
     calibration = options.calibration.read_text() if options.calibration else python_manual()[:middle]
     return calibration, options.evaluation.read_text() if options.evaluation else python_manual()[middle:]
@@ -111,13 +136,13 @@ def token_rows(text: str, rows: int, toy: bool, name: str = MODEL, length: int =
 
 
 def resident_bytes(field: str = "RssAnon", process: int | str = "self") -> int:
-    """From /proc, so on Linux only."""
+    """A field of a process's memory use. It is read from /proc, so on Linux only."""
     lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
 def peak_growth(action: Callable[[], object]) -> int:
-    """How far above its present size the process grows while `action` runs."""
+    """The bytes by which the resident size peaks above its present value while `action` runs."""
     release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = resident_bytes("VmRSS")

@@ -2,8 +2,8 @@
 
     python -m benchmarks.convergence
 
-Drift is how far the weights end from fp32 AdamW's when both are fed the very same gradients. The curves are drawn to
-convergence.png in the --output folder.
+Drift is the final distance from fp32 AdamW's weights when both get identical gradients, relative to the norm of fp32
+AdamW's total update. The curves are drawn to convergence.png in the --output folder.
 """
 
 import argparse
@@ -22,22 +22,28 @@ from qtensor import AdamW8bit
 from . import common, peers
 from .common import Row
 
-RATE, LENGTH, BATCH = 3e-3, 64, 8
+LR, LENGTH, BATCH = 3e-3, 64, 8
 
-Make = Callable[..., torch.optim.Optimizer]
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
 
-def train(make: Make, seed: int, steps: int, followers: Sequence[Make] = ()) -> tuple[list[float], float, list[float]]:
-    """The losses, the final loss on held-out text, and the drift of each follower as a share of the way travelled."""
+def train(
+    make: OptimizerFactory, seed: int, steps: int, followers: Sequence[OptimizerFactory] = ()
+) -> tuple[list[float], float, list[float]]:
+    """Train, and return the losses, the final held-out loss, and the drift of each follower.
+
+    A follower is an optimizer that is fed this run's gradients.
+    """
     data = torch.tensor(list(common.python_manual().encode()))
     training, held_out = data[:-32768], data[-32768:].view(-1, LENGTH)
     model, losses = common.tiny_llama(seed=seed), []
     start = parameters_to_vector(model.parameters()).detach()
     copies = [copy.deepcopy(list(model.parameters())) for _ in followers]
     optimizers = [
-        kind(params, lr=RATE) for kind, params in zip([make, *followers], [model.parameters(), *copies], strict=True)
+        factory(params, lr=LR)
+        for factory, params in zip([make, *followers], [model.parameters(), *copies], strict=True)
     ]
-    schedules = [torch.optim.lr_scheduler.OneCycleLR(each, RATE, steps, cycle_momentum=False) for each in optimizers]
+    schedules = [torch.optim.lr_scheduler.OneCycleLR(each, LR, steps, cycle_momentum=False) for each in optimizers]
     order = torch.Generator().manual_seed(seed)
     for _ in range(steps):
         batch = training[torch.randint(len(training) - LENGTH, (BATCH, 1), generator=order) + torch.arange(LENGTH)]
@@ -69,12 +75,12 @@ def draw(curves: dict[str, list[list[float]]], path: Path) -> None:
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     steps, seeds = (10, [0]) if options.toy else (1000, [0, 1, 2])
-    eight_bit: dict[str, Make] = {"qtensor": AdamW8bit} | ({} if options.no_peers else peers.optimizers())
+    eight_bit: dict[str, OptimizerFactory] = {"qtensor": AdamW8bit} | ({} if options.no_peers else peers.optimizers())
     runs = {
         "fp32 AdamW": [train(torch.optim.AdamW, seed, steps, [] if seed else [*eight_bit.values()]) for seed in seeds]
     }
     drifts = dict(zip(eight_bit, runs["fp32 AdamW"][0][2], strict=True))
-    yield Row("Drift from fp32 AdamW / the way travelled", ours := drifts.pop("qtensor"), None, drifts)
+    yield Row("Drift from fp32 AdamW / the norm of its total update", ours := drifts.pop("qtensor"), None, drifts)
     if "bitsandbytes" in drifts:
         yield Row("Drift / bitsandbytes'", ours / drifts["bitsandbytes"], 0.5)
 
@@ -88,4 +94,4 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

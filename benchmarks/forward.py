@@ -1,4 +1,4 @@
-"""A forward pass of SmolLM2-135M in int8, beside the same model in bf16 and in fp32, and what it keeps in memory.
+"""A forward pass of SmolLM2-135M in int8, compared with bf16 and fp32, and the memory that it keeps.
 
     python -m benchmarks.forward
 
@@ -9,7 +9,6 @@ fp32 is the baseline to read.
 import argparse
 import copy
 import functools
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,11 +23,11 @@ from .common import Row
 
 def times(models: dict[str, Any], ids: Tensor, rounds: int) -> dict[str, float]:
     calls = {name: functools.partial(model, ids, use_cache=False, logits_to_keep=1) for name, model in models.items()}
-    return common.in_turns(calls, rounds)
+    return common.median_times(calls, rounds)
 
 
 def resident_share(model: Any, measured: Any, ids: Tensor) -> float:
-    """The process's own count, so that any packed copy of a weight would show."""
+    """The int8 layers' resident bytes over their float size. A packed copy of a weight would show in it."""
     common.release_freed_memory()
     before = common.resident_bytes()
     quantized = copy.deepcopy(model)
@@ -40,14 +39,9 @@ def resident_share(model: Any, measured: Any, ids: Tensor) -> float:
 
 
 def time_to_quantize(model: Any, batches: Sequence[Tensor]) -> Row:
-    duplicate, config, start = copy.deepcopy(model), Int8StaticConfig(batches), time.perf_counter()
-    quantize_(duplicate, config)
-    middle = time.perf_counter()
-    for batch in batches:
-        model(batch)
-    return Row(
-        "Time to quantize / a float pass over its batches", (middle - start) / (time.perf_counter() - middle), 30
-    )
+    quantizing = common.seconds(functools.partial(quantize_, copy.deepcopy(model), Int8StaticConfig(batches)))
+    float_pass = sum(common.seconds(functools.partial(model, batch)) for batch in batches)
+    return Row("Time to quantize / a float pass over its batches", quantizing / float_pass, 30)
 
 
 @torch.no_grad()
@@ -89,4 +83,4 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

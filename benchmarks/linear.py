@@ -1,8 +1,8 @@
-"""One int8 linear layer, from float input to float output, beside ONNX Runtime's.
+"""One int8 linear layer, from float input to float output, compared with ONNX Runtime's.
 
     python -m benchmarks.linear
 
-Both work through enough different layers in a row that no weight is in the cache, as in a model. ONNX Runtime runs
+Both run enough different layers in a row that no weight is in the cache, as in a model. ONNX Runtime runs
 them all in one call, so it pays for no Python; ours is called once a layer, as a module.
 """
 
@@ -28,13 +28,13 @@ def int8_layers(outputs: int, inputs: int, count: int) -> list[nn.Linear]:
     layer = nn.Linear(inputs, outputs, bias=False)
     quantize_(layer, Int8StaticConfig([torch.randn(64, inputs)], smooth=False))
     layers = [nn.Linear(inputs, outputs, bias=False, device="meta") for _ in range(count)]
-    for twin in layers:
-        twin.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
+    for duplicate in layers:
+        duplicate.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)
     return layers
 
 
 def onnx_session(layers: Sequence[Any]) -> Any:
-    """Quantize, multiply and rescale for each layer, with the same codes. The runtime fuses the last two."""
+    """A session that quantizes, multiplies and rescales for each layer, with our codes. The last two are fused."""
     nodes = []
     constants: dict[str, Any] = {"first": np.int64(0)}
     for n, layer in enumerate(layers):
@@ -60,7 +60,9 @@ def onnx_session(layers: Sequence[Any]) -> Any:
     )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
-    settings.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would spin in our turn
+    settings.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # or its threads would spin while ours is timed
     return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
 
 
@@ -72,7 +74,7 @@ def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
             layer(x)
 
     actions = {"ours": run_ours, "onnx": lambda: session.run(None, {"x": x.numpy()})}
-    times = common.in_turns(actions, 9 if rows > 16 else 61)
+    times = common.median_times(actions, 9 if rows > 16 else 61)
     # Without VNNI its sums saturate at 16 bits, which is faster, and wrong.
     ours, theirs = layers[0](x)[0], torch.from_numpy(session.run(["y0"], {"x": x.numpy()})[0])
     details = {
@@ -83,12 +85,12 @@ def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
     return Row(f"Int8 linear time / ONNX Runtime's, {shape}, {rows} rows", times["ours"] / times["onnx"], 1.0, details)
 
 
-def even_spread(layer: Any, rows: int) -> Row:
-    """Without VNNI the time depends on the input, and this is about the slowest kind that a model could give."""
+def uniform_input(layer: Any, rows: int) -> Row:
+    """Time uniformly distributed input, which without VNNI is about the slowest that a model could give."""
     normal = torch.randn(rows, layer.in_features)
-    even = (torch.rand_like(normal) - 0.5) * 255 * layer.weight.input_scale
-    times = common.in_turns({"even": lambda: layer(even), "normal": lambda: layer(normal)}, 21)
-    return Row("Our time on codes spread evenly / on normal ones", times["even"] / times["normal"])
+    uniform = (torch.rand_like(normal) - 0.5) * 255 * layer.weight.input_scale
+    times = common.median_times({"uniform": lambda: layer(uniform), "normal": lambda: layer(normal)}, 21)
+    return Row("Our time on uniformly distributed codes / on normal ones", times["uniform"] / times["normal"])
 
 
 @torch.no_grad()
@@ -99,8 +101,8 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         session = onnx_session(layers)
         for rows in (1, 16, 512):
             yield compare(layers, session, rows)
-    yield even_spread(layers[0], 512)
+    yield uniform_input(layers[0], 512)
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

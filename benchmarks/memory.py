@@ -1,4 +1,4 @@
-"""How far the process grows while it steps, saves, loads and quantizes, at the usual size and at ten times it.
+"""Peak memory growth while stepping, saving, loading and quantizing, at the usual size and at ten times it.
 
     python -m benchmarks.memory
 
@@ -52,7 +52,7 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def quantize_rows(options: argparse.Namespace) -> Iterator[Row]:
-    # Loading torchao and numba is no working set.
+    # Import torchao and numba now, so that they do not count toward the working set.
     quantize_(torch.nn.Linear(8, 8), Int8StaticConfig([torch.randn(64, 8)]))
     rows = common.token_rows(common.texts(options)[0], 8, options.toy)
     for repeats in (1, 10):
@@ -67,4 +67,4 @@ def quantize_rows(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

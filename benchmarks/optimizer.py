@@ -1,4 +1,4 @@
-"""The optimizer's speed and size on SmolLM2-135M, beside fused fp32 AdamW.
+"""The optimizer's speed and size on SmolLM2-135M, compared with fused fp32 AdamW.
 
 python -m benchmarks.optimizer
 """
@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -32,14 +31,8 @@ def optimizer_on(
     return make(params)
 
 
-def fused(params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(params, fused=True)
-
-
 def first_step(shapes: Sequence[Sequence[int]]) -> None:
-    optimizer, start = optimizer_on(shapes, AdamW8bit), time.perf_counter()
-    optimizer.step()
-    print(time.perf_counter() - start)
+    print(common.seconds(optimizer_on(shapes, AdamW8bit).step))
 
 
 def cold_start(shapes: Sequence[Sequence[int]]) -> float:
@@ -50,22 +43,21 @@ def cold_start(shapes: Sequence[Sequence[int]]) -> float:
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     shapes = model_shapes(options.toy)
-    baseline, ours = optimizer_on(shapes, fused), optimizer_on(shapes, AdamW8bit)
+    baseline, ours = optimizer_on(shapes, peers.fused_adamw), optimizer_on(shapes, AdamW8bit)
     theirs = {}
     for name, make in {} if options.no_peers else peers.optimizers().items():
-        times = common.in_turns({"fp32": baseline.step, name: optimizer_on(shapes, make).step}, 2)
+        times = common.median_times({"fp32": baseline.step, name: optimizer_on(shapes, make).step}, 2)
         theirs[name] = times[name] / times["fp32"]
     in_bf16 = optimizer_on(shapes, AdamW8bit, torch.bfloat16)
-    times = common.in_turns({"fp32": baseline.step, "ours": ours.step, "bf16": in_bf16.step}, 21)
+    times = common.median_times({"fp32": baseline.step, "ours": ours.step, "bf16": in_bf16.step}, 21)
     yield Row("Step time / fused fp32 AdamW's", times["ours"] / times["fp32"], 0.75, theirs)
-    yield Row("The same with bf16 parameters", times["bf16"] / times["fp32"], 1.0)
+    yield Row("Step time / fused fp32 AdamW's, bf16 parameters", times["bf16"] / times["fp32"], 1.0)
     yield Row("Fused fp32 AdamW's step, ms", 1e3 * times["fp32"])
 
     for shape in ([64, 64], [576]):
         small = [shape] * (20 if options.toy else 2000)
-        times = common.in_turns(
-            {"fp32": optimizer_on(small, fused).step, "ours": optimizer_on(small, AdamW8bit).step}, 41
-        )
+        steps = {"fp32": optimizer_on(small, peers.fused_adamw).step, "ours": optimizer_on(small, AdamW8bit).step}
+        times = common.median_times(steps, 41)
         yield Row(f"Step time / fused fp32 AdamW's, 2,000 tensors of shape {shape}", times["ours"] / times["fp32"], 1.0)
 
     def bytes_per_parameter(optimizer: torch.optim.Optimizer) -> float:
@@ -77,4 +69,4 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

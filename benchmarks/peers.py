@@ -1,11 +1,15 @@
-"""The other libraries, each used as its own documentation shows."""
+"""The baselines from other libraries, each used as its own documentation shows."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def fused_adamw(params: Iterable[Tensor], lr: float = 1e-3) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, lr=lr, fused=True)
 
 
 def optimizers() -> dict[str, Callable[..., torch.optim.Optimizer]]:
@@ -28,14 +32,14 @@ def torchao_dynamic_(model: nn.Module) -> None:
 
 
 def torchao_static_(model: nn.Module, batches: Sequence[Tensor]) -> None:
-    """With each input's scale from its largest magnitude."""
+    """Apply torchao's static int8 config, with each input's scale taken from its absmax."""
     from torchao.quantization import FqnToConfig, Int8StaticActivationInt8WeightConfig, PerRow, PerTensor, quantize_
 
     layers = _decoder_layers(model)
-    peaks: dict[nn.Module, float] = {}
+    absmax: dict[nn.Module, float] = {}
 
     def observe(module: nn.Module, args: Any) -> None:
-        peaks[module] = max(peaks.get(module, 0.0), args[0].abs().max().item())
+        absmax[module] = max(absmax.get(module, 0.0), args[0].abs().max().item())
 
     hooks = [layer.register_forward_pre_hook(observe) for layer in layers.values()]
     with torch.no_grad():
@@ -45,7 +49,7 @@ def torchao_static_(model: nn.Module, batches: Sequence[Tensor]) -> None:
         hook.remove()
     configs = {
         name: Int8StaticActivationInt8WeightConfig(
-            act_quant_scale=torch.full((1, 1, 1), peaks[layer] / 127.5),
+            act_quant_scale=torch.full((1, 1, 1), absmax[layer] / 127.5),
             granularity=[PerTensor(), PerRow()],
             set_inductor_config=False,
         )

@@ -1,4 +1,4 @@
-"""A step on DTensors, beside the same step on this rank's shards as plain tensors: SmolLM2-135M on 2 gloo ranks.
+"""An optimizer step on DTensors, compared with one on the local shards as plain tensors: SmolLM2-135M on 2 gloo ranks.
 
 python -m benchmarks.sharded_step
 """
@@ -30,7 +30,7 @@ def on_rank(rank: int, shapes: Sequence[Sequence[int]], folder: Path) -> None:
     for param in params:
         param.grad = param.detach().clone()
     plain = optimizer_on([param.to_local().shape for param in params], AdamW8bit)  # type: ignore[attr-defined]
-    times = common.in_turns({"sharded": AdamW8bit(params).step, "plain": plain.step}, 21)
+    times = common.median_times({"sharded": AdamW8bit(params).step, "plain": plain.step}, 21)
     (folder / f"ratio-{rank}").write_text(str(times["sharded"] / times["plain"]))
     dist.destroy_process_group()
 
@@ -43,4 +43,4 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, __doc__)
+    common.run(benchmark, common.parser(__doc__))

@@ -1,4 +1,4 @@
-"""What checkpoints and fusing cost, each as a ratio to a peer that takes turns with it in the same run.
+"""The cost of checkpoints and of `fuse_`, each as a ratio to a baseline that is interleaved with it in one run.
 
     python -m benchmarks.snapshot [--toy] [--folder DIR]
 
@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from qtensor import AdamW8bit, AsyncCheckpointer, fuse_
 
-from .common import MODEL, resident_bytes
+from . import common, peers
+from .common import Row, seconds
 
 SAVES = 20
 
@@ -48,32 +50,8 @@ class Trainer:
         return dcp.async_save({"model": model, "optim": optim}, checkpoint_id=folder)
 
 
-def fused_adamw(params: Any, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(params, lr=lr, fused=True)
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def in_turns(rounds: int, *measures: Callable[[], list[float]]) -> list[list[float]]:
-    """The medians of what each measure returns. The order flips every round, and the first round is dropped."""
-    samples: list[list[list[float]]] = [[] for _ in measures]
-    for turn in range(rounds + 1):
-        for index in range(len(measures))[:: -1 if turn % 2 else 1]:
-            samples[index].append(measures[index]())
-    return [[statistics.median(column) for column in zip(*rows[1:], strict=True)] for rows in samples]
-
-
-def report(what: str, ours: float, peer: float, unit: str, target: float | None = None) -> None:
-    verdict = "" if target is None else f"target ≤ {target:.2f}×, {'met' if ours <= target * peer else 'MISSED'}"
-    print(f"  {what:<44}{ours:9.3f} /{peer:9.3f} {unit:<3}= {ours / peer:5.2f}×  {verdict}", flush=True)
-
-
 def cost_of_save(trainer: Trainer, save: Callable[[Path], Any], folder: Path) -> list[float]:
-    """Seconds in the call, lost by the end of the next step, and lost by the time the folder is complete."""
+    """The seconds inside `save`, lost by the end of the next step, lost in all, and until the folder is complete."""
     usual = statistics.median(seconds(trainer.iterate) for _ in range(3))
     start = time.perf_counter()
     future = save(folder)
@@ -87,55 +65,53 @@ def cost_of_save(trainer: Trainer, save: Callable[[Path], Any], folder: Path) ->
     return [call, lost[0], sum(lost), until_complete]
 
 
-def time_lost(model: nn.Module, tokens: int, rounds: int, folders: Iterator[Path]) -> None:
-    print("A save: ours with AdamW8bit / dcp.async_save with fp32 AdamW")
-    ours, stock = Trainer(model, AdamW8bit, tokens), Trainer(model, fused_adamw, tokens)
+def time_lost(model: nn.Module, tokens: int, rounds: int, folders: Iterator[Path]) -> Iterator[Row]:
+    """Compare our save under AdamW8bit with `dcp.async_save` under fp32 AdamW."""
+    ours, stock = Trainer(model, AdamW8bit, tokens), Trainer(model, peers.fused_adamw, tokens)
     with AsyncCheckpointer(fuse_(ours.model, ours.optimizer)) as checkpointer:
-        costs = in_turns(
-            rounds,
+        measures = [
             lambda: cost_of_save(ours, checkpointer.save, next(folders)),
             lambda: cost_of_save(stock, stock.stock_save, next(folders)),
-        )
-    rows = {
-        "in the call": None,
-        "lost, to the end of the next step": 0.25,
-        "lost, until the folder is complete": None,
-        "until the folder is complete": None,
+        ]
+        costs = map(common.column_medians, common.interleave(measures, rounds, flip=True))
+    targets = {
+        "Time inside save": None,
+        "Time lost to the end of the next step": 0.25,
+        "Time lost until the folder is complete": None,
+        "Time until the folder is complete": None,
     }
-    for (what, target), mine, theirs in zip(rows.items(), *costs, strict=True):
-        report(what, mine, theirs, "s", target)
+    for (measure, target), mine, theirs in zip(targets.items(), *costs, strict=True):
+        yield Row.ratio(f"{measure} / dcp.async_save's", mine, theirs, "s", target)
 
 
 def resident_gb(field: str, process: int | str = "self") -> float:
-    return resident_bytes(field, process) / 1e9
+    return common.resident_bytes(field, process) / 1e9
 
 
-def host_memory(model: nn.Module, tokens: int, folders: Iterator[Path]) -> None:
-    print(f"Host memory over {SAVES} saves, with the garbage collector off")
+def host_memory(model: nn.Module, tokens: int, folders: Iterator[Path]) -> Iterator[Row]:
+    """Measure host memory over many saves, with the garbage collector off."""
     trainer = Trainer(model, AdamW8bit, tokens)
     buffer = fuse_(trainer.model, trainer.optimizer)
     gc.collect()
     gc.disable()
-    before, trainer_growth, worker_own = resident_gb("VmRSS"), [], []
+    before, growth, with_worker = resident_gb("VmRSS"), [], []
     with AsyncCheckpointer(buffer, keep=1) as checkpointer:
         for _ in range(SAVES):
             checkpointer.save(next(folders)).result()
-            trainer_growth.append(resident_gb("VmRSS") - before)
-            worker_own.append(resident_gb("RssAnon", checkpointer._worker.process.pid))
+            growth.append(resident_gb("VmRSS") - before)
+            with_worker.append(growth[-1] + resident_gb("RssAnon", checkpointer._worker.process.pid))
     gc.enable()
-    totals = [sum(pair) for pair in zip(trainer_growth, worker_own, strict=True)]
-    report("the trainer's growth / the buffer", max(trainer_growth), buffer.nbytes / 1e9, "GB", 1.05)
-    report("with the worker's own: last / first save", totals[-1], totals[0], "GB", 1.05)
+    yield Row.ratio(f"Trainer's growth over {SAVES} saves / the buffer", max(growth), buffer.nbytes / 1e9, "GB", 1.05)
+    yield Row.ratio("Growth with the worker's memory, last / first save", with_worker[-1], with_worker[0], "GB", 1.05)
 
 
-def growth_with_tensors(layers: int, rounds: int, folders: Iterator[Path]) -> None:
-    print(f"{20 * layers} parameters / {2 * layers} of the same size (linear is 10×; the target allows for noise)")
+def growth_with_tensors(layers: int, rounds: int, folders: Iterator[Path]) -> Iterator[Row]:
+    """Compare two models, one with ten times as many tensors. Linear growth is 10×, and the target allows for noise."""
     models = [nn.Sequential(*(nn.Linear(64, 64) for _ in range(count))) for count in (10 * layers, layers)]
 
-    def fuse(model: nn.Module) -> list[float]:
+    def fuse(model: nn.Module) -> float:
         model = copy.deepcopy(model)
-        optimizer = AdamW8bit(model.parameters())
-        return [seconds(lambda: fuse_(model, optimizer))]
+        return seconds(partial(fuse_, model, AdamW8bit(model.parameters())))
 
     def save(checkpointer: AsyncCheckpointer) -> list[float]:
         start = time.perf_counter()
@@ -144,53 +120,42 @@ def growth_with_tensors(layers: int, rounds: int, folders: Iterator[Path]) -> No
         future.result()
         return [call, time.perf_counter() - start]
 
-    (many,), (few,) = in_turns(rounds, lambda: fuse(models[0]), lambda: fuse(models[1]))
-    report("fuse_", many, few, "s", 12)
+    sizes = f"{20 * layers} / {2 * layers} parameters"
+    many, few = map(statistics.median, common.interleave([partial(fuse, model) for model in models], rounds, flip=True))
+    yield Row.ratio(f"Time in fuse_, {sizes}", many, few, "s", 12)
     large, small = (AsyncCheckpointer(fuse_(model, AdamW8bit(model.parameters())), keep=1) for model in models)
     with large, small:
-        costs = in_turns(rounds, lambda: save(large), lambda: save(small))
-    for what, many, few in zip(("in the call to save", "until the folder is complete"), *costs, strict=True):
-        report(what, many, few, "s", 12)
+        samples = common.interleave([partial(save, large), partial(save, small)], rounds, flip=True)
+    measures = "Time inside save", "Time until the folder is complete"
+    for measure, many, few in zip(measures, *map(common.column_medians, samples), strict=True):
+        yield Row.ratio(f"{measure}, {sizes}", many, few, "s", 12)
 
 
-def iteration_time(model: nn.Module, optimizer: Any, name: str, tokens: int, rounds: int) -> None:
+def iteration_time(model: nn.Module, optimizer: Any, name: str, tokens: int, rounds: int) -> Row:
     fused, plain = Trainer(model, optimizer, tokens), Trainer(model, optimizer, tokens)
     buffer = fuse_(fused.model, fused.optimizer)
-    (ours,), (peer,) = in_turns(rounds, lambda: [seconds(fused.iterate)], lambda: [seconds(plain.iterate)])
-    report(f"{name}, {buffer.nbytes / 1e9:.2f} GB", ours, peer, "s", 1.02)
+    times = common.median_times({"fused": fused.iterate, "plain": plain.iterate}, rounds, flip=True)
+    measure = f"Iteration time, fused / unfused, {name}, {buffer.nbytes / 1e9:.2f} GB"
+    return Row.ratio(measure, times["fused"], times["plain"], "s", 1.02)
 
 
-def load_model(toy: bool) -> nn.Module:
-    import transformers
-
-    if not toy:
-        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    sizes = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure what checkpoints and fusing cost.")
-    parser.add_argument("--toy", action="store_true", help="a quick rehearsal, whose figures mean nothing")
-    parser.add_argument("--folder", type=Path, help="where to write, if not in the temporary folder")
-    parser.add_argument("--rounds", type=int, help="turns for each side (default: 7, or 1 with --toy)")
-    parser.add_argument("--tokens", type=int, default=64, help="a short step keeps its own noise out of the loss")
-    arguments = parser.parse_args()
-    rounds, tokens = arguments.rounds or (1 if arguments.toy else 7), arguments.tokens
+def benchmark(options: argparse.Namespace) -> Iterator[Row]:
+    rounds, tokens = options.rounds or (1 if options.toy else 7), options.tokens
     warnings.filterwarnings("ignore", message="torch.distributed is disabled")
-    model = load_model(arguments.toy)
-    name = "A toy model" if arguments.toy else MODEL
-    print(f"{name} in fp32, {tokens} tokens a step, {torch.get_num_threads()} threads, torch {torch.__version__}")
-
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as parent:
+    model = common.language_model(options.toy)
+    print(f"{'A toy model' if options.toy else common.MODEL} in fp32, {tokens} tokens a step")
+    with tempfile.TemporaryDirectory(dir=options.folder) as parent:
         folders = (Path(parent, str(number)) for number in itertools.count())
-        time_lost(model, tokens, rounds, folders)
-        host_memory(model, tokens, folders)
-        growth_with_tensors(10 if arguments.toy else 150, rounds, folders)
-    print("A training iteration: fused / unfused")
-    iteration_time(model, AdamW8bit, "AdamW8bit", tokens, 4 * rounds)
-    iteration_time(model, fused_adamw, "torch.optim.AdamW", tokens, 4 * rounds)
+        yield from time_lost(model, tokens, rounds, folders)
+        yield from host_memory(model, tokens, folders)
+        yield from growth_with_tensors(10 if options.toy else 150, rounds, folders)
+    yield iteration_time(model, AdamW8bit, "AdamW8bit", tokens, 4 * rounds)
+    yield iteration_time(model, peers.fused_adamw, "torch.optim.AdamW", tokens, 4 * rounds)
 
 
 if __name__ == "__main__":
-    main()
+    parser = common.parser(__doc__)
+    parser.add_argument("--folder", type=Path, help="a folder on the disk to measure (default: the temporary folder)")
+    parser.add_argument("--rounds", type=int, help="measurements of each side (default: 7, or 1 with --toy)")
+    parser.add_argument("--tokens", type=int, default=64, help="per step; a short step adds less noise to time lost")
+    common.run(benchmark, parser)

@@ -1,8 +1,8 @@
-"""Crash and resume: kill a training run in the middle of a save, restart it, and end on the same bits.
+"""Crash and resume: kill a training run in the middle of a save, restart it, and get bitwise identical weights.
 
     python tutorials/crash_and_resume.py [--toy]
 
-`train` is the part to copy. The rest runs it three times: undisturbed, up to a crash, and on from the checkpoint.
+`train` is the part to copy. The rest runs it three times: uninterrupted, up to a crash, and from the checkpoint.
 """
 
 import argparse
@@ -76,9 +76,9 @@ def main() -> None:
         train(arguments.crash_in, width, CRASH_AT)
 
     with tempfile.TemporaryDirectory() as temporary:
-        calm, crashed = Path(temporary, "calm"), Path(temporary, "crashed")
+        uninterrupted, crashed = Path(temporary, "uninterrupted"), Path(temporary, "crashed")
         print("An uninterrupted run:")
-        expected = train(calm, width).state_dict()
+        expected = train(uninterrupted, width).state_dict()
 
         print("The same run, in a process that dies:", flush=True)
         # Reading its output to the end also waits for its checkpoint worker, which outlives it by a moment.
@@ -93,7 +93,7 @@ def main() -> None:
         resumed = train(crashed, width).state_dict()
 
     if not all(torch.equal(resumed[name], expected[name]) for name in expected):
-        sys.exit("The resumed run ended on other weights.")
+        sys.exit("The resumed run ended with different weights.")
     print("The resumed run matches the uninterrupted run, bit for bit.")
 
 

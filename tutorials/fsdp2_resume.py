@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 3 tutorials/fsdp2_resume.py runs/demo
 
 The first ends in torchrun's report of a SIGKILL. Add --toy to both for a tiny model that needs no download.
-All of it is stock PyTorch but for the optimizer's name. On several nodes, the folder must be one that they all see.
+Everything but the optimizer is stock PyTorch. On several nodes, the folder must be on a shared file system.
 """
 
 import argparse
@@ -25,22 +25,22 @@ from torch.distributed.fsdp import fully_shard
 
 from qtensor import AdamW8bit
 
-BATCH, LENGTH = 6, 64  # rows in all, so that 1, 2, 3 or 6 ranks see the same text in a step
+BATCH, LENGTH = 6, 64  # the global batch, so that 1, 2, 3 or 6 ranks see the same text in a step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where checkpoints are kept")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--toy", action="store_true", help="use a tiny model built on the spot")
+    parser.add_argument("--toy", action="store_true", help="use a tiny, randomly initialized model")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--save-every", type=int, default=4)
     parser.add_argument("--kill-after", type=int, help="die by SIGKILL after this step")
     options = parser.parse_args()
     if "WORLD_SIZE" not in os.environ:
         parser.error("launch this with torchrun, as --help shows")
-    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for logger in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(logger).setLevel(logging.ERROR)
 
     mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (int(os.environ["WORLD_SIZE"]),))
     model, rows = load(options)
@@ -56,13 +56,13 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(total := loss.detach())
-        say(f"step {step}: loss {total.item() / mesh.size():.4f}")
+        print_on_rank0(f"step {step}: loss {total.item() / mesh.size():.4f}")
         if step % options.save_every == 0:
             weights, state = get_state_dict(model, optimizer)
             dcp.save({"model": weights, "optim": state}, checkpoint_id=options.folder / f"step-{step}")
-            say(f"saved step {step} from {mesh.size()} ranks")
+            print_on_rank0(f"saved step {step} from {mesh.size()} ranks")
         if step == options.kill_after:
-            say("killing every rank on purpose: torchrun reports a failure next. Launch again to resume.")
+            print_on_rank0("killing every rank on purpose: torchrun reports a failure next. Launch again to resume.")
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
     dist.destroy_process_group()
@@ -75,7 +75,7 @@ def resume(model: Any, optimizer: AdamW8bit, folder: Path) -> int:
         weights, state = get_state_dict(model, optimizer)
         dcp.load({"model": weights, "optim": state}, checkpoint_id=folder / f"step-{step}")
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
-        say(f"resumed step {step} on {dist.get_world_size()} ranks")
+        print_on_rank0(f"resumed step {step} on {dist.get_world_size()} ranks")
     return step
 
 
@@ -94,7 +94,7 @@ def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
     return model.train(), torch.tensor(ids[: len(ids) // LENGTH * LENGTH]).view(-1, LENGTH)
 
 
-def say(message: str) -> None:
+def print_on_rank0(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, flush=True)
 

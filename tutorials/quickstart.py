@@ -1,4 +1,4 @@
-"""Fine-tune with AdamW8bit, save and resume, quantize to int8, and generate, all beside the float baseline.
+"""Fine-tune with AdamW8bit, save and resume, quantize to int8, and generate, each compared with the float baseline.
 
 python tutorials/quickstart.py [--model NAME_OR_FOLDER] [--text FILE]
 """
@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from qtensor import AdamW8bit, Int8StaticConfig, quantize_
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-LENGTH, STEPS, RATE = 128, 4, 5e-5
+LENGTH, STEPS, LR = 128, 4, 5e-5
 CALIBRATION_ROWS, HELD_OUT_ROWS = 24, 8  # calibration needs a few thousand tokens, or other text is clipped
 
 
@@ -32,8 +32,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a text file to tune on (default: Python's own manual)")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for logger in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(logger).setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     text = read_text(options.text)
     model, tokenizer = load_model(options.model)
@@ -41,9 +41,9 @@ def main() -> None:
 
     print(f"\n1. Fine-tune for {STEPS} steps, from a perplexity of {perplexity(model, held_out):.2f}")
     baseline = copy.deepcopy(model)
-    fine_tune("fp32 AdamW", baseline, torch.optim.AdamW(baseline.parameters(), lr=RATE, fused=True), training, held_out)
+    fine_tune("fp32 AdamW", baseline, torch.optim.AdamW(baseline.parameters(), lr=LR, fused=True), training, held_out)
     del baseline
-    optimizer = AdamW8bit(model.parameters(), lr=RATE)
+    optimizer = AdamW8bit(model.parameters(), lr=LR)
     fine_tune("AdamW8bit", model, optimizer, training, held_out)
 
     print("\n2. Save and resume with torch.distributed.checkpoint")
@@ -117,7 +117,7 @@ def load_model(name: str) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         if name != DEFAULT_MODEL:
             raise SystemExit(f"--model {name} cannot be loaded as a causal language model: {error}") from None
-        print(f"The hub is out of reach, so a tiny untrained model stands in for {name}. Its text will be noise.")
+        print(f"The hub is out of reach, so a tiny untrained model replaces {name}. Its text will be noise.")
         tokenizer = transformers.ByT5Tokenizer()
         sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))

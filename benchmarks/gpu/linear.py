@@ -12,13 +12,13 @@ from qtensor import Int8Weight
 from qtensor.kernels.triton import matmul
 from qtensor.kernels.triton.tiles import Tile
 
-from .tasks import Contender, Task, Trial, relative_error
+from .tasks import Implementation, Task, Trial, relative_error
 
 Forward = Callable[[], Tensor]
 
 _INPUT_SCALE = 0.04
 _INT_MM = "_int_mm + epilogue"
-_FEWEST_INT_MM_ROWS = 32  # it refuses 16 or fewer
+_INT_MM_MIN_ROWS = 32  # torch._int_mm refuses 16 or fewer
 
 # Timed at the largest size, so that one run shows whether the card's table should change.
 _OTHER_TILES = [
@@ -31,21 +31,23 @@ _OTHER_TILES = [
 
 def tasks(width: int, row_counts: list[int], device: str) -> list[Task]:
     def task(rows: int) -> Task:
-        def contender(name: str, make: Callable[..., Forward], weight_bytes: int = 1) -> Contender:
-            return Contender(name, partial(_set_up, make, weight_bytes, rows, width, device), tolerance=0.03)
+        def implementation(name: str, make: Callable[..., Forward], weight_bytes: int = 1) -> Implementation:
+            return Implementation(name, partial(_set_up, make, weight_bytes, rows, width, device), tolerance=0.03)
 
-        contenders = [
-            contender("qtensor", partial(_qtensor, input_scale=_INPUT_SCALE, zero_point=3)),
-            contender("qtensor, symmetric", partial(_qtensor, input_scale=_INPUT_SCALE)),
-            contender("qtensor, dynamic", _qtensor),
-            contender("bf16", lambda *operands: partial(F.linear, *operands), weight_bytes=2),
-            contender(_INT_MM, _int_mm),
+        implementations = [
+            implementation("qtensor", partial(_qtensor, input_scale=_INPUT_SCALE, zero_point=3)),
+            implementation("qtensor, symmetric", partial(_qtensor, input_scale=_INPUT_SCALE)),
+            implementation("qtensor, dynamic", _qtensor),
+            implementation("bf16", lambda *operands: partial(F.linear, *operands), weight_bytes=2),
+            implementation(_INT_MM, _int_mm),
         ]
         targets = {_INT_MM: 1.0}
         if rows == row_counts[-1]:
-            contenders += [contender(f"tile {tuple(tile)}", partial(_with_tile, tile)) for tile in _OTHER_TILES]
+            implementations += [
+                implementation(f"tile {tuple(tile)}", partial(_with_tile, tile)) for tile in _OTHER_TILES
+            ]
             targets["bf16"] = 1 / 1.5
-        return Task(f"linear {rows}×{width}×{width}", contenders, targets)
+        return Task(f"linear {rows}×{width}×{width}", implementations, targets)
 
     return [task(rows) for rows in row_counts]
 
@@ -69,9 +71,9 @@ def _with_tile(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor) -> Forward:
 
 
 def _int_mm(x: Tensor, weight: Tensor, bias: Tensor) -> Forward:
-    """Its input is quantized and padded beforehand, in time that is not counted."""
+    """`torch._int_mm` with an epilogue. Its input is quantized and padded beforehand, which is not timed."""
     quantized, rows = Int8Weight.from_float(weight), len(x)
     x_codes = (x.float() / _INPUT_SCALE).round().clamp(-128, 127).to(torch.int8)
-    x_codes = F.pad(x_codes, (0, 0, 0, max(0, _FEWEST_INT_MM_ROWS - rows)))
+    x_codes = F.pad(x_codes, (0, 0, 0, max(0, _INT_MM_MIN_ROWS - rows)))
     codes, scale = quantized.codes.T, quantized.scale * _INPUT_SCALE
     return lambda: torch.addcmul(bias, torch._int_mm(x_codes, codes)[:rows], scale).to(x.dtype)

@@ -7,32 +7,34 @@ from typing import Any
 import torch
 from torch import nn
 
-from .tasks import Contender, Task, Trial, relative_error
+from .tasks import Implementation, Task, Trial, relative_error
 
 _CHECKED_STEPS = 3
-_RATE = 1e-2
+_LR = 1e-2
 
 
 def tasks(width: int, layers: int, device: str) -> list[Task]:
     shapes = [(width, width), (width,)] * layers
 
-    def contender(name: str, path: str, dtype: torch.dtype, state_bytes: int, **options: Any) -> Contender:
+    def implementation(name: str, path: str, dtype: torch.dtype, state_bytes: int, **options: Any) -> Implementation:
         package = path.partition(".")[0]
         set_up = partial(_set_up, path, options, shapes, dtype, state_bytes, device)
-        return Contender(name, set_up, None if package in ("qtensor", "torch") else package)
+        return Implementation(name, set_up, None if package in ("qtensor", "torch") else package)
 
-    def contenders(dtype: torch.dtype) -> list[Contender]:
+    def implementations(dtype: torch.dtype) -> list[Implementation]:
         return [
-            contender("qtensor", "qtensor.AdamW8bit", dtype, 2),
-            contender("fused fp32 AdamW", "torch.optim.AdamW", torch.float32, 8, fused=True),
-            contender("bitsandbytes", "bitsandbytes.optim.AdamW8bit", dtype, 2),
-            contender("torchao", "torchao.optim.AdamW8bit", dtype, 2),
+            implementation("qtensor", "qtensor.AdamW8bit", dtype, 2),
+            implementation("fused fp32 AdamW", "torch.optim.AdamW", torch.float32, 8, fused=True),
+            implementation("bitsandbytes", "bitsandbytes.optim.AdamW8bit", dtype, 2),
+            implementation("torchao", "torchao.optim.AdamW8bit", dtype, 2),
         ]
 
-    master_weights = contender("qtensor, 24-bit master", "qtensor.AdamW8bit", torch.bfloat16, 3, master_weight_bits=24)
+    master_weights = implementation(
+        "qtensor, 24-bit master", "qtensor.AdamW8bit", torch.bfloat16, 3, master_weight_bits=24
+    )
     return [
-        Task("AdamW step, fp32", contenders(torch.float32), {"fused fp32 AdamW": 0.7}),
-        Task("AdamW step, bf16", [*contenders(torch.bfloat16), master_weights], {"fused fp32 AdamW": 0.7}),
+        Task("AdamW step, fp32", implementations(torch.float32), {"fused fp32 AdamW": 0.7}),
+        Task("AdamW step, bf16", [*implementations(torch.bfloat16), master_weights], {"fused fp32 AdamW": 0.7}),
     ]
 
 
@@ -41,11 +43,11 @@ def _set_up(
 ) -> Trial:
     module, _, name = path.rpartition(".")
     params = [nn.Parameter(torch.randn(shape, dtype=dtype, device=device) / 50) for shape in shapes]
-    optimizer = getattr(importlib.import_module(module), name)(params, lr=_RATE, weight_decay=0.01, **options)
+    optimizer = getattr(importlib.import_module(module), name)(params, lr=_LR, weight_decay=0.01, **options)
 
     start = params[-2].detach().to(torch.float32, copy=True)
     exact = nn.Parameter(start.clone())
-    exact_optimizer = torch.optim.AdamW([exact], lr=_RATE, weight_decay=0.01)
+    exact_optimizer = torch.optim.AdamW([exact], lr=_LR, weight_decay=0.01)
     for _ in range(_CHECKED_STEPS):
         gradients = [torch.randn_like(param) for param in params]
         for param, gradient in zip(params, gradients, strict=True):

@@ -1,4 +1,4 @@
-"""What a benchmark is made of."""
+"""The parts of a GPU benchmark: a task compares implementations, and each sets up a trial."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Trial(NamedTuple):
     int8_operations: int = 0
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     name: str
     set_up: Callable[[], Trial]
     package: str | None = None  # of a peer, which may not be installed
@@ -22,8 +22,8 @@ class Contender(NamedTuple):
 
 class Task(NamedTuple):
     name: str
-    contenders: list[Contender]  # the first is the one that the targets are for
-    time_targets: dict[str, float]  # the most time that it may take, as a multiple of each named rival's
+    implementations: list[Implementation]  # the first is the one that the targets are for
+    time_targets: dict[str, float]  # the most time that it may take, as a multiple of each named baseline's
     share_target: float = 0.0
 
 

@@ -1,23 +1,24 @@
-"""Timing calls, and measuring the most that a device can do."""
+"""Timing GPU calls, and measuring a device's peak rates."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from .. import common
+
 _SECONDS_PER_MEASUREMENT = 0.2
-_CACHE_BYTES = 512 << 20  # more than any GPU's last cache
+_CACHE_BYTES = 512 << 20  # more than any GPU's last-level cache
 _CLOCK_HZ = 3e9  # more than any GPU's
 
 
 class Timing(NamedTuple):
-    call_seconds: float  # of calls one after another, Python included
-    device_seconds: float  # of the device's work alone, from a cold cache
+    call_seconds: float  # per call, back to back, Python included
+    device_seconds: float  # the device's work alone, from a cold cache
 
 
-class Ceilings(NamedTuple):
+class PeakRates(NamedTuple):
     bytes_per_second: float
     int8_operations_per_second: float
 
@@ -34,12 +35,14 @@ def measure(call: Callable[[], object], device: str) -> Timing:
 
 def _call_seconds(call: Callable[[], object], repeats: int, device: str) -> float:
     synchronize = torch.get_device_module(device).synchronize
+
+    def run() -> None:
+        for _ in range(repeats):
+            call()
+        synchronize()
+
     synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    synchronize()
-    return (time.perf_counter() - start) / repeats
+    return common.seconds(run) / repeats
 
 
 def _device_seconds(call: Callable[[], object], call_seconds: float, cache: torch.Tensor) -> float:
@@ -53,11 +56,11 @@ def _device_seconds(call: Callable[[], object], call_seconds: float, cache: torc
     return start.elapsed_time(end) / 1000
 
 
-def measure_ceilings(width: int, device: str) -> Ceilings:
-    """Those of a plain copy and of the vendor's own int8 product."""
+def measure_peak_rates(width: int, device: str) -> PeakRates:
+    """Measure the bandwidth of a plain copy and the rate of the vendor's int8 GEMM."""
     source = torch.ones(16 * width * width, device=device)
     destination = torch.empty_like(source)
     copy = measure(lambda: destination.copy_(source), device)
     left, right = torch.randint(-127, 128, (2, 2 * width, 2 * width), dtype=torch.int8, device=device)
-    product = measure(lambda: torch._int_mm(left, right.T), device)
-    return Ceilings(2 * source.nbytes / copy.device_seconds, 2 * len(left) ** 3 / product.device_seconds)
+    gemm = measure(lambda: torch._int_mm(left, right.T), device)
+    return PeakRates(2 * source.nbytes / copy.device_seconds, 2 * len(left) ** 3 / gemm.device_seconds)
