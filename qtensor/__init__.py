@@ -6,7 +6,7 @@ from .attention.recorder import ScaleRecorder
 from .attention.scale_files import load_scales
 from .backend import backends
 from .checkpoint.async_save.checkpointer import AsyncCheckpointer
-from .checkpoint.async_save.folders import latest_checkpoint
+from .checkpoint.async_save.manifest import latest_checkpoint
 from .checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from .checkpoint.buffer.mirror import HostMirror
 from .distributed import collectives, routing  # noqa: F401  (they register handlers)

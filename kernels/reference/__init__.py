@@ -8,16 +8,7 @@ from torch import Tensor
 
 from ..activations import ActivationQuantizer, unfused_linear
 from ..adam import AdamOptions
-from ..blocks import (
-    MIN_SCALE,
-    SIGNED_LEVELS,
-    SIGNED_ZERO,
-    UNSIGNED_LEVELS,
-    code_table,
-    matrix_shape,
-    row_chunks,
-    scale_shape,
-)
+from ..blocks import MIN_SCALE, SIGNED_LEVELS, SIGNED_ZERO, UNSIGNED_LEVELS, code_table, matrix_shape, row_chunks, scale_shape
 from ..optim import DITHER_PER_NOISE, EXPONENT_BITS, INDEX_STRIDE, LAST_PLACE, SEED_STRIDE, STEP_STRIDE, StepOperands
 
 # 512 × 255 × 128 < 2²⁴, so fp32 sums this many integer products exactly. Few devices have an integer matmul.

@@ -14,24 +14,7 @@ import triton.language as tl
 
 from ..adam import AdamOptions
 from ..optim import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, Launch, StepOperands, step_contiguously
-from .adam_table import (
-    BLOCKS,
-    COLUMNS,
-    CORRECTIONS,
-    FIRST_PROGRAM,
-    GRAD,
-    MOMENTS,
-    NOISE,
-    PARAM,
-    ROW_NOISE,
-    ROWS,
-    SCALES,
-    Table,
-    find_entry,
-    pointer_at,
-    step_count,
-    stepped_shape,
-)
+from .adam_table import BLOCKS, COLUMNS, CORRECTIONS, FIRST_PROGRAM, GRAD, MOMENTS, NOISE, PARAM, ROW_NOISE, ROWS, SCALES, Table, find_entry, pointer_at, step_count, stepped_shape
 from .block_codes import SIGNED_ZERO, block_scales, decode, encode, locate, tile_width
 from .floats import INFINITY, bf16_after_adding, load_floats, narrow, widen
 from .master_weights import load_master, store_correction

@@ -1,4 +1,8 @@
-"""Writing a file or a folder so that it appears whole or not at all."""
+"""Atomic writes: a file or folder appears complete or not at all.
+
+A folder is built in a hidden staging area beside its target, synced and renamed. The area holds `new` (the folder
+being built), `old` (the one that it replaces) and `lock`, which tells a live writer's area from a killed one's.
+"""
 
 import contextlib
 import os
@@ -8,38 +12,51 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import filelock
+
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/")  # Path drops the second slash, and one letter is a Windows drive
+_TEMPORARY_NAME = re.compile(r"\.qtensor-partial-[0-9a-f]{32}")
+_NO_LOCK = (OSError, NotImplementedError)  # it is held, or the file system has no locks
 
 
 def check_local(path: str | os.PathLike[str]) -> None:
-    """Or `s3://bucket/run` would quietly become a folder named `s3:`, which is lost with the machine."""
+    """Reject a URL: `s3://bucket/run` would silently become a local folder named `s3:`."""
     if url := _URL.match(os.fspath(path)):
-        raise ValueError(f"{path} is a URL, and qtensor does not reach {url[1]} storage. Use a local or mounted path.")
+        raise ValueError(
+            f"{path} is a URL, and qtensor does not support {url[1]} storage. Use a local or mounted path."
+        )
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name beside `path` to write to, and renames that once it is on the disk."""
+    """Yield a temporary path to write a file to, then sync the file and rename it to `path`."""
     check_local(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield aside
-        sync(aside)
-        aside.replace(path)
-        sync(path.parent)
+        yield temporary
+        _fsync(temporary)
+        temporary.replace(path)
+        _fsync(path.parent)
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def check_output_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs: Iterable[Path] = ()) -> None:
-    """Raise what `replacing_folder` would, so that it can be heard before long work. `size` is the bytes needed."""
+    """Raise if `folder` cannot be written, so that a caller can fail before it starts long work.
+
+    Args:
+        folder: The output folder.
+        overwrite: Whether the folder may already hold files.
+        size: The free disk space that is needed, in bytes.
+        inputs: Paths that replacing the folder must not delete.
+    """
     check_local(folder)
     target = Path(os.path.realpath(folder))
     for source in inputs:
         if source.resolve().is_relative_to(target):
             raise ValueError(f"The output folder {folder} is, or holds, the input {source}. Choose another one.")
-    if any(place.is_relative_to(target) for place in (Path.cwd(), Path.home())) or os.path.ismount(target):
+    if any(path.is_relative_to(target) for path in (Path.cwd(), Path.home())) or os.path.ismount(target):
         raise ValueError(
             f"{folder} cannot be replaced: it holds the working or home folder, or is a mount point. "
             "Name a new folder inside it."
@@ -63,55 +80,98 @@ def check_output_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs:
 
 @contextlib.contextmanager
 def replacing_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs: Sequence[Path] = ()) -> Iterator[Path]:
-    """Gives an empty folder to fill, and renames that to `folder` once all of it is on the disk."""
+    """Yield an empty folder to fill, then commit it as `folder`. The arguments are those of `check_output_folder`."""
     check_output_folder(folder, overwrite=overwrite, inputs=inputs)
     target = folder.resolve()
-    with _workplace(target) as (new, old):
+    with staging_folder(target, exclusive=True) as staged:
         check_output_folder(folder, overwrite=overwrite, size=size)  # now that a killed run's files are gone
-        new.mkdir()
-        yield new
-        for path in (*new.rglob("*"), new):
-            sync(path)
-        if overwrite and target.exists():
-            target.rename(old)
-        new.rename(target)
-        sync(target.parent)
+        yield staged
+        commit(staged, target, overwrite=overwrite)
 
 
 @contextlib.contextmanager
-def _workplace(target: Path) -> Iterator[tuple[Path, Path]]:
-    """Hidden names for the new folder and the one that it replaces. They are fixed, so a rerun finds what is left."""
-    import filelock
+def staging_folder(target: Path, *, exclusive: bool) -> Iterator[Path]:
+    """Yield an empty folder in a staging area beside `target`. It is deleted on exit, unless it was committed.
 
-    workplace = target.with_name(f".{target.name}.partial")
-    new, old = workplace / "new", workplace / "old"
-
-    def tidy() -> None:
-        if new.exists() and old.exists() and not target.exists():  # stopped between the two renames
-            old.rename(target)
-        for leftover in (old, new):
-            for weights in leftover.glob("*.safetensors"):  # first, so that a half-deleted folder never loads
-                weights.unlink()
-            shutil.rmtree(leftover, ignore_errors=True)
-
-    if workplace.is_symlink():
-        raise FileExistsError(f"{workplace} is a link, where {target.name} is to be built. Remove it.")
-    workplace.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(workplace / "lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise FileExistsError(f"Another process is writing {target}. Let it finish, or write elsewhere.") from None
-    with lock:
-        tidy()
+    Args:
+        target: The folder that will be committed.
+        exclusive: If True, name the area after `target`, so that a second writer is refused and a rerun can undo an
+            interrupted overwrite. If False, name it uniquely, and delete the areas that killed writers left in the
+            same parent. That suits targets that are written once, and also works on file systems without locks.
+    """
+    area = target.with_name(f".{target.name}.partial") if exclusive else _temporary_sibling(target)
+    if area.is_symlink():
+        raise FileExistsError(f"{area} is a link, where {target.name} is to be built. Remove it.")
+    area.parent.mkdir(parents=True, exist_ok=True)
+    if not exclusive:
+        _delete_abandoned(area.parent)
+    area.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
         try:
-            yield new, old
+            stack.enter_context(_lock(area))
+        except filelock.Timeout:
+            raise FileExistsError(f"Another process is writing {target}. Let it finish, or write elsewhere.") from None
+        except _NO_LOCK:
+            if exclusive:
+                raise
+        _roll_back(area, target)
+        try:
+            (area / "new").mkdir()
+            yield area / "new"
         finally:
-            tidy()
-            shutil.rmtree(workplace, ignore_errors=True)
+            _roll_back(area, target)
+            shutil.rmtree(area, ignore_errors=True)
 
 
-def sync(path: Path) -> None:
-    """Put a file's bytes, or a folder's names, on the disk."""
+def commit(staged: Path, target: Path, *, overwrite: bool = False) -> None:
+    """Sync a folder from `staging_folder` to disk, and rename it to `target`."""
+    for path in (*staged.rglob("*"), staged):
+        _fsync(path)
+    if overwrite and target.exists():
+        target.rename(staged.with_name("old"))
+    staged.rename(target)
+    _fsync(target.parent)
+
+
+def delete_folder(folder: Path) -> None:
+    """Delete a folder under a temporary name, so that it is never found or committed half deleted."""
+    shutil.rmtree(folder.rename(_temporary_sibling(folder)), ignore_errors=True)
+
+
+def is_temporary(path: Path) -> bool:
+    """Whether `path` is a uniquely named staging area, or a folder that is being deleted."""
+    return bool(_TEMPORARY_NAME.fullmatch(path.name))
+
+
+def _temporary_sibling(path: Path) -> Path:
+    return path.parent / f".qtensor-partial-{uuid.uuid4().hex}"
+
+
+def _lock(area: Path) -> contextlib.AbstractContextManager:
+    return filelock.FileLock(area / "lock").acquire(blocking=False)
+
+
+def _roll_back(area: Path, target: Path) -> None:
+    """Empty a staging area, first restoring `target` if a commit stopped between its two renames."""
+    new, old = area / "new", area / "old"
+    if new.exists() and old.exists() and not target.exists():
+        old.rename(target)
+    for leftover in (old, new):
+        for weights in leftover.glob("*.safetensors"):  # first, so that a half-deleted folder never loads
+            weights.unlink()
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _delete_abandoned(parent: Path) -> None:
+    """Delete the temporary folders in `parent` whose lock no writer holds."""
+    for path in filter(is_temporary, parent.iterdir()):
+        if not path.is_symlink():
+            with contextlib.suppress(*_NO_LOCK), _lock(path):
+                delete_folder(path)
+
+
+def _fsync(path: Path) -> None:
+    """Flush a file's data, or a folder's entries, to disk."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

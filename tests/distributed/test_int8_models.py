@@ -12,16 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import qtensor
-from qtensor import (
-    AdamW8bit,
-    Int8ColwiseParallel,
-    Int8DynamicConfig,
-    Int8RowwiseParallel,
-    Int8SequenceParallel,
-    Int8StaticConfig,
-    Int8Weight,
-    quantize_,
-)
+from qtensor import AdamW8bit, Int8ColwiseParallel, Int8DynamicConfig, Int8RowwiseParallel, Int8SequenceParallel, Int8StaticConfig, Int8Weight, quantize_
 from qtensor.attention.kv_cache import cache_keyword
 from tests.tiny_models import activations, gpt2, llama, mlp, relative_error, tokens
 from tests.traffic import Traffic

@@ -13,22 +13,7 @@ from ...hadamard import BUTTERFLY_GAIN, MAX_ROTATION
 from ..simd.memory import FLOAT_KINDS, address_of, load, load_float, read, scratch, store, write
 from ..simd.runtime import Kernel, claim_task, inline, job_type
 from ..simd.target import LANES
-from ..simd.vectors import (
-    Vec,
-    absolute,
-    bits_of,
-    fma,
-    lane_numbers,
-    largest_magnitude,
-    maximum,
-    minimum,
-    round_even,
-    splat,
-    swap_lanes,
-    to_float,
-    to_int,
-    where,
-)
+from ..simd.vectors import Vec, absolute, bits_of, fma, lane_numbers, largest_magnitude, maximum, minimum, round_even, splat, swap_lanes, to_float, to_int, where
 
 _TASK_ELEMENTS = 1 << 14
 _CHUNK = 64 * MAX_ROTATION  # elements of a row that wait on the stack. A longer row is smoothed twice.

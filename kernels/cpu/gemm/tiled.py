@@ -19,18 +19,7 @@ from ..simd.target import LANES
 from ..simd.vectors import Vec, dot4, dot4_saturating, registers, splat
 from . import saturation
 from .activations import zero_point_of
-from .job import (
-    HEADER_BYTES,
-    OFFSET,
-    REMAINDERS,
-    SHIFT,
-    Job,
-    padded_depth,
-    store_outputs,
-    token_at,
-    token_preparer,
-    wait_for_tokens,
-)
+from .job import HEADER_BYTES, OFFSET, REMAINDERS, SHIFT, Job, padded_depth, store_outputs, token_at, token_preparer, wait_for_tokens
 
 _LINE_BYTES = 64
 _SQUARE = LANES * LANES

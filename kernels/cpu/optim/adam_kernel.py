@@ -11,35 +11,10 @@ from numba import float32, int64
 
 from ...blocks import MAX_BLOCK_SIZE
 from ...optim import DITHER_PER_NOISE, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE
-from ..simd.memory import (
-    BF16,
-    float_size,
-    load,
-    load_float,
-    prefetch,
-    read,
-    scratch,
-    store,
-    store_bf16,
-    store_float,
-    write,
-)
+from ..simd.memory import BF16, float_size, load, load_float, prefetch, read, scratch, store, store_bf16, store_float, write
 from ..simd.runtime import Kernel, claim_task, inline, job_type, struct, struct_reader
 from ..simd.target import LANES
-from ..simd.vectors import (
-    Vec,
-    absolute,
-    bits_of,
-    fma,
-    lane_numbers,
-    maximum,
-    minimum,
-    registers,
-    splat,
-    sqrt,
-    to_float,
-    where,
-)
+from ..simd.vectors import Vec, absolute, bits_of, fma, lane_numbers, maximum, minimum, registers, splat, sqrt, to_float, where
 from .master_weights import load_master, store_master
 from .power_codes import add_signed, add_unsigned, block_scale, load_unsigned, store_signed, store_unsigned
 

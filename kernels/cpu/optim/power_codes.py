@@ -7,22 +7,7 @@ from numba import float32, uint8
 from ...blocks import MIN_SCALE, SIGNED_LEVELS, SIGNED_ZERO, UNSIGNED_LEVELS
 from ..simd.memory import load, load_padded, store
 from ..simd.runtime import inline
-from ..simd.vectors import (
-    Vec,
-    absolute,
-    bits_of,
-    fma,
-    from_bits,
-    largest_magnitude,
-    maximum,
-    minimum,
-    rough_rsqrt,
-    round_even,
-    sqrt,
-    to_float,
-    to_int,
-    where,
-)
+from ..simd.vectors import Vec, absolute, bits_of, fma, from_bits, largest_magnitude, maximum, minimum, rough_rsqrt, round_even, sqrt, to_float, to_int, where
 
 _SIGN_BIT = 1 << 31
 

@@ -10,24 +10,7 @@ from numba.extending import intrinsic
 
 from .runtime import inline
 from .target import LANES
-from .vectors import (
-    FLOATS,
-    I8,
-    I32,
-    I64,
-    INTS,
-    TypeOf,
-    Vec,
-    bits_of,
-    call,
-    float_to_half,
-    from_bits,
-    half_to_float,
-    lanes_of,
-    repeat,
-    shuffle,
-    where,
-)
+from .vectors import FLOATS, I8, I32, I64, INTS, TypeOf, Vec, bits_of, call, float_to_half, from_bits, half_to_float, lanes_of, repeat, shuffle, where
 
 # A float tensor's dtype is a run-time value, so that one compiled kernel serves them all.
 FP32, BF16, FP16 = range(3)

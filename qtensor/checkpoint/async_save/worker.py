@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from ..._compat import default_store
+from ...distributed.ranks import gather_results
 from . import writer
 from .snapshot import Job
 
@@ -44,7 +46,7 @@ class Team(NamedTuple):
         """A collective, unless there is only one process."""
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return None
-        store: Any = dist.distributed_c10d._get_default_store()
+        store: Any = default_store()
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         if not isinstance(store, dist.TCPStore | dist.FileStore):
@@ -52,10 +54,9 @@ class Team(NamedTuple):
                 f"The checkpoint workers cannot reach this job's {type(store).__name__}. "
                 "Start the process group from a TCPStore or a FileStore, as torchrun does."
             )
-        prefix = [f"qtensor/{uuid.uuid4().hex}"]
-        dist.broadcast_object_list(prefix, src=0)
+        prefix = gather_results(f"qtensor/{uuid.uuid4().hex}")[0]
         address = (store.host, store.port) if isinstance(store, dist.TCPStore) else store.path  # type: ignore[attr-defined]
-        return cls(address, prefix[0], dist.get_rank(), dist.get_world_size())
+        return cls(address, prefix, dist.get_rank(), dist.get_world_size())
 
     def join(self) -> None:
         store = dist.FileStore(self.store, -1) if isinstance(self.store, str) else dist.TCPStore(*self.store)

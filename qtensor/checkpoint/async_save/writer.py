@@ -11,48 +11,68 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX, _StorageInfo
+from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from ..._compat import StorageInfo
+from ...distributed.ranks import RankFailure, gather_results
+from ...io.atomic import commit, staging_folder
 from ..buffer.metadata import Outline, Shard, view
-from . import folders
+from .manifest import prune, write_manifest
 from .snapshot import Job
 
 
 def write(job: Job | Exception) -> Exception | None:
-    """Return what went wrong on any rank. It is raised only if the ranks have lost touch with each other.
+    """Write a checkpoint, and return the error of the lowest rank that failed. Raise only if a collective fails.
 
-    A rank that could not make its job passes the reason, so that the others do not pair up with its next one.
+    A rank that could not take its snapshot passes the reason, so that the others do not pair up with its next job.
     """
-    names = _from_all_ranks(job if isinstance(job, Exception) else job.folder.name)
-    if failure := _first_failure(names):
-        return failure
-    if len(set(names)) > 1:
-        return ValueError(f"The ranks were given different folders, {names}. Call save with the same one on all.")
-    assert isinstance(job, Job)
-    leads = not dist.is_initialized() or dist.get_rank() == 0
-
-    with ExitStack() as cleanup:
-        stagings = _attempt(job, lambda: cleanup.enter_context(folders.staging_for(job.folder)).name if leads else None)
-        if failure := _first_failure(stagings):
-            return failure
-        staging = job.folder.with_name(stagings[0])
-        try:
-            writer = _Writer(staging, job.folder)
+    try:
+        names = gather_results(job if isinstance(job, Exception) else job.folder.name)
+        if len(set(names)) > 1:
+            return ValueError(f"The ranks were given different folders, {names}. Call save with the same one on all.")
+        assert isinstance(job, Job)
+        with ExitStack() as stack:
+            staged = job.folder.parent / _on_rank_0(job, lambda: _stage(job.folder, stack))
+            writer = _Writer(staged, job.folder)
             dcp.save({}, storage_writer=writer, planner=_Planner(job), no_dist=not dist.is_initialized())
-        except dcp.CheckpointException as errors:
-            rank = min(errors.failures)
-            return _on_rank(rank, _explain(job, errors.failures[rank][0]))
-        return _first_failure(_attempt(job, lambda: _publish(staging, job) if leads else None))
+            _on_rank_0(job, lambda: _publish(staged, job))
+        return None
+    except RankFailure as failure:
+        rank, error = failure.rank, failure.rebuild()
+    except dcp.CheckpointException as errors:  # DCP gathers its own errors
+        assert isinstance(job, Job)
+        rank = min(errors.failures)
+        error = _explain(job, errors.failures[rank][0])
+    if dist.is_initialized():
+        error.add_note(f"This happened on rank {rank}.")
+    return error
 
 
-def _publish(staging: Path, job: Job) -> None:
-    folders.publish(staging, job.folder)
+def _on_rank_0(job: Job, action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and share its result or its error with all ranks."""
+    try:
+        result = None if dist.is_initialized() and dist.get_rank() else action()
+    except Exception as error:
+        result = _explain(job, error)
+    return gather_results(result)[0]
+
+
+def _stage(folder: Path, stack: ExitStack) -> str:
+    """Make the staging folder. Its path is returned relative to the parent, which ranks may mount differently."""
+    if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        raise FileExistsError(f"{folder} exists, and a save never overwrites. Choose a new name, or remove it.")
+    return str(stack.enter_context(staging_folder(folder, exclusive=False)).relative_to(folder.parent))
+
+
+def _publish(staged: Path, job: Job) -> None:
+    write_manifest(staged, job.folder)
+    commit(staged, job.folder)
     if job.keep is not None:
         try:
-            folders.prune(job.folder.parent, job.keep)
+            prune(job.folder.parent, job.keep)
         except OSError as error:
             raise OSError(f"{job.folder} is saved, but an older checkpoint cannot be deleted: {error}.") from None
 
@@ -107,7 +127,7 @@ class _Writer(dcp.FileSystemWriter):
                 start = file.tell()
                 _dump(planner.values[item.index.fqn], file)
                 length = file.tell() - start
-                results.append(WriteResult(item.index, length, _StorageInfo(name, start, length)))
+                results.append(WriteResult(item.index, length, StorageInfo(name, start, length)))
             file.flush()
             os.fsync(file.fileno())
         future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
@@ -126,34 +146,6 @@ def _dump(value: Any, file: IO[bytes]) -> None:
         torch.save(value, file)
     except RuntimeError as error:  # a failed write surfaces as "unexpected pos", when the archive is closed
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-
-
-def _attempt(job: Job, action: Callable[[], Any]) -> list[Any]:
-    """What `action` returned or raised on each rank."""
-    try:
-        outcome = action()
-    except Exception as error:
-        outcome = _explain(job, error)
-    return _from_all_ranks(outcome)
-
-
-def _from_all_ranks(value: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def _first_failure(outcomes: list[Any]) -> Exception | None:
-    failures = (_on_rank(rank, outcome) for rank, outcome in enumerate(outcomes) if isinstance(outcome, Exception))
-    return next(failures, None)
-
-
-def _on_rank(rank: int, error: Exception) -> Exception:
-    if dist.is_initialized():
-        error.add_note(f"This happened on rank {rank}.")
-    return error
 
 
 def _explain(job: Job, error: BaseException) -> Exception:

@@ -9,19 +9,22 @@ import sys
 import pytest
 
 from qtensor import fuse_, latest_checkpoint
-from qtensor.checkpoint.async_save import folders
+from qtensor.checkpoint.async_save.manifest import prune, write_manifest
+from qtensor.io.atomic import commit, staging_folder
 from tests.checkpoint.helpers import build, names_in, save_here
 
 CONTENT = {".metadata": b"meta", "__0_0.distcp": b"data"}
 
 
 def publish(folder, keep=None):
-    with folders.staging_for(folder) as staging:
+    """Do rank 0's part of a save, with placeholder files."""
+    with staging_folder(folder, exclusive=False) as staged:
         for name, data in CONTENT.items():
-            (staging / name).write_bytes(data)
-        folders.publish(staging, folder)
+            (staged / name).write_bytes(data)
+        write_manifest(staged, folder)
+        commit(staged, folder)
     if keep:
-        folders.prune(folder.parent, keep)
+        prune(folder.parent, keep)
     return folder
 
 
@@ -72,21 +75,30 @@ def test_a_damaged_checkpoint_does_not_count_towards_keep(tmp_path):
 def test_a_save_takes_an_empty_folder_and_never_overwrites(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").touch()
-    publish(tmp_path / "empty")
+    buffer = fuse_(*build())
+    save_here(buffer, tmp_path / "empty")
     for name in ("empty", "file"):
         with pytest.raises(FileExistsError, match="never overwrites"):
-            publish(tmp_path / name)
+            save_here(buffer, tmp_path / name)
     assert latest_checkpoint(tmp_path) == tmp_path / "empty"
 
 
 def test_a_live_writers_folder_is_left_alone(tmp_path):
-    with folders.staging_for(tmp_path / "slow") as staging:
+    with staging_folder(tmp_path / "slow", exclusive=False) as staged:
         publish(tmp_path / "quick", keep=1)
-        assert staging.is_dir()
+        assert staged.is_dir()
+
+
+def test_a_partial_folder_from_an_earlier_release_is_ignored_and_then_deleted(tmp_path):
+    publish(tmp_path / "a")
+    publish(tmp_path / "b").rename(tmp_path / f".qtensor-partial-{'0' * 32}")  # its files were at the top level
+    assert latest_checkpoint(tmp_path) == tmp_path / "a"
+    publish(tmp_path / "c")
+    assert names_in(tmp_path) == ["a", "c"]
 
 
 def die_at_call(number, folder):
-    """Counts every call into the operating system's module. Returns whether the save got to its end."""
+    """Publish in a child that is killed at its `number`th system call. Return whether the save finished."""
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     calls = itertools.count()
@@ -130,7 +142,7 @@ def test_everything_is_synced_before_the_folder_appears(tmp_path, monkeypatch):
     assert synced == expected | {tmp_path.stat().st_ino: True}
 
 
-@pytest.mark.parametrize("failing_call", range(4))
+@pytest.mark.parametrize("failing_call", range(6))
 def test_a_disk_that_reports_being_full_at_a_sync_publishes_and_deletes_nothing(failing_call, tmp_path, monkeypatch):
     buffer, calls = fuse_(*build()), itertools.count()
     save_here(buffer, tmp_path / "old")
