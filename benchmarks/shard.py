@@ -20,7 +20,7 @@ import torch
 from qtensor.formats.vllm_shards.writer import shard
 from qtensor.io.folders import write_json
 from qtensor.io.safetensors_writer import size_of, write_tensors
-from qtensor.models.decoder import Decoder
+from qtensor.models.config_view import DecoderSpec
 
 from . import common
 from .common import Row
@@ -33,9 +33,9 @@ TOY = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 2, "
 def write_checkpoint(folder: Path, sizes: dict[str, int]) -> tuple[int, int]:
     """Write a random bf16 Llama, and return its size and that of its largest tensor, in bytes."""
     config = {"model_type": "llama", "dtype": "bfloat16", "num_attention_heads": 32, "num_key_value_heads": 8} | sizes
-    members = [member for module in Decoder(config, "The config").modules() for member in module.members]
-    noise = torch.randn(max(torch.Size(member.shape).numel() for member in members), dtype=torch.bfloat16)
-    tensors = {f"{name}.weight": noise[: torch.Size(shape).numel()].view(shape) for name, shape, *_ in members}
+    layers = list(DecoderSpec(config, "The config").layers())
+    noise = torch.randn(max(torch.Size(layer.shape).numel() for layer in layers), dtype=torch.bfloat16)
+    tensors = {f"{name}.weight": noise[: torch.Size(shape).numel()].view(shape) for name, shape, *_ in layers}
     folder.mkdir()
     write_tensors(folder, "model", tensors, size_of(tensors) // 2)
     write_json(folder / "config.json", config)

@@ -13,7 +13,7 @@ from .distributed import collectives, routing  # noqa: F401  (they register hand
 from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel
 from .formats.exporting import export
 from .formats.loading import from_pretrained, load
-from .formats.native import save
+from .formats.native.writer import save
 from .formats.vllm_shards.shard_folder import load_shard
 from .optim.adam import Adam8bit, AdamW8bit
 from .quantization.api import quantize_

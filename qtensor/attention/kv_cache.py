@@ -7,24 +7,28 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ..models.module_view import attention_layers, head_mesh
 from .scale_files import heads_of_rank
-from .scales import SMALLEST_SCALE, attention_layers, head_mesh
+from .scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
 
 
 class Int8KVCache(DynamicCache):
-    """Keeps keys and values as int8, with the scales that `Int8StaticConfig(kv_cache=True)` gave the model.
+    """A transformers cache that stores keys and values as int8.
 
     Pass a new one to each call: `model.generate(..., cache=Int8KVCache(model))`. Before transformers 5.24, that
     argument is named `past_key_values`.
+
+    Args:
+        model: A decoder-only model that was quantized with `Int8StaticConfig(kv_cache=True)`.
     """
 
     def __init__(self, model: nn.Module) -> None:
         layers = attention_layers(model)
-        if not layers or not all(hasattr(layer, "key_scale") for layer in layers.values()):
+        if not layers or not all(hasattr(layer, KEY_SCALE) for layer in layers.values()):
             raise ValueError("This model has no scales for an int8 cache. Quantize it with kv_cache=True.")
         if len({layer.layer_idx for layer in layers.values()}) < len(layers):
             raise ValueError(
-                "Several attention layers share a place in the cache, as an encoder's and a decoder's do, and "
+                "Several attention layers share an index in the cache, as an encoder's and a decoder's do, and "
                 "Int8KVCache serves decoder-only models. Use the stock cache."
             )
         super().__init__(config=next(iter(layers.values())).config)
@@ -36,41 +40,45 @@ class Int8KVCache(DynamicCache):
                 layer = _Int8SlidingLayer(stock.sliding_window)
             else:
                 raise ValueError(f"{name} needs a {type(stock).__name__}, which has no int8 form. Use the stock cache.")
-            layer.scales = [_own_heads(scale, attention) for scale in (attention.key_scale, attention.value_scale)]
+            layer.scales = [_local_scale(attention, scale) for scale in (KEY_SCALE, VALUE_SCALE)]
             self.layers[attention.layer_idx] = layer
 
     @property
     def nbytes(self) -> int:
-        """Of the keys, the values and their scales."""
+        """The size in bytes of the cached keys and values and their scales."""
         layers = [layer for layer in self.layers if isinstance(layer, _Int8Layer) and layer.is_initialized]
         return sum(tensor.nbytes for layer in layers for tensor in (layer.keys, layer.values, *layer.scales))
 
 
 def cache_keyword(model: nn.Module) -> str:
-    """What the model calls its cache. The old name draws a warning, and an old `forward` ignores the new one."""
+    """The name of the model's cache argument. The old name warns, and an old `forward` ignores the new one."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def _own_heads(scale: Tensor, attention: nn.Module) -> Tensor:
+def _local_scale(attention: nn.Module, name: str) -> Tensor:
+    """The scales of this rank's heads, shaped to broadcast over tokens."""
+    scale = getattr(attention, name)
     if (mesh := head_mesh(attention)) is not None:
         scale = scale[heads_of_rank(len(scale), mesh.get_local_rank(), mesh.size())]
     return scale.float().clamp(min=SMALLEST_SCALE)[:, None, :]
 
 
 class _Int8Layer(DynamicLayer):
-    """The stock layers join, crop and reorder tensors of any dtype, so they are simply given codes."""
+    """A cache layer that holds int8 codes. The base class concatenates, crops and reorders any dtype."""
 
-    scales: list[Tensor]  # of keys and of values: [heads, 1, head size]
+    scales: list[Tensor]  # of keys and of values: [heads, 1, head dim]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         key_scale, value_scale = self.scales
-        keys, values = super().update(_codes(key_states, key_scale), _codes(value_states, value_scale), *args, **kwargs)
+        keys, values = super().update(
+            _quantize(key_states, key_scale), _quantize(value_states, value_scale), *args, **kwargs
+        )
         return (keys * key_scale).to(key_states.dtype), (values * value_scale).to(value_states.dtype)
 
 
 class _Int8SlidingLayer(_Int8Layer, DynamicSlidingWindowLayer):
-    pass
+    """A sliding-window cache layer that holds int8 codes."""
 
 
-def _codes(states: Tensor, scale: Tensor) -> Tensor:
+def _quantize(states: Tensor, scale: Tensor) -> Tensor:
     return (states.detach() / scale).round_().clamp_(-128, 127).to(torch.int8)

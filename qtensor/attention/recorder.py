@@ -1,4 +1,4 @@
-"""Recording static attention scales inside a serving engine, whose ranks meet only in the file system."""
+"""Recording static attention scales inside a serving engine, whose ranks communicate only through files."""
 
 import logging
 import os
@@ -20,18 +20,25 @@ _log = logging.getLogger("qtensor.recorder")
 
 
 class ScaleRecorder:
-    """Keeps the running maximum of what one layer caches on one tensor-parallel rank.
+    """Records the running maximum of what one layer caches on one tensor-parallel rank.
 
-    Every `every` updates it writes its part. Once all layers and ranks of the run have written one, the parts are
-    merged into the file at `path`. Recording is off if there is no path, and once that file exists.
+    Every `every` updates it writes its maximum to a part file. Once all layers and ranks of the run have written one,
+    the parts are merged into the file at `path`. Recording is off if there is no path, and once that file exists.
 
     Args:
-        layer: this layer's number.
-        layers: how many layers record, or their numbers if those have gaps.
-        kv_heads: the model's. It is needed only if there are fewer than ranks.
-        path: by default `$QTENSOR_SCALES_PATH`. It is written as safetensors if it ends so, else by `torch.save`.
-        run_id: the same on all ranks, and new for each run. By default `$QTENSOR_RUN_ID`. Without one, a run is
-            the ranks that are alive at the same time.
+        layer: This layer's index.
+        layers: The number of layers that record, or their indices if those have gaps.
+        rank: This process's tensor-parallel rank.
+        world_size: The number of tensor-parallel ranks.
+        kv_heads: The model's number of KV heads. It is needed only if there are fewer than ranks.
+        path: The file to write. Defaults to `$QTENSOR_SCALES_PATH`. The format is safetensors if the name ends in
+            `.safetensors`, and `torch.save` otherwise.
+        every: The number of updates between writes.
+        run_id: A string that is the same on all ranks, and new for each run. Defaults to `$QTENSOR_RUN_ID`. Without
+            one, a run is the ranks that are alive at the same time.
+
+    Attributes:
+        enabled: Whether this recorder is still recording.
     """
 
     def __init__(
@@ -51,7 +58,7 @@ class ScaleRecorder:
             raise ValueError(f"layer={layer} is not among the layers that record, {self._layers}. List it in layers=.")
         if every < 1:
             raise ValueError(f"every={every} must be a number of updates, 1 or more.")
-        heads_of_rank(kv_heads or world_size, rank, world_size)
+        heads_of_rank(kv_heads or world_size, rank, world_size)  # validates all three
         self._layer, self._rank, self._world_size, self._kv_heads = layer, rank, world_size, kv_heads
         self._every, self._updates = every, 0
         self._peak: Tensor | None = None
@@ -71,7 +78,11 @@ class ScaleRecorder:
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
-        """Take in a `[..., heads, head size]` tensor of this rank's heads. Infinities and NaNs are passed over."""
+        """Update the running maximum. Infinities and NaNs are ignored.
+
+        Args:
+            values: A `[..., heads, head size]` tensor of this rank's heads.
+        """
         if not self.enabled or not values.numel():
             return
         if values.ndim < 2 or (self._peak is not None and values.shape[-2:] != self._peak.shape):
@@ -84,7 +95,7 @@ class ScaleRecorder:
             self.flush()
 
     def flush(self) -> None:
-        """Write this part now, and merge if it was the last one missing."""
+        """Write this recorder's part file now, and merge all parts if it was the last one missing."""
         if not self.enabled or self._peak is None:
             return
         peak = self._peak.cpu().contiguous()
@@ -107,9 +118,7 @@ class ScaleRecorder:
             parts = [safetensors.torch.load_file(self._part(layer, rank))["peak"] for rank in range(self._world_size)]
             if len({part.shape for part in parts}) > 1:
                 shapes = [list(part.shape) for part in parts]
-                raise ValueError(
-                    f"The ranks of layer {layer} recorded the shapes {shapes}. Give each its own heads only."
-                )
+                raise ValueError(f"The ranks of layer {layer} recorded the shapes {shapes}. Pass only local heads.")
             peak = torch.cat(parts)
             if self._kv_heads is not None:
                 if len(peak) != max(self._kv_heads, self._world_size):

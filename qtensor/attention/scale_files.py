@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ..io.atomic import replacing
+from ..io.safetensors_reader import are_scales
 
 _FORMAT, _VERSION = "qtensor.attention_scales", "1"
 _KEY = re.compile(r"(?:layer_)?([0-9]{1,9})")
 
 
 def heads_of_rank(heads: int, rank: int, world_size: int) -> slice:
-    """With fewer heads than ranks, neighbouring ranks share one."""
+    """The heads that a tensor-parallel rank holds. With fewer heads than ranks, neighbouring ranks share one."""
     if not 0 <= rank < world_size:
         raise ValueError(f"rank={rank} is not one of {world_size} ranks. Use 0 to world_size − 1.")
     if heads % world_size == 0:
@@ -35,26 +36,31 @@ def write_scales(path: Path, scales: dict[int, Tensor]) -> None:
         if path.suffix.lower() == ".safetensors":
             safetensors.torch.save_file(named, aside, {_FORMAT: _VERSION})
         else:
-            torch.save(named, aside)  # an outside format, whose readers take every key for a layer: so no version
+            torch.save(named, aside)  # no version key: this format's readers take every key for a layer
 
 
 def load_scales(
     path: str | os.PathLike[str], rank: int = 0, world_size: int = 1, *, kv_heads: int | None = None
 ) -> dict[str, Tensor]:
-    """This tensor-parallel rank's heads of each `layer_{i}` in a scale file, whatever size it was recorded at.
+    """Read one tensor-parallel rank's attention scales, whatever world size they were recorded at.
 
-    Some writers repeat a head for each rank that shared it. Give the model's `kv_heads` to drop those repeats.
+    Args:
+        path: A file that `ScaleRecorder` or a serving engine wrote.
+        rank: The tensor-parallel rank.
+        world_size: The number of ranks, a divisor or a multiple of the number of KV heads.
+        kv_heads: The model's number of KV heads. Pass it if the writer repeated a head for each rank that shared it.
+
+    Returns:
+        This rank's fp32 `[heads, head size]` scales, by `layer_{i}`.
     """
     scales = {}
     for key, scale in _read(Path(path)).items():
         is_matrix = isinstance(scale, Tensor) and scale.ndim == 2 and scale.numel() and scale.is_floating_point()
-        if not is_matrix or not ((scale > 0) & scale.isfinite()).all():
+        if not is_matrix or not are_scales(scale):
             raise ValueError(f"{key!r} in {path} is not a matrix of finite positive scales. Record the file again.")
         if kv_heads is not None:
             if kv_heads < 1 or len(scale) % kv_heads:
-                raise ValueError(
-                    f"{key!r} in {path} has {len(scale)} heads, not {kv_heads}. Record it with this model."
-                )
+                raise ValueError(f"{key!r} in {path} has {len(scale)} heads, not {kv_heads}. Record it for this model.")
             scale = scale.unflatten(0, (kv_heads, -1)).amax(dim=1)
         name = f"layer_{int(match[1])}" if (match := _KEY.fullmatch(str(key))) else str(key)
         scales[name] = scale[heads_of_rank(len(scale), rank, world_size)].to(torch.float32, copy=True)
@@ -70,12 +76,10 @@ def _read(path: Path) -> dict[str, Tensor]:
         else:
             with safetensors.safe_open(path, "pt") as stored:
                 if (version := (stored.metadata() or {}).get(_FORMAT, _VERSION)) != _VERSION:
-                    raise ValueError(
-                        f"{path} has format version {version}, and this qtensor reads {_VERSION}. Upgrade it."
-                    )
+                    raise ValueError(f"{path} has format version {version}, not {_VERSION}. Upgrade qtensor.")
             scales = safetensors.torch.load_file(path)
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
-        raise ValueError(f"{path} is cut short, or is not a file of scales. Delete it and record again.") from error
+        raise ValueError(f"{path} is truncated, or is not a file of scales. Delete it and record again.") from error
     if not isinstance(scales, dict) or not scales:
         raise ValueError(f"{path} does not hold a dictionary of scales by layer. Delete it and record again.")
     return scales

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from ..formats import native
-from ..formats.hf_checkpoint import Checkpoint
+from ..formats.hf_checkpoint import HFCheckpoint
 from ..formats.loading import open_checkpoint
+from ..formats.native import reader as native
 from ..integrations.transformers import import_transformers
 from ..io.folders import CONFIG, existing_folder
 
 _DOWNLOADED = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.txt", "LICENSE*"]
 
 
-def open_model(name: str) -> Checkpoint:
+def open_model(name: str) -> HFCheckpoint:
     folder = existing_folder(_locate(name))
-    if (folder / native.MANIFEST).exists() or type(checkpoint := open_checkpoint(folder)) is not Checkpoint:
+    if (folder / native.MANIFEST).exists() or type(checkpoint := open_checkpoint(folder)) is not HFCheckpoint:
         raise ValueError(f"{name} is quantized already, or in qtensor's format. Give the original float model.")
     return checkpoint
 

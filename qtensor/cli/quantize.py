@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 
-from ..formats import ascend, compressed_tensors, exporting, native
-from ..formats.hf_checkpoint import Checkpoint
+from ..formats import exporting
+from ..formats.ascend import schema as ascend
+from ..formats.compressed_tensors import schema as compressed_tensors
+from ..formats.hf_checkpoint import HFCheckpoint
 from ..formats.loading import from_pretrained
+from ..formats.native import reader as native
+from ..formats.native.writer import NativeWriter
 from ..integrations.transformers import import_transformers
 from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import CONFIG, copy_files, side_files
-from ..models.decoder import check_servable
+from ..models.config_view import check_servable
 from ..quantization.api import quantize_
 from ..quantization.config import Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import select
@@ -143,7 +147,7 @@ def _check_selection(model: Any, arguments: argparse.Namespace) -> None:
     raise ValueError(f"{arguments.model} has no layer to quantize{example}. Give a model with linear layers.")
 
 
-def _sequence_length(asked: int, source: Checkpoint) -> int:
+def _sequence_length(asked: int, source: HFCheckpoint) -> int:
     if asked < 2:
         raise ValueError("--sequence-length 1 leaves no token to predict. Use 2 or more.")
     limits = (source.config.get(key) for key in ("max_position_embeddings", "n_positions"))
@@ -167,7 +171,7 @@ def _original_perplexity(model: Any, samples: Samples, folder: Path) -> float:
 
 def _write(model: Any, folder: Path, arguments: argparse.Namespace) -> None:
     is_native = arguments.format == native.FORMAT
-    writer = native.Writer(model) if is_native else exporting.Writer(model, arguments.format, None)
+    writer = NativeWriter(model) if is_native else exporting.ExportWriter(model, arguments.format, None)
     check_output_folder(arguments.output, overwrite=arguments.overwrite, size=writer.size)
     writer.write(folder, arguments.max_part_size)
 

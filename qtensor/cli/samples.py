@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..attention.scales import KEY_SCALE
 from .text_files import Document
 
 _CALIBRATED_PER_HELD_OUT = 4
@@ -48,7 +49,7 @@ def perplexity(model: Any, windows: list[Tensor], description: str) -> float:
     """Through the int8 cache, if the model has scales for one."""
     from ..attention.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
 
-    has_cache_scales = any(name.endswith(".key_scale") for name, _ in model.named_buffers())
+    has_cache_scales = any(name.endswith(f".{KEY_SCALE}") for name, _ in model.named_buffers())
     losses = []
     for window in tqdm(windows, description, leave=False, unit="batch"):
         window = window.to(model.device)

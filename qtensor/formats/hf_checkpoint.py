@@ -1,4 +1,4 @@
-"""A Hugging Face folder of float weights, and the base of the int8 formats that serving engines read."""
+"""A Hugging Face folder of float weights, and the base class of the int8 formats that serving engines read."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..io.folders import CONFIG
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
-from ..models.decoder import EMBEDDING, HEAD, Decoder, is_decoder
+from ..models.config_view import DecoderSpec, is_known_decoder
+from ..models.families import family_or_default
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.int8.weight import Int8Weight
 
@@ -17,26 +18,31 @@ SERVED_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 FLOAT = "float"  # the scheme of a layer that is not quantized
 
 
-class Checkpoint:
-    """Making one checks the JSON files and the headers. Values are checked as they are read."""
+class HFCheckpoint:
+    """A Hugging Face checkpoint. The constructor validates its JSON and headers; values are validated when read.
+
+    An int8 format overrides the methods from `read_layer` to `_stores_bias`, and uses those after them to read.
+    """
 
     format = "float"
     _stems: tuple[str, ...] = ("model",)
-    _layer_tensors: tuple[str, ...] = ()  # what an int8 layer has beside its weight and bias
+    _layer_tensors: tuple[str, ...] = ()  # an int8 layer's tensors other than its weight and bias
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.config = folder, config
+        self.family = family_or_default(config.get("model_type"))
         self.files = TensorFiles.find(folder, self._stems)
         self.schemes = self._find_schemes()  # of the int8 layers, by name
         for name in self.schemes:
             spec = self.files.spec(key := f"{name}.weight")
             if spec.dtype != torch.int8 or len(spec.shape) != 2 or not 0 < spec.shape[1] <= MAX_IN_FEATURES:
                 raise self.files.fault(key, f"is {spec}, and must be an int8 matrix up to {MAX_IN_FEATURES} wide")
-        if is_decoder(config):
-            self._check_shapes(Decoder(config, folder / CONFIG))
-        self.dtype = self._find_dtype()  # what it is to be served in
+        if is_known_decoder(config):
+            self._check_shapes(DecoderSpec(config, folder / CONFIG))
+        self.dtype = self._find_dtype()  # the dtype to serve in
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Read all tensors under the model's names, with an `Int8Weight` for each int8 layer."""
         dtype, state = self.dtype, {}
         for key in self.other_keys():
             tensor = self.files.read(key)
@@ -46,37 +52,36 @@ class Checkpoint:
             state[f"{name}.weight"] = weight
             if bias is not None:
                 state[f"{name}.bias"] = cast(f"{name}.bias", bias, dtype)
-        embedding, head = (state.get(f"{name}.weight") for name in (EMBEDDING, HEAD))
+        embedding, head = (state.get(f"{name}.weight") for name in (self.family.embedding, self.family.head))
         is_tied = self.config.get("tie_word_embeddings")
         if is_tied and type(embedding) is Tensor and type(head) is Tensor and torch.equal(embedding, head):
-            del state[f"{HEAD}.weight"]  # some writers store a tied weight twice
+            del state[f"{self.family.head}.weight"]  # some writers store a tied weight twice
         return state | self.cache_scales()
 
     def other_keys(self) -> list[str]:
-        """The model's tensors outside the int8 layers."""
+        """The keys of the model's tensors outside the int8 layers."""
         own = ("weight", "bias", *self._layer_tensors)
         in_layers = {f"{name}.{tensor}" for name in self.schemes for tensor in own}
         return [key for key in self.files.specs if key not in in_layers and not self._is_extra(key)]
 
-    # What an int8 format defines.
-
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
-        """An int8 layer's weight and bias."""
+        """Return an int8 layer's weight and bias."""
         raise NotImplementedError
 
     def engine_tensors(self, name: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The parameters that the engine has for an int8 layer, beside its weight and bias."""
+        """Return the engine's parameters for an int8 layer, other than its weight and bias."""
         raise NotImplementedError
 
     def engine_attention(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """What the engine's attention module has in its state dict."""
+        """Return the state dict of the engine's attention module."""
         return {f"_{name}_scale": torch.tensor(1.0) for name in ("q", "k", "v", "prob")}
 
     def cache_scales(self) -> dict[str, Tensor]:
+        """Return the scales of the int8 KV cache, by buffer name."""
         return {}
 
     def check_shardable(self, dtype: torch.dtype) -> None:
-        pass
+        """Raise if this checkpoint cannot be sharded for serving in `dtype`."""
 
     def _find_schemes(self) -> dict[str, str]:
         return {}
@@ -88,51 +93,50 @@ class Checkpoint:
         return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
 
     def _is_extra(self, key: str) -> bool:
-        """Whether this is none of the model's own tensors."""
+        """Whether a stored tensor is not part of the model's state dict."""
         return key.endswith("rotary_emb.inv_freq")  # old checkpoints store it
 
-    # What it gets.
+    def _stores_bias(self, name: str) -> bool:
+        """Whether a layer that has a bias must store it as a tensor of its own."""
+        return True
 
-    def _rows(self, name: str) -> int:
+    def _out_features(self, name: str) -> int:
         return self.files.specs[f"{name}.weight"].shape[0]
 
-    def _vector(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> Tensor:
+    def _read_vector(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> Tensor:
         self.files.expect(key, dtypes, *shapes)
         return self.files.read(key).flatten()
 
-    def _scales(self, key: str, *shapes: Sequence[int]) -> Tensor:
-        return self._checked_scales(key, self._vector(key, FLOAT_DTYPES, *shapes).float())
+    def _read_scales(self, key: str, *shapes: Sequence[int]) -> Tensor:
+        return self._checked_scales(key, self._read_vector(key, FLOAT_DTYPES, *shapes).float())
 
     def _checked_scales(self, key: str, scales: Tensor) -> Tensor:
         if not are_scales(scales):
             raise self.files.fault(key, "has a scale that is zero, negative, inf or NaN")
         return scales
 
-    def _zero_point(self, key: str) -> Tensor:
-        value = self._vector(key, (torch.int8, torch.int32, *FLOAT_DTYPES), (1,), ())
+    def _read_zero_point(self, key: str) -> Tensor:
+        value = self._read_vector(key, (torch.int8, torch.int32, *FLOAT_DTYPES), (1,), ())
         if value.item() not in range(-128, 128):
-            raise self.files.fault(key, f"is {value.item()}, and must be a whole number from -128 to 127")
+            raise self.files.fault(key, f"is {value.item()}, and must be an integer from -128 to 127")
         return value.to(torch.int8)
 
     def _check_symmetric(self, key: str) -> None:
         if key in self.files.specs and self.files.view(key).any():
             raise ValueError(f"{key} in {self.folder} is not zero. Quantize the model with symmetric weights.")
 
-    def _check_shapes(self, decoder: Decoder) -> None:
-        for module in decoder.modules():
-            for name, shape, has_bias, _ in module.members:
-                self.files.expect(f"{name}.weight", (torch.int8,) if name in self.schemes else FLOAT_DTYPES, shape)
-                if has_bias and self._stores_bias(name):
-                    self.files.expect(f"{name}.bias", FLOAT_DTYPES, shape[:1])
-
-    def _stores_bias(self, name: str) -> bool:
-        return True
+    def _check_shapes(self, decoder: DecoderSpec) -> None:
+        for name, shape, _, has_bias in decoder.layers():
+            self.files.expect(f"{name}.weight", (torch.int8,) if name in self.schemes else FLOAT_DTYPES, shape)
+            if has_bias and self._stores_bias(name):
+                self.files.expect(f"{name}.bias", FLOAT_DTYPES, shape[:1])
 
 
 def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a tensor, and raise if the result is not finite."""
     if tensor.dtype == dtype:
         return tensor
     result = tensor.to(dtype)
     if result.numel() and not all(bound.isfinite() for bound in result.aminmax()):
-        raise ValueError(f"{name} has values that are inf or NaN in {dtype_name(dtype)}. Mend them, or use bfloat16.")
+        raise ValueError(f"{name} has values that are inf or NaN in {dtype_name(dtype)}. Fix them, or use bfloat16.")
     return result

@@ -1,4 +1,4 @@
-"""Summarizing a checkpoint of any format, and verifying all of it on the way."""
+"""Summarizing a checkpoint of any format, while verifying all of it."""
 
 import re
 from collections import Counter
@@ -14,20 +14,20 @@ from ..attention.scale_files import load_scales
 from ..io import dcp_reader
 from ..io.folders import CONFIG, GET_IT_AGAIN, existing_folder, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
-from ..models.decoder import is_decoder
+from ..models.config_view import is_known_decoder
 from ..ops import FLOAT_DTYPES
 from ..quantization.measured import Int8MeasuredConfig
 from ..tensors.int8.weight import Int8Weight
 from ..tensors.quantized import QuantizedTensor
-from . import native
 from .loading import open_checkpoint
+from .native import reader as native
 from .native.state_tree import check_scales
 from .vllm_shards import shard_folder
 
 
 @dataclass
-class Summary:
-    """Its fields are the keys of `qtensor inspect --json`."""
+class Inspection:
+    """The result of `inspect`. Its fields are the keys of `qtensor inspect --json`."""
 
     path: str
     format: str
@@ -36,8 +36,8 @@ class Summary:
     tensor_parallel_size: int | None = None
     files: int = 0  # of weights
     bytes: int = 0
-    tensors: dict[str, int] = field(default_factory=dict)  # how many, by dtype or by quantized class
-    int8_layers: dict[str, int] = field(default_factory=dict)  # how many, by scheme
+    tensors: dict[str, int] = field(default_factory=dict)  # counts by dtype or by quantized class
+    int8_layers: dict[str, int] = field(default_factory=dict)  # counts by scheme
     verified: list[str] = field(default_factory=list)
 
     def add_files(self, paths: Iterable[Path]) -> None:
@@ -46,7 +46,7 @@ class Summary:
             self.bytes += path.stat().st_size
 
     def add_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """A name that comes again is another piece of the same tensor."""
+        """Verify and count tensors. A repeated name is another chunk of the same tensor."""
         kinds, schemes = {}, {}
         for name, tensor in tensors:
             check_scales(f"{name} in {self.path}", tensor)
@@ -56,8 +56,8 @@ class Summary:
         self.tensors, self.int8_layers = _counts(kinds.values()), _counts(schemes.values())
 
 
-def inspect(path: Path) -> Summary:
-    """Raises at the first fault."""
+def inspect(path: Path) -> Inspection:
+    """Summarize and verify a checkpoint folder or file. Raise at the first error."""
     if path.is_file():
         return _safetensors_file(path) if path.suffix.lower() == ".safetensors" else _torch_file(path)
     folder = existing_folder(path)
@@ -75,17 +75,17 @@ def inspect(path: Path) -> Summary:
     return summary
 
 
-def _native(folder: Path) -> Summary:
+def _native(folder: Path) -> Inspection:
     saved = native.read(folder, copy=False)
-    summary = Summary(str(folder), native.FORMAT, native.VERSION, verified=["checksums", "scales"])
+    summary = Inspection(str(folder), native.FORMAT, native.VERSION, verified=["checksums", "scales"])
     summary.add_files(saved.files.paths)
     summary.add_tensors(_leaves(saved.state))
     return summary
 
 
-def _shards(folder: Path) -> Summary:
+def _shards(folder: Path) -> Inspection:
     shards = shard_folder.ShardFolder(folder)
-    summary = Summary(str(folder), f"{shards.source} shards", shard_folder.VERSION, verified=["checksums"])
+    summary = Inspection(str(folder), f"{shards.source} shards", shard_folder.VERSION, verified=["checksums"])
     summary.tensor_parallel_size, summary.int8_layers = shards.world_size, shards.schemes
     for rank in range(shards.world_size):
         files = shards.files_of(rank)
@@ -94,18 +94,18 @@ def _shards(folder: Path) -> Summary:
     return summary
 
 
-def _dcp(folder: Path) -> Summary:
+def _dcp(folder: Path) -> Inspection:
     checkpoint = dcp_reader.DcpFolder(folder)
-    summary = Summary(str(folder), "torch.distributed.checkpoint", verified=["checksums", "shapes", "scales"])
+    summary = Inspection(str(folder), "torch.distributed.checkpoint", verified=["checksums", "shapes", "scales"])
     summary.add_files(checkpoint.paths)
     summary.add_tensors(checkpoint.chunks())
     return summary
 
 
-def _served(folder: Path) -> Summary:
+def _served(folder: Path) -> Inspection:
     checkpoint = open_checkpoint(folder)
-    summary = Summary(str(folder), checkpoint.format, verified=["headers", "no NaN"])
-    summary.verified += ["shapes"] * is_decoder(checkpoint.config) + ["scales"] * bool(checkpoint.schemes)
+    summary = Inspection(str(folder), checkpoint.format, verified=["headers", "no NaN"])
+    summary.verified += ["shapes"] * is_known_decoder(checkpoint.config) + ["scales"] * bool(checkpoint.schemes)
     files = checkpoint.files
     for name in checkpoint.schemes:
         checkpoint.read_layer(name, files.view(f"{name}.weight"))
@@ -118,11 +118,10 @@ def _served(folder: Path) -> Summary:
     return summary
 
 
-def _safetensors_file(path: Path) -> Summary:
-    real = path.resolve()  # the user named it, so a link is theirs
-    summary = Summary(
-        str(path), "safetensors", verified=["headers"], tensors=_dtypes(TensorFiles(real.parent, [real.name]))
-    )
+def _safetensors_file(path: Path) -> Inspection:
+    real = path.resolve()  # the user named this file, so its link may be followed
+    summary = Inspection(str(path), "safetensors", verified=["headers"])
+    summary.tensors = _dtypes(TensorFiles(real.parent, [real.name]))
     summary.add_files([path])
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
@@ -133,12 +132,12 @@ def _safetensors_file(path: Path) -> Summary:
     return summary
 
 
-def _torch_file(path: Path) -> Summary:
+def _torch_file(path: Path) -> Inspection:
     with path.open("rb") as file:
         if not dcp_reader.is_whole_archive(file):
             raise ValueError(f"{path} is damaged, or is neither safetensors nor from torch.save. {GET_IT_AGAIN}")
         contents = dcp_reader.load_weights(file, path)
-    summary = Summary(str(path), "torch.save", verified=["checksums", "scales"])
+    summary = Inspection(str(path), "torch.save", verified=["checksums", "scales"])
     summary.add_files([path])
     summary.add_tensors(_leaves(contents))
     if isinstance(contents, dict) and contents and all(re.fullmatch(r"layer_\d+", str(key)) for key in contents):
@@ -147,10 +146,10 @@ def _torch_file(path: Path) -> Summary:
 
 
 def _leaves(tree: Any) -> Iterator[tuple[str, Tensor]]:
-    """Each object is visited once, since a pickle may hold cycles."""
-    waiting, seen = [("", tree)], set()
-    while waiting:
-        name, node = waiting.pop()
+    """Yield the named tensors of a nested container. Each object is visited once, since a pickle may hold cycles."""
+    stack, seen = [("", tree)], set()
+    while stack:
+        name, node = stack.pop()
         if id(node) in seen:
             continue
         seen.add(id(node))
@@ -158,7 +157,7 @@ def _leaves(tree: Any) -> Iterator[tuple[str, Tensor]]:
             yield name.removeprefix("."), node
         elif isinstance(node, Mapping | list | tuple):
             items = node.items() if isinstance(node, Mapping) else enumerate(node)
-            waiting += [(f"{name}.{key}", child) for key, child in items]
+            stack += [(f"{name}.{key}", child) for key, child in items]
 
 
 def _dtypes(files: TensorFiles) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Putting a checkpoint's tensors into a model, which may be float, quantized, or on the meta device."""
+"""Loading a checkpoint's tensors into a model, which may be float, quantized, or on the meta device."""
 
 from collections import OrderedDict, defaultdict
 from pathlib import Path
@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..attention.scales import attention_layers
+from .._compat import STATE_DICT_METADATA
+from ..attention.scales import QUERY_SCALE, SCALE_NAMES
 from ..io.safetensors_reader import Spec, are_scales
+from ..models.module_view import attention_layers, key_channels
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
 
-_ATTENTION_SCALES = ("query_scale", "key_scale", "value_scale")
-
 
 @torch.no_grad()
-def fill(
+def load_state(
     model: nn.Module, state: dict[str, Any], buffers: dict[str, Tensor], source: Path, device: torch.device | None
 ) -> None:
-    """Everything is checked, and moved to its device, before the model is changed."""
+    """Load a state dict and non-persistent buffers. All are validated and moved before the model is changed."""
     own = model.state_dict(keep_vars=True)
     state = _with_ties(own, state)
     scales = _attention_scales(model, state, source)
@@ -35,14 +35,14 @@ def fill(
             continue
         if not isinstance(new, Tensor) or not isinstance(old, Tensor):  # a module's extra state
             placed[id(new)] = new
-        elif _can_take(old, new) and id(old) not in copies:
+        elif _can_copy_into(old, new) and id(old) not in copies:
             placed[id(new)], copies[id(old)] = old, (old, new)
         else:
             placed[id(new)] = _replacement(old, new, device)
     for name in scales - own.keys():
         attention = name.rpartition(".")[0]
-        home = next(placed[id(state[key])].device for key in own if key.startswith(f"{attention}."))
-        _owner(model, name).register_buffer(name.rpartition(".")[2], state[name].to(home))
+        target = next(placed[id(state[key])].device for key in own if key.startswith(f"{attention}."))
+        _owner(model, name).register_buffer(name.rpartition(".")[2], state[name].to(target))
         placed[id(state[name])] = model.get_buffer(name)
 
     for old, new in copies.values():
@@ -53,7 +53,8 @@ def fill(
     for name, buffer in new_buffers.items():
         setattr(_owner(model, name), name.rpartition(".")[2], buffer)
     loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items())
-    loaded._metadata = getattr(own, "_metadata", None)  # without their versions, modules convert "old" state
+    # Without its version, a module would migrate the state as if an old release had saved it.
+    setattr(loaded, STATE_DICT_METADATA, getattr(own, STATE_DICT_METADATA, None))
     model.load_state_dict(loaded, assign=True)
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in copies:
@@ -65,7 +66,7 @@ def _owner(model: nn.Module, name: str) -> nn.Module:
 
 
 def _with_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Hugging Face's checkpoints hold a tied weight under one of its names."""
+    """Add the other names of each tied weight, which Hugging Face checkpoints store under one name only."""
     ties = defaultdict(list)
     for name, tensor in own.items():
         if isinstance(tensor, Tensor):
@@ -78,11 +79,11 @@ def _with_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attention_scales(model: nn.Module, state: dict[str, Any], source: Path) -> set[str]:
+    """Validate the attention scales in `state`, and return their keys."""
     names = set()
     for layer, attention in attention_layers(model).items():
-        for name in {f"{layer}.{scale}" for scale in _ATTENTION_SCALES} & state.keys():
-            keys = getattr(attention, "k_proj", None)
-            fits = name.endswith("query_scale") or keys is None or state[name].numel() == keys.weight.shape[0]
+        for name in {f"{layer}.{scale}" for scale in SCALE_NAMES} & state.keys():
+            fits = name.endswith(QUERY_SCALE) or key_channels(attention) in (None, state[name].numel())
             if not fits or not are_scales(state[name]):
                 raise ValueError(f"{name} in {source} is not a positive scale for each channel. Quantize it again.")
             names.add(name)
@@ -90,25 +91,25 @@ def _attention_scales(model: nn.Module, state: dict[str, Any], source: Path) -> 
 
 
 def _check(own: dict[str, Any], state: dict[str, Any], source: Path) -> None:
-    way_out = "Build the model with the config that it was saved with."
+    advice = "Build the model with the config that it was saved with."
     if missing := [name for name in own if name not in state]:
-        raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[0]}. {way_out}")
+        raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[0]}. {advice}")
     if extra := [name for name in state if name not in own]:
-        raise ValueError(f"The model has no place for {len(extra)} tensors in {source}, such as {extra[0]}. {way_out}")
+        raise ValueError(f"The model has no place for {len(extra)} tensors in {source}, such as {extra[0]}. {advice}")
     for name, old in own.items():
         new = state[name]
         if isinstance(old, DTensor):
             raise ValueError(f"{name} is sharded over ranks. Load the model first, and then shard it.")
         if isinstance(old, Tensor) and not nn.parameter.is_lazy(old) and not _fits(old, new):
             found = Spec.of(new) if isinstance(new, Tensor) else f"a {type(new).__name__}"
-            raise ValueError(f"{name} is {found} in {source}, and {Spec.of(old)} in the model. {way_out}")
+            raise ValueError(f"{name} is {found} in {source}, and {Spec.of(old)} in the model. {advice}")
 
 
 def _fits(old: Tensor, new: Any) -> bool:
     return isinstance(new, Tensor) and (old.shape, old.is_floating_point()) == (new.shape, new.is_floating_point())
 
 
-def _can_take(old: Tensor, new: Tensor) -> bool:
+def _can_copy_into(old: Tensor, new: Tensor) -> bool:
     """Whether the model's tensor can stay the same object, as optimizers and flat buffers need."""
     if old.is_meta or old.is_inference() or nn.parameter.is_lazy(old) or ViewGeometry.of(old).is_expanded:
         return False
@@ -118,13 +119,13 @@ def _can_take(old: Tensor, new: Tensor) -> bool:
 
 
 def _replacement(old: Tensor, new: Tensor, device: torch.device | None) -> Tensor:
-    home = (device or new.device) if old.is_meta else old.device
-    moved = new if new.device == home else new.to(home)
+    target = (device or new.device) if old.is_meta else old.device
+    moved = new if new.device == target else new.to(target)
     return nn.Parameter(moved, requires_grad=False) if isinstance(old, nn.Parameter) else moved
 
 
 def _buffer(name: str, own: Tensor, saved: dict[str, Tensor], source: Path, device: torch.device | None) -> Tensor:
-    """A buffer that is in no state dict. The model's own values win, since its config may have been changed."""
+    """Choose a non-persistent buffer's value. The model's own values win, since its config may have been changed."""
     if not own.is_meta:
         return own.to(saved[name].dtype) if name in saved else own
     if name not in saved:

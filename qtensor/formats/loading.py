@@ -8,22 +8,29 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..integrations.transformers import empty_model, unwrapped
+from ..integrations.transformers import empty_model
 from ..io.folders import CONFIG, existing_folder, read_json
-from . import ascend, native
-from .compressed_tensors import CompressedTensorsCheckpoint
-from .hf_checkpoint import Checkpoint
-from .load_state import fill
+from ..models.module_view import unwrap
+from .ascend.reader import AscendCheckpoint
+from .ascend.schema import description_name
+from .compressed_tensors.reader import CompressedTensorsCheckpoint
+from .hf_checkpoint import HFCheckpoint
+from .load_state import load_state
+from .native import reader as native
 from .vllm_shards import shard_folder
 
 
 def load(
     model: nn.Module | Optimizer, folder: str | os.PathLike[str], *, device: torch.device | str | None = None
 ) -> None:
-    """Fill a model from a folder in any of the three formats, or an optimizer from what `save` wrote.
+    """Load a folder into a model or an optimizer, in place. If this raises, the model is unchanged.
 
-    Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype. Tensors on the meta
-    device go to `device`, or else the CPU. If this raises, the model is as it was.
+    Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype.
+
+    Args:
+        model: A float, quantized or meta-device model, or an optimizer.
+        folder: A folder in the qtensor, compressed-tensors or Ascend format. An optimizer needs one from `save`.
+        device: The device for tensors that are on the meta device. Defaults to the CPU.
     """
     kind, path = native.kind_of(model), existing_folder(folder)
     if (path / native.MANIFEST).exists():
@@ -35,11 +42,19 @@ def load(
     if isinstance(model, Optimizer):
         model.load_state_dict(state)
     else:
-        fill(unwrapped(model), state, buffers, path, None if device is None else torch.device(device))
+        load_state(unwrap(model), state, buffers, path, None if device is None else torch.device(device))
 
 
 def from_pretrained(folder: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Any:
-    """The transformers model that `save`, `export` or another W8A8 tool wrote, in eval mode, on our int8 kernels."""
+    """Build the transformers model that a folder describes, and load it without float copies of its int8 weights.
+
+    Args:
+        folder: A folder that `save`, `export` or another W8A8 tool wrote. No code in it is run.
+        device: The device to load to. Defaults to the CPU.
+
+    Returns:
+        The model, in eval mode.
+    """
     path = existing_folder(folder)
     if (path / native.MANIFEST).exists() and not (path / CONFIG).exists():
         raise ValueError(
@@ -50,8 +65,8 @@ def from_pretrained(folder: str | os.PathLike[str], *, device: torch.device | st
     return model if device is None else model.to(device)  # the buffers that were computed rather than loaded
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    """A whole model in an outside format: float, compressed-tensors or Ascend."""
+def open_checkpoint(folder: Path) -> HFCheckpoint:
+    """Open an unsharded model in a Hugging Face format: float, compressed-tensors or Ascend."""
     if (folder / native.MANIFEST).exists():
         raise ValueError(f"{folder} is in qtensor's own format. Export it as compressed-tensors or ascend first.")
     if (folder / shard_folder.MANIFEST).exists() or any(folder.glob(shard_folder.part_name("*", "*"))):
@@ -61,11 +76,11 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         )
     if not (folder / CONFIG).exists():
         raise FileNotFoundError(
-            f"{folder} is not a whole checkpoint: it has neither {CONFIG} nor {native.MANIFEST}. Check the path."
+            f"{folder} is not a complete checkpoint: it has neither {CONFIG} nor {native.MANIFEST}. Check the path."
         )
     config = read_json(folder, CONFIG)
-    if ascend.description_name(folder):
-        return ascend.AscendCheckpoint(folder, config)
+    if description_name(folder):
+        return AscendCheckpoint(folder, config)
     if config.get("quantization_config") or config.get("compression_config"):
         return CompressedTensorsCheckpoint(folder, config)
-    return Checkpoint(folder, config)
+    return HFCheckpoint(folder, config)

@@ -1,4 +1,4 @@
-"""Makes our configs torchao's too, without importing torchao until one of them is made."""
+"""Registering qtensor's configs with torchao, which is imported only when the first config is created."""
 
 import functools
 import logging
@@ -8,9 +8,8 @@ from torch import nn
 
 
 class TorchaoConfig:
-    """Becomes a virtual subclass of one of torchao's configs, with `_apply_to` as its handler."""
+    """A base class that registers each subclass as a torchao config, with `_apply_to` as its handler."""
 
-    _torchao_base: ClassVar[str] = "AOBaseConfig"
     version: ClassVar[int] = 1  # torchao's configs all have one
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -18,7 +17,7 @@ class TorchaoConfig:
         return super().__new__(cls)
 
     def _apply_to(self, module: nn.Module) -> None:
-        """torchao passes one module at a time, and not its name."""
+        """Apply the config to one module. torchao passes neither its name nor the model."""
         raise ValueError(
             f"torchao.quantize_ cannot apply this {type(self).__name__}, which needs to see the whole model. Use "
             "qtensor.quantize_, or give torchao what qtensor.calibrate(model, config) returns, with filter_fn=None."
@@ -32,21 +31,15 @@ def _handle(module: nn.Module, config: TorchaoConfig) -> nn.Module:
 
 @functools.cache
 def _register(config_class: Any) -> None:
-    if (torchao := _import_torchao()) is not None:
-        torchao[config_class._torchao_base].register(config_class)
-        torchao["register"](config_class)(_handle)
-
-
-@functools.cache
-def _import_torchao() -> dict[str, Any] | None:
     disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.WARNING))  # it warns of GPU libraries that have nothing to do with us
+    logging.disable(max(disabled, logging.WARNING))  # on import, torchao warns about GPU libraries that we do not use
     try:
         from torchao.core.config import AOBaseConfig
         from torchao.quantization import FqnToConfig
         from torchao.quantization.transform_module import register_quantize_module_handler
-    except Exception:  # absent, or built for another torch: then nobody can call it either
-        return None
+    except Exception:  # missing, or built for another torch, so nobody can call it either
+        return
     finally:
         logging.disable(disabled)
-    return {"AOBaseConfig": AOBaseConfig, "FqnToConfig": FqnToConfig, "register": register_quantize_module_handler}
+    (FqnToConfig if hasattr(config_class, "fqn_to_config") else AOBaseConfig).register(config_class)
+    register_quantize_module_handler(config_class)(_handle)

@@ -1,7 +1,13 @@
-"""What makes a folder of weights a transformers model. transformers is imported only when it is needed."""
+"""Building, describing and instrumenting transformers models. Every private name of transformers is used here.
 
+transformers is imported only when it is needed.
+"""
+
+import contextlib
 import copy
+import functools
 import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,24 +28,13 @@ def import_transformers() -> ModuleType:
     return transformers
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Without torch.compile and data parallelism, which change every name."""
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif (inner := model._modules.get("_orig_mod")) is not None:
-            model = inner
-        else:
-            return model
-
-
 def is_pretrained(model: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def write_configs(model: Any, folder: Path, **changes: Any) -> None:
-    """config.json comes last, since loaders know a folder by it."""
+    """Write the model's config files. config.json comes last, since loaders recognize a folder by it."""
     if model.can_generate():  # its save_pretrained refuses settings that many published models have
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     config = copy.deepcopy(model.config)
@@ -49,7 +44,7 @@ def write_configs(model: Any, folder: Path, **changes: Any) -> None:
 
 
 def empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
-    """The folder's model with its weights on the meta device. No code from the folder is run."""
+    """Build a folder's model with its parameters on the meta device. No code from the folder is run."""
     transformers = import_transformers()
     names = read_json(folder, CONFIG).get("architectures")
     kind: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
@@ -59,7 +54,7 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
             "Build the model yourself, and pass it to qtensor.load."
         )
     try:
-        config = kind.config_class.from_pretrained(folder, attn_implementation=None)  # or the file could name a hub's
+        config = kind.config_class.from_pretrained(folder, attn_implementation=None)  # the file may name a hub kernel
         vars(config).pop("quantization_config", None)
         with torch.device("meta"):
             model = kind._from_config(config, dtype=dtype or config.dtype)
@@ -71,8 +66,35 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
     return model.eval()
 
 
+@contextlib.contextmanager
+def watch_attention(layers: Mapping[str, Any], callback: Callable[..., None]) -> Iterator[None]:
+    """Call `callback(name, query, key, value)` whenever one of these named layers calls its attention function."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
+
+    names = {module: name for name, module in layers.items()}
+
+    def attend(original: Any, module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if module in names:
+            callback(names[module], query, key, value)
+        return (original or _eager_attention(module))(module, query, key, value, *args, **kwargs)
+
+    kinds = {module.config._attn_implementation or "eager" for module in names}
+    overrides = dict(functions._local_mapping)
+    functions.update({kind: functools.partial(attend, functions.get(kind)) for kind in kinds})
+    try:
+        yield
+    finally:
+        functions._local_mapping = overrides
+
+
+def _eager_attention(module: nn.Module) -> Any:
+    """The eager attention function, which each model defines in its own file."""
+    files = (sys.modules[cls.__module__] for cls in type(module).__mro__)
+    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
+
+
 def _compute_buffers(model: Any) -> None:
-    """Those that no state dict holds, such as the rotary embedding's frequencies."""
+    """Compute the non-persistent buffers, such as the rotary embedding's frequencies."""
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))

@@ -1,60 +1,57 @@
-"""`quantize_`."""
+"""`quantize_`: calibrate, then apply and evaluate."""
 
 from torch import nn
 
-from ..attention.scales import attention_layers
 from ..distributed.dtensor import local
-from .calibration.evaluate import check_up
-from .calibration.pipeline import calibrate_with_feeder
+from ..models.module_view import attention_layers
+from .calibration.apply import apply
+from .calibration.evaluate import evaluate
+from .calibration.pipeline import run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
 from .measured import Int8MeasuredConfig
 from .report import LayerReport, Report
-from .selection import Filter, Selection, select
+from .selection import FilterFn, LayerSelection, select
 
 
 def quantize_(
-    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig, filter_fn: Filter | None = None
+    model: nn.Module,
+    config: Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig,
+    filter_fn: FilterFn | None = None,
 ) -> Report:
-    """Give the model's linear layers int8 weights, in place. If this raises, the model is as it was.
+    """Quantize the weights of a model's linear layers to int8, in place. If this raises, the model is unchanged.
 
-    `filter_fn(module, name)` picks among the layers that the config would quantize.
+    Args:
+        model: The model. Its modules keep their classes, and tied weights stay tied.
+        config: The quantization options, or the scales that `calibrate` returned.
+        filter_fn: Called as `filter_fn(module, name)` for each layer that the config selects. False leaves it float.
+
+    Returns:
+        A printable report of the quantized layers, their errors, and the layers that were skipped.
     """
     if isinstance(config, Int8MeasuredConfig):
-        measured, feeder = config, None
+        measured, runner = config, None
     else:
-        (measured, feeder), filter_fn = calibrate_with_feeder(model, config, filter_fn), None
+        (measured, runner), filter_fn = run_calibration(model, config, filter_fn), None
     layers, skipped = _match(model, measured, filter_fn)
-    scales = [measured._layers[layer.name] for layer in layers]
-    floats = [layer.weight for layer in layers]
-    quantized = [
-        own.quantize(layer.name, layer.weight, layer.transposed) for layer, own in zip(layers, scales, strict=True)
-    ]
-
-    def install(weights: list) -> None:
-        for layer, weight in zip(layers, weights, strict=True):
-            for holder, attribute in layer.holders:
-                setattr(holder, attribute, weight)
-
-    try:
-        install(quantized)
-        findings = {} if feeder is None else check_up(feeder, feeder.recent, zip(layers, scales, floats, strict=True))
-    except BaseException:
-        install(floats)
-        raise
+    scales = {layer.name: measured._layers[layer.name] for layer in layers}
+    float_weights = {layer.name: layer.weight for layer in layers}
+    with apply(layers, scales) as rollback:
+        metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
+        rollback.pop_all()
     for name, attention in measured._attention.items():
         attention._apply_to(model.get_submodule(name))
 
     rows = [
-        LayerReport(name, own.input_scale is not None, *findings.get(layer.name, (None, None, None)))
-        for layer, own in zip(layers, scales, strict=True)
+        LayerReport(name, scales[layer.name].input_scale is not None, *metrics.get(layer.name, ()))
+        for layer in layers
         for name in layer.names
     ]
-    before, after = (sum(local(weight).nbytes for weight in weights) for weights in (floats, quantized))
-    return Report(rows, skipped, before, after, {layer.name: own for layer, own in zip(layers, scales, strict=True)})
+    before = sum(local(weight).nbytes for weight in float_weights.values())
+    return Report(rows, skipped, before, sum(local(layer.weight).nbytes for layer in layers), scales)
 
 
-def _match(model: nn.Module, measured: Int8MeasuredConfig, filter_fn: Filter | None) -> Selection:
-    """The model's layers that have scales."""
+def _match(model: nn.Module, measured: Int8MeasuredConfig, filter_fn: FilterFn | None) -> LayerSelection:
+    """Select the layers that have measured scales. Raise if any scales have no layer."""
     layers, skipped = select(model, (), True, filter_fn)
     modules = dict(model.named_modules(remove_duplicate=False))
     known = {*skipped, *(name for layer in layers for name in layer.names)}
@@ -69,4 +66,4 @@ def _match(model: nn.Module, measured: Int8MeasuredConfig, filter_fn: Filter | N
     for layer in layers:
         if layer.name not in measured._layers:
             skipped |= {name: measured._skipped.get(name, "it has no measured scales") for name in layer.names}
-    return Selection([layer for layer in layers if layer.name in measured._layers], skipped)
+    return LayerSelection([layer for layer in layers if layer.name in measured._layers], skipped)

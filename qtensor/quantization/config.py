@@ -1,4 +1,4 @@
-"""What users pass to `quantize_`."""
+"""The configs that `quantize_` and `calibrate` take."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -36,31 +36,36 @@ class _Int8Config(TorchaoConfig):
 
 @dataclass(kw_only=True)
 class Int8DynamicConfig(_Int8Config):
-    """int8 weights, and inputs that are scaled token by token as they come. It needs no calibration.
+    """Configuration for int8 weights, and inputs that are scaled per token at run time. It needs no calibration.
 
-    `skip`, `quantize_head` and `rotate` are as in `Int8StaticConfig`.
+    Args:
+        skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
+        quantize_head: Whether to include the output head, and an embedding that is tied to it.
+        rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
+            Rotated models are more accurate, but cannot be exported.
     """
 
     def _apply_to(self, module: nn.Module) -> None:
-        if self.skip:  # it needs the module's name
+        if self.skip:  # skip needs the module's name, so the base class raises
             super()._apply_to(module)
         LayerScales(None, self._rotation)._apply_to(module)
 
 
 @dataclass
 class Int8StaticConfig(_Int8Config):
-    """int8 weights, and one fixed scale and zero point for each layer's input, measured on `calibration`.
+    """Configuration for int8 weights, and one calibrated scale and zero point for each layer's input.
 
     Args:
-        calibration: batches, each a tensor, tuple or dict that the model can be called with.
-        skip: globs on module names. A match stays float, with all that is inside it.
-        quantize_head: include the output head, and an embedding that is tied to it.
-        smooth: True balances each channel between input and weight. A number is SmoothQuant's α.
-        symmetric: fix the zero point at 0, as some serving engines need.
-        rotate: mix each 128 channels (or a given number) by a Hadamard rotation. Most accurate, but not exportable.
-        dynamic_fraction: at most this share of the layers, those that gain most, get per-token scales.
-        kv_cache: also measure the scales that `Int8KVCache` needs.
-        process_group: the ranks that calibrate together and agree on the scales. By default, all of them.
+        calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with.
+        skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
+        quantize_head: Whether to include the output head, and an embedding that is tied to it.
+        rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
+            Rotated models are the most accurate, but cannot be exported.
+        smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
+        symmetric: Whether to fix the zero point at 0, as some serving engines require.
+        dynamic_fraction: The largest fraction of the layers that may get per-token scales. Those that gain most do.
+        kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
+        process_group: The ranks that calibrate together and agree on the scales. Defaults to all ranks.
     """
 
     calibration: Iterable[Any] = field(repr=False)
@@ -82,4 +87,4 @@ class Int8StaticConfig(_Int8Config):
         if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
             raise ValueError(f"smooth={self.smooth!r} is not supported. Use True, False, or a strength from 0 to 1.")
         if not isinstance(self.dynamic_fraction, int | float) or not 0 <= self.dynamic_fraction <= 1:
-            raise ValueError(f"dynamic_fraction={self.dynamic_fraction!r} is not a share of the layers. Use 0 to 1.")
+            raise ValueError(f"dynamic_fraction={self.dynamic_fraction!r} is not a fraction of the layers. Use 0 to 1.")

@@ -1,6 +1,8 @@
-"""How one layer's input is quantized, and the weight that this gives."""
+"""The quantization parameters of one input, and the `Int8Weight` that they produce."""
 
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,29 +12,30 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..distributed.dtensor import local, shard_like, wrap_like
 from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import rotate
-from ..models.modules import is_conv1d
+from ..models.module_view import is_conv1d
 from ..tensors.int8.weight import Int8Weight
-from .selection import obstacle
+from .selection import unsupported_reason
 
-# What torchao's calls made of each float weight, so that a second holder of it gets the same parameter.
-_replacements = WeakIdKeyDictionary()
+_last_results = WeakIdKeyDictionary()  # of `_apply_to`, by float weight
 
 
 @dataclass(eq=False)
 class LayerScales(TorchaoConfig):
+    """How a layer's input is quantized. Layers that share an input share one instance."""
+
     smoothing: Tensor | None  # on the CPU
     rotation: int = 1
-    input_scale: float | None = None  # None for a scale per token
+    input_scale: float | None = None  # None for per-token scales
     zero_point: int = 0
 
     def transform(self, rows: Tensor) -> Tensor:
-        """What is rounded, in place of the input."""
+        """Smooth and rotate an input, as the layer does before it rounds."""
         return rotate(rows.float() if self.smoothing is None else rows * self.smoothing.to(rows.device), self.rotation)
 
     @torch.inference_mode(False)  # nothing could be loaded into an inference tensor later
     @torch.no_grad()
     def quantize(self, name: str, weight: Tensor, transposed: bool) -> nn.Parameter:
-        """A sharded weight is gathered first, so that the result does not depend on how it is sharded."""
+        """Return the int8 parameter. A DTensor is gathered first, so that the result is independent of its sharding."""
         width = weight.shape[0 if transposed else 1]
         if self.smoothing is not None and len(self.smoothing) != width:
             raise ValueError(
@@ -40,7 +43,7 @@ class LayerScales(TorchaoConfig):
                 "Calibrate this model."
             )
         quantized = Int8Weight.from_float(
-            whole_weight(name, weight),
+            full_weight(name, weight),
             input_scale=self.input_scale,
             zero_point=self.zero_point,
             smoothing=self.smoothing,
@@ -52,17 +55,33 @@ class LayerScales(TorchaoConfig):
         return nn.Parameter(quantized, requires_grad=False)
 
     def _apply_to(self, module: nn.Module) -> None:
+        """Quantize one module, for torchao.
+
+        torchao visits the modules of a tied weight one at a time, so they stay tied only if an earlier result is
+        reused. The scales, the float weight or that result may have changed since, so it is reused only if a fresh
+        result is identical.
+        """
         weight = module.weight
         assert isinstance(weight, Tensor)
-        if isinstance(local(weight), Int8Weight) or obstacle(module):
+        if isinstance(local(weight), Int8Weight) or unsupported_reason(module):
             return
-        if weight not in _replacements:
-            _replacements[weight] = self.quantize(f"A {type(module).__name__}", weight, is_conv1d(module))
-        module.weight = _replacements[weight]
+        result = self.quantize(f"A {type(module).__name__}", weight, is_conv1d(module))
+        if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
+            _last_results[weight] = result
+        module.weight = _last_results[weight]
 
 
-def whole_weight(name: str, weight: Tensor) -> Tensor:
-    whole = weight.full_tensor().detach() if isinstance(weight, DTensor) else weight.detach()
-    if not whole.is_meta and not all(bound.isfinite() for bound in whole.aminmax()):
-        raise ValueError(f"{name} has inf or NaN in its weight, which int8 cannot hold. Mend it, or list it in skip=.")
-    return whole
+def full_weight(name: str, weight: Tensor) -> Tensor:
+    """Return a weight detached, and gathered if it is a DTensor. Raise unless it is finite."""
+    full = weight.full_tensor().detach() if isinstance(weight, DTensor) else weight.detach()
+    if not full.is_meta and not all(bound.isfinite() for bound in full.aminmax()):
+        raise ValueError(f"{name} has inf or NaN in its weight, which int8 cannot hold. Fix it, or list it in skip=.")
+    return full
+
+
+def _are_identical(new: Any, old: Any) -> bool:
+    """Whether `old` equals the fresh `Int8Weight` `new` in its metadata and in every inner tensor."""
+    metadata = attrgetter("shape", "dtype", "device", "requires_grad", "is_static", "_format")
+    if not isinstance(old, Int8Weight) or metadata(new) != metadata(old):
+        return False
+    return new.is_meta or all(torch.equal(inner, old._inner[name]) for name, inner in new._inner.items())

@@ -1,4 +1,4 @@
-"""The result of calibration, and its file."""
+"""The result of calibration, and its file format."""
 
 import json
 import math
@@ -12,19 +12,26 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..attention.scales import AttentionScales
+from ..attention.scales import SCALE_NAMES, AttentionScales
 from ..integrations.torchao import TorchaoConfig
 from ..io.atomic import replacing
+from ..io.safetensors_reader import are_scales
 from .layer_scales import LayerScales
 
 _FORMAT, _VERSION = "qtensor.calibration", 1
-_ATTENTION_FIELDS = {"query_scale": 1, "key_scale": 2, "value_scale": 2}  # with their numbers of dimensions
+_ATTENTION_NDIMS = dict(zip(SCALE_NAMES, (1, 2, 2), strict=True))
 
 
 class Int8MeasuredConfig(TorchaoConfig):
-    """Scales by layer name, from `calibrate`. `quantize_` applies it to any copy of the model, with no batches."""
+    """Calibrated scales by layer name, which `quantize_` applies to any copy of the model without batches.
 
-    _torchao_base = "FqnToConfig"
+    Get one from `calibrate` or `load`, rather than from the constructor.
+
+    Args:
+        layers: The scales of the linear layers, by module name.
+        attention: The scales of the attention layers, by module name.
+        skipped: The reason that each other linear layer stays float, by module name.
+    """
 
     def __init__(
         self, layers: dict[str, LayerScales], attention: dict[str, AttentionScales], skipped: dict[str, str]
@@ -33,17 +40,29 @@ class Int8MeasuredConfig(TorchaoConfig):
 
     @property
     def fqn_to_config(self) -> dict[str, Any]:
-        """What `torchao.quantize_` reads."""
+        """The config of each module by name, as `torchao.quantize_` reads it."""
         return self._layers | self._attention
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file."""
+        """Write the scales to one safetensors file, atomically.
+
+        Args:
+            path: The file to create or replace.
+        """
         tensors, description = self._stored()
         with replacing(Path(path)) as aside:
             safetensors.torch.save_file(tensors, aside, {_FORMAT: description})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the scales that `save` wrote.
+
+        Args:
+            path: The safetensors file.
+
+        Returns:
+            The config.
+        """
         try:
             with safetensors.safe_open(os.fspath(path), "pt") as file:
                 if (description := (file.metadata() or {}).get(_FORMAT)) is None:
@@ -53,15 +72,13 @@ class Int8MeasuredConfig(TorchaoConfig):
             raise ValueError(f"{path} cannot be read as measured scales: {error}. Run calibrate again.") from error
 
     def _stored(self) -> tuple[dict[str, Tensor], str]:
-        tensors, numbers = {}, {}
-        inputs: list[dict[str, Any]] = []
-        for scales in dict.fromkeys(self._layers.values()):
-            numbers[scales] = len(inputs)
+        """The tensors and the JSON description. Scales that layers share are stored once."""
+        tensors, inputs = {}, []
+        numbers = {scales: number for number, scales in enumerate(dict.fromkeys(self._layers.values()))}
+        for scales, number in numbers.items():
+            inputs.append({field: getattr(scales, field) for field in ("rotation", "input_scale", "zero_point")})
             if scales.smoothing is not None:
-                tensors[f"inputs.{len(inputs)}.smoothing"] = scales.smoothing.clone()
-            inputs.append(
-                {"rotation": scales.rotation, "input_scale": scales.input_scale, "zero_point": scales.zero_point}
-            )
+                tensors[f"inputs.{number}.smoothing"] = scales.smoothing.clone()
         for name, attention in self._attention.items():
             tensors |= {f"attention.{name}.{field}": scale.clone() for field, scale in vars(attention).items()}
         layers = {name: numbers[scales] for name, scales in self._layers.items()}
@@ -76,7 +93,7 @@ class Int8MeasuredConfig(TorchaoConfig):
 
         def positive(key: str, ndim: int) -> Tensor:
             tensor = tensors[key]
-            if (tensor.ndim, tensor.dtype) != (ndim, torch.float32) or not ((tensor > 0) & tensor.isfinite()).all():
+            if (tensor.ndim, tensor.dtype) != (ndim, torch.float32) or not are_scales(tensor):
                 raise ValueError(f"{key} is not a {ndim}-D fp32 tensor of finite positive values")
             return tensor
 
@@ -85,21 +102,15 @@ class Int8MeasuredConfig(TorchaoConfig):
             key = f"inputs.{number}.smoothing"
             inputs[number] = scales = LayerScales(positive(key, 1) if key in tensors else None, **stored)
             ops.check_rotation(scales.rotation)
-            if scales.input_scale is not None and not (
-                0 < scales.input_scale < math.inf and scales.zero_point in range(-128, 128)
-            ):
-                raise ValueError(
-                    f"input {number} has the scale {scales.input_scale} and the zero point {scales.zero_point}"
-                )
-        attention = {
-            name: AttentionScales(
-                *(positive(f"attention.{name}.{field}", ndim) for field, ndim in _ATTENTION_FIELDS.items())
-            )
-            for name in fields["attention"]
-        }
-        return cls(
-            {name: inputs[number] for name, number in fields["layers"].items()}, attention, dict(fields["skipped"])
-        )
+            scale, zero_point = scales.input_scale, scales.zero_point
+            if scale is not None and not (0 < scale < math.inf and zero_point in range(-128, 128)):
+                raise ValueError(f"input {number} has the scale {scale} and the zero point {zero_point}")
+        attention = {}
+        for name in fields["attention"]:
+            stored = {field: positive(f"attention.{name}.{field}", ndim) for field, ndim in _ATTENTION_NDIMS.items()}
+            attention[name] = AttentionScales(**stored)
+        layers = {name: inputs[number] for name, number in fields["layers"].items()}
+        return cls(layers, attention, dict(fields["skipped"]))
 
     def __reduce__(self) -> Any:
         return rebuild, self._stored()
@@ -109,7 +120,7 @@ class Int8MeasuredConfig(TorchaoConfig):
 
 
 def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
-    """Pickles name this function, so its path and arguments are a stored format."""
+    """Unpickle a config. Pickles name this function, so its path and arguments are a stored format."""
     return Int8MeasuredConfig._from_stored(tensors, description)
 
 

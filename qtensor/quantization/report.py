@@ -1,4 +1,4 @@
-"""What `quantize_` did, and what to try next."""
+"""The report that `quantize_` returns."""
 
 import os
 from collections import defaultdict
@@ -8,32 +8,50 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .calibration.evaluate import count_clipped
+from .calibration.evaluate import evaluate
+from .calibration.runner import ModelRunner
 from .layer_scales import LayerScales
+from .selection import LinearLayer
 
 _LISTED_LAYERS = 8
 _LISTED_NAMES = 3
-_DRAWN_LAYERS = 30
+_PLOTTED_LAYERS = 30
 _LARGE_ERROR = 0.05
 _MANY_CLIPPED = 1e-5
 
 
 class LayerReport(NamedTuple):
+    """The metrics of one quantized layer. They are None unless the layer ran on calibration batches.
+
+    Attributes:
+        name: The module's name.
+        is_static: Whether the input has a calibrated scale, rather than one per token.
+        error: The mean over tokens of `‖int8 output − float output‖ / ‖float output‖`.
+        clipped: The number of input values that were outside the int8 range.
+        values: The number of input values.
+    """
+
     name: str
     is_static: bool
-    # These are None unless the layer ran on calibration batches.
-    error: float | None  # the mean over tokens of ‖int8 output − float output‖ / ‖float output‖
-    clipped: int | None
-    values: int | None
+    error: float | None = None
+    clipped: int | None = None
+    values: int | None = None
 
 
 @dataclass(repr=False)
 class Report:
-    """Print it. `layers` has the quantized layers, the largest error first, and `skipped` the others, with reasons."""
+    """The result of `quantize_`. Printing it gives a summary and advice.
+
+    Attributes:
+        layers: The quantized layers, with the largest error first.
+        skipped: The reason that each other linear layer stayed float, by module name.
+        bytes_before: The size of the quantized layers' weights on this rank, before quantization.
+        bytes_after: Their size after it.
+    """
 
     layers: list[LayerReport]
     skipped: dict[str, str]
-    bytes_before: int  # of the quantized weights, on this rank
+    bytes_before: int
     bytes_after: int
     _scales: dict[str, LayerScales] = field(compare=False)
 
@@ -41,17 +59,25 @@ class Report:
         self.layers = sorted(self.layers, key=lambda layer: -(layer.error or 0))
 
     def count_clipped(self, model: nn.Module, batches: Iterable[Any]) -> "Report":
-        """This report, with the counts that the quantized model gives on other batches, such as text it will serve."""
-        found = count_clipped(model, batches, self._scales)
-        counts = [found.get(layer.name, (None, None, None))[1:] for layer in self.layers]
-        layers = [
-            layer._replace(clipped=clipped, values=values)
-            for layer, (clipped, values) in zip(self.layers, counts, strict=True)
-        ]
+        """Count the clipped inputs on other batches, such as the text that the model will serve.
+
+        Args:
+            model: The quantized model.
+            batches: Batches in the same form as calibration batches.
+
+        Returns:
+            A copy of this report with new `clipped` and `values` counts.
+        """
+        watched = [LinearLayer([name], [model.get_submodule(name)], []) for name in self._scales]
+        metrics, layers = evaluate(ModelRunner(model, batches), watched, self._scales), []
+        for layer in self.layers:
+            _, clipped, values = metrics.get(layer.name, (None, None, None))
+            layers.append(layer._replace(clipped=clipped, values=values))
         return replace(self, layers=layers)
 
     @property
     def advice(self) -> list[str]:
+        """Suggestions for layers that clip their inputs or have a large error. Empty if there are none."""
         advice, static = [], [layer for layer in self.layers if layer.is_static]
         if clipping := [layer for layer in static if (layer.clipped or 0) > _MANY_CLIPPED * (layer.values or 0)]:
             worst = max(clipping, key=lambda layer: layer.clipped or 0)
@@ -69,21 +95,28 @@ class Report:
         return advice
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of the largest errors and their clipping, saved to `path` if there is one."""
+        """Plot the largest errors, and the clipping of the same layers. This needs matplotlib.
+
+        Args:
+            path: A file to save the figure to.
+
+        Returns:
+            The `matplotlib.figure.Figure`.
+        """
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
-            raise ImportError("Drawing the report needs matplotlib. Install it, or qtensor's extra 'plot'.") from error
-        layers = [layer for layer in self.layers if layer.error is not None][:_DRAWN_LAYERS][::-1]
+            raise ImportError("Plotting the report needs matplotlib. Install it, or qtensor's extra 'plot'.") from error
+        layers = [layer for layer in self.layers if layer.error is not None][:_PLOTTED_LAYERS][::-1]
         if not layers:
-            raise ValueError("This report has no errors to draw: they are measured only on calibration batches.")
+            raise ValueError("This report has no errors to plot: they are measured only on calibration batches.")
         figure = Figure(figsize=(10, 1.4 + 0.24 * len(layers)), layout="constrained")
         errors, clipping = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
-        places = range(len(layers))
-        errors.barh(places, [100 * (layer.error or 0) for layer in layers])
-        errors.set_yticks(places, [_label(layer) for layer in layers], parse_math=False)
+        positions = range(len(layers))
+        errors.barh(positions, [100 * (layer.error or 0) for layer in layers])
+        errors.set_yticks(positions, [_label(layer) for layer in layers], parse_math=False)
         errors.set(xlabel="output error, %", title=f"The {len(layers)} largest errors of {len(self.layers)} layers")
-        clipping.barh(places, [1e6 * (layer.clipped or 0) / (layer.values or 1) for layer in layers], color="C1")
+        clipping.barh(positions, [1e6 * (layer.clipped or 0) / (layer.values or 1) for layer in layers], color="C1")
         clipping.set(xlabel="inputs clipped, per million", xlim=(0, None))
         if path is not None:
             figure.savefig(path)

@@ -1,4 +1,4 @@
-"""Which layers of a model are quantized, and why the others are not."""
+"""Selecting the layers to quantize, with a reason for each one that is skipped."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,26 +8,31 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._compat import is_fsdp1
+from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
-from ..models.modules import is_conv1d, is_linear
+from ..models.module_view import is_conv1d, is_linear, output_head
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
 
-Filter = Callable[[nn.Module, str], bool]
+FilterFn = Callable[[nn.Module, str], bool]
 
 
-class Layer(NamedTuple):
-    """One weight, and every place where the model holds it."""
+class LinearLayer(NamedTuple):
+    """One weight, and every module that refers to it. There are several if it is tied."""
 
     names: list[str]  # of the linear layers that use it
-    modules: list[nn.Module]  # the same
-    holders: list[tuple[nn.Module, str]]  # each module and attribute, embeddings included
+    modules: list[nn.Module]  # those linear layers
+    owners: list[tuple[nn.Module, str]]  # each module and attribute, embeddings included
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def label(self) -> str:
+        """The name for error messages. A model that is one bare layer has an empty `name`."""
+        return self.name or "The layer"
 
     @property
     def weight(self) -> Tensor:
@@ -42,12 +47,13 @@ class Layer(NamedTuple):
         return self.weight.shape[0 if self.transposed else 1]
 
 
-class Selection(NamedTuple):
-    layers: list[Layer]
+class LayerSelection(NamedTuple):
+    layers: list[LinearLayer]
     skipped: dict[str, str]  # the reason, by name
 
 
-def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn: Filter | None) -> Selection:
+def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn: FilterFn | None) -> LayerSelection:
+    """Split a model's linear layers into those to quantize and those to skip. Tied layers go together."""
     _check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     if unmatched := [glob for glob in skip if not any(fnmatchcase(name, glob) for name in modules)]:
@@ -56,9 +62,9 @@ def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn
             f"skip={unmatched[0]!r} matches no module. A pattern must match a whole name such as {example!r}: "
             f"try '*{unmatched[0].strip('*')}*'."
         )
-    head = _output_embeddings(model)
+    head = output_head(model)
 
-    def reason(name: str, layer: Layer) -> str | None:
+    def reason(name: str, layer: LinearLayer) -> str | None:
         module = modules[name]
         if isinstance(local(layer.weight), Int8Weight):
             return "already quantized"
@@ -66,29 +72,27 @@ def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn
             return f"matches skip={glob!r}"
         if filter_fn is not None and not filter_fn(module, name):
             return "left out by filter_fn"
-        others = [holder for holder, _ in layer.holders if not is_linear(holder)]
+        others = [owner for owner, _ in layer.owners if not is_linear(owner)]
         if not quantize_head and (module is head or any(isinstance(other, nn.Embedding) for other in others)):
             return "the output head (quantize_head=True includes it)"
         if any(not isinstance(other, nn.Embedding) for other in others) or len({*map(is_conv1d, layer.modules)}) > 1:
             return "its weight is shared with a layer of another kind"
         if name.endswith("out_proj") and isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention):
             return "nn.MultiheadAttention reads its weight without calling it"
-        return obstacle(module)
+        return unsupported_reason(module)
 
-    selection = Selection([], {})
+    layers, skipped = LayerSelection([], {})
     for layer in _group_by_weight(modules):
         reasons = {name: reason(name, layer) for name in layer.names}
         if tied := next((name for name, why in reasons.items() if why), None):
-            selection.skipped.update(
-                {name: why or f"tied to {tied}, which is skipped" for name, why in reasons.items()}
-            )
+            skipped |= {name: why or f"tied to {tied}, which is skipped" for name, why in reasons.items()}
         else:
-            selection.layers.append(layer)
-    return selection
+            layers.append(layer)
+    return LayerSelection(layers, skipped)
 
 
-def obstacle(module: nn.Module) -> str | None:
-    """Why a linear layer cannot be quantized, if it cannot."""
+def unsupported_reason(module: nn.Module) -> str | None:
+    """The reason that a linear layer cannot be quantized, or None if it can."""
     if parametrize.is_parametrized(module, "weight") or not isinstance(module.weight, nn.Parameter):
         return "its weight is computed, by a parametrization or a hook"
     if isinstance(module.weight, nn.UninitializedParameter):
@@ -105,16 +109,16 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _group_by_weight(modules: dict[str, nn.Module]) -> list[Layer]:
-    holders = defaultdict(list)
+def _group_by_weight(modules: dict[str, nn.Module]) -> list[LinearLayer]:
+    owners = defaultdict(list)
     for module in dict.fromkeys(modules.values()):
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            holders[id(parameter)].append((module, attribute))
-    layers: dict[int, Layer] = {}
+            owners[id(parameter)].append((module, attribute))
+    layers: dict[int, LinearLayer] = {}
     for name, module in modules.items():
         if is_linear(module):
-            key = id(module._parameters.get("weight", module))
-            layer = layers.setdefault(key, Layer([], [], holders[key]))
+            key = id(own_parameters(module).get("weight", module))
+            layer = layers.setdefault(key, LinearLayer([], [], owners[key]))
             layer.names.append(name)
             if module not in layer.modules:
                 layer.modules.append(module)
@@ -124,12 +128,6 @@ def _group_by_weight(modules: dict[str, nn.Module]) -> list[Layer]:
 def _with_parents(name: str) -> Iterator[str]:
     parts = name.split(".")
     return (".".join(parts[:end]) for end in range(len(parts), 0, -1))
-
-
-def _output_embeddings(model: nn.Module) -> nn.Module | None:
-    """Wrappers such as DistributedDataParallel hide the method, so the first module that has it is asked."""
-    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    return next((getter() for getter in getters if callable(getter)), None)
 
 
 def _check_model(model: nn.Module) -> None:

@@ -172,7 +172,7 @@ def with_a_stray_tensor(folder):
         (lambda folder: qtensor.export(quantized(kv_cache=True), folder, "ascend"), 2, "cannot carry .*kv_cache_scale"),
         (lambda folder: llama("Qwen3", attention_bias=True).save_pretrained(folder), 2, "sets attention_bias"),
         (with_unequal_inputs, 2, "qkv_proj as one layer"),
-        (with_a_stray_tensor, 2, "o_proj.bias, for which vLLM's model has no place"),
+        (with_a_stray_tensor, 2, "o_proj.bias, which vLLM's model does not have"),
     ],
 )
 def test_what_vllm_could_not_load_is_refused_before_anything_is_written(write, ranks, message, tmp_path):

@@ -1,4 +1,4 @@
-"""A state dict as plain tensors and a JSON tree, and back. docs/formats.md describes the tree."""
+"""Encoding a state dict as plain tensors and a JSON tree, and decoding it. docs/formats.md describes the tree."""
 
 import math
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ from ...tensors.int8.weight import Int8Weight
 from ...tensors.quantized import QuantizedTensor
 
 
-class Flattener:
-    """Collects the `tensors` of all that it encodes. Tied ones are kept once."""
+class StateEncoder:
+    """Encodes values as JSON trees, and collects their tensors in `tensors`. Tied tensors are stored once."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -46,22 +46,22 @@ class Flattener:
         )
 
     def _encode_tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
-        check_whole(path, tensor)
+        check_materialized(path, tensor)
         tensor = tensor.detach()
         if isinstance(tensor, QuantizedTensor) and tensor._view is not None:
             tensor = tensor.clone()
         if not isinstance(tensor, QuantizedTensor):
-            return {"tensor": self._keep(tensor.dense() if isinstance(tensor, TensorSubclass) else tensor, path)}
+            return {"tensor": self._store(tensor.dense() if isinstance(tensor, TensorSubclass) else tensor, path)}
         fields = tensor._stored_fields()
         inner = {name: field for name, field in fields.items() if isinstance(field, Tensor)}
         return {
             "quantized": tensor._kind,
             "version": pickling.VERSION,
-            "tensors": {name: self._keep(field, f"{path}.{name}") for name, field in inner.items()},
+            "tensors": {name: self._store(field, f"{path}.{name}") for name, field in inner.items()},
             "settings": {name: field for name, field in fields.items() if name not in inner},
         }
 
-    def _keep(self, tensor: Tensor, key: str) -> str:
+    def _store(self, tensor: Tensor, key: str) -> str:
         if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"{key} is neither a dense tensor nor one of qtensor's. Convert it, or use torch.save.")
         memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -72,8 +72,8 @@ class Flattener:
         return self._keys[memory]
 
 
-class Unflattener:
-    """What was tied comes back as one object."""
+class StateDecoder:
+    """Decodes `StateEncoder`'s trees. Tied tensors become one object again."""
 
     def __init__(self, files: TensorFiles, *, copy: bool = True) -> None:
         self._files, self._read = files, files.read if copy else files.view
@@ -110,10 +110,11 @@ class Unflattener:
         return tensor
 
 
-def check_whole(name: str, tensor: Tensor) -> None:
+def check_materialized(name: str, tensor: Tensor) -> None:
+    """Raise unless this rank holds all of the tensor's values."""
     if isinstance(tensor, DTensor):
         raise ValueError(
-            f"{name} is sharded over ranks, and this format holds whole tensors. "
+            f"{name} is sharded over ranks, and this format holds full tensors. "
             "Use torch.distributed.checkpoint, or a model that is not sharded."
         )
     if tensor.is_meta:
@@ -121,6 +122,7 @@ def check_whole(name: str, tensor: Tensor) -> None:
 
 
 def check_scales(name: str, tensor: Tensor) -> None:
+    """Raise if a quantized tensor has an invalid scale or zero point."""
     if isinstance(tensor, Int8Weight):
         scales = [tensor.scale, tensor.smoothing, tensor.input_scale]
         if tensor.zero_point is not None and not -128 <= int(tensor.zero_point) <= 127:

@@ -1,4 +1,4 @@
-"""W8A8S shards to W8A8SC, by msmodelslim's compressor. The codec is the vendor's, and needs its CANN toolkit."""
+"""Compressing W8A8S shards to W8A8SC with msmodelslim, whose codec needs the CANN toolkit."""
 
 import importlib
 import multiprocessing
@@ -13,20 +13,21 @@ import torch
 
 from ...io.folders import read_json
 from ...io.safetensors_reader import Records, TensorFiles
-from ..ascend import COMPRESSED, DESCRIPTION, SPARSE, UNQUANTIZED, VERSION, description_name
+from ..ascend.schema import COMPRESSED, DESCRIPTION, SPARSE, UNQUANTIZED, VERSION, description_name
 from . import shard_folder
 
 _RESULT, _FAILURE = "compressed.safetensors", "failure.txt"
 
 
 def check_possible(source: Path) -> None:
+    """Raise unless `source` is a W8A8S checkpoint and the compressor is installed."""
     name = description_name(source)
     description = {} if name is None else read_json(source, name)
     kind = description.get("model_quant_type", "not an Ascend checkpoint")
     if kind != SPARSE or not any(key.endswith(".weight") and label == SPARSE for key, label in description.items()):
         found = f"is {kind}" if kind != SPARSE else f"has no such layer in its {DESCRIPTION}"
         raise ValueError(f"Only {SPARSE} can be compressed, and {source} {found}. Leave out --enable-compress.")
-    codec = Path(_vendor().__file__ or "").with_name("compress_graph")
+    codec = Path(_import_compressor().__file__ or "").with_name("compress_graph")
     if codec.is_dir() and not (codec / "build" / "compress_excutor").exists():
         raise ImportError(f"msmodelslim's compressor is not built. Run build.sh in {codec}, with the CANN toolkit.")
 
@@ -35,11 +36,11 @@ def compress(
     folder: Path, ranks: list[Records], sparse: list[str], processes: int, max_part_size: int
 ) -> list[Records]:
     """Replace each rank's files, once all ranks have been compressed. `sparse` names the W8A8S weights."""
-    scratches = [folder / f".compress-{rank}" for rank in range(len(ranks))]
+    scratch_dirs = [folder / f".compress-{rank}" for rank in range(len(ranks))]
     context = multiprocessing.get_context("spawn")  # not a Pool: the compressor starts processes of its own
     workers = []
     try:
-        for rank, scratch in enumerate(scratches):
+        for rank, scratch in enumerate(scratch_dirs):
             scratch.mkdir()
             job = folder, list(ranks[rank]), sparse, processes, scratch
             worker = context.Process(target=_compress_rank, args=job, name=f"compress-rank-{rank}")
@@ -50,22 +51,23 @@ def compress(
             rank = running.pop(multiprocessing.connection.wait(running)[0])
             workers[rank].join()
             if workers[rank].exitcode:
-                failure = scratches[rank] / _FAILURE
+                failure = scratch_dirs[rank] / _FAILURE
                 cause = failure.read_text("utf-8") if failure.exists() else f"exit code {workers[rank].exitcode}"
                 raise RuntimeError(f"Compressing rank {rank} failed ({cause}). Nothing was written or changed.")
     finally:
         for worker in workers:
             worker.kill()
             worker.join()
-    return [_replace_rank(folder, rank, ranks[rank], scratches[rank], max_part_size) for rank in range(len(ranks))]
+    return [_replace_rank(folder, rank, old, scratch_dirs[rank], max_part_size) for rank, old in enumerate(ranks)]
 
 
 def relabel(description: dict[str, Any]) -> dict[str, Any]:
+    """Return the description of the compressed checkpoint."""
     weights = [key for key, label in description.items() if key.endswith(".weight") and label == SPARSE]
     return description | dict.fromkeys(["model_quant_type", *weights], COMPRESSED) | {"version": VERSION}
 
 
-def _vendor() -> ModuleType:
+def _import_compressor() -> ModuleType:
     try:
         return importlib.import_module("msmodelslim.pytorch.weight_compression")
     except Exception as error:  # without its toolkit it can raise anything
@@ -77,7 +79,7 @@ def _vendor() -> ModuleType:
 
 def _compress_rank(folder: Path, names: list[str], sparse: list[str], processes: int, scratch: Path) -> None:
     try:
-        vendor, files = _vendor(), TensorFiles(folder, names)
+        vendor, files = _import_compressor(), TensorFiles(folder, names)
         labels = {key: SPARSE if key in sparse else UNQUANTIZED for key in files.specs}
         config = vendor.CompressConfig(
             do_pseudo_sparse=False, record_detail_root=str(scratch), multiprocess_num=processes
@@ -108,7 +110,7 @@ def _check_result(result: TensorFiles, original: TensorFiles, sparse: list[str])
 
 
 def _replace_rank(folder: Path, rank: int, old: Records, scratch: Path, max_part_size: int) -> Records:
-    """The vendor writes one file that its owner alone can read, so it is written again in parts, with checksums."""
+    """Rewrite the compressor's output, one file that only its owner can read, as parts with checksums."""
     for name in old:
         (folder / name).unlink()
     result = TensorFiles(scratch, [_RESULT])

@@ -22,7 +22,16 @@ def rank_writer(folder: Path, rank: int, specs: dict[str, Spec], max_part_size: 
 
 
 def load_shard(folder: str | os.PathLike[str], rank: int, world_size: int) -> dict[str, Tensor]:
-    """One rank's tensors, under vLLM's names, from what `qtensor shard` wrote. No other rank's file is opened."""
+    """Read one rank's tensors from the output of `qtensor shard`. No other rank's file is opened.
+
+    Args:
+        folder: The folder of shards.
+        rank: The tensor-parallel rank.
+        world_size: The number of ranks, which must be the one that the folder was sharded for.
+
+    Returns:
+        The rank's state dict, under vLLM's names.
+    """
     shards = ShardFolder(existing_folder(folder))
     if world_size != shards.world_size:
         raise ValueError(
@@ -36,6 +45,8 @@ def load_shard(folder: str | os.PathLike[str], rank: int, world_size: int) -> di
 
 
 class ShardFolder:
+    """The manifest of a folder of shards. Each rank's files are verified when they are opened."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         manifest = read_manifest(folder, MANIFEST, VERSION)

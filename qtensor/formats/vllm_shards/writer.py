@@ -1,4 +1,4 @@
-"""Cutting a checkpoint into files for vLLM's `sharded_state` loader, in one pass and a tensor at a time."""
+"""Writing a checkpoint as per-rank files for vLLM's `sharded_state` loader, in one pass and a tensor at a time."""
 
 import contextlib
 import functools
@@ -15,10 +15,11 @@ from ...io.atomic import check_output_folder, replacing_folder
 from ...io.folders import CONFIG, copy_files, existing_folder, side_files, write_json
 from ...io.safetensors_reader import Records, dtype_name
 from ...io.safetensors_writer import MAX_PART_SIZE, PartWriter, size_of
-from .. import ascend
+from ..ascend import schema as ascend
+from ..ascend.reader import AscendCheckpoint
 from ..loading import open_checkpoint
 from . import compression, shard_folder
-from .plan import Piece, ShardPlan
+from .partition import RankPartition, SourceTensor
 
 
 def shard(
@@ -31,38 +32,41 @@ def shard(
     overwrite: bool = False,
     compress_processes: int | None = None,
 ) -> None:
-    """With `compress_processes`, the vendor's compressor turns W8A8S into W8A8SC, with that many for each rank."""
+    """Shard the checkpoint in `source` over `world_size` ranks, and write the files to `output` atomically.
+
+    With `compress_processes`, msmodelslim's compressor turns W8A8S into W8A8SC, using that many processes per rank.
+    """
     check_output_folder(output, overwrite=overwrite, inputs=[existing_folder(source)])
     if compress_processes:
         compression.check_possible(source)
     checkpoint = open_checkpoint(source)
     dtype = dtype or checkpoint.dtype
-    plan = ShardPlan(checkpoint, world_size, dtype)
+    partition = RankPartition(checkpoint, world_size, dtype)
     copied = [name for name in side_files(source) if name not in (CONFIG, ascend.description_name(source))]
     copies = world_size * (2 if compress_processes else 1)
-    size = copies * size_of(plan.specs) + sum((source / name).stat().st_size for name in copied)
+    size = copies * size_of(partition.specs) + sum((source / name).stat().st_size for name in copied)
 
     with replacing_folder(output, overwrite=overwrite, size=size) as aside:
         copy_files(source, copied, aside)
-        ranks, schemes = _write_ranks(plan, aside, world_size, max_part_size), Counter(checkpoint.schemes.values())
+        ranks, schemes = _write_ranks(partition, aside, world_size, max_part_size), Counter(checkpoint.schemes.values())
         if compress_processes:
-            sparse = [f"{name}.weight" for name, scheme in plan.schemes.items() if scheme == ascend.SPARSE]
+            sparse = [f"{name}.weight" for name, scheme in partition.schemes.items() if scheme == ascend.SPARSE]
             ranks = compression.compress(aside, ranks, sparse, compress_processes, max_part_size)
             schemes[ascend.COMPRESSED] = schemes.pop(ascend.SPARSE)
-        if isinstance(checkpoint, ascend.AscendCheckpoint):
-            description = {"lm_head.weight": ascend.UNQUANTIZED} | checkpoint.description
+        if isinstance(checkpoint, AscendCheckpoint):
+            description = {f"{checkpoint.family.head}.weight": ascend.UNQUANTIZED} | checkpoint.description
             write_json(
                 aside / ascend.DESCRIPTION, compression.relabel(description) if compress_processes else description
             )
         shard_folder.write_manifest(aside, checkpoint.format, dict(schemes), ranks)
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
-        # Last, since no loader takes a folder without it.
+        # Last, since no loader accepts a folder without it.
         write_json(aside / CONFIG, checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype)))
 
 
-def _write_ranks(plan: ShardPlan, folder: Path, world_size: int, max_part_size: int) -> list[Records]:
-    """All ranks' files grow together, so that each tensor is read once."""
-    specs = plan.specs
+def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[Records]:
+    """Write all ranks' files at the same time, so that each tensor is read once."""
+    specs = partition.specs
     with contextlib.ExitStack() as stack:
         writers = [
             stack.enter_context(shard_folder.rank_writer(folder, rank, specs, max_part_size))
@@ -72,12 +76,12 @@ def _write_ranks(plan: ShardPlan, folder: Path, world_size: int, max_part_size: 
         total = size_of(specs) * world_size
         progress = stack.enter_context(tqdm(None, "Sharding", total, False, unit="B", unit_scale=True, disable=None))
         for key in writers[0].order:
-            for piece in plan.pieces[key]:
-                list(threads.map(functools.partial(_append, piece, piece.read()), range(world_size), writers))
+            for source in partition.sources[key]:
+                list(threads.map(functools.partial(_append, source, source.read()), range(world_size), writers))
             progress.update(specs[key].nbytes * world_size)
     return [writer.records for writer in writers]
 
 
-def _append(piece: Piece, whole: Tensor, rank: int, writer: PartWriter) -> None:
-    for tensor in piece.share(whole, rank):
+def _append(source: SourceTensor, full: Tensor, rank: int, writer: PartWriter) -> None:
+    for tensor in source.shard(full, rank):
         writer.append(tensor)

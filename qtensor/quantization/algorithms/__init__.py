@@ -1,1 +1,1 @@
-"""Choosing smoothing factors and scales from statistics."""
+"""The arithmetic of smoothing: choosing its factors, and folding them into other layers."""

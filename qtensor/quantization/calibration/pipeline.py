@@ -1,154 +1,103 @@
-"""Measuring a model's activations, and choosing its scales from them."""
+"""`calibrate`, which runs the observe and solve stages and then chooses the dynamic layers."""
 
-import contextlib
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...attention.scales import AttentionObserver
-from ...distributed.ranks import on_every_rank
-from ..algorithms import ranges
-from ..algorithms.folding import channel_groups
-from ..algorithms.sensitivity import Candidate, most_sensitive
+from ...attention.scales import AttentionScales
+from ...models.module_view import gqa_channel_maps
 from ..config import Int8DynamicConfig, Int8StaticConfig
-from ..layer_scales import LayerScales, whole_weight
+from ..layer_scales import LayerScales, full_weight
 from ..measured import Int8MeasuredConfig
-from ..selection import Filter, Layer, Selection, select
-from .runner import Feeder, watch_input
-from .statistics import InputStatistics
+from ..selection import FilterFn, LinearLayer, select
+from .observe import observe
+from .observe_attention import AttentionObserver
+from .runner import ModelRunner
+from .sensitivity import DynamicCandidate, most_sensitive
+from .solve import ScaleSolver, fit_rotated, solve_attention
 
-_SAMPLED_ROWS = 1024  # of the weights that read one input. It bounds the time and memory that smoothing takes.
+_SAMPLED_ROWS = 1024  # of the weights that read one input; bounds the time and memory of smoothing
 
 
 def calibrate(
-    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: Filter | None = None
+    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: FilterFn | None = None
 ) -> Int8MeasuredConfig:
-    """Choose the scales that `quantize_` would, and leave the model as it is. The result is a config too."""
-    return calibrate_with_feeder(model, config, filter_fn)[0]
+    """Choose the scales that `quantize_` would use, without changing the model.
+
+    Args:
+        model: The float model.
+        config: The quantization options, with the calibration batches if it is static.
+        filter_fn: Called as `filter_fn(module, name)` for each layer that the config selects. False leaves it out.
+
+    Returns:
+        The scales by layer name, as a config that `quantize_` and `torchao.quantize_` accept.
+    """
+    return run_calibration(model, config, filter_fn)[0]
 
 
-def calibrate_with_feeder(
-    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: Filter | None
-) -> tuple[Int8MeasuredConfig, Feeder | None]:
+def run_calibration(
+    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: FilterFn | None
+) -> tuple[Int8MeasuredConfig, ModelRunner | None]:
+    """Calibrate, and also return the runner, which holds the last batches. It is None if no batches were needed."""
     if not isinstance(config, Int8StaticConfig | Int8DynamicConfig):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
-    selection = select(model, config.skip, config.quantize_head, filter_fn)
-    if isinstance(config, Int8DynamicConfig) or not (selection.layers or config.kv_cache):
-        return _by_name(model, selection, [LayerScales(None, config._rotation) for _ in selection.layers], {}), None
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
-
-    feeder = Feeder(model, config.calibration, replay=config._rotation > 1)
-    attention = AttentionObserver(model, feeder) if config.kv_cache else None
-    statistics = _observe(feeder, selection.layers, config, "Calibrating", attention=attention)
-    candidates = _solve(model, selection.layers, statistics, config)
-    scales = {layer.name: each.static for each in candidates for layer in each.layers}
-    if config._rotation > 1:  # the range after a rotation does not follow from each channel's range
-        for name, rotated in _observe(feeder, selection.layers, config, "Calibrating, rotated", None, scales).items():
-            ranges.fit_rotated(scales[name], rotated, config.symmetric)
-    for each in most_sensitive(model, feeder, candidates, config):
-        scales |= {layer.name: each.dynamic for layer in each.layers}
-    in_order = [scales[layer.name] for layer in selection.layers]
-    return _by_name(model, selection, in_order, attention.scales() if attention else {}), feeder
-
-
-def _by_name(
-    model: nn.Module, selection: Selection, scales: Sequence[LayerScales], attention: Any
-) -> Int8MeasuredConfig:
-    by_holder = {
-        holder: own for layer, own in zip(selection.layers, scales, strict=True) for holder, _ in layer.holders
-    }
+    layers, skipped = select(model, config.skip, config.quantize_head, filter_fn)
+    if isinstance(config, Int8StaticConfig) and (layers or config.kv_cache):
+        runner = ModelRunner(model, config.calibration, replay=config._rotation > 1)
+        scales, attention = _measure(runner, layers, config)
+    else:
+        runner, scales, attention = None, {layer.name: LayerScales(None, config._rotation) for layer in layers}, {}
+    by_module = {module: scales[layer.name] for layer in layers for module, _ in layer.owners}
     modules = model.named_modules(remove_duplicate=False)
-    return Int8MeasuredConfig(
-        {name: by_holder[module] for name, module in modules if module in by_holder}, attention, selection.skipped
-    )
+    by_name = {name: by_module[module] for name, module in modules if module in by_module}
+    return Int8MeasuredConfig(by_name, attention, skipped), runner
 
 
-def _observe(
-    feeder: Feeder,
-    layers: Sequence[Layer],
-    config: Int8StaticConfig,
-    description: str,
-    attention: AttentionObserver | None = None,
-    transforms: dict[str, LayerScales] | None = None,
-) -> dict[str, InputStatistics]:
-    """One pass over the batches, on every rank."""
-    seen: dict[str, InputStatistics] = {}
+def _measure(
+    runner: ModelRunner, layers: Sequence[LinearLayer], config: Int8StaticConfig
+) -> tuple[dict[str, LayerScales], dict[str, AttentionScales]]:
+    """Return the scales of the linear layers and of the attention layers, by name."""
+    if any(parameter.is_meta for parameter in runner.model.parameters()):
+        raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
+    attention = AttentionObserver(runner) if config.kv_cache else None
+    inputs = observe(runner, layers, config.process_group, attention=attention)
 
-    def record(layer: Layer, x: Tensor) -> None:
-        name = layer.name
-        if not x.is_nested and x.shape[-1:] != (layer.in_features,):  # a nested tensor has no shape
-            raise ValueError(
-                f"{name or 'The layer'} takes {layer.in_features} input features, but was given shape {list(x.shape)}."
-                "\nMend the batch, or list the layer in skip= if it reshapes its input."
-            )
-        if len(rows := feeder.rows(x)):
-            new = InputStatistics.of(transforms[name].transform(rows) if transforms else rows)
-            seen[name] = seen[name].merge(new) if name in seen else new
+    scales: dict[str, LayerScales] = {}
+    candidates, channel_maps = [], gqa_channel_maps(runner.model)
+    for statistics, readers in inputs:
+        groups = channel_maps.get(readers[0].modules[0], torch.arange(readers[0].in_features))
+        solver = ScaleSolver(statistics, _sample_weights(readers), groups, config)
+        static = solver.static()
+        scales |= _shared_by(readers, static)
+        if config.dynamic_fraction:
+            dynamic = solver.dynamic()
+            candidates.append(DynamicCandidate(readers, dynamic, solver.noise_reduction(static, dynamic)))
 
-    def run() -> tuple[int, dict[str, list[Tensor]], Any]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(attention.watching() if attention else contextlib.nullcontext())
-            for layer in layers:
-                for module in layer.modules:
-                    stack.enter_context(watch_input(module, functools.partial(record, layer)))
-            feeder.run(description)
-        on_cpu = {name: [field.cpu() for field in statistics] for name, statistics in seen.items()}
-        return feeder.count, on_cpu, attention and attention.peaks
+    if config._rotation > 1:  # the range after a rotation does not follow from each channel's range
+        observed = observe(runner, layers, config.process_group, transforms=scales)
+        rotated = {layer.name: statistics for statistics, readers in observed for layer in readers}
+        for _, readers in inputs:
+            name = readers[-1].name
+            scales |= _shared_by(readers, fit_rotated(scales[name], rotated[name], config.symmetric))
 
-    counts, by_rank, peaks = zip(*on_every_rank(run, config.process_group), strict=True)
-    if not any(counts):
-        raise ValueError(
-            "calibration gave no batches. If it is a generator, it has been used up: pass a list, or a new generator."
-        )
-    merged = {}
-    for layer in layers:
-        if not (parts := [InputStatistics(*rank[layer.name]) for rank in by_rank if layer.name in rank]):
-            raise ValueError(
-                f"{layer.name or 'The layer'} saw no input during calibration.\n"
-                "Add batches that reach it, or list it in skip=."
-            )
-        merged[layer.name] = functools.reduce(InputStatistics.merge, parts)
-    for name in (name for rank in by_rank for name in rank):  # in the order that they ran, so the cause comes first
-        if name in merged and not merged[name].is_finite:
-            raise ValueError(
-                f"{name or 'The layer'} was given inf or NaN during calibration.\n"
-                "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
-            )
-    if attention:
-        attention.merge(peaks)
-    return merged
+    for candidate in most_sensitive(runner, candidates, scales, config):
+        scales |= _shared_by(candidate.layers, candidate.scales)
+    if attention is None:
+        return scales, {}
+    return scales, {name: solve_attention(own, attention.layers[name].config) for name, own in attention.peaks.items()}
 
 
-def _solve(
-    model: nn.Module, layers: Sequence[Layer], statistics: dict[str, InputStatistics], config: Int8StaticConfig
-) -> list[Candidate]:
-    # Layers that read one tensor have the very same statistics, however the model is wrapped or sharded.
-    readers = defaultdict(list)
-    for layer in layers:
-        seen = statistics[layer.name]
-        readers[torch.cat([seen.low, seen.high]).numpy().tobytes()].append(layer)
-
-    candidates, constraints = [], channel_groups(model)
-    for group in readers.values():
-        first = group[0]
-        groups = constraints.get(first.modules[0], torch.arange(first.in_features))
-        problem = ranges.Problem(statistics[first.name], _sample_weights(group), groups, config)
-        static = problem.static()
-        dynamic = problem.dynamic() if config.dynamic_fraction else static
-        candidates.append(Candidate(group, static, dynamic, problem.relief(static, dynamic)))
-    return candidates
+def _shared_by(layers: Sequence[LinearLayer], scales: LayerScales) -> dict[str, LayerScales]:
+    return {layer.name: scales for layer in layers}
 
 
-def _sample_weights(layers: Sequence[Layer]) -> Tensor:
+def _sample_weights(layers: Sequence[LinearLayer]) -> Tensor:
+    """Evenly spaced rows of the layers' weights, as one fp32 `[N, K]` matrix on the CPU."""
     stride = math.ceil(sum(layer.weight.numel() // layer.in_features for layer in layers) / _SAMPLED_ROWS)
     samples = []
     for layer in layers:
-        weight = whole_weight(layer.name, layer.weight)
+        weight = full_weight(layer.name, layer.weight)
         samples.append((weight.T if layer.transposed else weight)[::stride].to("cpu", torch.float32, copy=True))
     return torch.cat(samples)

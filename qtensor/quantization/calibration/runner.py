@@ -1,6 +1,7 @@
-"""Running a model on calibration batches, and watching what its layers are given."""
+"""Running a model on calibration batches, and watching the inputs of its layers."""
 
 import contextlib
+import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,67 +10,73 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-Batch = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of one call
+from ..._compat import tree_map_only
+from ...models.module_view import unwrap
+from ..selection import LinearLayer
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of one call
 
 _RECENT_BATCHES = 2
 _TOKEN_MASKS = ("attention_mask", "decoder_attention_mask")  # as in transformers: zero for padding
-_PADDING_MASKS = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask", "padding_mask")  # the reverse
+_PADDING_MASKS = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask", "padding_mask")  # zero for tokens
 
 
-class Feeder:
-    """Feeds batches to a model, and knows which tokens of the current one are padding."""
+class ModelRunner:
+    """Calls a model on batches, and tracks which tokens of the current batch are padding.
+
+    The stages of calibration reach the model only through this. With `replay`, it keeps a generator's batches
+    for a second pass.
+    """
 
     def __init__(self, model: nn.Module, batches: Iterable[Any], *, replay: bool = False) -> None:
         self.recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
-        self.count = 0
-        self._model, self._batches = model, batches
+        self.batch_count = 0
+        self.model, self._batches = model, batches
         self._kept: list[Batch] | None = [] if replay and isinstance(batches, Iterator) else None
         self._masks: list[Tensor] = []
 
     def run(self, description: str) -> None:
-        """One pass. A generator can be passed over again only if `replay` was asked for."""
-        total = self.count or (len(self._batches) if hasattr(self._batches, "__len__") else None)  # type: ignore[arg-type]
+        """Make one pass over all batches, with a progress bar."""
+        total = self.batch_count or (len(self._batches) if hasattr(self._batches, "__len__") else None)  # type: ignore[arg-type]
         self.call(progress(self._kept or self._read(), description, total, unit="batch"))
 
     def call(self, batches: Iterable[Batch]) -> None:
-        device = next(self._model.parameters()).device
-        with _evaluating(self._model):
+        """Call the model on these batches, in eval mode."""
+        device = next(self.model.parameters()).device
+        with _evaluating(self.model):
             for batch in batches:
                 args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
                 self._masks = self._find_masks(args, kwargs)
-                self._model(*args, **kwargs)
+                self.model(*args, **kwargs)
 
-    def rows(self, x: Tensor) -> Tensor:
-        """A layer's input or output as a matrix of its real tokens, whole on every rank."""
+    def token_rows(self, x: Tensor) -> Tensor:
+        """Return an activation as a `[tokens, channels]` matrix without padding, gathered if it is a DTensor."""
         x = x.full_tensor() if isinstance(x, DTensor) else x
         if x.is_nested:
             return torch.cat([part.reshape(-1, part.shape[-1]) for part in x.unbind()])
         rows, tokens = x.reshape(-1, x.shape[-1]), x.shape[:-1]
         masks = [mask for mask in self._masks if tokens in (mask.shape, (mask.numel(),))]
         masks = masks or [mask.T for mask in self._masks if tokens == mask.T.shape]
-        # An encoder's and a decoder's masks may have one shape, and then only what both call padding is left out.
+        # An encoder's and a decoder's masks may have the same shape. Then only what both mark as padding is dropped.
         return rows[torch.stack(masks).any(dim=0).flatten().to(x.device)] if masks else rows
 
     def _read(self) -> Iterator[Batch]:
-        self.count = 0
+        self.batch_count = 0
         for item in self._batches:
-            batch = _arguments(item, self.count)
+            batch = _arguments(item, self.batch_count)
             if isinstance(self._batches, Iterator):  # a generator may refill the same tensors
                 batch = tree_map_only(Tensor, torch.clone, batch)
-            self.count += 1
+            self.batch_count += 1
             self.recent.append(batch)
             if self._kept is not None:
                 self._kept.append(batch)
             yield batch
 
     def _find_masks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        model = self._model
-        while isinstance(inner := getattr(model, "_orig_mod", None) or getattr(model, "module", None), nn.Module):
-            model = inner  # torch.compile and DistributedDataParallel hide the signature
-        named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+        forward = unwrap(self.model, any_wrapper=True).forward  # wrappers hide the signature
+        named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
         return [
             mask != 0 if name in _TOKEN_MASKS else mask == 0
             for name, mask in named.items()
@@ -78,7 +85,7 @@ class Feeder:
 
 
 def progress(items: Iterable[Any], description: str, total: int | None = None, unit: str = "it") -> Iterable[Any]:
-    """A bar, on the first rank alone."""
+    """Show a progress bar, on rank 0 only."""
     is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
     return tqdm(items, description, total, leave=False, unit=unit, disable=is_quiet)
 
@@ -98,7 +105,7 @@ def _arguments(batch: Any, index: int) -> Batch:
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Without dropout, and without moving BatchNorm's statistics."""
+    """Run eagerly in eval mode without autograd, and then restore each module's mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -109,8 +116,15 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def watch_input(module: nn.Module, watcher: Callable[[Tensor], None]) -> torch.utils.hooks.RemovableHandle:
-    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        watcher(args[0] if args else next(iter(kwargs.values())))
+@contextlib.contextmanager
+def watch_inputs(layers: Iterable[LinearLayer], callback: Callable[[LinearLayer, Tensor], None]) -> Iterator[None]:
+    """Call `callback(layer, input)` before each forward call of these layers."""
 
-    return module.register_forward_pre_hook(hook, with_kwargs=True)
+    def hook(layer: LinearLayer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        callback(layer, args[0] if args else next(iter(kwargs.values())))
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            for module in layer.modules:
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(hook, layer), with_kwargs=True))
+        yield

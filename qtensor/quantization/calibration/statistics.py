@@ -1,5 +1,6 @@
-"""What calibration remembers of a layer's input. Its size does not depend on the number of batches."""
+"""Running statistics of an input. Their size does not depend on the number of batches."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,10 @@ from ...kernels.blocks import MIN_SCALE, row_chunks
 
 
 class InputStatistics(NamedTuple):
-    """Of each channel, unless it is a scalar.
+    """Immutable per-channel statistics of a layer's input.
 
-    A few tokens are hundreds of times as large as the rest, and would drown them in any plain average. So all but
-    the range is taken over tokens that are first scaled to an rms of 1.
+    A few tokens are hundreds of times as large as the rest, and would dominate a plain average. So the `unit_`
+    fields are taken over tokens that are first normalized to an rms of 1.
     """
 
     low: Tensor
@@ -20,17 +21,16 @@ class InputStatistics(NamedTuple):
     unit_peak: Tensor
     unit_energy: Tensor  # a sum of squares
     log_rms: Tensor  # a scalar sum
-    tokens: Tensor  # a scalar, which leaves out tokens that are all zero
+    tokens: Tensor  # a scalar count, without tokens that are all zero
 
     @staticmethod
     def of(rows: Tensor) -> "InputStatistics":
-        merged, *others = (InputStatistics._of_slab(rows[slab].float()) for slab in row_chunks(*rows.shape))
-        for other in others:
-            merged = merged.merge(other)
-        return merged
+        """Compute the statistics of a `[tokens, channels]` matrix, a chunk of rows at a time."""
+        chunks = (InputStatistics._of_chunk(rows[chunk].float()) for chunk in row_chunks(*rows.shape))
+        return functools.reduce(InputStatistics.merge, chunks)
 
     @staticmethod
-    def _of_slab(rows: Tensor) -> "InputStatistics":
+    def _of_chunk(rows: Tensor) -> "InputStatistics":
         rms = torch.linalg.vector_norm(rows, dim=1, keepdim=True) * rows.shape[1] ** -0.5
         squares, counted = (rows / rms.clamp(min=MIN_SCALE)).square_(), rms > MIN_SCALE
         log_rms, tokens = torch.where(counted, rms.log(), 0).sum(), counted.sum()
@@ -62,12 +62,3 @@ class InputStatistics(NamedTuple):
     def typical_energy(self) -> Tensor:
         """The mean square of each channel, in a token of typical size."""
         return self.unit_energy / self.tokens.clamp(min=1) * self.typical_rms**2
-
-
-def coarse(values: Tensor, bits: int) -> Tensor:
-    """Rounded up to that many significant bits, of which bf16 holds 8.
-
-    Activations differ in their last bits from one sharding or machine to another. Scales should not.
-    """
-    mantissa, exponent = values.frexp()
-    return torch.ldexp((mantissa * 2**bits - 2**-6).ceil(), exponent - bits)

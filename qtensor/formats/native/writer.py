@@ -1,0 +1,58 @@
+"""`save`, which writes the native format."""
+
+import os
+from pathlib import Path
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...integrations.transformers import is_pretrained, write_configs
+from ...io.atomic import replacing_folder
+from ...io.folders import write_json
+from ...io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
+from ...models.module_view import unwrap
+from .reader import FORMAT, MANIFEST, STEM, VERSION, kind_of
+from .state_tree import StateEncoder
+
+
+def save(
+    model: nn.Module | Optimizer,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    max_part_size: int = MAX_PART_SIZE,
+) -> None:
+    """Save a model or an optimizer's state in qtensor's own format. The folder is written atomically.
+
+    Args:
+        model: A model, quantized or not, or an optimizer.
+        folder: The folder to create.
+        overwrite: Whether to replace a folder that is not empty, with all that is in it.
+        max_part_size: The most bytes in one file, unless a single tensor is larger.
+    """
+    writer = NativeWriter(model)
+    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as aside:
+        writer.write(aside, max_part_size)
+
+
+class NativeWriter:
+    """Writes the native format. The constructor validates the state, and sets `size` to its bytes."""
+
+    def __init__(self, model: nn.Module | Optimizer) -> None:
+        kind = kind_of(model)
+        self._model = model = unwrap(model) if isinstance(model, nn.Module) else model
+        encoder, state = StateEncoder(), model.state_dict()
+        buffers = model.named_buffers(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+        self._contents = {
+            "kind": kind,
+            "state": encoder.encode(state),
+            "buffers": encoder.encode({name: buffer for name, buffer in buffers if name not in state}),
+        }
+        self._tensors = encoder.tensors
+        self.size = size_of(self._tensors)
+
+    def write(self, folder: Path, max_part_size: int) -> None:
+        records = write_tensors(folder, STEM, self._tensors, max_part_size)
+        if is_pretrained(self._model):
+            write_configs(self._model, folder)
+        write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION, "files": records} | self._contents)

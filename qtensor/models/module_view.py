@@ -1,0 +1,115 @@
+"""The structure of a live model: its wrappers, linear layers, head, attention layers and fold targets."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .._compat import compiled_original
+from .families import FAMILIES, family_or_default
+
+
+class FoldTarget(NamedTuple):
+    """Layers that share an input, and the layer whose output channels can absorb their smoothing.
+
+    Attributes:
+        attention: The attention module's name, if the producer is its value projection.
+        channel_map: In that case, the producer's channel for each channel that the readers take.
+    """
+
+    producer: str
+    readers: list[str]
+    attention: str | None = None
+    channel_map: Tensor | None = None
+
+
+def unwrap(model: nn.Module, *, any_wrapper: bool = False) -> nn.Module:
+    """Strip `torch.compile` and data parallelism, or with `any_wrapper` all that keeps its model in `.module`."""
+    is_wrapper = any_wrapper or isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    inner = compiled_original(model)
+    if inner is None and is_wrapper:
+        inner = getattr(model, "module", None)
+    return unwrap(inner, any_wrapper=any_wrapper) if isinstance(inner, nn.Module) else model
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is GPT-2's `[K, N]` linear layer. Matching by name avoids importing transformers."""
+    return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).__mro__)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def output_head(model: nn.Module) -> nn.Module | None:
+    """The result of the outermost `get_output_embeddings`, which wrappers such as DDP do not forward."""
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    return next((getter() for getter in getters if callable(getter)), None)
+
+
+def has_tied_head(model: Any) -> bool:
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
+
+def attention_layers(model: nn.Module) -> dict[str, Any]:
+    """The innermost self-attention modules that have an index in the KV cache, by name."""
+
+    def attends(module: nn.Module) -> bool:
+        has_index = isinstance(getattr(module, "layer_idx", None), int)
+        return has_index and "Attention" in type(module).__name__ and not getattr(module, "is_cross_attention", False)
+
+    modules = model.named_modules()
+    return {name: module for name, module in modules if attends(module) and sum(map(attends, module.modules())) == 1}
+
+
+def key_channels(attention: nn.Module) -> int | None:
+    """KV heads × head dim, if the module has a separate key projection."""
+    projection = getattr(attention, family_or_default(_model_type(attention)).key_projection, None)
+    return None if projection is None else projection.weight.shape[0]
+
+
+def head_mesh(attention: nn.Module) -> Any:
+    """The device mesh over which tensor parallelism shards the attention heads, or None."""
+    weights = (weight for weight in attention.parameters() if isinstance(weight, DTensor))
+    mesh = next((weight.device_mesh for weight in weights if weight.placements[-1].is_shard(1)), None)
+    return mesh[mesh.mesh_dim_names[-1]] if mesh is not None and mesh.ndim > 1 and mesh.mesh_dim_names else mesh
+
+
+def gqa_channel_maps(model: nn.Module) -> dict[nn.Module, Tensor]:
+    """`FoldTarget.channel_map` for each attention output projection, and for the layers inside an adapted one."""
+    maps: dict[nn.Module, Tensor] = {}
+    for module in model.modules():
+        family = FAMILIES.get(_model_type(module))
+        if family and isinstance(projection := getattr(module, family.output_projection, None), nn.Module):
+            maps |= dict.fromkeys(projection.modules(), _value_channels(module))
+    return maps
+
+
+def fold_targets(model: nn.Module) -> Iterator[FoldTarget]:
+    """Yield a target for each input whose producer is known. A head that is tied to the embedding has none."""
+    for name, module in model.named_modules():
+        prefix = f"{name}." if name else ""
+        for model_type, family in FAMILIES.items():
+            if _model_type(attention := getattr(module, family.attention, None)) == model_type:
+                for fused in family.block:
+                    readers = [prefix + layer for layer in fused.layers]
+                    if fused.producer == f"{family.attention}.{family.value_projection}":
+                        channel_map = _value_channels(attention)
+                        yield FoldTarget(prefix + fused.producer, readers, prefix + family.attention, channel_map)
+                    elif fused.producer:
+                        yield FoldTarget(prefix + fused.producer, readers)
+            elif _model_type(module) == model_type and hasattr(module, family.head) and not has_tied_head(module):
+                yield FoldTarget(prefix + family.final_norm, [prefix + family.head])
+
+
+def _model_type(module: Any) -> str:
+    return getattr(getattr(module, "config", None), "model_type", "")
+
+
+def _value_channels(attention: Any) -> Tensor:
+    """For each channel of the attention's output, the value channel that it averages. Grouped heads repeat one."""
+    channels = torch.arange(getattr(attention, FAMILIES[_model_type(attention)].output_projection).in_features)
+    heads, within = channels // attention.head_dim, channels % attention.head_dim
+    return heads // attention.num_key_value_groups * attention.head_dim + within

@@ -1,0 +1,118 @@
+"""The observe stage: from batches to the statistics of each distinct input, with the layers that read it."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ...distributed.ranks import on_every_rank
+from ..layer_scales import LayerScales
+from ..selection import LinearLayer
+from .observe_attention import AttentionObserver
+from .runner import ModelRunner, watch_inputs
+from .statistics import InputStatistics
+
+
+class ObservedInput(NamedTuple):
+    statistics: InputStatistics
+    layers: list[LinearLayer]
+
+
+class _Update(NamedTuple):
+    """One update of running statistics, which the next reader of the same input can reuse."""
+
+    rows: Tensor  # a copy, since the model may change the input in place
+    transform: LayerScales | None
+    before: InputStatistics | None
+    after: InputStatistics
+
+
+class _InputObserver:
+    """Keeps running statistics by layer name. Layers share one object for as long as their inputs are equal.
+
+    Inputs are compared by value: wrappers and DTensor hand each reader a different object, and inference tensors
+    have no version counter that would reveal an in-place change.
+    """
+
+    def __init__(self, runner: ModelRunner, transforms: Mapping[str, LayerScales]) -> None:
+        self.statistics: dict[str, InputStatistics] = {}
+        self._runner, self._transforms = runner, transforms
+        self._latest: dict[tuple[int, torch.device], _Update] = {}  # by the input's width and device
+
+    def record(self, layer: LinearLayer, x: Tensor) -> None:
+        if not x.is_nested and x.shape[-1:] != (layer.in_features,):  # a nested tensor has no shape
+            raise ValueError(
+                f"{layer.label} takes {layer.in_features} input features, but was given shape {list(x.shape)}.\n"
+                "Fix the batch, or list the layer in skip= if it reshapes its input."
+            )
+        if not len(rows := self._runner.token_rows(x)):
+            return
+        transform, before = self._transforms.get(layer.name), self.statistics.get(layer.name)
+        last = self._latest.get(key := (layer.in_features, rows.device))
+        if not (last and last.transform is transform and last.before is before and torch.equal(last.rows, rows)):
+            new = InputStatistics.of(transform.transform(rows) if transform else rows)
+            self._latest[key] = _Update(rows.clone(), transform, before, before.merge(new) if before else new)
+        self.statistics[layer.name] = self._latest[key].after
+
+    def on_cpu(self) -> dict[str, list[Tensor]]:
+        """The statistics as plain lists that can be sent to other ranks. Shared ones stay shared."""
+        distinct = {id(each): each for each in self.statistics.values()}
+        lists = {key: [field.cpu() for field in each] for key, each in distinct.items()}
+        return {name: lists[id(each)] for name, each in self.statistics.items()}
+
+
+def observe(
+    runner: ModelRunner,
+    layers: Sequence[LinearLayer],
+    group: ProcessGroup | None,
+    *,
+    attention: AttentionObserver | None = None,
+    transforms: Mapping[str, LayerScales] | None = None,
+) -> list[ObservedInput]:
+    """Make one pass over the batches on every rank of `group`, and merge the ranks' statistics.
+
+    `attention` observes the same pass. With `transforms`, inputs are observed after their smoothing and rotation.
+    """
+
+    def run() -> tuple[int, dict[str, list[Tensor]], Any]:
+        observer = _InputObserver(runner, transforms or {})
+        with watch_inputs(layers, observer.record), attention.watching() if attention else contextlib.nullcontext():
+            runner.run("Calibrating, rotated" if transforms else "Calibrating")
+        return runner.batch_count, observer.on_cpu(), attention and attention.peaks
+
+    counts, by_rank, peaks = zip(*on_every_rank(run, group), strict=True)
+    if not any(counts):
+        raise ValueError("calibration gave no batches. If it is an exhausted generator, pass a new one, or a list.")
+    inputs = _merge_ranks(layers, by_rank)
+    if attention:
+        attention.merge(peaks)
+    return inputs
+
+
+def _merge_ranks(layers: Sequence[LinearLayer], by_rank: Sequence[dict[str, list[Tensor]]]) -> list[ObservedInput]:
+    """Merge the ranks' statistics, and group the layers by their ranges.
+
+    Equal ranges identify a shared input however the model is wrapped or sharded, even if its readers run far apart.
+    """
+    inputs: dict[bytes, ObservedInput] = {}
+    non_finite = {}
+    for layer in layers:
+        if not (parts := [InputStatistics(*rank[layer.name]) for rank in by_rank if layer.name in rank]):
+            raise ValueError(
+                f"{layer.label} saw no input during calibration.\nAdd batches that reach it, or list it in skip=."
+            )
+        merged = functools.reduce(InputStatistics.merge, parts)
+        if not merged.is_finite:
+            non_finite[layer.name] = layer
+        ranges = torch.cat([merged.low, merged.high]).numpy().tobytes()
+        inputs.setdefault(ranges, ObservedInput(merged, [])).layers.append(layer)
+    for name in (name for rank in by_rank for name in rank if name in non_finite):  # the first to run is the cause
+        raise ValueError(
+            f"{non_finite[name].label} was given inf or NaN during calibration.\n"
+            "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
+        )
+    return list(inputs.values())

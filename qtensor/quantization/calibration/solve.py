@@ -1,0 +1,150 @@
+"""The solve stage: from statistics to smoothing, scales and zero points, with headroom for unseen data.
+
+Everything here is a pure function of tensors and options. It never sees the model.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...attention.scales import SMALLEST_SCALE, AttentionScales
+from ...kernels.hadamard import rotate
+from ..algorithms.smoothing import InputChannels, balance, balance_rotated, smoothquant
+from ..config import Int8StaticConfig
+from ..layer_scales import LayerScales
+from .statistics import InputStatistics
+
+_BASE_CREST = 5  # the crest factor (peak / rms) at which the headroom is one median channel's range
+_HEADROOM_POWER = 1.5
+_ROTATED_HEADROOM = 1.1
+_ATTENTION_HEADROOM = 0.5  # each channel's range grows by this fraction of the median range in its head
+_SMALLEST_RANGE = 2.0**-40
+_ZERO_POINTS = 32  # how many are tried
+
+
+class ScaleSolver(NamedTuple):
+    """Chooses the scales of one input.
+
+    Attributes:
+        statistics: The input's statistics.
+        weight: `[N, K]`, a sample of the rows of all layers that read the input.
+        groups: `[K]`. Channels with the same number get the same smoothing.
+        config: The options.
+    """
+
+    statistics: InputStatistics
+    weight: Tensor
+    groups: Tensor
+    config: Int8StaticConfig
+
+    def static(self) -> LayerScales:
+        """Per-tensor scales. With a rotation, the input scale is an estimate until `fit_rotated` replaces it."""
+        rotation, symmetric = self.config._rotation, self.config.symmetric
+        if rotation > 1:
+            peaks = self.statistics.peak
+            smoothing = self._smooth(peaks)
+            blocks = [block.square().mean().sqrt() for block in (peaks * smoothing).split(rotation)]
+            return LayerScales(smoothing, rotation, float(torch.stack(blocks).max() / 127))
+        below, above = _widened(self.statistics)
+        # The range that each channel needs, for each fraction of the codes that might lie above zero.
+        fractions = torch.tensor([[0.5]]) if symmetric else torch.arange(1, _ZERO_POINTS)[:, None] / _ZERO_POINTS
+        ranges = torch.maximum(above / fractions, below / (1 - fractions))
+        smoothing = self._smooth(ranges[(ranges.square() @ self.weight.square().sum(dim=0)).argmin()])
+        return LayerScales(smoothing, 1, *_scale_and_zero_point(below * smoothing, above * smoothing, symmetric))
+
+    def dynamic(self) -> LayerScales:
+        """Smoothing for per-token scales.
+
+        Those call for the peaks of typical tokens. But the few outlier tokens depend on the weights of their own
+        channels, which the true peaks keep precise. The geometric mean of the two serves both.
+        """
+        ranges = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * self.statistics.peak.sqrt()
+        return LayerScales(self._smooth(ranges + ranges.median()), self.config._rotation)
+
+    def noise_reduction(self, static: LayerScales, dynamic: LayerScales) -> float:
+        """The fraction of the quantization noise that is removed by using `dynamic` instead of `static`."""
+        before = self._noise(static)
+        return max(0.0, 1 - self._noise(dynamic) / before) if before else 0.0
+
+    def _noise(self, scales: LayerScales) -> float:
+        """The variance that rounding is expected to add to the output, relative to the output's own."""
+        assert scales.smoothing is not None
+        energy, weight = self.statistics.typical_energy, rotate(self.weight / scales.smoothing, scales.rotation)
+        smoothed_energy = energy @ scales.smoothing.square()
+        if scales.input_scale is None:
+            step = (self.statistics.unit_peak * scales.smoothing).median() * self.statistics.typical_rms / 127
+        else:
+            step = torch.tensor(scales.input_scale)
+        noise = step**2 * weight.square().sum() + (weight.abs().amax(dim=1) / 127).square().sum() * smoothed_energy
+        return float((noise / 12 / (self.weight.square().sum(dim=0) @ energy)).nan_to_num(0.0, 0.0))
+
+    def _smooth(self, ranges: Tensor) -> Tensor:
+        smooth = self.config.smooth
+        if smooth is False or not ranges.any():
+            return torch.ones_like(ranges)
+        floor = torch.clamp(ranges.max() * 2.0**-16, min=_SMALLEST_RANGE)
+        channels = InputChannels(ranges.clamp(min=floor), self.statistics.typical_energy, self.groups)
+        if smooth is not True:
+            smoothing = smoothquant(channels, self.weight, smooth)
+        elif self.config._rotation > 1:
+            smoothing = balance_rotated(channels, self.weight, self.config._rotation)
+        else:
+            smoothing = balance(channels, self.weight)
+        return _round_up(smoothing / smoothing.median(), 5)  # near 1, so that it can be folded into an fp16 norm
+
+
+def fit_rotated(scales: LayerScales, rotated: InputStatistics, symmetric: bool) -> LayerScales:
+    """Return `scales` with the input scale and zero point that the statistics of the rotated input call for."""
+    below, above = -rotated.low * _ROTATED_HEADROOM, rotated.high * _ROTATED_HEADROOM
+    return LayerScales(scales.smoothing, scales.rotation, *_scale_and_zero_point(below, above, symmetric))
+
+
+def solve_attention(peaks: list[Tensor], model_config: Any) -> AttentionScales:
+    """Choose one layer's scales from the `[heads, head dim]` maxima of its queries, keys and values.
+
+    A rotary embedding rotates pairs of channels, some so slowly that calibration sees a single angle. So both
+    channels of a key's pair get the pair's radius as their range.
+    """
+    query, key, value = peaks
+    if rope := getattr(model_config, "rope_parameters", None):
+        half = int(key.shape[1] * rope.get("partial_rotary_factor", 1.0)) // 2
+        radius = torch.hypot(key[:, :half], key[:, half : 2 * half])
+        key = torch.cat([radius, radius, key[:, 2 * half :]], dim=1)
+    return AttentionScales(_attention_scale(query).amax(dim=1), _attention_scale(key), _attention_scale(value))
+
+
+def _attention_scale(peak: Tensor) -> Tensor:
+    widened = peak + _ATTENTION_HEADROOM * peak.median(dim=1, keepdim=True).values
+    return _round_up(widened / 127, 6).clamp(min=SMALLEST_SCALE)
+
+
+def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
+    """Each channel's range below zero and above it, widened in quadrature by a multiple of the median channel's.
+
+    That costs little: the largest channels set the noise, and they are steady from one text to the next. The multiple
+    grows with the median crest factor: the rarer large values are, the likelier that other text has far larger ones.
+    """
+    below, above = (-statistics.low).clamp(min=0), statistics.high.clamp(min=0)
+    if not (live := statistics.unit_energy > 0).any():
+        return below, above
+    crest = (statistics.unit_peak / (statistics.unit_energy / statistics.tokens).sqrt())[live].median()
+    headroom = (crest / _BASE_CREST) ** _HEADROOM_POWER
+    return below.hypot(headroom * below[live].median()), above.hypot(headroom * above[live].median())
+
+
+def _scale_and_zero_point(below: Tensor, above: Tensor, symmetric: bool) -> tuple[float, int]:
+    low, high = max(float(below.max()), 0.0), max(float(above.max()), 0.0)
+    if low + high < _SMALLEST_RANGE:  # only zeros were seen, so any scale will do
+        return 1 / 127, 0
+    scale = float(_round_up(torch.tensor(max(low, high) / 127 if symmetric else (low + high) / 255), 8))
+    return scale, 0 if symmetric else round(low / scale) - 128
+
+
+def _round_up(values: Tensor, bits: int) -> Tensor:
+    """Round up to `bits` significant bits, of which bf16 holds 8.
+
+    Activations differ by a few ULPs from one sharding or machine to another. Scales should not.
+    """
+    mantissa, exponent = values.frexp()
+    return torch.ldexp((mantissa * 2**bits - 2**-6).ceil(), exponent - bits)
