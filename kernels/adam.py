@@ -6,6 +6,8 @@ from torch import Tensor
 
 
 class AdamOptions(NamedTuple):
+    """The hyperparameters of one parameter group, named as in `torch.optim.Adam`."""
+
     lr: Tensor  # one element, on the CPU or on the parameters' device
     beta1: float
     beta2: float
@@ -13,5 +15,5 @@ class AdamOptions(NamedTuple):
     weight_decay: float
     decoupled_weight_decay: bool
     maximize: bool
-    stochastic_round: bool  # of bf16 parameters
+    stochastic_round: bool  # applies to bf16 parameters
     block_size: int

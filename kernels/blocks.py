@@ -13,7 +13,7 @@ import torch
 QMAPS = ("power", "dynamic")
 MAX_BLOCK_SIZE = 2048
 
-# A floor on scales keeps their reciprocals finite, and decaying moments out of the slow denormal range.
+# A lower bound on scales keeps their reciprocals finite, and decaying moments out of the slow denormal range.
 MIN_SCALE = 2.0**-100
 
 # The power tables: sign(c) · (c / 127)² for c = code − 128, and (code / 255)⁸.
@@ -26,37 +26,40 @@ CHUNK_ELEMENTS = 1 << 20
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
-    """The rows and columns that blocks are cut from. A vector or a scalar is one row."""
+    """The 2-D shape whose rows are split into blocks. A vector or a scalar is one row."""
     if len(shape) < 2:
         return 1, math.prod(shape)
     return shape[0], math.prod(shape[1:])
 
 
 def scale_shape(shape: Sequence[int], block_size: int) -> tuple[int, int]:
+    """The shape of a tensor's scales: one for each block of each row."""
     rows, columns = matrix_shape(shape)
     return rows, (columns + block_size - 1) // block_size
 
 
 def row_chunks(rows: int, columns: int) -> list[slice]:
+    """Slices of whole rows, of about `CHUNK_ELEMENTS` elements each."""
     height = max(1, CHUNK_ELEMENTS // max(1, columns))
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
 
 def zero_code(qmap: str, signed: bool) -> int:
+    """The code that represents 0.0."""
     if not signed:
         return 0
     return SIGNED_ZERO if qmap == "power" else 127
 
 
 def code_table(qmap: str, signed: bool, device: torch.device) -> torch.Tensor:
-    """The 256 values, ascending, that codes stand for."""
+    """The 256 values that the codes represent, in ascending order."""
     values = _power_table(signed) if qmap == "power" else _dynamic_table(signed)
     return torch.tensor(values, device=device)
 
 
 @functools.cache
 def _power_table(signed: bool) -> np.ndarray:
-    # The same fp32 operations as in the fast kernels, so that all decode to the same bits.
+    """The power map, computed with the same fp32 operations as in the kernels, so that all decode bitwise alike."""
     codes = np.arange(256, dtype=np.float32)
     if signed:
         root = (codes - SIGNED_ZERO) * np.float32(1 / SIGNED_LEVELS)  # code 0, just below −1, is never written

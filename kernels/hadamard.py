@@ -1,16 +1,16 @@
-"""The block Hadamard rotation, which spreads a large channel over its block before it is quantized."""
+"""The block Hadamard rotation, which spreads an outlier channel over its block before quantization."""
 
 import torch
 from torch import Tensor
 
 MAX_ROTATION = 128
-BUTTERFLY_GAIN = 0.5**0.5  # makes each stage, and so the whole, orthonormal
+BUTTERFLY_GAIN = 0.5**0.5  # makes each butterfly stage orthonormal
 
 
 def rotate(values: Tensor, block: int) -> Tensor:
     """Rotate each `block` elements of the last dimension. This is its own inverse, and a block of 1 does nothing.
 
-    A stage takes in only the groups that are complete, so a ragged end falls into blocks of descending size.
+    Each butterfly stage skips an incomplete group, so a ragged tail is rotated in blocks of descending size.
     """
     width, half = values.shape[-1], 1
     while half < block and 2 * half <= width:

@@ -1,19 +1,12 @@
 """numba kernels, compiled for the host's vector units."""
 
-from .gemm.activations import quantize_activations
-from .gemm.linear import int8_linear, int8_matmul, plan_int8_linear
-from .optim.adam import adam_step, plan_adam_step
-from .optim.blocks import dequantize_blocks, quantize_blocks
-
-__all__ = [
-    "adam_step",
-    "dequantize_blocks",
-    "int8_linear",
-    "int8_matmul",
-    "plan_adam_step",
-    "plan_int8_linear",
-    "quantize_activations",
-    "quantize_blocks",
-]
+from .gemm.activations import quantize_activations as quantize_activations
+from .gemm.linear import int8_linear as int8_linear
+from .gemm.linear import int8_matmul as int8_matmul
+from .gemm.linear import plan_int8_linear as plan_int8_linear
+from .optim.adam import adam_step as adam_step
+from .optim.adam import plan_adam_step as plan_adam_step
+from .optim.blocks import dequantize_blocks as dequantize_blocks
+from .optim.blocks import quantize_blocks as quantize_blocks
 
 DEVICE_TYPES = ("cpu",)

@@ -1,11 +1,9 @@
-"""The int8 linear layer on Ascend NPUs, through torch_npu. Whatever its operators cannot do goes to the reference."""
+"""The int8 linear layer on Ascend NPUs, through torch_npu. What its operators lack falls back to the reference."""
 
-from .activations import quantize_activations
-from .chips import check_machine
-from .linear import int8_linear
-from .matmul import int8_matmul
-from .prepared import forget
-
-__all__ = ["check_machine", "forget", "int8_linear", "int8_matmul", "quantize_activations"]
+from .activations import quantize_activations as quantize_activations
+from .chips import check_machine as check_machine
+from .linear import int8_linear as int8_linear
+from .matmul import int8_matmul as int8_matmul
+from .prepared import forget as forget
 
 DEVICE_TYPES = ("npu",)

@@ -42,7 +42,7 @@ def _static_operands(
 
 
 def _narrowed(multipliers: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy in the input's dtype, as the operators want, or in fp32 if they are out of that dtype's range."""
+    """Copy to the input's dtype, as the operators require, or to fp32 if a value is out of that dtype's range."""
     limits, magnitudes = torch.finfo(dtype), multipliers.abs()
     fits = ((magnitudes >= limits.tiny) & (magnitudes <= limits.max)).all()
     return multipliers.to(dtype if fits else torch.float32, copy=True)

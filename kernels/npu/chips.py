@@ -13,10 +13,10 @@ def check_machine() -> None:
 
 @functools.cache
 def is_310p(device: torch.device) -> bool:
-    """The 310P has no bf16, per-token scales, int32 output or prefetch, and lays its weights out differently."""
+    """Whether the chip is a 310P: no bf16, per-token scales, int32 output or prefetch, and another weight layout."""
     return "310P" in torch_npu.npu.get_device_name(device.index)
 
 
 def check_dtype(dtype: torch.dtype, device: torch.device) -> None:
     if dtype == torch.bfloat16 and is_310p(device):
-        raise ValueError("An int8 layer cannot run in bf16 on an Ascend 310P, which has none. Cast the model to fp16.")
+        raise ValueError("An int8 layer cannot run in bf16 on an Ascend 310P, which lacks it. Cast the model to fp16.")

@@ -1,4 +1,4 @@
-"""The whole int8 linear layer, which can fetch its weight into the L2 cache while it quantizes its input."""
+"""The whole int8 linear layer, which can prefetch its weight into the L2 cache while it quantizes its input."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The int8 matrix product. `npu_quant_matmul` gives `(x_codes @ weight + quant_bias) × deq_scale × pertoken_scale`."""
+"""The int8 matmul. `npu_quant_matmul` computes `(x_codes @ weight + quant_bias) × deq_scale × pertoken_scale`."""
 
 from typing import NamedTuple
 
@@ -12,22 +12,22 @@ from .chips import check_dtype, is_310p
 from .prepared import prepared
 
 MAX_LENGTH = 65_535  # of an operand's last dimension
-_PANEL_CHANNELS = 32_768  # a wider layer, such as a head, is multiplied in panels
+_CHUNK_N = 32_768  # a layer with a longer N, such as an LM head, is multiplied in chunks
 
 _FRACTAL_NZ = 29
 _LARGEST_PRODUCT = 255 * 128
-_DROPPED_BITS = 13  # of each fp32 scale, by the int64 encoding
+_DROPPED_BITS = 13  # the int64 encoding drops this many low bits of each fp32 scale
 
 
 class PackedWeight(NamedTuple):
-    matrix: Tensor  # [in, out], in the NZ format
-    row_totals: Tensor
+    matrix: Tensor  # [K, N], in the NZ format
+    row_sums: Tensor
 
 
 class _StaticOperands(NamedTuple):
     deq_scale: Tensor
     quant_bias: Tensor
-    holds_bias: bool
+    includes_bias: bool
 
 
 def int8_matmul(
@@ -39,20 +39,20 @@ def int8_matmul(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    (tokens, depth), channels = x_codes.shape, len(codes)
+    (M, K), N = x_codes.shape, len(codes)
     check_dtype(dtype, codes.device)
-    static = zero_point is not None and (tokens == 1 or x_scale.stride(0) == 0)
-    chip_lacks_it = is_310p(codes.device) and not (static and dtype == torch.float16)
-    if chip_lacks_it or depth > MAX_LENGTH or not tokens * channels:
+    static = zero_point is not None and (M == 1 or x_scale.stride(0) == 0)
+    unsupported = is_310p(codes.device) and not (static and dtype == torch.float16)
+    if unsupported or K > MAX_LENGTH or not M * N:
         return reference.int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, dtype)
 
-    if channels > MAX_LENGTH:
-        panels = [slice(start, start + _PANEL_CHANNELS) for start in range(0, channels, _PANEL_CHANNELS)]
-        pieces = [(codes[rows], scale[rows], None if bias is None else bias[rows]) for rows in panels]
-        return torch.cat([int8_matmul(x_codes, x_scale, zero_point, *piece, dtype) for piece in pieces], dim=1)
+    if N > MAX_LENGTH:
+        chunks = [slice(start, start + _CHUNK_N) for start in range(0, N, _CHUNK_N)]
+        weights = [(codes[rows], scale[rows], None if bias is None else bias[rows]) for rows in chunks]
+        return torch.cat([int8_matmul(x_codes, x_scale, zero_point, *weight, dtype) for weight in weights], dim=1)
     if static and dtype != torch.float32:
-        return _static_product(x_codes, x_scale[:1], zero_point, codes, scale, bias, dtype)
-    return _per_token_product(x_codes, x_scale, zero_point, codes, scale, bias, dtype)
+        return _static_matmul(x_codes, x_scale[:1], zero_point, codes, scale, bias, dtype)
+    return _per_token_matmul(x_codes, x_scale, zero_point, codes, scale, bias, dtype)
 
 
 def packed_weight(codes: Tensor) -> PackedWeight:
@@ -63,11 +63,11 @@ def _pack(codes: Tensor) -> PackedWeight:
     def cast(matrix: Tensor) -> Tensor:  # the cast alone returns its input where internal formats are switched off
         return torch_npu.npu_format_cast(matrix.clone(memory_format=torch.contiguous_format), _FRACTAL_NZ)
 
-    totals = torch.cat([codes[rows].sum(dim=1, dtype=torch.int32) for rows in row_chunks(*codes.shape)])
-    return PackedWeight(cast(codes).T if is_310p(codes.device) else cast(codes.T), totals)
+    row_sums = torch.cat([codes[rows].sum(dim=1, dtype=torch.int32) for rows in row_chunks(*codes.shape)])
+    return PackedWeight(cast(codes).T if is_310p(codes.device) else cast(codes.T), row_sums)
 
 
-def _static_product(
+def _static_matmul(
     x_codes: Tensor,
     input_scale: Tensor,
     zero_point: Tensor | None,
@@ -76,14 +76,14 @@ def _static_product(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    # Only a layer's own bias lasts, and shows when it changes. A row-parallel rank gets a new share for each call.
-    lasting_bias = bias if isinstance(bias, torch.nn.Parameter) and not bias.is_inference() else None
-    deq_scale, quant_bias, holds_bias = prepared(
-        _static_operands, codes, scale, input_scale, zero_point, lasting_bias, dtype
+    # Only a parameter persists and has a version counter. A row-parallel rank gets a new bias tensor on each call.
+    cacheable_bias = bias if isinstance(bias, torch.nn.Parameter) and not bias.is_inference() else None
+    deq_scale, quant_bias, includes_bias = prepared(
+        _static_operands, codes, scale, input_scale, zero_point, cacheable_bias, dtype
     )
     matrix = packed_weight(codes).matrix
     output = torch_npu.npu_quant_matmul(x_codes, matrix, deq_scale, bias=quant_bias, output_dtype=dtype)
-    return output if bias is None or holds_bias else output.add_(bias)
+    return output if bias is None or includes_bias else output.add_(bias)
 
 
 def _static_operands(
@@ -95,16 +95,16 @@ def _static_operands(
         bits = (step.view(torch.int32) + 2 ** (_DROPPED_BITS - 1)) & -(2**_DROPPED_BITS)
         step = bits.view(torch.float32)
         deq_scale = torch_npu.npu_trans_quant_param(step)
-    quant_bias = _zero_point_terms(packed_weight(codes).row_totals, zero_point)
+    quant_bias = _zero_point_terms(packed_weight(codes).row_sums, zero_point)
     if bias is not None:
         levels = (bias.float() / step).round()
-        room = 2**31 - 2**8 - _LARGEST_PRODUCT * codes.shape[1]
-        if (levels.abs() < room).all():  # not so beside a row of zero weights, whose step is tiny
-            return _StaticOperands(deq_scale, quant_bias + levels.int(), holds_bias=True)
-    return _StaticOperands(deq_scale, quant_bias, holds_bias=False)
+        headroom = 2**31 - 2**8 - _LARGEST_PRODUCT * codes.shape[1]
+        if (levels.abs() < headroom).all():  # false for a row of zero weights, whose step is tiny
+            return _StaticOperands(deq_scale, quant_bias + levels.int(), includes_bias=True)
+    return _StaticOperands(deq_scale, quant_bias, includes_bias=False)
 
 
-def _per_token_product(
+def _per_token_matmul(
     x_codes: Tensor,
     x_scale: Tensor,
     zero_point: Tensor | None,
@@ -113,9 +113,9 @@ def _per_token_product(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    matrix, row_totals = packed_weight(codes)
-    quant_bias = None if zero_point is None else prepared(_zero_point_terms, row_totals, zero_point)
-    if dtype == torch.float32:  # which the operator cannot give
+    matrix, row_sums = packed_weight(codes)
+    quant_bias = None if zero_point is None else prepared(_zero_point_terms, row_sums, zero_point)
+    if dtype == torch.float32:  # which the operator cannot output
         ones = prepared(torch.ones_like, scale)
         sums = torch_npu.npu_quant_matmul(x_codes, matrix, ones, bias=quant_bias, output_dtype=torch.int32)
         output = sums.float() * (x_scale[:, None] * scale)
@@ -133,6 +133,6 @@ def _per_token_product(
     return output if bias is None or fused else output.add_(bias)
 
 
-def _zero_point_terms(row_totals: Tensor, zero_point: Tensor) -> Tensor:
-    """The totals are of this rank's own columns, so the ranks' terms add up to the whole layer's."""
-    return -zero_point * row_totals
+def _zero_point_terms(row_sums: Tensor, zero_point: Tensor) -> Tensor:
+    """The zero-point correction. It covers this rank's own columns, so the ranks' terms add up to the layer's."""
+    return -zero_point * row_sums

@@ -1,8 +1,7 @@
-"""The fused Adam step: all tensors of a kind in one launch, and one pass over memory."""
+"""The fused Adam step: one launch for all tensors of a kernel variant, and one pass over memory."""
 
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,11 +11,28 @@ import torch
 import triton
 import triton.language as tl
 
+from .. import optim
 from ..adam import AdamOptions
-from ..optim import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, Launch, StepOperands, step_contiguously
-from .adam_table import BLOCKS, COLUMNS, CORRECTIONS, FIRST_PROGRAM, GRAD, MOMENTS, NOISE, PARAM, ROW_NOISE, ROWS, SCALES, Table, find_entry, pointer_at, step_count, stepped_shape
+from ..optim import Launch, StepOperands, group_by_variant, step_contiguously
+from .adam_table import (
+    BLOCKS,
+    COLUMNS,
+    CORRECTIONS,
+    FIRST_PROGRAM,
+    GRAD,
+    MOMENTS,
+    NOISE,
+    PARAM,
+    ROW_NOISE,
+    ROWS,
+    SCALES,
+    TensorTable,
+    find_entry,
+    pointer_at,
+    step_count,
+)
 from .block_codes import SIGNED_ZERO, block_scales, decode, encode, locate, tile_width
-from .floats import INFINITY, bf16_after_adding, load_floats, narrow, widen
+from .floats import INFINITY, load_floats, narrow, truncate_to_bf16, widen
 from .master_weights import load_master, store_correction
 from .runtime import launch, target_of
 
@@ -25,11 +41,12 @@ _ELEMENTS_PER_THREAD = 8  # at 32 threads, a block of 256 is one warp, which fin
 _FP32_STATE_WIDTH = 256
 
 _TILES_PER_PROGRAM = tl.constexpr(8)  # they share the cost of searching the table
-_INDEX_STRIDE, _STEP_STRIDE, _DITHER_PER_NOISE = map(tl.constexpr, (INDEX_STRIDE, STEP_STRIDE, DITHER_PER_NOISE))
+_INDEX_STRIDE, _STEP_STRIDE = tl.constexpr(optim.INDEX_STRIDE), tl.constexpr(optim.STEP_STRIDE)
+_DITHER_PER_NOISE = tl.constexpr(optim.DITHER_PER_NOISE)
 
 
-class _Kind(NamedTuple):
-    """What the kernel is compiled for, in the order of its arguments."""
+class _AdamVariant(NamedTuple):
+    """The kernel's compile-time arguments, in order."""
 
     param_dtype: tl.dtype
     grad_dtype: tl.dtype
@@ -37,7 +54,7 @@ class _Kind(NamedTuple):
     amsgrad: bool
     correction_bytes: int
     stochastic: bool
-    aligned: bool  # every row starts on a multiple of 16 bytes, without which each element is loaded on its own
+    aligned: bool  # every row is 16-byte aligned; otherwise loads are not vectorized
     width: int
 
 
@@ -45,13 +62,13 @@ def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
     step_contiguously(plan_adam_step, batch, options)
 
 
-def _kind_of(tensors: StepOperands, options: AdamOptions) -> _Kind:
+def _variant_of(tensors: StepOperands, options: AdamOptions) -> _AdamVariant:
     param, grad, _, moments, scales, corrections, *_ = tensors
-    _, columns = stepped_shape(tensors)
+    _, columns = tensors.kernel_shape()
     low_bits = columns
     for tensor in (param, grad, *moments, *corrections):
         low_bits |= tensor.data_ptr()
-    return _Kind(
+    return _AdamVariant(
         _DTYPES[param.dtype],
         _DTYPES[grad.dtype],
         quantized=bool(scales),
@@ -64,38 +81,34 @@ def _kind_of(tensors: StepOperands, options: AdamOptions) -> _Kind:
 
 
 def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launch:
-    kinds = defaultdict(list)
-    for index, tensors in enumerate(batch):
-        if tensors.param.numel():
-            kinds[_kind_of(tensors, options)].append(index)
     device, plans = batch[0].param.device, []
     warp_elements = target_of(device).warp_size * _ELEMENTS_PER_THREAD
-    for kind, indices in kinds.items():
-        height, warps = max(1, warp_elements // kind.width), max(1, kind.width // warp_elements)
-        table = Table([batch[index] for index in indices], kind.width, height * _TILES_PER_PROGRAM.value)
-        plans.append((kind, np.array(indices), table, height, warps))
+    for variant, indices in group_by_variant(batch, lambda tensors: _variant_of(tensors, options)).items():
+        height, warps = max(1, warp_elements // variant.width), max(1, variant.width // warp_elements)
+        table = TensorTable([batch[index] for index in indices], variant.width, height * _TILES_PER_PROGRAM.value)
+        plans.append((variant, np.array(indices), table, height, warps))
 
     def launch_all(grads: np.ndarray, options: AdamOptions) -> None:
-        settings = _settings(options, device)
-        for kind, indices, table, height, warps in plans:
-            arguments = table.send(grads[indices]), len(indices), *settings, *kind, height
+        hyperparameters = _hyperparameters(options, device)
+        for variant, indices, table, height, warps in plans:
+            arguments = table.send(grads[indices]), len(indices), *hyperparameters, *variant, height
             launch(_kernel, table.programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
 
     return launch_all
 
 
-def _settings(options: AdamOptions, device: torch.device) -> list[object]:
+def _hyperparameters(options: AdamOptions, device: torch.device) -> list[object]:
     lr = (float(options.lr), None) if options.lr.is_cpu else (0.0, options.lr.to(device, non_blocking=True))
     decays = (options.weight_decay, 0) if options.decoupled_weight_decay else (0, options.weight_decay)
     log_betas = [math.log(max(beta, sys.float_info.min)) for beta in (options.beta1, options.beta2)]
-    gains = 1 - options.beta1, 1 - options.beta2
+    weights = 1 - options.beta1, 1 - options.beta2
     sign = -1 if options.maximize else 1
-    return [*lr, *map(float, (*decays, sign, *gains, options.beta2, *log_betas, options.eps))]
+    return [*lr, *map(float, (*decays, sign, *weights, options.beta2, *log_betas, options.eps))]
 
 
 @triton.jit
 def _one_minus_exp(x: tl.tensor) -> tl.tensor:
-    """Near zero the subtraction would cancel most of fp32's digits, and fp64 is slow on most GPUs: sum the series."""
+    """Compute `1 - exp(x)`, by its series near zero: fp32 would cancel there, and fp64 is slow on most GPUs."""
     series = 1 + x / 8
     for term in tl.static_range(7, 1, -1):
         series = 1 + x * series * (1 / term)
@@ -109,29 +122,29 @@ def _moment_pointers(entry: tl.tensor, INDEX: tl.constexpr, QUANTIZED: tl.conste
 
 
 @triton.jit
-def _load_moment(pointers: tl.tuple, place: tl.tuple, SIGNED: tl.constexpr) -> tl.tensor:
+def _load_moment(pointers: tl.tuple, tile: tl.tuple, SIGNED: tl.constexpr) -> tl.tensor:
     values, scales = pointers
-    offsets, inside, block, block_exists = place
+    offsets, mask, block, block_mask = tile
     if values.dtype.element_ty == tl.uint8:
-        codes = tl.load(values + offsets, inside, other=SIGNED_ZERO if SIGNED else 0)
-        return decode(codes, tl.load(scales + block, block_exists, other=0.0), SIGNED)
+        codes = tl.load(values + offsets, mask, other=SIGNED_ZERO if SIGNED else 0)
+        return decode(codes, tl.load(scales + block, block_mask, other=0.0), SIGNED)
     else:
-        return tl.load(values + offsets, inside, other=0.0)
+        return tl.load(values + offsets, mask, other=0.0)
 
 
 @triton.jit
 def _store_moment(
-    pointers: tl.tuple, place: tl.tuple, moment: tl.tensor, keep: tl.tensor, dither: tl.tensor, SIGNED: tl.constexpr
+    pointers: tl.tuple, tile: tl.tuple, moment: tl.tensor, keep: tl.tensor, dither: tl.tensor, SIGNED: tl.constexpr
 ) -> None:
     values, scales = pointers
-    offsets, inside, block, block_exists = place
+    offsets, mask, block, block_mask = tile
     if values.dtype.element_ty == tl.uint8:
         kept = tl.where(keep, moment, 0.0)
         scale = block_scales(kept)
-        tl.store(scales + block, scale, block_exists)
-        tl.store(values + offsets, encode(kept, scale, dither, SIGNED), inside)
+        tl.store(scales + block, scale, block_mask)
+        tl.store(values + offsets, encode(kept, scale, dither, SIGNED), mask)
     else:
-        tl.store(values + offsets, moment, inside)
+        tl.store(values + offsets, moment, mask)
 
 
 @triton.jit(do_not_specialize=["entries"])
@@ -143,8 +156,8 @@ def _kernel(
     decoupled_decay: tl.tensor,
     coupled_decay: tl.tensor,
     grad_sign: tl.tensor,
-    gain1: tl.tensor,
-    gain2: tl.tensor,
+    weight1: tl.tensor,
+    weight2: tl.tensor,
     beta2: tl.tensor,
     log_beta1: tl.tensor,
     log_beta2: tl.tensor,
@@ -172,8 +185,8 @@ def _kernel(
 
     step = step_count(entry)
     lr = host_lr if device_lr is None else widen(tl.load(device_lr))
-    step_size, unbias = lr / _one_minus_exp(step * log_beta1), tl.rsqrt(_one_minus_exp(step * log_beta2))
-    shrinkage = 1 - lr * decoupled_decay
+    step_size, rsqrt_bias2 = lr / _one_minus_exp(step * log_beta1), tl.rsqrt(_one_minus_exp(step * log_beta2))
+    decay = 1 - lr * decoupled_decay
     tensor_noise = tl.load(entry + NOISE).to(tl.uint32) + step.to(tl.uint32) * _STEP_STRIDE
     row_noise = tl.load(entry + ROW_NOISE).to(tl.uint32)
 
@@ -182,38 +195,36 @@ def _kernel(
     while start < end:
         block = start + tl.arange(0, HEIGHT)[:, None]
         start += HEIGHT
-        row, column, inside = locate(block, rows, columns, WIDTH)
+        row, column, mask = locate(block, rows, columns, WIDTH)
         offsets = row * columns + column
-        place = offsets, inside, block, row < rows
+        tile = offsets, mask, block, row < rows
         noise = tensor_noise + row.to(tl.uint32) * row_noise + column.to(tl.uint32) * _INDEX_STRIDE
         noise = noise.to(tl.int32, bitcast=True)
 
-        param = tl.load(params + offsets, inside, other=0.0)
-        grad = load_floats(grads + offsets, inside) * grad_sign
-        first, second = _load_moment(firsts, place, True), _load_moment(seconds, place, False)
-        if CORRECTION_BYTES:
-            master = load_master(param, highs + offsets, lows + offsets, inside, CORRECTION_BYTES)
-        else:
-            master = widen(param)
+        corrections = highs + offsets, lows + offsets
+        param = tl.load(params + offsets, mask, other=0.0)
+        grad = load_floats(grads + offsets, mask) * grad_sign
+        first, second = _load_moment(firsts, tile, True), _load_moment(seconds, tile, False)
+        master = load_master(param, corrections, mask, CORRECTION_BYTES) if CORRECTION_BYTES else widen(param)
 
         grad = tl.where(coupled_decay != 0, grad + master * coupled_decay, grad)
-        first += (grad - first) * gain1
-        second = second * beta2 + grad * gain2 * grad
+        first += (grad - first) * weight1
+        second = second * beta2 + grad * weight2 * grad
         largest = second
         if AMSGRAD:
-            largest = tl.maximum(_load_moment(largests, place, False), second, propagate_nan=tl.PropagateNan.ALL)
-        master = master * shrinkage - first * step_size / (tl.sqrt(largest) * unbias + eps)
+            largest = tl.maximum(_load_moment(largests, tile, False), second, propagate_nan=tl.PropagateNan.ALL)
+        master = master * decay - first * step_size / (tl.sqrt(largest) * rsqrt_bias2 + eps)
 
-        param = bf16_after_adding(master, noise & 0xFFFF) if STOCHASTIC else narrow(master, PARAM_DTYPE)
-        tl.store(params + offsets, param, inside)
+        param = truncate_to_bf16(master, noise & 0xFFFF) if STOCHASTIC else narrow(master, PARAM_DTYPE)
+        tl.store(params + offsets, param, mask)
         if CORRECTION_BYTES:
-            store_correction(master, param, noise, highs + offsets, lows + offsets, inside, CORRECTION_BYTES)
+            store_correction(master, param, noise, corrections, mask, CORRECTION_BYTES)
 
         # The reference says why overflowed elements are dropped, and why the first moment only rounds toward zero.
         keep = second < INFINITY
         dither = noise.to(tl.float32) * _DITHER_PER_NOISE
         toward_zero = tl.where(tl.abs(grad) < tl.abs(first), tl.minimum(dither, 0.0), 0.0)
-        _store_moment(firsts, place, first, keep, toward_zero, True)
-        _store_moment(seconds, place, second, keep, dither, False)
+        _store_moment(firsts, tile, first, keep, toward_zero, True)
+        _store_moment(seconds, tile, second, keep, dither, False)
         if AMSGRAD:
-            _store_moment(largests, place, largest, keep, dither, False)
+            _store_moment(largests, tile, largest, keep, dither, False)

@@ -1,4 +1,4 @@
-"""The table through which one launch of the Adam step reaches many tensors: a row of int64 fields for each."""
+"""The pointer table that makes the Adam step a multi-tensor kernel: a row of int64 fields for each parameter."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..blocks import matrix_shape
 from ..optim import INDEX_STRIDE, SEED_STRIDE, StepOperands
 from .runtime import ceil_div
 
@@ -23,23 +22,18 @@ _UINT32 = 0xFFFF_FFFF
 _captured_tables: list[Tensor] = []
 
 
-def stepped_shape(tensors: StepOperands) -> tuple[int, int]:
-    rows, columns = matrix_shape(tensors.param.shape)
-    if not tensors.scales and tensors.index_stride == columns:
-        return 1, rows * columns  # without scales, nothing marks the end of a row
-    return rows, columns
+class TensorTable:
+    """The table for one launch, kept on the host between steps."""
 
-
-class Table:
     def __init__(self, batch: Sequence[StepOperands], width: int, blocks_per_program: int) -> None:
         entries, self.programs, self._device = [], 0, batch[0].param.device
         for tensors in batch:
-            param, _, step, moments, scales, corrections, seed, first_index, index_stride = tensors
-            rows, columns = stepped_shape(tensors)
+            param, _, step, *_, seed, first_index, index_stride = tensors
+            rows, columns = tensors.kernel_shape()
             blocks = rows * ceil_div(columns, width)
             noise = (seed * SEED_STRIDE + first_index * INDEX_STRIDE) & _UINT32, (index_stride * INDEX_STRIDE) & _UINT32
             count = 0, 0 if step.is_cpu else step.data_ptr()
-            state = *_addresses(moments, 3), *_addresses(scales, 3), *_addresses(corrections, 2)
+            state = tensors.state_addresses()
             entries.append((self.programs, rows, columns, blocks, *noise, *count, param.data_ptr(), 0, *state))
             self.programs += ceil_div(blocks, blocks_per_program)
         self._entries = np.array(entries, dtype=np.int64)
@@ -47,15 +41,11 @@ class Table:
         self._host_counts = [ctypes.c_float.from_address(each.step.data_ptr()) for each in batch if each.step.is_cpu]
 
     def send(self, grads: np.ndarray) -> Tensor:
-        """With this step's gradients and counts, on its way to the tensors' device."""
+        """Fill in this step's gradients and step counts, and start copying the table to the parameters' device."""
         self._entries[:, GRAD.value] = grads
         self._entries[self._counted_on_host, STEP.value] = [count.value for count in self._host_counts]
         table = torch.from_numpy(self._entries)
         return _send(table, self._device, bool(self._host_counts)) if self._device.type == "cuda" else table
-
-
-def _addresses(tensors: Sequence[Tensor], slots: int) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors] + [0] * (slots - len(tensors))
 
 
 def _send(table: Tensor, device: torch.device, has_host_counts: bool) -> Tensor:
@@ -64,7 +54,7 @@ def _send(table: Tensor, device: torch.device, has_host_counts: bool) -> Tensor:
         if capturing and has_host_counts:
             raise RuntimeError(
                 "The Adam step cannot be captured in a CUDA graph while its step counts are on the CPU: "
-                "every replay would repeat this count. Make the optimizer with capturable=True."
+                "every replay would repeat this count. Create the optimizer with capturable=True."
             )
         pinned = table.pin_memory()  # a copy from pageable memory may wait for the stream
         if capturing:
@@ -74,12 +64,12 @@ def _send(table: Tensor, device: torch.device, has_host_counts: bool) -> Tensor:
 
 @triton.jit
 def find_entry(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
-    """The row of the tensor that this program works on."""
+    """Find the row of the parameter that this program steps, by binary search."""
     low, high = entries * 0, entries
     while high - low > 1:
         middle = (low + high) // 2
-        has_begun = tl.load(table + middle * _FIELDS + FIRST_PROGRAM) <= tl.program_id(0)
-        low, high = tl.where(has_begun, middle, low), tl.where(has_begun, high, middle)
+        started = tl.load(table + middle * _FIELDS + FIRST_PROGRAM) <= tl.program_id(0)
+        low, high = tl.where(started, middle, low), tl.where(started, high, middle)
     return table + low * _FIELDS
 
 

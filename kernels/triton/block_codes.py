@@ -1,4 +1,4 @@
-"""A tile of blocks, one block to a row: where it lies in a matrix, and its codes under the power tables."""
+"""A tile of blocks, one block per row: its position in a matrix, and its encoding with the power tables."""
 
 import triton
 import triton.language as tl
@@ -14,13 +14,13 @@ _UNSIGNED_LEVELS = tl.constexpr(blocks.UNSIGNED_LEVELS)
 
 
 def tile_width(columns: int, block_size: int) -> int:
-    """A row that is shorter than a block gets a narrower tile, so that few lanes idle."""
+    """A tile's width: the block size, or less for short rows, so that few lanes idle."""
     return min(block_size, max(16, next_power_of_2(columns)))
 
 
 @triton.jit
 def locate(block: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """For a column of block numbers: each block's row, its elements' columns, and which of those exist."""
+    """Map a column of block indices to each block's row, its elements' columns, and their mask."""
     blocks_per_row = (columns + (WIDTH - 1)) // WIDTH
     row = block // blocks_per_row
     column = (block - row * blocks_per_row) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -29,7 +29,7 @@ def locate(block: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.cons
 
 @triton.jit
 def block_scales(values: tl.tensor) -> tl.tensor:
-    """The values must be finite."""
+    """Each block's scale. The values must be finite."""
     return tl.maximum(tl.max(tl.abs(values), axis=1, keep_dims=True), MIN_SCALE)
 
 
@@ -47,7 +47,7 @@ def decode(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def encode(values: tl.tensor, scale: tl.tensor, dither: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    """The clamps are for a GPU's approximate roots, which could carry a block's largest value past the top code."""
+    """Encode values as codes. The clamps keep a GPU's approximate roots from pushing the absmax past the top code."""
     # The square roots come first: the reciprocal of a scale above 2¹²⁶ is denormal, and a GPU may flush it.
     root = tl.sqrt(tl.abs(values)) * tl.rsqrt(scale)
     if SIGNED:

@@ -17,7 +17,7 @@ from .runtime import ceil_div, launch, target_of
 _WARPS = 4
 _ELEMENTS_PER_THREAD = 16  # so that even the codes move 16 bytes at a time
 
-_cached_table = functools.cache(code_table)  # sending it again would wait for the device
+_cached_table = functools.cache(code_table)  # copying it to the device again would synchronize
 
 
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ def _launch(
 
 @triton.jit
 def _nearest_code(table: tl.tensor, fractions: tl.tensor) -> tl.tensor:
-    """A binary search among the midpoints of an ascending table."""
+    """Find the nearest codes by binary search among the midpoints of an ascending table."""
     code = tl.zeros(fractions.shape, tl.int32)
     for bit in tl.static_range(8):
         above = code + (128 >> bit)
@@ -67,18 +67,18 @@ def _quantize_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     block = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    row, column, inside = locate(block, rows, columns, WIDTH)
+    row, column, mask = locate(block, rows, columns, WIDTH)
     offsets = row * columns + column
-    tile = load_floats(values + offsets, inside)
+    tile = load_floats(values + offsets, mask)
     tile = tl.where(tl.abs(tile) < INFINITY, tile, 0.0)
     if not SIGNED:
         tile = tl.maximum(tile, 0.0)
     scale = block_scales(tile)
     tl.store(scales + block, scale, row < rows)
     if table is None:
-        tl.store(codes + offsets, encode(tile, scale, 0.0, SIGNED), inside)
+        tl.store(codes + offsets, encode(tile, scale, 0.0, SIGNED), mask)
     else:
-        tl.store(codes + offsets, _nearest_code(table, tl.div_rn(tile, scale)), inside)
+        tl.store(codes + offsets, _nearest_code(table, tl.div_rn(tile, scale)), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -94,10 +94,10 @@ def _dequantize_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     block = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    row, column, inside = locate(block, rows, columns, WIDTH)
+    row, column, mask = locate(block, rows, columns, WIDTH)
     offsets = row * columns + column
-    tile, scale = tl.load(codes + offsets, inside, other=0), tl.load(scales + block, row < rows, other=0.0)
+    tile, scale = tl.load(codes + offsets, mask, other=0), tl.load(scales + block, row < rows, other=0.0)
     if table is None:
-        tl.store(values + offsets, decode(tile, scale, SIGNED), inside)
+        tl.store(values + offsets, decode(tile, scale, SIGNED), mask)
     else:
-        tl.store(values + offsets, tl.load(table + tile.to(tl.int32)) * scale, inside)
+        tl.store(values + offsets, tl.load(table + tile.to(tl.int32)) * scale, mask)

@@ -26,7 +26,7 @@ def from_bits(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to_int(values: tl.tensor) -> tl.tensor:
-    """For magnitudes below 2²². Two additions, which a GPU does several times as fast as one conversion."""
+    """Round magnitudes below 2²² with two additions, which a GPU does several times as fast as one conversion."""
     return bits_of(values + _ROUNDER) - _ROUNDER_BITS
 
 
@@ -40,16 +40,16 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round to nearest, ties to even."""
+    """Cast to `DTYPE`, rounding to nearest with ties to even."""
     if _CAST_TRUNCATES and tl.bfloat16 == DTYPE:
-        return bf16_after_adding(values, 0x7FFF + ((bits_of(values) >> 16) & 1))
+        return truncate_to_bf16(values, 0x7FFF + ((bits_of(values) >> 16) & 1))
     else:
         return values.to(DTYPE)
 
 
 @triton.jit
-def bf16_after_adding(values: tl.tensor, low_bits: tl.tensor) -> tl.tensor:
-    """Add to the 16 bits that bf16 lacks, then drop them."""
+def truncate_to_bf16(values: tl.tensor, low_bits: tl.tensor) -> tl.tensor:
+    """Cast to bf16, adding `low_bits` to the low 16 bits before truncating."""
     high_bits = tl.where(values == values, (bits_of(values) + low_bits) >> 16, 0x7FC0)
     return high_bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
 

@@ -5,26 +5,27 @@ import torch
 import triton
 import triton.language as tl
 
-from ..optim import EXPONENT_BITS, LAST_PLACE
+from ..optim import EXPONENT_BITS, ULP
 from .floats import bits_of, from_bits, round_to_int, widen
 
 _EXPONENT_BITS = tl.constexpr(EXPONENT_BITS)
-_BF16_SHARE, _BF16_FLOOR = map(tl.constexpr, LAST_PLACE[torch.bfloat16])
-_FP16_SHARE, _FP16_FLOOR = map(tl.constexpr, LAST_PLACE[torch.float16])
-_RECIPROCAL_BITS = tl.constexpr(254 << 23)  # less the bits of a power of two, these are its reciprocal's
+_BF16_ULP, _BF16_FLOOR = map(tl.constexpr, ULP[torch.bfloat16])
+_FP16_ULP, _FP16_FLOOR = map(tl.constexpr, ULP[torch.float16])
+_RECIPROCAL_BITS = tl.constexpr(254 << 23)  # subtracting a power of two's bits from these gives its reciprocal
 
 
 @triton.jit
 def _correction_unit(param: tl.tensor) -> tl.tensor:
     power = from_bits(bits_of(widen(param)) & _EXPONENT_BITS)
     if param.dtype == tl.bfloat16:
-        return tl.maximum(power, _BF16_FLOOR) * (_BF16_SHARE / 65536)
+        return tl.maximum(power, _BF16_FLOOR) * (_BF16_ULP / 65536)
     else:
-        return tl.maximum(power, _FP16_FLOOR) * (_FP16_SHARE / 65536)
+        return tl.maximum(power, _FP16_FLOOR) * (_FP16_ULP / 65536)
 
 
 @triton.jit
-def load_master(param: tl.tensor, high: tl.tensor, low: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+def load_master(param: tl.tensor, pointers: tl.tuple, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    high, low = pointers
     correction = tl.load(high, mask, other=0).to(tl.int32) << 8
     if BYTES == 2:
         correction += tl.load(low, mask, other=0).to(tl.int32) & 0xFF
@@ -33,15 +34,10 @@ def load_master(param: tl.tensor, high: tl.tensor, low: tl.tensor, mask: tl.tens
 
 @triton.jit
 def store_correction(
-    master: tl.tensor,
-    param: tl.tensor,
-    noise: tl.tensor,
-    high: tl.tensor,
-    low: tl.tensor,
-    mask: tl.tensor,
-    BYTES: tl.constexpr,
+    master: tl.tensor, param: tl.tensor, noise: tl.tensor, pointers: tl.tuple, mask: tl.tensor, BYTES: tl.constexpr
 ) -> None:
-    """Store what `master` lost when it was rounded to `param`."""
+    """Store the error of rounding `master` to `param`."""
+    high, low = pointers
     units = (master - widen(param)) * from_bits(-bits_of(_correction_unit(param)) + _RECIPROCAL_BITS)
     correction = round_to_int(tl.where(tl.abs(units) <= 32768, units, 0.0))  # more only if `param` is not finite
     if BYTES == 1:

@@ -1,4 +1,4 @@
-"""Finding out what a device is, and launching kernels on it."""
+"""Querying a device's target, and launching kernels on it."""
 
 import functools
 from typing import Any
@@ -47,12 +47,11 @@ def _index(device: torch.device) -> int:
     return -1 if device.index is None else device.index  # to torch.cuda.device, −1 means no change
 
 
-# Triton's own versions of these two take several microseconds a call on the host.
-
-
 def ceil_div(dividend: int, divisor: int) -> int:
+    """`triton.cdiv` without its several microseconds of overhead on the host."""
     return -(-dividend // divisor)
 
 
 def next_power_of_2(number: int) -> int:
+    """`triton.next_power_of_2` without its several microseconds of overhead on the host."""
     return 1 << (number - 1).bit_length()

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-_GUARD_BYTE = 0x7B  # as any dtype this is huge, so reading it, or leaving it in an output, spoils the result
+_GUARD_BYTE = 0x7B  # as any dtype this is huge, so reading it, or leaving it in an output, corrupts the result
 _GUARD_BYTES = 1024
 _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like}
 
@@ -26,7 +26,7 @@ class Guards(TorchDispatchMode):
         return self._allocate(result, result.device, 0) if op.overloadpacket in _ALLOCATIONS else result
 
     def place(self, tensor, device, misalignment):
-        """A copy with the same strides. Any gaps between its elements are guard bytes too."""
+        """Copy a tensor between guard bytes, with the same strides. Gaps between elements are guard bytes too."""
         copy = self._allocate(tensor, device, misalignment)
         distinct = [slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride()]
         copy[*distinct] = tensor[*distinct]
@@ -57,11 +57,11 @@ class Backend:
         self.module = importlib.import_module(f"qtensor.kernels.{name}")
 
     def run(self, function, *arguments, misalignment=0):
-        """The kernel's result, on the CPU. It works on copies, which start `misalignment` elements off."""
+        """Run a kernel on copies that are misaligned by `misalignment` elements, and return its result on the CPU."""
         return self.run_in_place(function, *arguments, misalignment=misalignment)[0]
 
     def run_in_place(self, function, *arguments, misalignment=0):
-        """Also the arguments as the kernel left them."""
+        """Like `run`, but return both the result and the arguments as the kernel left them."""
         guards = Guards()
         copies = tree_map_only(torch.Tensor, lambda tensor: guards.place(tensor, self.device, misalignment), arguments)
         with guards:

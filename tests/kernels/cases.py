@@ -1,4 +1,4 @@
-"""What hypothesis draws for the conformance suite, and how codes are compared."""
+"""Hypothesis strategies and comparisons for the conformance suite."""
 
 import torch
 from hypothesis import strategies as st
@@ -12,13 +12,13 @@ layouts = st.sampled_from(["contiguous", "transposed", "padded rows", "every oth
 
 
 def lengths(most):
-    """Any length, and often one on either side of a vector's or a tile's edge."""
-    edges = [edge + nudge for edge in (16, 64, 128, 256, 512, 2048) for nudge in (0, -1, 1) if edge + nudge <= most]
+    """A strategy for lengths that favors those at and around vector and tile boundaries."""
+    edges = [edge + offset for edge in (16, 64, 128, 256, 512, 2048) for offset in (0, -1, 1) if edge + offset <= most]
     return st.integers(1, most) | st.sampled_from(edges or [most])
 
 
-def laid_out(tensor, layout):
-    """The same values under other strides."""
+def with_layout(tensor, layout):
+    """Copy a tensor into the named memory layout."""
     if layout == "contiguous" or not tensor.ndim:
         return tensor
     if layout == "transposed":
@@ -34,7 +34,7 @@ def random_codes(shape, generator, dtype=torch.int8):
 
 
 def assert_few_differ(actual, expected):
-    """Backends round fp32 differently, which moves only the rare value that lies on a boundary."""
+    """Allow a few mismatches: backends round fp32 differently, which moves values that lie on a boundary."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert (actual != expected).sum() <= 1 + actual.numel() // 200
 

@@ -23,8 +23,8 @@ modes = st.sampled_from([DYNAMIC, STATIC, (STATIC[0], None)])
 @example((2, BEYOND_ONE_CHUNK), 128, DYNAMIC, torch.bfloat16, "contiguous", 0, torch.Generator())
 @example((2, BEYOND_ONE_CHUNK), 64, STATIC, torch.float16, "padded rows", 1, torch.Generator())
 def test_codes_and_scales_match_the_reference(backend, shape, rotation, mode, dtype, layout, misalignment, generator):
-    x = cases.laid_out(torch.randn(shape, generator=generator).to(dtype), layout)
-    smoothing = cases.laid_out(torch.rand(shape[1], generator=generator) + 0.5, layout)
+    x = cases.with_layout(torch.randn(shape, generator=generator).to(dtype), layout)
+    smoothing = cases.with_layout(torch.rand(shape[1], generator=generator) + 0.5, layout)
     quantizer = ActivationQuantizer(smoothing, rotation, *mode)
     codes, scale = backend.run("quantize_activations", x, quantizer, misalignment=misalignment)
     expected_codes, expected_scale = reference.quantize_activations(x, quantizer)
@@ -52,9 +52,9 @@ def test_a_row_of_zeros_gets_zero_codes_and_a_positive_scale(backend):
 
 
 @pytest.mark.parametrize("mode", [STATIC, DYNAMIC], ids=["static", "dynamic"])
-@pytest.mark.parametrize("depth", [40, BEYOND_ONE_CHUNK])
-def test_only_rows_that_are_not_finite_get_a_nan_scale(backend, mode, depth):
-    x = torch.ones(4, depth, dtype=torch.bfloat16)
-    x[0, 0], x[2, -1], x[3, depth // 2] = math.nan, math.nan, -math.inf
-    _, scale = backend.run("quantize_activations", x, ActivationQuantizer(torch.ones(depth), 1, *mode))
+@pytest.mark.parametrize("K", [40, BEYOND_ONE_CHUNK])
+def test_only_rows_that_are_not_finite_get_a_nan_scale(backend, mode, K):
+    x = torch.ones(4, K, dtype=torch.bfloat16)
+    x[0, 0], x[2, -1], x[3, K // 2] = math.nan, math.nan, -math.inf
+    _, scale = backend.run("quantize_activations", x, ActivationQuantizer(torch.ones(K), 1, *mode))
     assert scale.isnan().tolist() == [True, False, True, True]

@@ -11,9 +11,9 @@ from qtensor.kernels import reference
 from qtensor.kernels.adam import AdamOptions
 from qtensor.kernels.optim import StepOperands
 from tests.kernels import cases
-from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors
+from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors
 
-every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+every_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
 shapes = st.tuples(st.integers(1, 3), cases.lengths(600)) | st.sampled_from([(), (7,), (0, 4), (37, 8), (4, 2, 3, 3)])
 options = st.builds(
@@ -35,11 +35,11 @@ def stepped(backend, batch, options=OPTIONS, misalignment=0):
 
 
 def master_weight(tensors):
-    """The format, from its definition: the bytes are a signed count of 65,536ths of the parameter's last place."""
+    """Decode a master weight from the format's definition: the bytes are a signed count of 2⁻¹⁶ ULP."""
     finfo, param = torch.finfo(tensors.param.dtype), tensors.param.double()
-    last_place = 2 ** param.abs().clamp(min=finfo.tiny).log2().floor() * finfo.eps
+    ulp = 2 ** param.abs().clamp(min=finfo.tiny).log2().floor() * finfo.eps
     high, *low = tensors.corrections
-    return param + (high.double() * 256 + sum(byte.view(torch.uint8).double() for byte in low)) / 65536 * last_place
+    return param + (high.double() * 256 + sum(byte.view(torch.uint8).double() for byte in low)) / 65536 * ulp
 
 
 def assert_steps_like_the_reference(backend, batch, options=OPTIONS, misalignment=0):
@@ -64,18 +64,20 @@ def assert_steps_like_the_reference(backend, batch, options=OPTIONS, misalignmen
         assert_close([actual.grad, actual.step], [expected.grad, expected.step], rtol=0, atol=0, equal_nan=True)
 
 
-@every_kind
+@every_variant
 @settings(max_examples=8)
 @given(st.data(), st.lists(shapes, min_size=1, max_size=3), options, cases.misalignments, cases.generators)
-def test_step_matches_the_reference(backend, kind, data, shapes, options, misalignment, generator):
+def test_step_matches_the_reference(backend, variant, data, shapes, options, misalignment, generator):
     batch = []
     for shape in shapes:
-        tensors = adam_tensors(kind, shape, generator, options.block_size, data.draw(st.sampled_from([1, 7, 100_000])))
+        tensors = adam_tensors(
+            variant, shape, generator, options.block_size, data.draw(st.sampled_from([1, 7, 100_000]))
+        )
         param_layout, grad_layout = data.draw(st.just(("contiguous",) * 2) | st.tuples(cases.layouts, cases.layouts))
         batch.append(
             tensors._replace(
-                param=cases.laid_out(tensors.param, param_layout),
-                grad=cases.laid_out(tensors.grad, grad_layout),
+                param=cases.with_layout(tensors.param, param_layout),
+                grad=cases.with_layout(tensors.grad, grad_layout),
                 seed=data.draw(st.integers(0, 10_000)),
                 first_index=data.draw(st.sampled_from([0, 12_345, 2**33 + 1])),
                 index_stride=tensors.index_stride * data.draw(st.sampled_from([1, 3])),
@@ -84,17 +86,17 @@ def test_step_matches_the_reference(backend, kind, data, shapes, options, misali
     assert_steps_like_the_reference(backend, batch, options, misalignment)
 
 
-def test_one_call_steps_tensors_of_many_sizes_kinds_and_ages(backend):
+def test_one_call_steps_tensors_of_many_sizes_variants_and_step_counts(backend):
     generator = torch.Generator().manual_seed(0)
     shapes = [(1, 256), (19, 256), (0, 256), (8, 256), (9, 256), (2, 2304)]
-    batch = [adam_tensors(KINDS["fp32"], shape, generator, step=1 + i) for i, shape in enumerate(shapes)]
-    batch.insert(2, adam_tensors(KINDS["fp16-fp32state"], (2100,), generator))
+    batch = [adam_tensors(VARIANTS["fp32"], shape, generator, step=1 + i) for i, shape in enumerate(shapes)]
+    batch.insert(2, adam_tensors(VARIANTS["fp16-fp32state"], (2100,), generator))
     assert_steps_like_the_reference(backend, batch)
 
 
-@every_kind
-def test_faulty_gradients_cost_only_their_own_elements(backend, kind):
-    tensors = adam_tensors(kind, (2, 64), torch.Generator().manual_seed(0))
+@every_variant
+def test_non_finite_gradients_affect_only_their_own_elements(backend, variant):
+    tensors = adam_tensors(variant, (2, 64), torch.Generator().manual_seed(0))
     tensors.grad[0, :4] = torch.tensor([math.nan, math.inf, -math.inf, 1e30])
     assert_steps_like_the_reference(backend, [tensors])
 
@@ -102,8 +104,8 @@ def test_faulty_gradients_cost_only_their_own_elements(backend, kind):
 @pytest.mark.parametrize(("betas", "decoupled"), [((0.9, 0.999), True), ((0.9, 0.999), False), ((0.0, 0.0), True)])
 @pytest.mark.parametrize("step", [1, 2, 499, 500, 30_000])
 def test_master_weights_with_fp32_moments_follow_torch_adam(backend, betas, decoupled, step):
-    kind = KINDS["fp16-master32-fp32state-amsgrad"]
-    tensors = adam_tensors(kind, (200,), torch.Generator().manual_seed(step), step=step)
+    variant = VARIANTS["fp16-master32-fp32state-amsgrad"]
+    tensors = adam_tensors(variant, (200,), torch.Generator().manual_seed(step), step=step)
     weight = master_weight(tensors)
     weight.grad = tensors.grad.double()
     optimizer = torch.optim.Adam([weight], 0.01, betas, 1e-8, 0.1, amsgrad=True, decoupled_weight_decay=decoupled)
@@ -116,15 +118,15 @@ def test_master_weights_with_fp32_moments_follow_torch_adam(backend, betas, deco
 
 
 def test_shards_step_to_the_same_bits_as_the_whole(backend):
-    whole = adam_tensors(KINDS["bf16-amsgrad"], (5, 300), torch.Generator().manual_seed(0))
+    whole = adam_tensors(VARIANTS["bf16-amsgrad"], (5, 300), torch.Generator().manual_seed(0))
 
     def shard(rows):
         state = [[tensor[rows] for tensor in field] for field in (whole.moments, whole.scales)]
         return StepOperands(whole.param[rows], whole.grad[rows], whole.step, *state, [], 3, rows.start * 300, 300)
 
     (expected,), shards = stepped(backend, [whole]), stepped(backend, [shard(slice(0, 2)), shard(slice(2, 5))])
-    pieces = zip(*([part.param, *part.moments, *part.scales] for part in shards), strict=True)
-    joined = [torch.cat(piece) for piece in pieces]
+    fields = zip(*([part.param, *part.moments, *part.scales] for part in shards), strict=True)
+    joined = [torch.cat(field) for field in fields]
     assert_close(joined, [expected.param, *expected.moments, *expected.scales], rtol=0, atol=0)
 
 
@@ -133,7 +135,7 @@ def test_rows_beyond_two_billion_elements_are_stepped(backend):
     if backend.name == "triton" and backend.device == "cpu":
         pytest.skip("the interpreter would take days")
     rows, columns = 2**19 + 1, 4096
-    last_row = adam_tensors(KINDS["bf16-amsgrad"], (1, columns), torch.Generator().manual_seed(0))
+    last_row = adam_tensors(VARIANTS["bf16-amsgrad"], (1, columns), torch.Generator().manual_seed(0))
 
     def tall(tensor):
         return tensor.to(backend.device).repeat(rows, 1)

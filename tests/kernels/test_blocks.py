@@ -18,7 +18,7 @@ every_table = pytest.mark.parametrize("table", [(qmap, signed) for qmap in QMAPS
 @given(shapes, formats, cases.float_dtypes, cases.layouts, cases.misalignments, cases.generators)
 def test_quantize_matches_the_reference(backend, shape, format, dtype, layout, misalignment, generator):
     magnitudes = 10 ** torch.empty(shape).uniform_(-6, 2, generator=generator)
-    values = cases.laid_out((torch.randn(shape, generator=generator) * magnitudes).to(dtype), layout)
+    values = cases.with_layout((torch.randn(shape, generator=generator) * magnitudes).to(dtype), layout)
     codes, scale = backend.run("quantize_blocks", values, *format, misalignment=misalignment)
     expected_codes, expected_scale = reference.quantize_blocks(values, *format)
     assert torch.equal(scale, expected_scale)
@@ -28,8 +28,8 @@ def test_quantize_matches_the_reference(backend, shape, format, dtype, layout, m
 @settings(max_examples=30)
 @given(shapes, formats, cases.layouts, cases.misalignments, cases.generators)
 def test_dequantize_gives_the_references_bits(backend, shape, format, layout, misalignment, generator):
-    codes = cases.laid_out(cases.random_codes(shape, generator, torch.uint8), layout)
-    scale = cases.laid_out(torch.rand(scale_shape(shape, format[2]), generator=generator), layout)
+    codes = cases.with_layout(cases.random_codes(shape, generator, torch.uint8), layout)
+    scale = cases.with_layout(torch.rand(scale_shape(shape, format[2]), generator=generator), layout)
     values = backend.run("dequantize_blocks", codes, scale, *format, misalignment=misalignment)
     assert torch.equal(values, reference.dequantize_blocks(codes, scale, *format))
 
@@ -45,7 +45,7 @@ def test_every_code_survives_a_round_trip_at_any_scale(backend, table):
 
 
 @every_table
-def test_values_that_are_not_finite_become_zero_and_spare_their_block(backend, table):
+def test_non_finite_values_become_zero_without_affecting_their_block(backend, table):
     values = torch.tensor([[math.nan, math.inf, -math.inf, 2.0], [0.0, 0.0, 0.0, 0.0]])
     stored = backend.run("quantize_blocks", values, *table, 256)
     assert reference.dequantize_blocks(*stored, *table, 256).tolist() == [[0, 0, 0, 2], [0, 0, 0, 0]]

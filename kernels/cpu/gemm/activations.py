@@ -10,30 +10,45 @@ from torch import Tensor
 from ...activations import ActivationQuantizer
 from ...blocks import MIN_SCALE
 from ...hadamard import BUTTERFLY_GAIN, MAX_ROTATION
-from ..simd.memory import FLOAT_KINDS, address_of, load, load_float, read, scratch, store, write
+from ..simd.memory import DTYPE_IDS, address_of, load, load_float, read, scratch, store, write
 from ..simd.runtime import Kernel, claim_task, inline, job_type
 from ..simd.target import LANES
-from ..simd.vectors import Vec, absolute, bits_of, fma, lane_numbers, largest_magnitude, maximum, minimum, round_even, splat, swap_lanes, to_float, to_int, where
+from ..simd.vectors import (
+    Vec,
+    absolute,
+    bits_of,
+    fma,
+    lane_ids,
+    maximum,
+    minimum,
+    reduce_absmax,
+    round_even,
+    splat,
+    swap_lanes,
+    to_float,
+    to_int,
+    where,
+)
 
 _TASK_ELEMENTS = 1 << 14
-_CHUNK = 64 * MAX_ROTATION  # elements of a row that wait on the stack. A longer row is smoothed twice.
+_CHUNK = 64 * MAX_ROTATION  # elements of a row that are buffered on the stack. A longer row is smoothed twice.
 
-QUANTIZER_FIELDS = ("x", "kind", "depth", "smoothing", "rotation", "input_scale", "zero_point")
-_Job = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")
+QUANTIZER_FIELDS = ("x", "dtype_id", "K", "smoothing", "rotation", "input_scale", "zero_point")
+_QuantizeJob = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
     x, quantizer = x.contiguous(), quantizer._replace(smoothing=quantizer.smoothing.contiguous())
-    rows, depth = x.shape
-    codes, scales = x.new_empty((rows, depth), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
-    _kernel(rows * depth // _TASK_ELEMENTS, *quantizer_fields(x, quantizer), rows, codes.data_ptr(), scales.data_ptr())
+    rows, K = x.shape
+    codes, scales = x.new_empty((rows, K), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+    _kernel(rows * K // _TASK_ELEMENTS, *quantizer_fields(x, quantizer), rows, codes.data_ptr(), scales.data_ptr())
     return codes, scales
 
 
 def quantizer_fields(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:
-    """Of contiguous tensors."""
+    """The values of `QUANTIZER_FIELDS`. The tensors must be contiguous."""
     smoothing, rotation, *static = quantizer
-    return x.data_ptr(), FLOAT_KINDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *map(address_of, static)
+    return x.data_ptr(), DTYPE_IDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *map(address_of, static)
 
 
 @inline
@@ -43,18 +58,18 @@ def zero_point_of(job: Any) -> int:
 
 @inline
 def _butterfly(values: Vec, partners: Vec, half: int, rotation: int, count: int) -> Vec:
-    """The stage that pairs lanes `half` apart, in a vector that starts `count` elements before the row ends."""
+    """Apply the stage that pairs lanes `half` apart, to a vector that starts `count` elements before the row ends."""
     if half >= min(rotation, LANES):
         return values
-    mixed = fma(values, 1 - to_float(lane_numbers() & half) * (2 / half), partners) * BUTTERFLY_GAIN
-    return mixed if count >= LANES else where(to_float(lane_numbers()) < count - count % (2 * half), mixed, values)
+    mixed = fma(values, 1 - to_float(lane_ids() & half) * (2 / half), partners) * BUTTERFLY_GAIN
+    return mixed if count >= LANES else where(to_float(lane_ids()) < count - count % (2 * half), mixed, values)
 
 
 @inline
 def _smooth_and_rotate(job: Any, row: int, start: int, width: int, chunk: int) -> None:
     for k in range(0, width, LANES):
         count = width - k
-        values = load_float(job.kind, job.x, row * job.depth + start + k, count)
+        values = load_float(job.dtype_id, job.x, row * job.K + start + k, count)
         values = values * load(float32, job.smoothing, start + k, count)
         if job.rotation > 1:
             values = _butterfly(values, swap_lanes(values, 1), 1, job.rotation, count)
@@ -74,14 +89,14 @@ def _smooth_and_rotate(job: Any, row: int, start: int, width: int, chunk: int) -
 
 @inline
 def quantize_row(job: Any, row: int, codes: int) -> float:
-    """Write its codes at the address `codes`, and give its scale."""
-    depth, zero_point, chunk, peak = job.depth, zero_point_of(job), scratch(_CHUNK), splat(0)
-    for start in range(0, depth, _CHUNK):
-        width = min(_CHUNK, depth - start)
+    """Quantize one row to the address `codes`, and return its scale."""
+    K, zero_point, chunk, max_bits = job.K, zero_point_of(job), scratch(_CHUNK), splat(0)
+    for start in range(0, K, _CHUNK):
+        width = min(_CHUNK, K - start)
         _smooth_and_rotate(job, row, start, width, chunk)
         for k in range(0, width, LANES):
-            peak = maximum(peak, bits_of(absolute(load(float32, chunk, k, LANES))))
-    absmax = largest_magnitude(peak)
+            max_bits = maximum(max_bits, bits_of(absolute(load(float32, chunk, k, LANES))))
+    absmax = reduce_absmax(max_bits)
     if not absmax < math.inf:
         scale = float32(math.nan)
     elif job.input_scale:
@@ -89,9 +104,9 @@ def quantize_row(job: Any, row: int, codes: int) -> float:
     else:
         scale = max(absmax * float32(1 / 127), float32(MIN_SCALE))
     inverse = float32(1) / scale
-    for start in range(0, depth, _CHUNK):
-        width = min(_CHUNK, depth - start)
-        if depth > _CHUNK:
+    for start in range(0, K, _CHUNK):
+        width = min(_CHUNK, K - start)
+        if K > _CHUNK:
             _smooth_and_rotate(job, row, start, width, chunk)
         for k in range(0, width, LANES):
             level = round_even(load(float32, chunk, k, LANES) * inverse) + zero_point
@@ -100,13 +115,13 @@ def quantize_row(job: Any, row: int, codes: int) -> float:
 
 
 def _quantize_rows(job: Any) -> None:
-    height = _TASK_ELEMENTS // job.depth + 1
+    height = _TASK_ELEMENTS // job.K + 1
     while True:
         first_row = claim_task(job) * height
         if first_row >= job.rows:
             return
         for row in range(first_row, min(first_row + height, job.rows)):
-            write(float32, job.scales, row, quantize_row(job, row, job.codes + row * job.depth))
+            write(float32, job.scales, row, quantize_row(job, row, job.codes + row * job.K))
 
 
-_kernel = Kernel(_quantize_rows, _Job)
+_kernel = Kernel(_quantize_rows, _QuantizeJob)

@@ -1,7 +1,8 @@
-"""What the two kernels of the int8 product share: their job, its first phase, and how outputs are stored.
+"""What the GEMV and the tiled GEMM share: their job, its first phase, and the epilogue.
 
-One launch does a whole layer. Its threads first bring each token's codes into a workspace, then wait for one another,
-and then multiply, a strip of weight rows at a time. A quad is four codes, which fill one lane.
+One launch runs a whole layer, with M tokens, N output channels and K input features. Its threads first quantize the
+tokens into a workspace, or copy them there if `x_scale` says that `x` holds codes already. They then wait for one
+another, and multiply one block of weight rows at a time. A dword is four codes, which fill one lane.
 """
 
 from collections.abc import Callable
@@ -10,30 +11,29 @@ from typing import Any
 from numba import float32, int8
 
 from ..simd.memory import load, load_float, read, store, store_float, write
-from ..simd.runtime import advance, counted, inline, job_type, yield_core
+from ..simd.runtime import atomic_add, atomic_load, inline, job_type, yield_core
 from ..simd.target import LANES
 from ..simd.vectors import Vec, to_float
 from .activations import QUANTIZER_FIELDS, quantize_row
 
-# If `x_scale` is given, `x` holds codes already.
-Job = job_type(
+GemmJob = job_type(
     *QUANTIZER_FIELDS,
-    *("x_scale", "tokens", "weight", "scale", "channels", "bias", "bias_kind", "output_kind"),
-    *("threads", "token_bytes", "strips_offset", "remainders_offset", "workspace", "output"),
-    counters=("claimed_tokens", "ready_tokens", "claimed_strips"),
+    *("x_scale", "M", "weight", "scale", "N", "bias", "bias_dtype_id", "output_dtype_id"),
+    *("threads", "token_bytes", "packed_offset", "remainders_offset", "workspace", "output"),
+    counters=("claimed_tokens", "ready_tokens", "claimed_buffers"),
 )
 
-# A token's place in the workspace starts with a header of 32-bit fields. Its codes follow, padded to whole vectors.
-SCALE, SHIFT, OFFSET, REMAINDERS = range(4)
+# A token's slot in the workspace starts with a header of 32-bit fields. Its codes follow, padded to whole vectors.
+SCALE = 0  # the first field
 HEADER_BYTES = VECTOR_BYTES = 4 * LANES
 
-_CLAIMED_ELEMENTS = 1 << 12
-_PATIENT_SPINS = 1 << 16  # after these, the awaited thread is probably waiting for a core
+_TASK_ELEMENTS = 1 << 12
+_SPINS_BEFORE_YIELD = 1 << 16  # by then, the awaited thread has probably been descheduled
 
 
 @inline
-def padded_depth(depth: int) -> int:
-    return -(-depth // VECTOR_BYTES) * VECTOR_BYTES
+def padded_k(K: int) -> int:
+    return -(-K // VECTOR_BYTES) * VECTOR_BYTES
 
 
 @inline
@@ -42,48 +42,49 @@ def token_at(job: Any, token: int) -> int:
 
 
 @inline
-def _fetch_token(job: Any, token: int) -> None:
+def _load_token(job: Any, token: int) -> None:
     header = token_at(job, token)
     if not job.x_scale:
         write(float32, header, SCALE, quantize_row(job, token, header + HEADER_BYTES))
         return
     write(float32, header, SCALE, read(float32, job.x_scale, token))
-    for k in range(0, job.depth, LANES):
-        store(int8, header + HEADER_BYTES, k, LANES, load(int8, job.x, token * job.depth + k, job.depth - k))
+    for k in range(0, job.K, LANES):
+        store(int8, header + HEADER_BYTES, k, LANES, load(int8, job.x, token * job.K + k, job.K - k))
 
 
 def token_preparer(finish: Callable[[Any, int], None]) -> Any:
-    """The first phase, which calls `finish` with the job and each token whose codes have arrived."""
+    """Build the first phase, which calls `finish(job, token)` once a token's codes are in the workspace."""
 
     def prepare_tokens(job: Any) -> None:
-        count = _CLAIMED_ELEMENTS // job.depth + 1
+        count = _TASK_ELEMENTS // job.K + 1
         while True:
-            first = advance(job, "claimed_tokens", count)
-            if first >= job.tokens:
+            first = atomic_add(job, "claimed_tokens", count)
+            if first >= job.M:
                 return
-            end = min(first + count, job.tokens)
+            end = min(first + count, job.M)
             for token in range(first, end):
-                _fetch_token(job, token)
+                _load_token(job, token)
                 finish(job, token)
-            advance(job, "ready_tokens", end - first)
+            atomic_add(job, "ready_tokens", end - first)
 
     return inline(prepare_tokens)
 
 
 @inline
 def wait_for_tokens(job: Any) -> None:
-    """A thread waits only once every token is claimed, so those it waits for have started."""
+    """Spin until all tokens are ready. Each is claimed by a running thread by now, so this cannot deadlock."""
     spins = 0
-    while counted(job, "ready_tokens") < job.tokens:
+    while atomic_load(job, "ready_tokens") < job.M:
         spins += 1
-        if spins > _PATIENT_SPINS:
+        if spins > _SPINS_BEFORE_YIELD:
             yield_core()
 
 
 @inline
 def store_outputs(job: Any, token: int, channel: int, sums: Vec) -> None:
-    count, token_scale = job.channels - channel, read(float32, token_at(job, token), SCALE)
+    """Apply the scales and the bias to a vector of int32 sums, and store it."""
+    count, token_scale = job.N - channel, read(float32, token_at(job, token), SCALE)
     values = to_float(sums) * (load(float32, job.scale, channel, count) * token_scale)
     if job.bias:
-        values = values + load_float(job.bias_kind, job.bias, channel, count)
-    store_float(job.output_kind, job.output, token * job.channels + channel, count, values)
+        values = values + load_float(job.bias_dtype_id, job.bias, channel, count)
+    store_float(job.output_dtype_id, job.output, token * job.N + channel, count, values)

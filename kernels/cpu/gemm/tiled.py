@@ -1,11 +1,11 @@
-"""The int8 product in tiles of registers, with one output channel in each lane.
+"""The int8 GEMM in register tiles, with one output channel in each lane.
 
-A packed copy of the weights would undo the memory saving. So a thread transposes one strip of rows at a time, and
-broadcasts the tokens' codes against it. The processor multiplies unsigned bytes by signed ones, hence
+A permanently packed copy of the weights would undo the memory saving. So a thread packs `BLOCK_N` rows at a time, and
+broadcasts the tokens' codes against them. The CPU multiplies unsigned bytes by signed ones, hence
 
     Σ w (x − zero point) = Σ (w + 128) (x − center) − 128 Σ (x − center) + (center − zero point) Σ w
 
-where the center is zero, unless that product saturates: see saturation.py.
+where the center is zero, unless that instruction can saturate: see saturation.py.
 """
 
 import functools
@@ -14,18 +14,19 @@ from typing import Any
 from numba import int8, int32
 
 from ..simd.memory import load, load_columns, prefetch, read, scratch, store, write
-from ..simd.runtime import Kernel, advance, claim_task, inline
+from ..simd.runtime import Kernel, atomic_add, claim_task, inline
 from ..simd.target import LANES
 from ..simd.vectors import Vec, dot4, dot4_saturating, registers, splat
 from . import saturation
 from .activations import zero_point_of
-from .job import HEADER_BYTES, OFFSET, REMAINDERS, SHIFT, Job, padded_depth, store_outputs, token_at, token_preparer, wait_for_tokens
+from .job import HEADER_BYTES, SCALE, GemmJob, padded_k, store_outputs, token_at, token_preparer, wait_for_tokens
 
+_SHIFT, _OFFSET, _REMAINDERS = range(SCALE + 1, SCALE + 4)  # this kernel's fields in a token's header
 _LINE_BYTES = 64
 _SQUARE = LANES * LANES
-_STRIP_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
-STRIP = _STRIP_VECTORS * LANES
-_TASK_TOKENS = 256  # more would crowd their codes out of the cache, and fewer would transpose the weights more often
+_BLOCK_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
+BLOCK_N = _BLOCK_VECTORS * LANES
+_BLOCK_M = 256  # more tokens would not fit in the cache, and fewer would pack the weights more often
 
 
 @inline
@@ -34,100 +35,103 @@ def _remainders_at(job: Any, token: int) -> int:
 
 
 @functools.cache
-def kernel(tile_tokens: int, tile_vectors: int, saturates: bool) -> Kernel:
-    """A tile's sums must fit in the registers."""
-    dot, tile_size, sums_size = dot4_saturating if saturates else dot4, tile_tokens * tile_vectors, tile_tokens * STRIP
+def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
+    """Build the kernel for a tile of `tile_m` tokens by `tile_vectors` vectors, which must fit in the registers."""
+    dot, tile_size, sums_size = dot4_saturating if saturates else dot4, tile_m * tile_vectors, tile_m * BLOCK_N
 
     @inline
     def center_token(job: Any, token: int) -> None:
         header = token_at(job, token)
-        codes, depth, length = header + HEADER_BYTES, job.depth, padded_depth(job.depth)
-        code_sum = saturation.sum_of_codes(codes, depth)
-        center = code_sum // depth if saturates else 0
-        for k in range(depth, length):
+        codes, K, length = header + HEADER_BYTES, job.K, padded_k(job.K)
+        code_sum = saturation.sum_of_codes(codes, K)
+        center = code_sum // K if saturates else 0
+        for k in range(K, length):
             write(int8, codes, k, center)
-        write(int32, header, SHIFT, center - zero_point_of(job))
-        write(int32, header, OFFSET, 128 * (code_sum - center * depth))
+        write(int32, header, _SHIFT, center - zero_point_of(job))
+        write(int32, header, _OFFSET, 128 * (code_sum - center * K))
         if saturates:
-            write(int32, header, REMAINDERS, saturation.cut(codes, length, center, _remainders_at(job, token)))
+            write(int32, header, _REMAINDERS, saturation.split_pairs(codes, length, center, _remainders_at(job, token)))
 
     @inline
-    def transpose_rows(job: Any, first_row: int, panel: int) -> Vec:
-        """Lay out a vector's worth of weight rows, a quad of each at a time, and give their sums."""
-        weight, quads, last_row = job.weight, job.depth // 4, job.channels - 1
+    def pack_rows(job: Any, first_row: int, packed: int) -> Vec:
+        """Transpose `LANES` weight rows by dwords into `packed`, and return their row sums."""
+        weight, dwords, last_row = job.weight, job.K // 4, job.N - 1
         row_sums, square = splat(0), scratch(_SQUARE)
         # Rows that lie a multiple of a kilobyte apart would evict one another from the L1 cache.
-        in_place = quads & -LANES if first_row + LANES <= job.channels and job.depth % 1024 else 0
-        for quad in range(0, quads, LANES):
-            source, row_bytes = weight + 4 * (first_row * quads + quad), 4 * quads
-            if quad >= in_place:
+        in_place = dwords & -LANES if first_row + LANES <= job.N and job.K % 1024 else 0
+        for dword in range(0, dwords, LANES):
+            source, row_bytes = weight + 4 * (first_row * dwords + dword), 4 * dwords
+            if dword >= in_place:
                 source, row_bytes = square, 4 * LANES
                 for i in range(LANES):
-                    weights = load(int32, weight, min(first_row + i, last_row) * quads + quad, quads - quad)
+                    weights = load(int32, weight, min(first_row + i, last_row) * dwords + dword, dwords - dword)
                     store(int32, square, i * LANES, LANES, weights)
             for group in range(0, LANES, 4):
                 columns = load_columns(source + 4 * group, row_bytes)
                 for i in range(4):
                     row_sums = dot(row_sums, splat(0x0101_0101), columns[i])
-                    store(int32, panel, (quad + group + i) * LANES, LANES, columns[i] ^ 0x8080_8080)
+                    store(int32, packed, (dword + group + i) * LANES, LANES, columns[i] ^ 0x8080_8080)
         return row_sums
 
     @inline
-    def multiply_tile(job: Any, token: int, panels: int, panel_bytes: int, sums: int, ahead: int, pace: int) -> None:
-        """It may run on past the last token: the workspace has room for that."""
+    def multiply_tile(job: Any, token: int, packed: int, pitch: int, sums: int, ahead: int, stride: int) -> None:
+        """Accumulate one tile over K, prefetching from `ahead`. `pitch` is the bytes between packed vectors of rows.
+
+        It may read past the last token: the workspace is padded for that.
+        """
         codes, token_bytes, tile = token_at(job, token) + HEADER_BYTES, job.token_bytes, registers(tile_size)
         for i in range(tile_size):
             tile[i] = splat(0)
-        for quad in range(job.depth // 4):
-            prefetch(ahead + pace * quad)
-            for row in range(tile_tokens):
-                four_codes = splat(read(int32, codes + row * token_bytes, quad))
+        for dword in range(job.K // 4):
+            prefetch(ahead + stride * dword)
+            for row in range(tile_m):
+                four_codes = splat(read(int32, codes + row * token_bytes, dword))
                 for column in range(tile_vectors):
-                    weights = load(int32, panels + column * panel_bytes, quad * LANES, LANES)
+                    weights = load(int32, packed + column * pitch, dword * LANES, LANES)
                     tile[row * tile_vectors + column] = dot(tile[row * tile_vectors + column], weights, four_codes)
         for i in range(tile_size):
-            store(int32, sums, i // tile_vectors * STRIP + i % tile_vectors * LANES, LANES, tile[i])
+            store(int32, sums, i // tile_vectors * BLOCK_N + i % tile_vectors * LANES, LANES, tile[i])
 
     @inline
-    def finish_token(job: Any, token: int, strip: int, panels: int, panel_bytes: int, row_sums: Any, sums: int) -> None:
-        header, exact = token_at(job, token), registers(_STRIP_VECTORS)
-        shift, offset = read(int32, header, SHIFT), read(int32, header, OFFSET)
-        for vector in range(_STRIP_VECTORS):
+    def finish_token(job: Any, token: int, first_n: int, packed: int, pitch: int, row_sums: Any, sums: int) -> None:
+        header, exact = token_at(job, token), registers(_BLOCK_VECTORS)
+        shift, offset = read(int32, header, _SHIFT), read(int32, header, _OFFSET)
+        for vector in range(_BLOCK_VECTORS):
             exact[vector] = load(int32, sums, vector * LANES, LANES) + row_sums[vector] * shift - offset
-        for index in range(read(int32, header, REMAINDERS) if saturates else 0):
-            quad, four_codes = saturation.remainder(_remainders_at(job, token), index)
-            for vector in range(_STRIP_VECTORS):
-                weights = load(int32, panels + vector * panel_bytes, quad * LANES, LANES)
+        for index in range(read(int32, header, _REMAINDERS) if saturates else 0):
+            dword, four_codes = saturation.remainder(_remainders_at(job, token), index)
+            for vector in range(_BLOCK_VECTORS):
+                weights = load(int32, packed + vector * pitch, dword * LANES, LANES)
                 exact[vector] = dot(exact[vector], weights, splat(four_codes))
-        for vector in range(_STRIP_VECTORS):
-            if strip + vector * LANES < job.channels:
-                store_outputs(job, token, strip + vector * LANES, exact[vector])
+        for vector in range(_BLOCK_VECTORS):
+            if first_n + vector * LANES < job.N:
+                store_outputs(job, token, first_n + vector * LANES, exact[vector])
 
     prepare_tokens = token_preparer(center_token)
 
-    def many_tokens(job: Any) -> None:
+    def tiled_gemm(job: Any) -> None:
         prepare_tokens(job)
-        panel_bytes, strips = LANES * padded_depth(job.depth), -(-job.channels // STRIP)
-        panels = job.workspace + job.strips_offset + advance(job, "claimed_strips", 1) * _STRIP_VECTORS * panel_bytes
-        sums, row_sums = scratch(sums_size), registers(_STRIP_VECTORS)
+        pitch, blocks = LANES * padded_k(job.K), -(-job.N // BLOCK_N)
+        packed = job.workspace + job.packed_offset + atomic_add(job, "claimed_buffers", 1) * _BLOCK_VECTORS * pitch
+        sums, row_sums = scratch(sums_size), registers(_BLOCK_VECTORS)
         task = claim_task(job)
-        while task // strips * _TASK_TOKENS < job.tokens:
-            first_token, strip = task // strips * _TASK_TOKENS, task % strips * STRIP
-            end_token = min(first_token + _TASK_TOKENS, job.tokens)
-            for vector in range(_STRIP_VECTORS):
-                row_sums[vector] = transpose_rows(job, strip + vector * LANES, panels + vector * panel_bytes)
+        while task // blocks * _BLOCK_M < job.M:
+            first_token, first_n = task // blocks * _BLOCK_M, task % blocks * BLOCK_N
+            end_token = min(first_token + _BLOCK_M, job.M)
+            for vector in range(_BLOCK_VECTORS):
+                row_sums[vector] = pack_rows(job, first_n + vector * LANES, packed + vector * pitch)
             wait_for_tokens(job)
 
             # The next task is claimed early, so that its weights can arrive during this one's arithmetic.
             task = claim_task(job)
-            tiles = -(-(end_token - first_token) // tile_tokens) * (_STRIP_VECTORS // tile_vectors)
-            ahead, pace = job.weight + task % strips * STRIP * job.depth, min(-(-4 * STRIP // tiles), _LINE_BYTES)
-            for top in range(first_token, end_token, tile_tokens):
-                for vector in range(0, _STRIP_VECTORS, tile_vectors):
+            tiles = -(-(end_token - first_token) // tile_m) * (_BLOCK_VECTORS // tile_vectors)
+            ahead, stride = job.weight + task % blocks * BLOCK_N * job.K, min(-(-4 * BLOCK_N // tiles), _LINE_BYTES)
+            for top in range(first_token, end_token, tile_m):
+                for vector in range(0, _BLOCK_VECTORS, tile_vectors):
                     tile_sums = sums + 4 * LANES * vector
-                    multiply_tile(job, top, panels + vector * panel_bytes, panel_bytes, tile_sums, ahead, pace)
-                    ahead += pace * (job.depth // 4)
-                for row in range(min(tile_tokens, end_token - top)):
-                    finish_token(job, top + row, strip, panels, panel_bytes, row_sums, sums + 4 * STRIP * row)
+                    multiply_tile(job, top, packed + vector * pitch, pitch, tile_sums, ahead, stride)
+                    ahead += stride * (job.K // 4)
+                for row in range(min(tile_m, end_token - top)):
+                    finish_token(job, top + row, first_n, packed, pitch, row_sums, sums + 4 * BLOCK_N * row)
 
-    return Kernel(many_tokens, Job, f"_{tile_tokens}x{tile_vectors}_{saturates:d}")
+    return Kernel(tiled_gemm, GemmJob, f"_{tile_m}x{tile_vectors}_{saturates:d}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import reference
 from ...blocks import scale_shape
-from ..simd.memory import FLOAT_KINDS, load_float, read, store, write
+from ..simd.memory import DTYPE_IDS, load_float, read, store, write
 from ..simd.runtime import Kernel, claim_task, inline, job_type
 from ..simd.target import LANES
 from ..simd.vectors import Vec, absolute, bits_of, maximum, splat, sqrt, where
@@ -17,7 +17,7 @@ from .power_codes import block_scale, load_signed, load_unsigned, store_signed, 
 
 _TASK_ELEMENTS = 1 << 16
 
-_Job = job_type("values", "kind", "codes", "scale", "signed", "rows", "columns", "block_size")
+_BlocksJob = job_type("values", "dtype_id", "codes", "scale", "signed", "rows", "columns", "block_size")
 
 
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, blo
 
 def _launch(kernel: Kernel, values: Tensor, codes: Tensor, scale: Tensor, signed: bool, block_size: int) -> None:
     if values.numel():
-        addresses = values.data_ptr(), FLOAT_KINDS[values.dtype], codes.data_ptr(), scale.data_ptr()
+        addresses = values.data_ptr(), DTYPE_IDS[values.dtype], codes.data_ptr(), scale.data_ptr()
         kernel(values.numel() // _TASK_ELEMENTS, *addresses, signed, *values.shape, block_size)
 
 
@@ -59,7 +59,7 @@ def _bounds(job: Any, block: int) -> tuple[int, int]:
 
 @inline
 def _load_storable(job: Any, index: int, count: int) -> Vec:
-    values = load_float(job.kind, job.values, index, count)
+    values = load_float(job.dtype_id, job.values, index, count)
     values = where(absolute(values) < math.inf, values, 0)
     return values if job.signed else maximum(values, 0)
 
@@ -71,10 +71,10 @@ def _quantize(job: Any) -> None:
         if not len(blocks):
             return
         for block in blocks:
-            (start, end), peak = _bounds(job, block), splat(0)
+            (start, end), max_bits = _bounds(job, block), splat(0)
             for at in range(start, end, LANES):
-                peak = maximum(peak, bits_of(absolute(_load_storable(job, at, end - at))))
-            scale = block_scale(peak)
+                max_bits = maximum(max_bits, bits_of(absolute(_load_storable(job, at, end - at))))
+            scale = block_scale(max_bits)
             write(float32, job.scale, block, scale)
             for at in range(start, end, LANES):
                 if job.signed:
@@ -97,5 +97,5 @@ def _dequantize(job: Any) -> None:
                     store(float32, job.values, at, end - at, load_unsigned(job.codes, at, end - at, scale))
 
 
-_quantize_kernel = Kernel(_quantize, _Job)
-_dequantize_kernel = Kernel(_dequantize, _Job)
+_quantize_kernel = Kernel(_quantize, _BlocksJob)
+_dequantize_kernel = Kernel(_dequantize, _BlocksJob)

@@ -5,16 +5,32 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import float32, int64, types, uint16
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .runtime import inline
-from .target import LANES
-from .vectors import FLOATS, I8, I32, I64, INTS, TypeOf, Vec, bits_of, call, float_to_half, from_bits, half_to_float, lanes_of, repeat, shuffle, where
+from .target import LANES, cgutils
+from .vectors import (
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTS,
+    TypeOf,
+    Vec,
+    bits_of,
+    call,
+    float_to_half,
+    from_bits,
+    half_to_float,
+    lanes_of,
+    repeat,
+    shuffle,
+    where,
+)
 
 # A float tensor's dtype is a run-time value, so that one compiled kernel serves them all.
 FP32, BF16, FP16 = range(3)
-FLOAT_KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+DTYPE_IDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
 
 def address_of(tensor: torch.Tensor | None) -> int:
@@ -37,10 +53,10 @@ def _emit_load(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -
     pointer = builder.bitcast(_pointer(builder, vector.element, args[1], args[2]), vector.as_pointer())
     padding = repeat(builder, args[4]) if len(args) == 5 else vector(None)
     slot = cgutils.alloca_once(builder, vector)
-    with builder.if_else(builder.icmp_signed(">=", args[3], I64(LANES)), likely=True) as (whole, part):
-        with whole:
+    with builder.if_else(builder.icmp_signed(">=", args[3], I64(LANES)), likely=True) as (full, masked):
+        with full:
             builder.store(builder.load(pointer, align=1), slot)
-        with part:
+        with masked:
             name, mask = _masked(builder, "load", vector, args[3])
             builder.store(call(builder, name, vector, pointer, I32(1), mask, padding), slot)
     if element.bitwidth == 32:
@@ -50,19 +66,19 @@ def _emit_load(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -
 
 @intrinsic
 def load(typing: Any, dtype: TypeOf, address: TypeOf, index: TypeOf, count: TypeOf) -> Any:
-    """`count` elements, if that is under `LANES`, and zeros after them. Narrow integers widen to int32."""
+    """Load up to `count` elements, and zero the remaining lanes. Narrow integers widen to int32."""
     return (FLOATS if dtype.instance_type == float32 else INTS)(dtype, int64, int64, int64), _emit_load
 
 
 @intrinsic
 def load_padded(typing: Any, dtype: TypeOf, address: TypeOf, index: TypeOf, count: TypeOf, pad: TypeOf) -> Any:
-    """The same for integers, with `pad` in place of the zeros."""
+    """Load up to `count` integers, and fill the remaining lanes with `pad`."""
     return INTS(dtype, int64, int64, int64, dtype.instance_type), _emit_load
 
 
 @intrinsic
 def load_columns(typing: Any, address: TypeOf, row_bytes: TypeOf) -> Any:
-    """Four adjacent columns of an int32 matrix of `LANES` rows. Loads do the shuffling across groups of four lanes."""
+    """Load four adjacent columns of an int32 matrix of `LANES` rows. Shuffles stay within groups of four lanes."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         def join(rows: range) -> ir.Value:
@@ -83,17 +99,17 @@ def load_columns(typing: Any, address: TypeOf, row_bytes: TypeOf) -> Any:
 
 @intrinsic
 def store(typing: Any, dtype: TypeOf, address: TypeOf, index: TypeOf, count: TypeOf, values: TypeOf) -> Any:
-    """The first `count` lanes. Integers are cut to the width of `dtype`."""
+    """Store the first `count` lanes. Integers are truncated to the width of `dtype`."""
     element = dtype.instance_type
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         vector = lanes_of(context.get_value_type(element))
         pointer = builder.bitcast(_pointer(builder, vector.element, args[1], args[2]), vector.as_pointer())
         narrowed = args[4] if element.bitwidth == 32 else builder.trunc(args[4], vector)
-        with builder.if_else(builder.icmp_signed(">=", args[3], I64(LANES)), likely=True) as (whole, part):
-            with whole:
+        with builder.if_else(builder.icmp_signed(">=", args[3], I64(LANES)), likely=True) as (full, masked):
+            with full:
                 builder.store(narrowed, pointer, align=1)
-            with part:
+            with masked:
                 name, mask = _masked(builder, "store", vector, args[3])
                 call(builder, name, ir.VoidType(), narrowed, pointer, I32(1), mask)
 
@@ -130,7 +146,7 @@ def prefetch(typing: Any, address: TypeOf) -> Any:
 
 @intrinsic(prefer_literal=True)
 def scratch(typing: Any, elements: TypeOf) -> Any:
-    """The address of stack space for that many 32-bit elements."""
+    """Allocate stack space for that many 32-bit elements, and return its address."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         space = cgutils.alloca_once(builder, lanes_of(I32), size=-(-elements.literal_value // LANES))
@@ -140,30 +156,30 @@ def scratch(typing: Any, elements: TypeOf) -> Any:
 
 
 @inline
-def float_size(kind: int) -> int:
-    return 4 if kind == FP32 else 2
+def float_size(dtype_id: int) -> int:
+    return 4 if dtype_id == FP32 else 2
 
 
 @inline
-def load_float(kind: int, address: int, index: int, count: int) -> Vec:
-    if kind == FP32:
+def load_float(dtype_id: int, address: int, index: int, count: int) -> Vec:
+    if dtype_id == FP32:
         return load(float32, address, index, count)
     halves = load(uint16, address, index, count)
-    return from_bits(halves << 16) if kind == BF16 else half_to_float(halves)
+    return from_bits(halves << 16) if dtype_id == BF16 else half_to_float(halves)
 
 
 @inline
 def store_bf16(address: int, index: int, count: int, values: Vec, offset: Vec) -> None:
-    """Add `offset` to the 16 bits that are dropped, then drop them."""
+    """Store as bf16, adding `offset` to the low 16 bits before truncating."""
     store(uint16, address, index, count, where(values == values, (bits_of(values) + offset) >> 16, 0x7FC0))
 
 
 @inline
-def store_float(kind: int, address: int, index: int, count: int, values: Vec) -> None:
-    """Round to nearest, ties to even."""
-    if kind == FP32:
+def store_float(dtype_id: int, address: int, index: int, count: int, values: Vec) -> None:
+    """Store as a float dtype, rounding to nearest with ties to even."""
+    if dtype_id == FP32:
         store(float32, address, index, count, values)
-    elif kind == BF16:
+    elif dtype_id == BF16:
         store_bf16(address, index, count, values, ((bits_of(values) >> 16) & 1) + 0x7FFF)
     else:
         store(uint16, address, index, count, float_to_half(values))

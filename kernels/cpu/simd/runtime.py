@@ -1,8 +1,8 @@
 """Compiling kernels, caching them on disk, and running them on PyTorch's own threads.
 
-A kernel takes a job, a C struct. Each thread runs the kernel, and claims numbered tasks until none is
-left. numba's own thread pools are not used: they would compete with PyTorch's for the cores, and each of them
-fails either after a fork or with callers on several threads.
+A kernel's one argument is a job: a C struct. Each thread runs the kernel, and claims numbered tasks until none is left.
+numba's threading layers are not used: they would compete with PyTorch's threads for the cores, and each of them is
+either not fork-safe or not thread-safe.
 """
 
 import ctypes
@@ -19,23 +19,24 @@ import numpy as np
 import torch
 from numba.extending import intrinsic, register_jitable
 
+from ...._compat import EXTENSION_PATH, NUMBA_WITHOUT_RUNTIME
 from .target import CPU_NAME, FEATURES
 from .vectors import I8, I32, I64, call
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS = {"error_model": "numpy", **NUMBA_WITHOUT_RUNTIME}
 
 inline = register_jitable(forceinline=True, **_OPTIONS)
 
 
 def struct(*integers: str, doubles: tuple[str, ...] = (), counters: tuple[str, ...] = ()) -> Any:
     """A C struct of int64 fields, addresses included, then float64 fields, and then int64 fields again."""
-    kinds = (integers, ctypes.c_int64), (doubles, ctypes.c_double), (counters, ctypes.c_int64)
-    fields = [(name, kind) for names, kind in kinds for name in names]
+    groups = (integers, ctypes.c_int64), (doubles, ctypes.c_double), (counters, ctypes.c_int64)
+    fields = [(name, ctype) for names, ctype in groups for name in names]
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
 def job_type(*integers: str, doubles: tuple[str, ...] = (), counters: tuple[str, ...] = ()) -> Any:
-    """The arguments of a kernel, and then counters that start at zero. All jobs count the tasks claimed."""
+    """The struct of a kernel's arguments, followed by counters that start at zero. `claimed` counts tasks."""
     return struct(*integers, doubles=doubles, counters=("claimed", *counters))
 
 
@@ -45,8 +46,8 @@ def _counter(builder: Any, record: Any, job: Any, name: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def advance(typing: Any, job: Any, counter: Any, amount: Any) -> Any:
-    """Add to a counter, and give its former value. Whoever then sees the sum also sees this thread's earlier writes."""
+def atomic_add(typing: Any, job: Any, counter: Any, amount: Any) -> Any:
+    """Add to a job's counter with release ordering, and return its previous value."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", _counter(builder, job, args[0], counter), args[2], "release")
@@ -55,7 +56,9 @@ def advance(typing: Any, job: Any, counter: Any, amount: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def counted(typing: Any, job: Any, counter: Any) -> Any:
+def atomic_load(typing: Any, job: Any, counter: Any) -> Any:
+    """Read a job's counter with acquire ordering."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load_atomic(_counter(builder, job, args[0], counter), "acquire", 8)
 
@@ -70,11 +73,11 @@ def yield_core(typing: Any) -> Any:
 
 @inline
 def claim_task(job: Any) -> int:
-    return advance(job, "claimed", 1)
+    return atomic_add(job, "claimed", 1)
 
 
 def struct_reader(struct_type: Any) -> Any:
-    """A function for compiled code that gives the struct at an index of an array, from the array's address."""
+    """Build an intrinsic that returns the struct at an index of an array, given the array's address."""
     record = numba.from_dtype(np.dtype(struct_type))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -84,7 +87,7 @@ def struct_reader(struct_type: Any) -> Any:
 
 
 class Kernel:
-    """A function of a job, compiled when it is first run."""
+    """A function of a job, compiled on first use. `variant` tells closures of one function apart in the disk cache."""
 
     def __init__(self, function: Callable[[Any], None], job: Any, variant: str = "") -> None:
         self._function, self._job, self._variant = function, job, variant
@@ -119,6 +122,7 @@ class Kernel:
 
 @functools.cache
 def _build_id() -> str:
+    """A hash of the target CPU and of every source file that compiled code depends on."""
     cpu = Path(__file__).parents[1]
     sources = [path.read_bytes() for path in sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")])]
     return hashlib.sha256(b"".join([CPU_NAME.encode(), FEATURES.encode(), *sources])).hexdigest()[:12]
@@ -127,7 +131,7 @@ def _build_id() -> str:
 def _find_openmp() -> Any:
     """The entry point of the OpenMP runtime that PyTorch links, if it has one."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(EXTENSION_PATH).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -136,18 +140,18 @@ def _find_openmp() -> Any:
 
 
 def _run_on_new_threads(compiled: Any, job: int, threads: int) -> None:
-    helpers = [threading.Thread(target=compiled, args=(job,)) for _ in range(threads - 1)]
-    for helper in helpers:
-        helper.start()
+    workers = [threading.Thread(target=compiled, args=(job,)) for _ in range(threads - 1)]
+    for worker in workers:
+        worker.start()
     try:
         compiled(job)
     finally:
-        for helper in helpers:
-            helper.join()
+        for worker in workers:
+            worker.join()
 
 
-def _note_fork() -> None:
-    # The child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
+def _disable_threads_after_fork() -> None:
+    """Run single-threaded: the child inherits OpenMP's pool without its threads, and would wait for them forever."""
     global _forked
     _forked = True
 
@@ -156,4 +160,4 @@ _compile_lock = threading.Lock()
 _openmp_parallel = _find_openmp()
 _forked = False
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_disable_threads_after_fork)

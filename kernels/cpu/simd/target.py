@@ -1,8 +1,8 @@
-"""What the processor that numba compiles for can do."""
+"""The instruction sets and vector width of the CPU that numba compiles for."""
 
-from numba.core.registry import cpu_target
+from ...._compat import numba_internals
 
-TRIPLE, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+cgutils, (TRIPLE, CPU_NAME, FEATURES) = numba_internals()
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 
 X86 = TRIPLE.startswith("x86_64")

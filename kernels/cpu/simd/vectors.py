@@ -9,10 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import boolean, float32, int32, types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from .target import AVX512, LANES, REGISTER_LANES, VNNI, X86
+from .target import AVX512, LANES, REGISTER_LANES, VNNI, X86, cgutils
 
 TypeOf = Any  # what an intrinsic is given: the numba type of an argument, not its value
 Vec = Any  # a Vector, in the annotations of compiled functions
@@ -51,7 +50,7 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: lis
 
 
 def _by_register(builder: ir.IRBuilder, name: str, element: ir.Type, *args: ir.Value) -> ir.Value:
-    """Call one of the processor's own instructions on each register of some vectors."""
+    """Call a native instruction on each register of vectors that may span several."""
     if args[0].type.count * _bits(args[0].type.element) == 32 * REGISTER_LANES:
         return call(builder, name, lanes_of(element, 32 * REGISTER_LANES // _bits(element)), *args)
     half = args[0].type.count // 2
@@ -69,12 +68,12 @@ def repeat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     return shuffle(builder, single, single, [0] * LANES)
 
 
-def _operands(context: Any, builder: ir.IRBuilder, kinds: Any, values: Any) -> tuple[Vector, list[ir.Value]]:
-    """Scalars take the element type of the vector beside them, and fill its lanes."""
-    vector = next(kind for kind in kinds if isinstance(kind, Vector))
+def _operands(context: Any, builder: ir.IRBuilder, arg_types: Any, values: Any) -> tuple[Vector, list[ir.Value]]:
+    """Broadcast scalar operands to the type of the vector operand."""
+    vector = next(arg_type for arg_type in arg_types if isinstance(arg_type, Vector))
     return vector, [
-        value if kind == vector else repeat(builder, context.cast(builder, value, kind, vector.element))
-        for kind, value in zip(kinds, values, strict=True)
+        value if arg_type == vector else repeat(builder, context.cast(builder, value, arg_type, vector.element))
+        for arg_type, value in zip(arg_types, values, strict=True)
     ]
 
 
@@ -82,7 +81,7 @@ def _define_operator(op: Any, on_floats: Callable | None, on_ints: Callable | No
     @type_callable(op)
     def infer(context: Any) -> Callable:
         def typer(left: TypeOf, right: TypeOf) -> TypeOf:
-            vectors = {kind for kind in (left, right) if isinstance(kind, Vector)}
+            vectors = {arg_type for arg_type in (left, right) if isinstance(arg_type, Vector)}
             return (result or vectors.pop()) if len(vectors) == 1 else None
 
         return typer
@@ -115,7 +114,7 @@ _define_operator(operator.eq, _comparison("=="), None, MASK)
 
 
 def _function(result: Any, emit: Callable) -> Any:
-    """A function of one argument, from the code that emits it."""
+    """Define a unary intrinsic from the function that emits its IR."""
 
     def define(typing: Any, x: TypeOf) -> Any:
         return result(x), lambda context, builder, signature, args: emit(builder, *args)
@@ -131,7 +130,7 @@ def _reduction(name: str) -> Callable:
     return lambda builder, x: call(builder, f"llvm.vector.reduce.{name}.v{LANES}i32", I32, x)
 
 
-def _emit_rough_rsqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _emit_approx_rsqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     if AVX512:
         return call(builder, "llvm.x86.avx512.rsqrt14.ps.512", x.type, x, x, I16(-1))
     if X86:
@@ -150,16 +149,16 @@ def _emit_float_to_half(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 absolute = _function(FLOATS, _llvm("fabs"))
 sqrt = _function(FLOATS, _llvm("sqrt"))
 round_even = _function(FLOATS, _llvm("rint"))
-rough_rsqrt = _function(FLOATS, _emit_rough_rsqrt)  # to 11 bits or more, of normal numbers
+approx_rsqrt = _function(FLOATS, _emit_approx_rsqrt)  # accurate to at least 11 bits for normal numbers
 to_float = _function(FLOATS, lambda builder, x: builder.sitofp(x, lanes_of(F32)))
 to_int = _function(INTS, lambda builder, x: builder.fptosi(x, lanes_of(I32)))
 bits_of = _function(INTS, lambda builder, x: builder.bitcast(x, lanes_of(I32)))
 from_bits = _function(FLOATS, lambda builder, x: builder.bitcast(x, lanes_of(F32)))
 half_to_float = _function(FLOATS, _emit_half_to_float)
 float_to_half = _function(INTS, _emit_float_to_half)
-total = _function(int32, _reduction("add"))
-# Floats without a sign bit order as their bits do, with inf and then NaN on top.
-largest_magnitude = _function(float32, lambda builder, bits: builder.bitcast(_reduction("smax")(builder, bits), F32))
+reduce_add = _function(int32, _reduction("add"))
+# Non-negative floats are ordered like their bits, with inf and then NaN on top.
+reduce_absmax = _function(float32, lambda builder, bits: builder.bitcast(_reduction("smax")(builder, bits), F32))
 
 
 @intrinsic
@@ -169,7 +168,7 @@ def splat(typing: Any, scalar: TypeOf) -> Any:
 
 
 @intrinsic
-def lane_numbers(typing: Any) -> Any:
+def lane_ids(typing: Any) -> Any:
     return INTS(), lambda *_: ir.Constant(lanes_of(I32), list(range(LANES)))
 
 
@@ -203,12 +202,12 @@ def _extremum(symbol: str) -> Any:
     return intrinsic(define)
 
 
-maximum, minimum = _extremum(">"), _extremum("<")  # the second argument, if either is NaN
+maximum, minimum = _extremum(">"), _extremum("<")  # both return the second argument if either is NaN
 
 
 @intrinsic(prefer_literal=True)
 def swap_lanes(typing: Any, values: TypeOf, distance: TypeOf) -> Any:
-    """Each lane takes the value of the lane whose number differs from its own in the bit `distance`."""
+    """Give each lane `i` the value of lane `i ^ distance`."""
     order = [(lane ^ distance.literal_value) % LANES for lane in range(LANES)]
     return values(values, distance), lambda context, builder, signature, args: shuffle(builder, args[0], args[0], order)
 
@@ -220,7 +219,7 @@ def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         if VNNI:
             return _by_register(builder, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", I32, *args)
-        # The same in other instructions, so that any machine can test the kernels that use this.
+        # Emulate VNNI, so that any machine can test the kernels that use it.
         even, odd = ([_words(builder, args[1], odd, False), _words(builder, args[2], odd, True)] for odd in (0, 1))
         return builder.add(args[0], builder.add(_dot2(builder, *even), _dot2(builder, *odd)))
 
@@ -229,7 +228,7 @@ def dot4(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
 
 @intrinsic
 def dot4_saturating(typing: Any, sums: TypeOf, unsigned: TypeOf, signed: TypeOf) -> Any:
-    """The same on x86 without VNNI, but only if the sum of each pair of products fits in 16 bits."""
+    """`dot4` for x86 without VNNI. It is exact only if each pair of products sums to a value that fits in int16."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
@@ -279,7 +278,7 @@ def _dot2(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
 
 @intrinsic(prefer_literal=True)
 def registers(typing: Any, count: TypeOf) -> Any:
-    """An array of integer vectors. LLVM keeps it in registers once the loops that index it are unrolled."""
+    """Allocate an array of integer vectors. LLVM keeps it in registers once the loops that index it are unrolled."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return cgutils.alloca_once(builder, lanes_of(I32), size=count.literal_value)

@@ -35,8 +35,8 @@ def main(processor, folder):
         vectors.X86 = linear._SATURATES = False
     kernels = {
         "adam": adam_kernel.kernel(0, 0, True, False, False, False),
-        "few_tokens": linear._layout(1, 64, 64, 1).kernel,
-        "many_tokens": linear._layout(64, 64, 64, 1).kernel,
+        "gemv": linear._choose_config(1, 64, 64, 1).kernel,
+        "tiled": linear._choose_config(64, 64, 64, 1).kernel,
     }
     for name, kernel in kernels.items():
         kernel._compile()

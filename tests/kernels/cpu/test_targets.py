@@ -21,25 +21,25 @@ def test_cpu_kernels_conform_with_only_avx2():
 
 
 @pytest.fixture
-def plan_for(monkeypatch):
+def patch_gemm(monkeypatch):
     def patch(**settings):
         for name, value in settings.items():
             monkeypatch.setattr(linear, name, value)
-        linear._layout.cache_clear()
+        linear._choose_config.cache_clear()
 
     yield patch
-    linear._layout.cache_clear()
+    linear._choose_config.cache_clear()
 
 
 @pytest.mark.parametrize("vnni", [True, False] if target.X86 else [True])
-def test_the_products_for_avx512_are_exact_on_any_machine(plan_for, vnni):
-    """Their tiles and loops, on this machine's instructions."""
-    plan_for(_TILE=(8, 2), VNNI=vnni, _SATURATES=not vnni)
+def test_the_avx512_gemms_are_exact_on_any_machine(patch_gemm, vnni):
+    """Run their tiles and loops on this machine's instructions."""
+    patch_gemm(_TILE=(8, 2), VNNI=vnni, _SATURATES=not vnni)
     codes, zero_point = torch.randint(-128, 128, (53, 1100), dtype=torch.int8), torch.tensor([-77], dtype=torch.int32)
     for tokens in (3, 16, 30, 300):
         x = torch.randint(-128, 128, (tokens, 1100), dtype=torch.int8)
-        product = linear.int8_matmul(x, torch.ones(tokens), zero_point, codes, torch.ones(53), None, torch.float32)
-        assert torch.equal(product, ((x.long() + 77) @ codes.long().T).float())
+        output = linear.int8_matmul(x, torch.ones(tokens), zero_point, codes, torch.ones(53), None, torch.float32)
+        assert torch.equal(output, ((x.long() + 77) @ codes.long().T).float())
 
 
 @pytest.mark.skipif(not target.X86, reason="needs an x86 processor")
@@ -58,5 +58,5 @@ def test_cpu_kernels_compile_to_vector_instructions(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(compile_for, expected))
     for processor, instructions in expected.items():
-        for name, instruction in zip(["adam", "few_tokens", "many_tokens"], instructions, strict=True):
+        for name, instruction in zip(["adam", "gemv", "tiled"], instructions, strict=True):
             assert re.search(instruction, (tmp_path / processor / f"{name}.s").read_text()), (processor, name)

@@ -1,4 +1,4 @@
-"""A stand-in for torch_npu on CPU tensors. It does the documented arithmetic, and refuses undocumented arguments."""
+"""A mock of torch_npu on CPU tensors. It does the documented arithmetic, and refuses undocumented arguments."""
 
 import contextlib
 import importlib
@@ -26,7 +26,7 @@ _MATMUL_DTYPES = {
 _KEPT_SCALE_BITS = 0xFFFF_E000
 
 
-class Stream:
+class MockStream:
     def __init__(self, name, log):
         self.name, self._log = name, log
 
@@ -34,16 +34,16 @@ class Stream:
         self._log.append(f"{self.name} waits for {other.name}")
 
 
-class TorchNpu:
+class MockTorchNpu:
     def __init__(self, chip):
         self.chip, self.log = chip, []
         self.nz_storages = weakref.WeakSet()
-        self._stream = Stream("main", self.log)
+        self._stream = MockStream("main", self.log)
         self.npu = SimpleNamespace(
             is_available=lambda: True,
             get_device_name=lambda index: chip,
             current_stream=lambda device: self._stream,
-            Stream=lambda device: Stream("side", self.log),
+            Stream=lambda device: MockStream("side", self.log),
             stream=lambda stream: mock.patch.object(self, "_stream", stream),
         )
 
@@ -87,12 +87,12 @@ class TorchNpu:
     def npu_quant_matmul(self, x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
         self._record("npu_quant_matmul", scale)
         assert x1.dtype == x2.dtype == int8 and 2 <= x1.ndim <= 6 and x1.numel() and x2.numel()
-        depth, channels = x2.shape
-        assert x1.shape[-1] == depth and max(depth, channels) <= 65_535
+        K, N = x2.shape
+        assert x1.shape[-1] == K and max(K, N) <= 65_535
         assert x2.untyped_storage() in self.nz_storages and (x2 if self.chip == A2 else x2.T).is_contiguous()
         scale_dtypes, bias_dtypes = _MATMUL_DTYPES[output_dtype, pertoken_scale is not None]
-        assert scale.dtype in scale_dtypes and scale.shape in ((1,), (channels,))
-        assert bias is None or (bias.dtype in bias_dtypes and bias.shape == (channels,))
+        assert scale.dtype in scale_dtypes and scale.shape in ((1,), (N,))
+        assert bias is None or (bias.dtype in bias_dtypes and bias.shape == (N,))
         assert pertoken_scale is None or (pertoken_scale.dtype, pertoken_scale.shape) == (float32, x1.shape[-2:-1])
         assert self.chip == A2 or (output_dtype == float16 and pertoken_scale is None and scale.dtype == int64)
 
@@ -107,13 +107,13 @@ class TorchNpu:
 
 @contextlib.contextmanager
 def installed(chip):
-    """Send int8 layers on the CPU through the NPU backend, and that through a double."""
+    """Route int8 layers on the CPU through the NPU backend, with torch_npu mocked."""
     _unload_backend()
-    double = sys.modules["torch_npu"] = TorchNpu(chip)
+    torch_npu = sys.modules["torch_npu"] = MockTorchNpu(chip)
     try:
         importlib.import_module("qtensor.kernels.npu").DEVICE_TYPES = ("cpu",)
         with mock.patch.dict(os.environ, QTENSOR_BACKEND="npu"):
-            yield double
+            yield torch_npu
     finally:
         _unload_backend()
 

@@ -19,23 +19,23 @@ from tests.kernels import cases
 from tests.kernels.npu import npu_mock
 from tests.kernels.npu.npu_mock import A2, P310
 
-# The NPU adds the zero point before it rounds ties to even, so only an even one gives the reference's very codes.
+# The NPU adds the zero point before it rounds ties to even, so only an even one gives exactly the reference's codes.
 STATIC = {"input_scale": 2.0**-5, "zero_point": -10}
 every_mode = pytest.mark.parametrize("mode", [STATIC, {}], ids=["static", "dynamic"])
 
 
 @pytest.fixture
 def a2():
-    with npu_mock.installed(A2) as double:
-        yield double
+    with npu_mock.installed(A2) as torch_npu:
+        yield torch_npu
 
 
 @pytest.fixture(params=[(A2, bfloat16), (A2, float16), (A2, float32), (P310, float16), (P310, float32), None], ids=str)
-def place(request):
-    """Arguments for `.to`."""
+def device_and_dtype(request):
+    """Each mocked chip with each dtype that it supports, and a real NPU."""
     if request.param is None:
-        if fault := qtensor.backends()["npu"]:
-            pytest.skip(f"needs an NPU: {fault}")
+        if reason := qtensor.backends()["npu"]:
+            pytest.skip(f"needs an NPU: {reason}")
         yield "npu", float16
         return
     chip, dtype = request.param
@@ -44,7 +44,7 @@ def place(request):
 
 
 def make_layer(mode, dtype, outputs=24, inputs=64):
-    """The smoothing is in powers of two, which 16 bits hold exactly."""
+    """An int8 layer whose smoothing is in powers of two, which 16-bit floats hold exactly."""
     layer = nn.Linear(inputs, outputs, dtype=dtype).requires_grad_(False)
     weight = Int8Weight.from_float(layer.weight, smoothing=2.0 ** torch.randint(-1, 2, (inputs,)), **mode)
     layer.weight = nn.Parameter(weight, requires_grad=False)
@@ -62,7 +62,7 @@ def reference_output(layer, x):
 
 
 def assert_near(output, expected):
-    """Within the roundings of a 19-bit scale, of the product and of its sum with the bias."""
+    """Allow for rounding the 19-bit scale, the matmul's output, and its sum with the bias."""
     tolerance = 2 * max(torch.finfo(expected.dtype).eps, 1e-6)
     assert_close(output.cpu(), expected, rtol=tolerance, atol=tolerance / 2)
 
@@ -75,8 +75,8 @@ def assert_matches_the_reference(layer, x, device="cpu"):
 @pytest.mark.parametrize("batch", [(), (0,), (1,), (2, 5)])
 @pytest.mark.parametrize("has_bias", [True, False])
 @every_mode
-def test_a_layer_matches_the_reference(place, mode, has_bias, batch):
-    device, dtype = place
+def test_a_layer_matches_the_reference(device_and_dtype, mode, has_bias, batch):
+    device, dtype = device_and_dtype
     layer, x = make_layer(mode, dtype), make_input(*batch, 64, dtype=dtype)
     x[..., 0] = 127 / 32 / layer.weight.smoothing[0].item()  # so that dynamic scales are exact too
     layer.bias = layer.bias if has_bias else None
@@ -85,8 +85,8 @@ def test_a_layer_matches_the_reference(place, mode, has_bias, batch):
 
 @pytest.mark.parametrize("rotation", [1, 32])
 @pytest.mark.parametrize("static", [True, False])
-def test_codes_are_within_one_step_of_the_reference_for_any_smoothing(place, static, rotation):
-    device, dtype = place
+def test_codes_are_within_one_step_of_the_reference_for_any_smoothing(device_and_dtype, static, rotation):
+    device, dtype = device_and_dtype
     x, smoothing = torch.randn(9, 70).to(dtype), torch.rand(70) + 0.5
     mode = (torch.tensor([0.03]), torch.tensor([11], dtype=torch.int32)) if static else (None, None)
     on_device = [tensor if tensor is None else tensor.to(device) for tensor in mode]
@@ -96,8 +96,8 @@ def test_codes_are_within_one_step_of_the_reference_for_any_smoothing(place, sta
     assert_close(scale.cpu(), expected_scale, rtol=2**-8, atol=0)
 
 
-def test_per_token_scales_combine_with_a_zero_point_and_a_bias(place):
-    device, dtype = place
+def test_per_token_scales_combine_with_a_zero_point_and_a_bias(device_and_dtype):
+    device, dtype = device_and_dtype
     x_codes, codes = (cases.random_codes(shape, torch.Generator()) for shape in [(5, 40), (7, 40)])
     zero_point = torch.tensor([-100], dtype=torch.int32)
     arguments = x_codes, torch.rand(5) / 100, zero_point, codes, torch.rand(7) / 1000, torch.randn(7)
@@ -105,8 +105,8 @@ def test_per_token_scales_combine_with_a_zero_point_and_a_bias(place):
     assert_near(output, reference.int8_matmul(*arguments, dtype))
 
 
-def test_input_that_is_already_quantized_gives_the_same_output(place):
-    device, dtype = place
+def test_input_that_is_already_quantized_gives_the_same_output(device_and_dtype):
+    device, dtype = device_and_dtype
     layer, x = make_layer(STATIC, dtype).to(device), torch.randn(2, 3, 64).to(device, dtype)
     assert torch.equal(layer(layer.weight.quantize_input(x)), layer(x))
 
@@ -123,8 +123,8 @@ def test_the_float_bias_of_a_compressed_tensors_layer_becomes_int32_once(a2):
     assert first.tolist() == [1 / 0.25 - 2 * 3, -2 / 0.125 - 2 * 1]
 
 
-def test_a_row_of_zero_weights_keeps_its_bias(place):
-    device, dtype = place
+def test_a_row_of_zero_weights_keeps_its_bias(device_and_dtype):
+    device, dtype = device_and_dtype
     values = torch.randn(3, 64).index_fill(0, torch.tensor([1]), 0).to(dtype)
     weight = Int8Weight.from_float(values, **STATIC).to(device)
     bias = nn.Parameter(torch.tensor([0.0, 3.0, 0.0], dtype=dtype, device=device), requires_grad=False)
@@ -132,8 +132,8 @@ def test_a_row_of_zero_weights_keeps_its_bias(place):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(70_000, 4), (1, 65_536), (1, 1)])
-def test_layers_at_and_beyond_the_operators_limits_work(place, outputs, inputs):
-    device, dtype = place
+def test_layers_at_and_beyond_the_operators_limits_work(device_and_dtype, outputs, inputs):
+    device, dtype = device_and_dtype
     assert_matches_the_reference(make_layer(STATIC, dtype, outputs, inputs), make_input(2, inputs, dtype=dtype), device)
 
 
@@ -191,7 +191,7 @@ def test_loading_a_state_dict_takes_effect(a2):
 
 @pytest.mark.parametrize("dtype", [float16, float32], ids=str)
 @pytest.mark.parametrize("format_cast_copies", [True, False])
-def test_prepared_operands_die_with_their_weight(a2, dtype, format_cast_copies):
+def test_prepared_operands_are_freed_with_their_weight(a2, dtype, format_cast_copies):
     if not format_cast_copies:
         a2.npu_format_cast = lambda matrix, _: a2.nz_storages.add(matrix.untyped_storage()) or matrix
     layer = make_layer(STATIC, dtype, outputs=1)  # whose transpose is contiguous already
@@ -216,8 +216,8 @@ def row_parallel_outputs(chip):
     expected, mesh = reference_output(layer, x), init_device_mesh("cpu", (2,))
     parallelize_module(layer, mesh, RowwiseParallel())
     shard = distribute_tensor(x, mesh, [Shard(1)]).to_local()
-    with npu_mock.installed(chip) as double, torch.no_grad():
-        return [layer(shard) + 0 for _ in range(2)], expected, double.log
+    with npu_mock.installed(chip) as torch_npu, torch.no_grad():
+        return [layer(shard) + 0 for _ in range(2)], expected, torch_npu.log
 
 
 @pytest.mark.parametrize("chip", [A2, P310])
@@ -238,9 +238,9 @@ def test_prefetch_overlaps_the_quantizer_and_stops_at_its_limit(a2, monkeypatch)
 
 def test_a_310p_does_not_prefetch(monkeypatch):
     monkeypatch.setenv("QTENSOR_NPU_PREFETCH_MB", "1")
-    with npu_mock.installed(P310) as double:
+    with npu_mock.installed(P310) as torch_npu:
         make_layer(STATIC, float16)(torch.ones(1, 64, dtype=float16))
-    assert sorted(double.log) == ["npu_format_cast", "npu_quant_matmul", "npu_quantize", "npu_trans_quant_param"]
+    assert sorted(torch_npu.log) == ["npu_format_cast", "npu_quant_matmul", "npu_quantize", "npu_trans_quant_param"]
 
 
 def test_a_prefetch_size_that_is_no_number_is_refused(a2, monkeypatch):

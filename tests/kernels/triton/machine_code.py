@@ -20,47 +20,47 @@ from triton.backends.compiler import GPUTarget
 
 from qtensor.kernels import triton as kernels
 from qtensor.kernels.activations import ActivationQuantizer
-from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors, with_scalars_on_device
+from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors, with_scalars_on_device
 
-DEPTH = 4096
+K = 4096
 ZERO_POINT = torch.empty(1, dtype=torch.int32)
 
 
-def matmul(tokens, zero_point, channels=4096, depth=DEPTH, dtype=torch.bfloat16):
-    x, codes = torch.empty(tokens, depth, dtype=torch.int8), torch.empty(channels, depth, dtype=torch.int8)
-    scale, bias = torch.empty(channels), torch.empty(channels, dtype=dtype)
-    return kernels.int8_matmul, x, torch.empty(tokens), zero_point, codes, scale, bias, dtype
+def matmul(M, zero_point, N=4096, K=K, dtype=torch.bfloat16):
+    x, codes = torch.empty(M, K, dtype=torch.int8), torch.empty(N, K, dtype=torch.int8)
+    scale, bias = torch.empty(N), torch.empty(N, dtype=dtype)
+    return kernels.int8_matmul, x, torch.empty(M), zero_point, codes, scale, bias, dtype
 
 
-def adam(kind, columns):
-    return kernels.adam_step, [adam_tensors(KINDS[kind], (2, columns), torch.Generator())], OPTIONS
+def adam(variant, columns):
+    return kernels.adam_step, [adam_tensors(VARIANTS[variant], (2, columns), torch.Generator())], OPTIONS
 
 
 def usual_launches():
     """Each case's name, function and arguments. All input is aligned."""
-    x, wide = torch.empty(4, DEPTH, dtype=torch.bfloat16), torch.empty(4, 14336, dtype=torch.float16)
-    codes, scale = torch.empty(4, DEPTH, dtype=torch.uint8), torch.empty(4, DEPTH // 256)
+    x, wide = torch.empty(4, K, dtype=torch.bfloat16), torch.empty(4, 14336, dtype=torch.float16)
+    codes, scale = torch.empty(4, K, dtype=torch.uint8), torch.empty(4, K // 256)
     return {
         "quantize": (kernels.quantize_blocks, x, "power", True, 256),
         "dequantize": (kernels.dequantize_blocks, codes, scale, "power", False, 256),
-        "adam fp32": adam("fp32", DEPTH),
-        "adam bf16": adam("bf16-amsgrad", DEPTH),
-        "adam master weights": adam("bf16-master24", DEPTH),
+        "adam fp32": adam("fp32", K),
+        "adam bf16": adam("bf16-amsgrad", K),
+        "adam master weights": adam("bf16-master24", K),
         "activations static": (
             kernels.quantize_activations,
             x,
-            ActivationQuantizer(torch.empty(DEPTH), 64, torch.empty(1), ZERO_POINT),
+            ActivationQuantizer(torch.empty(K), 64, torch.empty(1), ZERO_POINT),
         ),
         "activations dynamic": (kernels.quantize_activations, wide, ActivationQuantizer(torch.empty(14336))),
         "matmul decoding": matmul(1, ZERO_POINT),
         "matmul batched decoding": matmul(48, ZERO_POINT),
-        "matmul medium": matmul(128, None, depth=576),
+        "matmul medium": matmul(128, None, K=576),
         "matmul large": matmul(4096, ZERO_POINT),
     }
 
 
 def rare_launches():
-    """The other compile-time branches. Triton makes a constant of any length that is 1, unlike its interpreter."""
+    """Cases for the other compile-time branches. Triton specializes any length that is 1, unlike its interpreter."""
     column, ragged = torch.empty(3, 1), torch.empty(1, 8195)
     _, (tensors,), options = adam("fp16-master32-fp32state-amsgrad", 7)
     return {
@@ -68,12 +68,12 @@ def rare_launches():
         "dequantize": (kernels.dequantize_blocks, column.to(torch.uint8), column, "dynamic", True, 8),
         "adam": (kernels.adam_step, *with_scalars_on_device(tensors, options)),
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
-        "matmul": matmul(65, ZERO_POINT, channels=1, depth=1, dtype=torch.float32),
+        "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
     }
 
 
 def compile_launches(target, launches):
-    """Each case's name with its compiled kernel. A case's preliminary kernels go by their own names."""
+    """Yield each case's name and compiled kernel. Kernels that a case launches first get their own names."""
     driver = SimpleNamespace(
         get_current_device=lambda: target.arch, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
@@ -113,12 +113,12 @@ def parse_target(name):
 
 
 def main(names):
-    plans = {name: (name, usual_launches()) for name in names} | {"rare": (names[-1], rare_launches())}
+    suites = {name: (name, usual_launches()) for name in names} | {"rare": (names[-1], rare_launches())}
     facts = {}
     with ThreadPoolExecutor(1) as disassembler:  # which takes as long as compiling
-        for plan, (target, launches) in plans.items():
+        for suite, (target, launches) in suites.items():
             compiled = compile_launches(parse_target(target), launches)
-            facts[plan] = {name: disassembler.submit(describe, kernel) for name, kernel in compiled}
+            facts[suite] = {name: disassembler.submit(describe, kernel) for name, kernel in compiled}
     print(json.dumps(facts, default=Future.result))
 
 

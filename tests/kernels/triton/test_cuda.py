@@ -27,7 +27,7 @@ def optimizer_with_gradients(device, **options):
 
 
 @pytest.mark.parametrize("lr_device", ["cpu", "cuda"])
-def test_the_step_and_the_layer_never_wait_for_the_device(lr_device):
+def test_the_step_and_the_layer_never_synchronize(lr_device):
     params, optimizer = optimizer_with_gradients("cuda", lr=torch.tensor(0.01, device=lr_device))
     layer, x, before = int8_layer("cuda"), torch.randn(100, 512, device="cuda"), copy.deepcopy(params)
     expected = layer(x)
@@ -52,14 +52,14 @@ def test_a_captured_layer_replays_on_new_input(tokens):
     assert torch.equal(output, layer(x))
 
 
-def test_a_captured_step_replays_as_eager_steps_under_a_changing_rate():
-    rate, graph = torch.tensor(0.01, device="cuda"), torch.cuda.CUDAGraph()
-    params, captured = optimizer_with_gradients("cuda", lr=rate, capturable=True)
-    expected, eager = optimizer_with_gradients("cuda", lr=rate)
+def test_a_captured_step_replays_as_eager_steps_under_a_changing_lr():
+    lr, graph = torch.tensor(0.01, device="cuda"), torch.cuda.CUDAGraph()
+    params, captured = optimizer_with_gradients("cuda", lr=lr, capturable=True)
+    expected, eager = optimizer_with_gradients("cuda", lr=lr)
     with torch.cuda.graph(graph):
         captured.step()
     for _ in range(3):
-        rate.mul_(0.5)
+        lr.mul_(0.5)
         graph.replay()
         eager.step()
     assert all(map(torch.equal, params, expected))

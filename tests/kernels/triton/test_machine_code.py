@@ -1,4 +1,4 @@
-"""What Triton makes of the kernels for each kind of GPU. None needs to be present."""
+"""The machine code that Triton generates for each GPU architecture. No GPU is needed."""
 
 import json
 import re
@@ -12,8 +12,8 @@ triton = pytest.importorskip("triton")
 
 
 class Card(NamedTuple):
-    shared_kib: int  # the most that one program may have, from the maker's manual
-    int8_product: str  # in large tiles
+    shared_kib: int  # the most that one program may have, from the vendor's manual
+    int8_mma: str  # the instruction for large tiles
     wide_load: str = r"LDG\S*\.128"
 
 
@@ -46,11 +46,11 @@ def count(kernel, pattern):
     return sum(number for instruction, number in kernel["instructions"].items() if re.match(pattern, instruction))
 
 
-def test_products_run_on_int8_tensor_cores(target, kernels):
+def test_matmuls_run_on_int8_tensor_cores(target, kernels):
     for size in ("medium", "large"):
-        assert count(kernels[f"matmul {size}"], CARDS[target].int8_product)
+        assert count(kernels[f"matmul {size}"], CARDS[target].int8_mma)
     for size in ("decoding", "batched decoding"):  # the newer instructions need 64 rows
-        assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_product}|{CARDS['sm80'].int8_product}")
+        assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_mma}|{CARDS['sm80'].int8_mma}")
 
 
 def test_operands_reach_the_tensor_cores_without_byte_shuffles(target, kernels):
@@ -76,4 +76,4 @@ def test_shared_memory_fits_the_card(target, kernels):
 
 def test_the_rare_variants_compile(facts):
     stores = {name for name, kernel in facts["rare"].items() if count(kernel, "(global|buffer)_store")}
-    assert stores == {"quantize", "dequantize", "adam", "activations", "matmul", "_totals_kernel"}
+    assert stores == {"quantize", "dequantize", "adam", "activations", "matmul", "_row_sums_kernel"}

@@ -1,4 +1,4 @@
-"""What only the Triton backend has, and the public API on top of it. These need a GPU or TRITON_INTERPRET=1."""
+"""Triton-specific behaviour, and the public API on that backend. These need a GPU or TRITON_INTERPRET=1."""
 
 import copy
 from unittest import mock
@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import qtensor
 from qtensor.kernels import reference
-from tests.kernels.adam_cases import KINDS, OPTIONS, adam_tensors, with_scalars_on_device
+from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors, with_scalars_on_device
 from tests.kernels.test_matmul import assert_sums_are_exact
 
 tiles = pytest.importorskip("qtensor.kernels.triton.tiles")
@@ -43,22 +43,22 @@ def test_every_tile_gives_exact_sums(backend, monkeypatch, tile):
     if backend.device == "cuda" and tile not in tiles.tiles_for(target):
         pytest.skip("this tile is for another card")
     monkeypatch.setattr(backend.module.matmul, "choose_tile", lambda *_: tile)
-    size = tile.tokens + 3, tile.channels + 5, 2 * tile.depth + 16
+    size = tile.block_m + 3, tile.block_n + 5, 2 * tile.block_k + 16
     assert_sums_are_exact(backend, size, torch.tensor([3], dtype=torch.int32), torch.Generator())
 
 
 def test_launches_do_not_grow_with_the_number_of_parameters(backend):
-    batch = [adam_tensors(KINDS["fp32"], (1, 16), torch.Generator()) for _ in range(40)]
+    batch = [adam_tensors(VARIANTS["fp32"], (1, 16), torch.Generator()) for _ in range(40)]
     with mock.patch.object(backend.module.adam, "launch", wraps=backend.module.adam.launch) as launch:
         _, (stepped, _) = backend.run_in_place("adam_step", batch, OPTIONS)
     assert launch.call_count == 1
     assert not any(torch.equal(after.param, before.param) for after, before in zip(stepped, batch, strict=True))
 
 
-def test_the_rate_and_the_step_count_may_be_on_the_device(backend):
+def test_the_lr_and_the_step_count_may_be_on_the_device(backend):
     if backend.device == "cuda":
         pytest.skip("there the conformance suite puts them on the device")
-    tensors = adam_tensors(KINDS["fp32"], (2, 64), torch.Generator(), step=3)
+    tensors = adam_tensors(VARIANTS["fp32"], (2, 64), torch.Generator(), step=3)
     expected = copy.deepcopy(tensors)
     reference.adam_step([expected], OPTIONS)
     backend.module.adam_step(*with_scalars_on_device(tensors, OPTIONS))

@@ -84,7 +84,7 @@ def test_a_change_of_mode_is_noticed():
 
 def test_a_call_is_repeated_until_the_backend_changes(monkeypatch):
     call = Call()
-    monkeypatch.setattr(cpu.gemm.linear, "_plan", None)
+    monkeypatch.setattr(cpu.gemm.linear, "_plan_gemm", None)
     assert torch.equal(call.run(), call.expected())
     monkeypatch.setenv("QTENSOR_BACKEND", "none")
     with pytest.raises(ValueError, match="is not a backend"):

@@ -1,0 +1,49 @@
+"""Blockwise quantize and dequantize."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..blocks import MIN_SCALE, SIGNED_LEVELS, SIGNED_ZERO, UNSIGNED_LEVELS, code_table, row_chunks, scale_shape
+
+
+def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
+    """Quantize a matrix to codes and scales, rounding to nearest. Non-finite values become zero."""
+    codes = values.new_empty(values.shape, dtype=torch.uint8)
+    scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
+    for rows in row_chunks(*values.shape):
+        finite = values[rows].float().nan_to_num(0.0, 0.0, 0.0)
+        codes[rows], scale[rows] = encode(finite, qmap, signed, block_size, 0.0)
+    return codes, scale
+
+
+def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
+    """Decode a matrix of codes to fp32."""
+    table = code_table(qmap, signed, codes.device)
+    values = scale.new_empty(codes.shape)
+    for rows in row_chunks(*codes.shape):
+        values[rows] = table[codes[rows].int()] * _per_element(scale[rows], block_size, codes.shape[1])
+    return values
+
+
+def _per_element(per_block: Tensor, block_size: int, columns: int) -> Tensor:
+    return per_block.repeat_interleave(min(block_size, columns), dim=1)[:, :columns]
+
+
+def encode(values: Tensor, qmap: str, signed: bool, block_size: int, dither: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Compute codes and scales. The power tables add `dither` to a magnitude's root, then round it to a code."""
+    columns = values.shape[1]
+    magnitudes = values.abs() if signed else values.clamp(min=0)
+    blocks = F.pad(magnitudes, (0, -columns % block_size)).view(*scale_shape(values.shape, block_size), block_size)
+    scale = blocks.amax(dim=2).clamp(min=MIN_SCALE)
+    scales = _per_element(scale, block_size, columns)
+    if qmap == "dynamic":
+        table = code_table(qmap, signed, values.device)
+        codes = torch.bucketize((values / scales).contiguous(), (table[:-1] + table[1:]) / 2, right=True)
+    elif signed:
+        levels = ((magnitudes / scales).sqrt() * SIGNED_LEVELS + dither).round()
+        codes = SIGNED_ZERO + levels * values.sign()
+    else:
+        levels = ((magnitudes / scales).sqrt().sqrt().sqrt() * UNSIGNED_LEVELS + dither).round()
+        codes = levels.clamp(1, UNSIGNED_LEVELS) * magnitudes.sign()  # Adam divides by this, so only zero becomes zero
+    return codes.to(torch.uint8), scale

@@ -1,0 +1,52 @@
+"""The int8 linear layer: quantizing activations, and the int8 matmul."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..activations import ActivationQuantizer, unfused_linear
+from ..blocks import MIN_SCALE
+
+# 512 × 255 × 128 < 2²⁴, so an fp32 matmul of integers is exact up to this K. Few devices have an integer matmul.
+_MAX_EXACT_K = 512
+
+
+def quantize_activations(
+    x: Tensor, quantizer: ActivationQuantizer, all_reduce_max: Callable[[Tensor], Tensor] = lambda absmax: absmax
+) -> tuple[Tensor, Tensor]:
+    """Smooth, rotate and quantize `x`. Returns int8 codes and a scale per row: `input_scale`, or else absmax / 127.
+
+    A row with an inf or a NaN gets a NaN scale, so that it propagates to the output as it would in float.
+    If other ranks hold the rest of each row, `all_reduce_max` combines their maxima with this rank's.
+    """
+    smoothed, (_, _, input_scale, zero_point) = quantizer.transform(x), quantizer
+    absmax = all_reduce_max(smoothed.abs().amax(dim=1) if x.shape[1] else smoothed.new_zeros(len(x)))
+    scale = (absmax * (1 / 127)).clamp(min=MIN_SCALE) if input_scale is None else input_scale
+    scale = torch.where(absmax.isfinite(), scale, torch.nan)
+    codes = (smoothed * scale.reciprocal()[:, None]).round().nan_to_num(0.0)
+    if zero_point is not None:
+        codes = codes + zero_point
+    return codes.clamp(-128, 127).to(torch.int8).contiguous(), scale
+
+
+def int8_matmul(
+    x_codes: Tensor,
+    x_scale: Tensor,
+    zero_point: Tensor | None,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Compute `(x_codes − zero_point) @ codes.T` in int32, then scale rows and columns and add the bias in fp32."""
+    centered = x_codes.float() if zero_point is None else x_codes.float() - zero_point
+    sums = x_codes.new_zeros((x_codes.shape[0], codes.shape[0]), dtype=torch.int32)
+    with torch.autocast(x_codes.device.type, enabled=False):
+        for left, right in zip(centered.split(_MAX_EXACT_K, 1), codes.split(_MAX_EXACT_K, 1), strict=True):
+            sums += (left @ right.float().T).int()
+    output = sums.float() * (x_scale[:, None] * scale)
+    return (output if bias is None else output + bias.float()).to(dtype)
+
+
+int8_linear = unfused_linear(quantize_activations, int8_matmul)
