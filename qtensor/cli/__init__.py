@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter must not cost a finished run
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an unencodable character must not fail a finished run
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser.parse_args(argv)
     try:

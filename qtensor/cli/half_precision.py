@@ -9,25 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._compat import has_native_cpu_matmul
 from ..ops import PLAIN_TYPES
 
-_PRODUCTS = (F.linear, torch.addmm, F.scaled_dot_product_attention)
+_MATMULS = (F.linear, torch.addmm, F.scaled_dot_product_attention)
 
 
-def fast_products(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager:
-    """PyTorch's fallback for such a CPU is many times slower than widening each product's factors to fp32."""
-    if device.type != "cpu" or dtype == torch.float32 or _is_native(dtype):
+def fast_matmuls(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager:
+    """Return a context that runs matmuls in fp32 on such a CPU, which is many times faster than PyTorch's fallback."""
+    if device.type != "cpu" or dtype == torch.float32 or has_native_cpu_matmul(dtype):
         return contextlib.nullcontext()
-    return _WidenedProducts(dtype)
+    return _UpcastMatmuls(dtype)
 
 
-def _is_native(dtype: torch.dtype) -> bool:
-    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return hasattr(torch.ops.mkldnn, name) and getattr(torch.ops.mkldnn, name)()
-
-
-class _WidenedProducts(TorchFunctionMode):
-    """The result is rounded back, so the model still computes in its own dtype. Int8 layers are left alone."""
+class _UpcastMatmuls(TorchFunctionMode):
+    """Upcasts matmul operands to fp32, and rounds the result back to the model's dtype. Int8 layers are left alone."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -35,14 +31,14 @@ class _WidenedProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _PRODUCTS or "out" in kwargs or not self._takes([*args, *kwargs.values()]):
+        if func not in _MATMULS or "out" in kwargs or not self._can_upcast([*args, *kwargs.values()]):
             return func(*args, **kwargs)
-        return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()}).to(self.dtype)
+        return func(*map(_upcast, args), **{key: _upcast(value) for key, value in kwargs.items()}).to(self.dtype)
 
-    def _takes(self, values: list) -> bool:
+    def _can_upcast(self, values: list) -> bool:
         tensors = [value for value in values if isinstance(value, Tensor)]
         return all(type(each) in PLAIN_TYPES and each.dtype in (self.dtype, torch.bool) for each in tensors)
 
 
-def _widened(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value

@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     rows = {"qtensor": _version("torch-qtensor"), "python": platform.python_version(), "torch": str(torch.__version__)}
     rows |= {name: _version(name) for name in ("transformers", "torchao", "numba", "triton")}
-    for name, fault in backends().items():
-        rows[f"backend {name}"] = "available" if fault is None else f"unavailable: {fault}"
+    for name, reason in backends().items():
+        rows[f"backend {name}"] = "available" if reason is None else f"unavailable: {reason}"
     if forced := os.environ.get("QTENSOR_BACKEND"):
         rows["QTENSOR_BACKEND"] = forced
     print_table(rows)

@@ -25,12 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
         "architecture": summary.architecture,
         "ranks": summary.tensor_parallel_size,
         "size": f"{readable_size(summary.bytes)} in {summary.files} file{'s' * (summary.files != 1)}",
-        "tensors": _listed(summary.tensors) + (" on each rank" if summary.tensor_parallel_size else ""),
-        "int8 layers": _listed(summary.int8_layers),
+        "tensors": _format_counts(summary.tensors) + (" on each rank" if summary.tensor_parallel_size else ""),
+        "int8 layers": _format_counts(summary.int8_layers),
         "verified": ", ".join(summary.verified),
     }
     print_table({label: value for label, value in rows.items() if value})
 
 
-def _listed(counts: dict[str, int]) -> str:
+def _format_counts(counts: dict[str, int]) -> str:
     return "; ".join(f"{count} {name}" for name, count in counts.items())

@@ -25,9 +25,9 @@ def open_model(name: str) -> HFCheckpoint:
 def load_tokenizer(folder: Path) -> Any:
     try:
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # transformers makes one up from no files. It gives no tokens, or in older releases only the unknown one.
-        is_made_up = len(tokenizer) <= len(tokenizer.all_special_ids)
-        if is_made_up or not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        # Given no files, transformers builds one that gives no tokens, or in older releases only the unknown token.
+        is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
+        if is_empty or not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise ValueError("it has no vocabulary")
     except Exception as error:  # the tokenizers package raises plain Exception
         raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}. Save it beside the model.") from error
@@ -37,7 +37,7 @@ def load_tokenizer(folder: Path) -> Any:
 def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
     transformers = import_transformers()
     try:
-        model, findings = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation=None,  # or config.json could name a kernel to download
@@ -52,12 +52,13 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
             f"transformers {transformers.__version__} cannot load {folder} ({type(error).__name__}: {error}). "
             f"Check its {CONFIG}, or upgrade transformers."
         ) from error
-    if missing := findings["missing_keys"]:  # transformers would go on with random weights
+    if missing := loading_info["missing_keys"]:  # transformers would go on with random weights
         raise ValueError(f"{folder} has no {min(missing)}. Give all the weights of a causal language model.")
     return model.to(device)
 
 
 def _locate(name: str) -> Path:
+    """Return the model's folder, downloading it first if `name` is a repository on the Hugging Face hub."""
     path = Path(os.path.expanduser(name))
     if path.exists() or path.is_absolute() or name.startswith(".") or len(path.parts) > 2:
         return path
@@ -65,7 +66,7 @@ def _locate(name: str) -> Path:
 
     try:
         return Path(snapshot_download(name, allow_patterns=_DOWNLOADED, ignore_patterns=["*/*"]))
-    except Exception as error:  # its HTTP client's errors come through as they are
+    except Exception as error:  # its HTTP client's errors are not wrapped
         raise FileNotFoundError(
             f"{name} is not a folder, and cannot be fetched from the Hugging Face hub ({type(error).__name__}). "
             "Check the name, the connection, and your access to the model."

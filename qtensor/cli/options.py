@@ -16,9 +16,9 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=path, required=True, metavar="OUT", help="the folder to make")
     parser.add_argument("--overwrite", action="store_true", help="replace OUT and all that is in it")
-    parser.add_argument("--dtype", type=_dtype, help="what it will be served in: bfloat16, float16 or float32")
+    parser.add_argument("--dtype", type=_dtype, help="the dtype to serve in: bfloat16, float16 or float32")
     parser.add_argument(
-        "--max-part-size", type=_size, default=MAX_PART_SIZE, metavar="SIZE", help="of one file (default: 5GB)"
+        "--max-part-size", type=_size, default=MAX_PART_SIZE, metavar="SIZE", help="per file (default: 5GB)"
     )
 
 

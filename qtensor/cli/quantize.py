@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._compat import PYTREE_LOGGER
 from ..formats import exporting
 from ..formats.ascend import schema as ascend
 from ..formats.compressed_tensors import schema as compressed_tensors
@@ -25,7 +26,7 @@ from ..quantization.api import quantize_
 from ..quantization.config import Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import select
 from . import options
-from .half_precision import fast_products
+from .half_precision import fast_matmuls
 from .models import load_model, load_tokenizer, open_model
 from .samples import Samples, make_samples, perplexity
 from .terminal import print_table, readable_size
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device, default="cpu", help="where to run the model (default: cpu)")
 
     add = parser.add_argument_group("calibration text").add_argument
-    add("--samples", type=options.positive, default=32, metavar="N", help="windows to calibrate on (default: 32)")
+    add("--samples", type=options.positive, default=32, metavar="N", help="sequences to calibrate on (default: 32)")
     add("--sequence-length", type=options.positive, default=256, metavar="N", help="tokens in each (default: 256)")
     add("--text-column", default="text", metavar="NAME", help="the CSV column or JSON key (default: text)")
 
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", action="append", default=[], metavar="GLOB", help="keep these modules float; may be repeated")
     add("--quantize-head", action="store_true", help="include the output head")
     add("--rotate", type=options.positive, nargs="?", const=True, default=False, metavar="N", help="not exportable")
-    add("--dynamic", action="store_true", help="scale every layer's input by token; the text is only for comparing")
+    add("--dynamic", action="store_true", help="use per-token input scales; the text is only for the perplexity")
     add("--smooth", type=_smooth, help="true (the default), false, or SmoothQuant's strength from 0 to 1")
     add("--symmetric", action="store_const", const=True, help="no zero points, as some loaders need")
     add("--dynamic-fraction", type=float, metavar="F", help="the share of layers that may get per-token scales")
@@ -59,13 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for chatty in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for noisy in ("torchao", PYTREE_LOGGER):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(noisy).setLevel(logging.ERROR)
     import_transformers()
-    _config(arguments, [])
+    _config(arguments, [])  # validates the options before any long work
     _check_exportable(arguments)
-    inputs = [arguments.calibration, Path(os.path.expanduser(arguments.model))]
-    check_output_folder(arguments.output, overwrite=arguments.overwrite, inputs=inputs)
+    output, inputs = arguments.output, [arguments.calibration, Path(os.path.expanduser(arguments.model))]
+    check_output_folder(output, overwrite=arguments.overwrite, inputs=inputs)
     documents = read_documents(arguments.calibration, arguments.text_column)
     source = open_model(arguments.model)
     dtype = arguments.dtype or source.dtype
@@ -73,46 +74,38 @@ def run(arguments: argparse.Namespace) -> None:
         check_servable(source.config, source.folder / CONFIG)
         dtype = exporting.served_dtype(arguments.format, arguments.dtype, source.dtype)
     copied = side_files(source.folder)
-    least_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # a byte a weight
+    min_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # one byte per element
 
-    with replacing_folder(
-        arguments.output, overwrite=arguments.overwrite, size=least_size, inputs=[source.folder]
-    ) as aside:
+    with replacing_folder(output, overwrite=arguments.overwrite, size=min_size, inputs=[source.folder]) as staged:
         length = _sequence_length(arguments.sequence_length, source)
         tokenizer = load_tokenizer(source.folder)
         samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
         if len(samples.calibration) < arguments.samples and not arguments.dynamic:
-            warnings.warn(
-                f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples. "
-                "More text gives safer scales.",
-                stacklevel=1,
-            )
-        copy_files(source.folder, [name for name in copied if name != CONFIG], aside)
+            message = f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples."
+            warnings.warn(f"{message} More text gives safer scales.", stacklevel=1)
+        copy_files(source.folder, [name for name in copied if name != CONFIG], staged)
         model = load_model(source.folder, dtype, arguments.device)
         _check_selection(model, arguments)
-        with fast_products(dtype, arguments.device):
+        with fast_matmuls(dtype, arguments.device):
             before = _original_perplexity(model, samples, source.folder)
             print(quantize_(model, _config(arguments, samples.calibration)))
-        _write(model, aside, arguments)
-        del model  # what is judged is what was written, rounding and all
-        written = from_pretrained(aside, device=arguments.device)
-        with fast_products(dtype, arguments.device):
+        _write(model, staged, arguments)
+        del model  # evaluate the written files, so that their rounding counts
+        written = from_pretrained(staged, device=arguments.device)
+        with fast_matmuls(dtype, arguments.device):
             after = perplexity(written, samples.held_out, "Measuring the result")
         if not math.isfinite(after):
             raise ValueError("The quantized model gives inf or NaN, so it was not kept. Try --dtype bfloat16.")
 
-    sizes = (
-        sum(path.stat().st_size for path in paths)
-        for paths in (source.files.paths, arguments.output.glob("*.safetensors"))
-    )
-    held_out = sum(window.numel() for window in samples.held_out)
-    print_table(
-        {
-            "Wrote": f"{arguments.output} ({arguments.format})",
-            "Size": " -> ".join(map(readable_size, sizes)),
-            "Perplexity": f"{before:.2f} -> {after:.2f} on {held_out:,} held-out tokens",
-        }
-    )
+    size_before = sum(path.stat().st_size for path in source.files.paths)
+    size_after = sum(path.stat().st_size for path in output.glob("*.safetensors"))
+    held_out = sum(sequence.numel() for sequence in samples.held_out)
+    rows = {
+        "Wrote": f"{output} ({arguments.format})",
+        "Size": f"{readable_size(size_before)} -> {readable_size(size_after)}",
+        "Perplexity": f"{before:.2f} -> {after:.2f} on {held_out:,} held-out tokens",
+    }
+    print_table(rows)
 
 
 def _config(arguments: argparse.Namespace, batches: list[torch.Tensor]) -> Int8StaticConfig | Int8DynamicConfig:
@@ -125,7 +118,7 @@ def _config(arguments: argparse.Namespace, batches: list[torch.Tensor]) -> Int8S
 
 
 def _check_exportable(arguments: argparse.Namespace) -> None:
-    """`export` would refuse these too, but only after calibration."""
+    """Refuse flags that the format cannot store. `export` would too, but only after calibration."""
     refused = {
         "--rotate": arguments.rotate and arguments.format != native.FORMAT,
         "--kv-cache": arguments.kv_cache and arguments.format == compressed_tensors.FORMAT,
@@ -136,7 +129,7 @@ def _check_exportable(arguments: argparse.Namespace) -> None:
 
 
 def _check_selection(model: Any, arguments: argparse.Namespace) -> None:
-    """A float copy must not pass for a quantized model. Our own format can hold a cache's scales alone."""
+    """Refuse to write a model with no quantized layer, unless it is in qtensor's format and has KV cache scales."""
     layers, skipped = select(model, arguments.skip, arguments.quantize_head, None)
     if layers or (arguments.kv_cache and arguments.format == native.FORMAT):
         return
@@ -155,7 +148,7 @@ def _sequence_length(asked: int, source: HFCheckpoint) -> int:
 
 
 def _original_perplexity(model: Any, samples: Samples, folder: Path) -> float:
-    """Faults that the model came with are named here, so that quantization is not blamed for them."""
+    """Measure the float model, reporting its own defects so that quantization is not blamed for them."""
     largest = int(torch.cat(samples.calibration + samples.held_out).max())
     if largest >= (rows := len(model.get_input_embeddings().weight)):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""From documents to windows of tokens: some to calibrate on, and others to judge by."""
+"""Token sequences for calibration and for evaluation, and perplexity on the latter."""
 
 import math
 from pathlib import Path
@@ -13,8 +13,8 @@ from ..attention.scales import KEY_SCALE
 from .text_files import Document
 
 _CALIBRATED_PER_HELD_OUT = 4
-_SHORTEST_WINDOW = 8
-_LONGEST_TOKEN = 32  # characters, generously: it bounds how much of a long text is tokenized
+_MIN_SEQUENCE_LENGTH = 8
+_MAX_TOKEN_CHARS = 32  # a generous bound, which limits how much of a long text is tokenized
 
 
 class Samples(NamedTuple):
@@ -23,38 +23,38 @@ class Samples(NamedTuple):
 
 
 def make_samples(documents: list[Document], tokenizer: Any, count: int, length: int, source: Path) -> Samples:
-    """Up to `count` windows for calibration, and the text after them held out. Little text gives fewer and shorter."""
+    """Cut up to `count` calibration sequences, then held-out ones. A short text gives fewer and shorter sequences."""
     wanted = count + math.ceil(count / _CALIBRATED_PER_HELD_OUT)
-    # A model that expects a first token gives it huge activations, which calibration must see.
-    first = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    # A model that expects a BOS token gives it huge activations, which calibration must see.
+    bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     tokens: list[int] = []
     for document in documents:
-        text = _text(document, tokenizer, source)[: wanted * length * _LONGEST_TOKEN]
-        own = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        tokens += own[len(first) :] if own[: len(first)] == first else own
+        text = _text(document, tokenizer, source)[: wanted * length * _MAX_TOKEN_CHARS]
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens += ids[len(bos) :] if ids[: len(bos)] == bos else ids
         if len(tokens) >= wanted * length:
             break
         tokens += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    if len(tokens) < 2 * _SHORTEST_WINDOW:
+    if len(tokens) < 2 * _MIN_SEQUENCE_LENGTH:
         raise ValueError(f"{source} has {len(tokens)} tokens, too few to calibrate on. Give some thousands of words.")
-    width = min(length - len(first), max(_SHORTEST_WINDOW, len(tokens) // (_CALIBRATED_PER_HELD_OUT + 1)))
+    width = min(length - len(bos), max(_MIN_SEQUENCE_LENGTH, len(tokens) // (_CALIBRATED_PER_HELD_OUT + 1)))
     starts = range(0, len(tokens) - width + 1, width)[:wanted]
-    windows = [torch.tensor([first + tokens[start : start + width]]) for start in starts]
-    calibrated = min(count, len(windows) - math.ceil(len(windows) / (_CALIBRATED_PER_HELD_OUT + 1)))
-    return Samples(windows[:calibrated], windows[calibrated:])
+    sequences = [torch.tensor([bos + tokens[start : start + width]]) for start in starts]
+    calibrated = min(count, len(sequences) - math.ceil(len(sequences) / (_CALIBRATED_PER_HELD_OUT + 1)))
+    return Samples(sequences[:calibrated], sequences[calibrated:])
 
 
 @torch.no_grad()
-def perplexity(model: Any, windows: list[Tensor], description: str) -> float:
-    """Through the int8 cache, if the model has scales for one."""
+def perplexity(model: Any, sequences: list[Tensor], description: str) -> float:
+    """Measure perplexity, through the int8 KV cache if the model has scales for one."""
     from ..attention.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
 
     has_cache_scales = any(name.endswith(f".{KEY_SCALE}") for name, _ in model.named_buffers())
     losses = []
-    for window in tqdm(windows, description, leave=False, unit="batch"):
-        window = window.to(model.device)
+    for sequence in tqdm(sequences, description, leave=False, unit="batch"):
+        sequence = sequence.to(model.device)
         cache = {cache_keyword(model): Int8KVCache(model)} if has_cache_scales else {}
-        losses.append(F.cross_entropy(model(window, **cache).logits[0, :-1].float(), window[0, 1:]))
+        losses.append(F.cross_entropy(model(sequence, **cache).logits[0, :-1].float(), sequence[0, 1:]))
     return float(torch.stack(losses).mean().exp())
 
 
@@ -66,6 +66,6 @@ def _text(document: Document, tokenizer: Any, source: Path) -> str:
     else:
         try:
             text = tokenizer.apply_chat_template(document, tokenize=False)
-        except Exception as error:  # a template raises what it likes
+        except Exception as error:  # a template can raise anything
             raise ValueError(f"The model's chat template refuses a chat in {source}: {error}") from error
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair, which tokenizers refuse

@@ -1,12 +1,12 @@
-"""What the commands print."""
+"""Formatting the commands' output."""
 
 from collections.abc import Mapping
 
 
 def printable(text: str) -> str:
-    """On one line, with no control codes: names from a checkpoint must not steer the terminal."""
+    """Join lines and escape control codes, so that names from a checkpoint cannot control the terminal."""
     line = " ".join(part.strip() for part in text.split("\n"))
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
 def print_table(rows: Mapping[str, object]) -> None:

@@ -30,7 +30,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_documents(path: Path, column: str = "text") -> list[Document]:
-    """`column` names a table's column or a record's key, in any letter case."""
+    """Read a file's non-empty documents. `column` names a table's column or a record's key, in any letter case."""
     text, is_whole = _read(path)
     suffix, column = path.suffix.lower(), _folded(column)
     if suffix in (".csv", ".tsv"):
@@ -39,9 +39,8 @@ def read_documents(path: Path, column: str = "text") -> list[Document]:
         documents = (_document(record, column, place) for place, record in _records(path, text, is_whole))
     else:
         documents = iter(["\n".join(line for line in text.split("\n") if line.strip())])
-    if not (
-        kept := [document for document in documents if (document.strip() if isinstance(document, str) else document)]
-    ):
+    kept = [document for document in documents if (document.strip() if isinstance(document, str) else document)]
+    if not kept:
         raise ValueError(f"{path} holds no text. Give a file with text like what the model will see.")
     return kept
 
@@ -88,7 +87,7 @@ def _is_json_object(line: str) -> bool:
 
 
 def _records(path: Path, text: str, is_whole: bool) -> Iterator[tuple[str, Any]]:
-    """JSON values one after another, on a line each or not. An array stands for its items."""
+    """Yield consecutive JSON values, on one line each or not. An array yields its items."""
     decoder, position, line = json.JSONDecoder(strict=False), 0, 1
     while (start := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
@@ -160,7 +159,7 @@ def _table(path: Path, text: str, column: str, is_whole: bool) -> Iterator[str]:
 
 
 def _find_header(path: Path, text: str, column: str) -> tuple[str, list[str], int]:
-    """The delimiter, the headings, and how many lines lead up to the rows."""
+    """Return the delimiter, the headings, and the number of lines before the rows."""
     lines = list(itertools.islice(io.StringIO(text), _TITLE_ROWS))
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:

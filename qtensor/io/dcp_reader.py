@@ -1,4 +1,4 @@
-"""Reading a torch.distributed.checkpoint folder without trusting it. Its `.metadata` is a pickle."""
+"""Reading an untrusted `torch.distributed.checkpoint` folder, whose `.metadata` is unpickled by allow-list."""
 
 import io
 import math
@@ -11,34 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import DCP_METADATA_GLOBALS, PATHLIB_MODULES
 from .folders import GET_IT_AGAIN, file_in, interpreting
 
 METADATA = ".metadata"
 
 _MAX_METADATA_BYTES = 2**30
-_CLASSES = {
-    "torch.distributed.checkpoint.metadata": {
-        "BytesStorageMetadata",
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size"},
-    "collections": {"OrderedDict"},
-}
+_ENTRY_CLASSES = ("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata", "TensorProperties")
+_INDEX_CLASSES = ("Metadata", "MetadataIndex", "StorageMeta")
+_ALLOWED_GLOBALS = {("torch.distributed.checkpoint.metadata", name) for name in _ENTRY_CLASSES + _INDEX_CLASSES}
+_ALLOWED_GLOBALS |= DCP_METADATA_GLOBALS | {("torch", "Size"), ("collections", "OrderedDict")}
 
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+        if module in PATHLIB_MODULES and name in ("PosixPath", "WindowsPath"):
             return PurePath
-        if name in _CLASSES.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+        if (module, name) in _ALLOWED_GLOBALS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
 
@@ -53,45 +42,46 @@ class DcpFolder:
         except Exception as error:  # a damaged pickle can raise anything
             raise ValueError(f"{path} cannot be read: {error}. {GET_IT_AGAIN}") from None
         with interpreting(path):
-            names = {place.relative_path for place in self._metadata.storage_data.values()}
+            names = {info.relative_path for info in self._metadata.storage_data.values()}
             self.paths = [file_in(folder, name) for name in sorted(names)]
 
     def chunks(self) -> Iterator[tuple[str, Tensor]]:
-        """Each stored piece of each tensor, checked. Other values are checked too, but never unpickled."""
+        """Yield each verified chunk of each tensor. Other values' checksums are verified, but they are not unpickled."""
         with interpreting(self.folder / METADATA):
-            places = {(index.fqn, tuple(index.offset or ())): at for index, at in self._metadata.storage_data.items()}
+            stored = self._metadata.storage_data
+            infos = {(index.fqn, tuple(index.offset or ())): info for index, info in stored.items()}
             for name, entry in self._metadata.state_dict_metadata.items():
                 if not hasattr(entry, "chunks"):
-                    self._read(name, places[name, ()])
+                    self._read(name, infos[name, ()])
                     continue
                 if sum(map(math.prod, (chunk.sizes for chunk in entry.chunks))) < math.prod(entry.size):
-                    raise ValueError(f"{self.folder} lacks some ranks' pieces of {name}. {GET_IT_AGAIN}")
+                    raise ValueError(f"{self.folder} lacks some ranks' chunks of {name}. {GET_IT_AGAIN}")
                 for chunk in entry.chunks:
-                    yield name, self._load(name, places[name, tuple(chunk.offsets)], chunk.sizes)
+                    yield name, self._load(name, infos[name, tuple(chunk.offsets)], chunk.sizes)
 
-    def _read(self, name: str, place: Any) -> io.BytesIO:
-        path = self.folder / place.relative_path
-        if place.transform_descriptors:
-            raise ValueError(f"{name} in {path} is stored through {place.transform_descriptors}, which is not read.")
-        if not 0 <= place.offset <= place.offset + place.length <= path.stat().st_size:
+    def _read(self, name: str, info: Any) -> io.BytesIO:
+        path = self.folder / info.relative_path
+        if info.transform_descriptors:
+            raise ValueError(f"{name} in {path} is stored through {info.transform_descriptors}, which is not read.")
+        if not 0 <= info.offset <= info.offset + info.length <= path.stat().st_size:
             raise ValueError(f"{path} is cut short: {name} lies past its end. {GET_IT_AGAIN}")
         with path.open("rb") as file:
-            file.seek(place.offset)
-            content = io.BytesIO(file.read(place.length))
+            file.seek(info.offset)
+            content = io.BytesIO(file.read(info.length))
         if not is_whole_archive(content):
             raise ValueError(f"{name} in {path} does not match its checksum, so it is damaged. {GET_IT_AGAIN}")
         return content
 
-    def _load(self, name: str, place: Any, shape: torch.Size) -> Tensor:
-        source = f"{name} in {self.folder / place.relative_path}"
-        tensor = load_weights(self._read(name, place), source)
+    def _load(self, name: str, info: Any, shape: torch.Size) -> Tensor:
+        source = f"{name} in {self.folder / info.relative_path}"
+        tensor = load_weights(self._read(name, info), source)
         if not isinstance(tensor, Tensor) or tensor.shape != shape:
             raise ValueError(f"{source} is not a tensor of shape {list(shape)}. {GET_IT_AGAIN}")
         return tensor
 
 
 def is_whole_archive(file: Any) -> bool:
-    """Whether what `torch.save` wrote matches its checksums, which `torch.load` does not look at."""
+    """Whether a `torch.save` archive matches its checksums, which `torch.load` does not verify."""
     try:
         with zipfile.ZipFile(file) as archive:
             has_checksums = any(member.CRC for member in archive.infolist())  # they can be turned off
@@ -103,6 +93,7 @@ def is_whole_archive(file: Any) -> bool:
 
 
 def load_weights(file: Any, source: str | Path) -> Any:
+    """Call `torch.load` with `weights_only=True`, and name `source` in any error."""
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

@@ -1,4 +1,4 @@
-"""The files of a checkpoint folder, which a stranger may have written."""
+"""Paths, JSON and auxiliary files in a checkpoint folder, which is treated as untrusted input."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ def existing_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 def file_in(folder: Path, name: str) -> Path:
-    """The regular file `name`, which must not lead out of `folder`."""
+    """Return the path of the regular file `name`, refusing a name or link that leads out of `folder`."""
     path, root = folder / name, folder.resolve()
     # Hugging Face's cache is <cache>/<repository>/snapshots/<revision>/, with links into blobs/ further up.
     repositories = [parent.parent for parent in root.parents if parent.name == "snapshots"]
@@ -40,6 +40,7 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
+    """Read a JSON object of bounded size and depth."""
     path = file_in(folder, name)
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise ValueError(f"{path} is over the limit of {_MAX_JSON_BYTES >> 20} MiB for JSON. {GET_IT_AGAIN}")
@@ -66,19 +67,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_manifest(folder: Path, name: str, version: int) -> dict[str, Any]:
-    """One of our own JSON files."""
+    """Read one of qtensor's versioned JSON files."""
     manifest = read_json(folder, name)
     if manifest.get("version") != version:
-        raise ValueError(
-            f"{folder / name} has format version {manifest.get('version')!r}, and this qtensor reads version "
-            f"{version}. Upgrade qtensor."
-        )
+        raise version_error(folder / name, manifest.get("version"), version)
     return manifest
+
+
+def version_error(path: Path, found: Any, known: int) -> ValueError:
+    return ValueError(f"{path} has format version {found!r}, and this qtensor reads version {known}. Upgrade qtensor.")
 
 
 @contextlib.contextmanager
 def interpreting(path: Path) -> Iterator[None]:
-    """Name the file, when its fields turn out to be missing or of the wrong type."""
+    """Turn the errors that a missing or mistyped field causes into a `ValueError` that names the file."""
     try:
         yield
     except (AttributeError, LookupError, TypeError) as error:
@@ -86,7 +88,7 @@ def interpreting(path: Path) -> Iterator[None]:
 
 
 def side_files(folder: Path) -> list[str]:
-    """The tokenizer, the licence and the like: all but weights, hidden files, and subfolders of other weights."""
+    """List the tokenizer, the licence and other files, except weights, hidden files and subfolders with weights."""
     names = []
     for parent, subfolders, files in os.walk(folder):
         if Path(parent) != folder and any(map(_is_weights, files)):

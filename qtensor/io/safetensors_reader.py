@@ -1,4 +1,4 @@
-"""Reading a checkpoint's safetensors files, a tensor at a time."""
+"""Reading a checkpoint's safetensors files, one tensor at a time."""
 
 import contextlib
 import math
@@ -59,21 +59,21 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class TensorFiles:
-    """Making one reads and checks the headers alone."""
+    """A set of safetensors files, read lazily. The constructor reads and validates only their headers."""
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self.folder = folder
         self.paths = [file_in(folder, name) for name in names]
         self.specs: dict[str, Spec] = {}
-        self._homes: dict[str, Path] = {}
+        self._path_by_key: dict[str, Path] = {}
         for path in self.paths:
-            with _opened(path) as file:
+            with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     self._add(key, file.get_slice(key), path)
 
     @classmethod
     def find(cls, folder: Path, patterns: Sequence[str]) -> Self:
-        """By the first pattern for the name's stem that matches: the parts in its index, or else a single file."""
+        """Open the files of the first stem in `patterns` that matches: the parts in its index, or a single file."""
         for pattern in patterns:
             if indexes := sorted(folder.glob(pattern + INDEX_SUFFIX)):
                 files, single = cls._from_index(indexes[0]), folder / f"{pattern}.safetensors"
@@ -92,6 +92,7 @@ class TensorFiles:
 
     @classmethod
     def verified(cls, folder: Path, records: Records) -> Self:
+        """Open the files in `records`, after checking their sizes and checksums."""
         for name, record in records.items():
             path = file_in(folder, name)
             if (size := path.stat().st_size) != record["size"]:
@@ -101,13 +102,13 @@ class TensorFiles:
         return cls(folder, records)
 
     def view(self, key: str) -> Tensor:
-        """Mapped from the file, and unmapped when it is dropped. So a pass over all tensors holds one at a time."""
+        """Memory-map a tensor. It is unmapped when dropped, so a pass over all tensors holds one at a time."""
         self.spec(key)
-        with _opened(self._homes[key]) as file:
+        with _open(self._path_by_key[key]) as file:
             return file.get_tensor(key)
 
     def read(self, key: str) -> Tensor:
-        """In memory of its own, which outlives the file."""
+        """Copy a tensor into memory that outlives the file."""
         return self.view(key).clone()
 
     def spec(self, key: str) -> Spec:
@@ -116,38 +117,41 @@ class TensorFiles:
         return self.specs[key]
 
     def expect(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> None:
+        """Raise unless the tensor has one of `dtypes` and one of `shapes`."""
         spec = self.spec(key)
         if spec.dtype not in dtypes or spec.shape not in map(tuple, shapes):
             expected = f"{' or '.join(map(dtype_name, dtypes))} {list(shapes[0])}"
             raise self.fault(key, f"is {spec}, and must be {expected}")
 
-    def fault(self, key: str, what: str) -> ValueError:
-        return ValueError(f"{key} in {self._homes[key]} {what}. {GET_IT_AGAIN}")
+    def fault(self, key: str, problem: str) -> ValueError:
+        """Build an error that names a tensor and its file."""
+        return ValueError(f"{key} in {self._path_by_key[key]} {problem}. {GET_IT_AGAIN}")
 
     @classmethod
     def _from_index(cls, index: Path) -> Self:
         with interpreting(index):
-            homes = read_json(index.parent, index.name)["weight_map"]
-            files = cls(index.parent, sorted(set(homes.values())))
-        for key in homes.keys() - files.specs.keys():
-            raise ValueError(f"{index} lists {key}, but {homes[key]} does not hold it. {GET_IT_AGAIN}")
+            weight_map = read_json(index.parent, index.name)["weight_map"]
+            files = cls(index.parent, sorted(set(weight_map.values())))
+        for key in weight_map.keys() - files.specs.keys():
+            raise ValueError(f"{index} lists {key}, but {weight_map[key]} does not hold it. {GET_IT_AGAIN}")
         return files
 
     def _add(self, key: str, header: Any, path: Path) -> None:
-        if key in self._homes:
+        if key in self._path_by_key:
             raise self.fault(key, f"is in {path.name} as well")
-        self._homes[key] = path
+        self._path_by_key[key] = path
         if header.get_dtype() not in DTYPES:
             raise self.fault(key, f"has the dtype {header.get_dtype()}, which qtensor does not read")
         self.specs[key] = Spec(DTYPES[header.get_dtype()], tuple(header.get_shape()))
 
 
 def are_scales(values: Tensor) -> bool:
+    """Whether all values are positive and finite."""
     return bool(((values > 0) & values.isfinite()).all())
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file

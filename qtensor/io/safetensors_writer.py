@@ -17,12 +17,21 @@ from .safetensors_reader import DTYPES, INDEX_SUFFIX, Records, Spec
 MAX_PART_SIZE = 5 * 10**9
 
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
-_CHUNK_BYTES = 2**20  # small enough to be in the cache still, when it is written after its checksum
+_CHUNK_BYTES = 2**20  # small enough to stay in the CPU cache between its checksum and its write
 _WRITEBACK_BYTES = 32 * 2**20
 
 
 class PartWriter:
-    """Takes the bytes of the tensors in `order`, in pieces of any size. No tensor is split between parts."""
+    """Streams tensors into safetensors files (parts) of bounded size. No tensor is split between parts.
+
+    Append the tensors' data in the order given by `order`, in chunks of any size.
+
+    Args:
+        folder: Where the parts are written.
+        name_part: Returns a part's file name, given its index and the number of parts.
+        specs: Each tensor's dtype and shape.
+        max_part_size: The size limit of a part, in bytes.
+    """
 
     def __init__(
         self, folder: Path, name_part: Callable[[int, int], str], specs: Mapping[str, Spec], max_part_size: int
@@ -34,7 +43,7 @@ class PartWriter:
         groups = _group({key: specs[key] for key in self.order}, max_part_size)
         self.parts = {name_part(number, len(groups)): group for number, group in enumerate(groups)}
         self.records: Records = {}
-        self._folder, self._waiting = folder, deque(self.parts)
+        self._folder, self._unopened = folder, deque(self.parts)
         self._file: BinaryIO | None = None
         self._remaining = self._checksum = self._written_back = 0
 
@@ -57,19 +66,20 @@ class PartWriter:
         self._advance()
 
     def _advance(self) -> None:
-        while not self._remaining and (self._file is not None or self._waiting):
+        """Close the current part if it is full, and open the next."""
+        while not self._remaining:
             if self._file is not None:
-                record = {"size": self._file.tell(), "crc32": f"{self._checksum:08x}"}
-                self.records[Path(self._file.name).name] = record
+                self.records[Path(self._file.name).name] = {"size": self._file.tell(), "crc32": f"{self._checksum:08x}"}
                 self._file.close()
                 self._file = None
-            else:
-                specs = self.parts[name := self._waiting.popleft()]
-                header = _header(specs)
-                self._file = (self._folder / name).open("wb")
-                self._remaining = len(header) + sum(spec.nbytes for spec in specs.values())
-                self._checksum = self._written_back = 0
-                self._write(memoryview(header))
+            if not self._unopened:
+                return
+            specs = self.parts[name := self._unopened.popleft()]
+            header = _header(specs)
+            self._file = (self._folder / name).open("wb")
+            self._remaining = len(header) + size_of(specs)
+            self._checksum = self._written_back = 0
+            self._write(memoryview(header))
 
     def _write(self, content: memoryview) -> None:
         assert self._file is not None and len(content) <= self._remaining
@@ -77,25 +87,24 @@ class PartWriter:
         self._checksum = zlib.crc32(content, self._checksum)
         self._file.write(content)
         if hasattr(os, "posix_fadvise") and (pending := self._file.tell() - self._written_back) > _WRITEBACK_BYTES:
-            # This sets the disk to work now, rather than at the final fsync.
+            # This starts writeback now, rather than at the final fsync.
             os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
             self._written_back += pending
 
 
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_part_size: int) -> Records:
-    """As transformers lays them out: one file, or numbered parts and an index."""
+    """Write tensors in transformers' layout: one file, or numbered parts and an index."""
 
     def name_part(number: int, count: int) -> str:
         return f"{stem}.safetensors" if count == 1 else f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
 
-    with PartWriter(
-        folder, name_part, {key: Spec.of(value) for key, value in tensors.items()}, max_part_size
-    ) as writer:
+    specs = {key: Spec.of(value) for key, value in tensors.items()}
+    with PartWriter(folder, name_part, specs, max_part_size) as writer:
         for key in writer.order:
             writer.append(tensors[key])
     if len(writer.parts) > 1:
-        homes = {key: name for name, specs in writer.parts.items() for key in specs}
-        write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size_of(tensors)}, "weight_map": homes})
+        files = {key: name for name, keys in writer.parts.items() for key in keys}
+        write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size_of(tensors)}, "weight_map": files})
     return writer.records
 
 
@@ -104,7 +113,7 @@ def size_of(tensors: Mapping[str, Tensor | Spec]) -> int:
 
 
 def _group(specs: Mapping[str, Spec], max_part_size: int) -> list[dict[str, Spec]]:
-    """Headers count, so that only a part with a single tensor can be over the limit."""
+    """Group tensors into parts. Headers count, so only a part with a single tensor can exceed the limit."""
     groups: list[dict[str, Spec]] = [{}]
     size = empty_size = len(_header({})) + 8
     for key, spec in specs.items():

@@ -10,20 +10,20 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from qtensor import AdamW8bit, Int8Weight
+from qtensor._compat import flatten_state_dict
 from qtensor.checkpoint.async_save import writer
 from qtensor.checkpoint.async_save.snapshot import Snapshotter
 from qtensor.tensors.base import TensorSubclass
 
 
 class Net(nn.Module):
-    """A tie, 8-bit and fp32 moments, rows that no world size divides, and buffers of two dtypes."""
+    """A model with tied weights, 8-bit and fp32 moments, rows that no world size divides, and buffers of two dtypes."""
 
     def __init__(self):
         super().__init__()
@@ -81,7 +81,7 @@ def train(model, optimizer, steps):
 
 
 def values_in(state):
-    """A flat copy of a state dict, in whole plain tensors."""
+    """Flatten and copy a state dict, with every tensor full and plain."""
 
     def plain(value):
         if not isinstance(value, torch.Tensor):
@@ -110,7 +110,7 @@ def assert_same(found, expected):
 
 
 def resume(folder, model, optimizer, extra=None):
-    """With stock PyTorch alone."""
+    """Load a checkpoint with stock PyTorch alone."""
     state = stock_state(model, optimizer) | ({"extra": extra} if extra else {})
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
@@ -121,8 +121,8 @@ def saved_state(folder, *args, **options):
     return state_of(*resume(folder, *build(*args, seed=1, **options)))
 
 
-def save_here(buffer, folder, *, keep=None, extra=None):
-    """A save that does the worker's part in this process, since a worker takes seconds to start."""
+def save_in_process(buffer, folder, *, keep=None, extra=None):
+    """Save with the worker's part done in this process, since a worker takes seconds to start."""
     snapshotter = Snapshotter(buffer)
     job = snapshotter.take(Path(folder), keep, extra)
     snapshotter.mirror.wait()
@@ -131,16 +131,16 @@ def save_here(buffer, folder, *, keep=None, extra=None):
     return job.folder
 
 
-def lies_in(buffer, tensor):
+def is_in_buffer(buffer, tensor):
     tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     tensor = getattr(tensor, "codes", tensor)
     tensor = tensor.dense() if isinstance(tensor, TensorSubclass) else tensor
-    allocations = [allocation.bytes for allocation in buffer._layout.allocations.values()]
+    allocations = [allocation.bytes for allocation in buffer._storage.allocations.values()]
     return any(0 <= tensor.data_ptr() - memory.data_ptr() < memory.nbytes for memory in allocations)
 
 
 def shared_files(process="self"):
-    """The inodes of the shared memory that a process has mapped."""
+    """Return the inodes of the shared memory that a process has mapped."""
     lines = Path(f"/proc/{process}/maps").read_text().splitlines()
     return {line.split()[4] for line in lines if "memfd:qtensor" in line}
 
@@ -157,16 +157,16 @@ def is_running(process):
         return False
 
 
-def wait_until(condition, patience=120):
-    deadline = time.monotonic() + patience
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, "timed out"
         time.sleep(0.0005)
 
 
 @contextlib.contextmanager
 def file_size_limit(nbytes, process=0):
-    """For one process, this stands in for a full disk, or for too little shared memory."""
+    """Simulate a full disk, or too little shared memory, for one process."""
     before = resource.prlimit(process, resource.RLIMIT_FSIZE)
     resource.prlimit(process, resource.RLIMIT_FSIZE, (nbytes, before[1]))
     try:
@@ -176,8 +176,8 @@ def file_size_limit(nbytes, process=0):
 
 
 @contextlib.contextmanager
-def threads_held(mirror):
-    """No chunk is copied, except by a wait."""
+def copy_threads_blocked(mirror):
+    """Occupy the mirror's threads, so that only `wait` copies chunks."""
     release = threading.Event()
     try:
         for _ in range(64):

@@ -26,7 +26,7 @@ def model_folder(tokenizer, tmp_path_factory):
 
 @pytest.fixture
 def succeeds(capsys):
-    """Runs the command, and gives what it printed."""
+    """Run the command, and return what it printed."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -38,7 +38,7 @@ def succeeds(capsys):
 
 @pytest.fixture
 def fails(capsys):
-    """Runs the command, and gives its one line of error."""
+    """Run the command, and return its one-line error."""
 
     def run(*arguments):
         capsys.readouterr()

@@ -9,7 +9,7 @@ from tests.tiny_models import gpt2, llama, relative_error, tokens
 CPU = torch.device("cpu")
 
 
-class ProductDtypes(TorchDispatchMode):
+class MatmulDtypes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = set()
@@ -22,17 +22,17 @@ class ProductDtypes(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def cpu_without_half_precision(monkeypatch):
-    monkeypatch.setattr(half_precision, "_is_native", lambda dtype: False)
+    monkeypatch.setattr(half_precision, "has_native_cpu_matmul", lambda dtype: False)
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @torch.no_grad()
-def test_products_run_in_fp32_and_the_model_keeps_its_dtype(make, dtype):
+def test_matmuls_run_in_fp32_and_the_model_keeps_its_dtype(make, dtype):
     model, ids = make().to(dtype), tokens()[0]
-    with half_precision.fast_products(dtype, CPU), ProductDtypes() as products:
+    with half_precision.fast_matmuls(dtype, CPU), MatmulDtypes() as matmuls:
         logits = model(ids).logits
-    assert products.seen == {torch.float32} and logits.dtype == dtype
+    assert matmuls.seen == {torch.float32} and logits.dtype == dtype
     assert relative_error(logits.float(), model(ids).logits.float()) < 8 * torch.finfo(dtype).eps
 
 
@@ -40,6 +40,6 @@ def test_products_run_in_fp32_and_the_model_keeps_its_dtype(make, dtype):
 def test_int8_layers_give_the_same_bits():
     layer, inputs = torch.nn.Linear(64, 32, dtype=torch.bfloat16), torch.randn(8, 64, dtype=torch.bfloat16)
     qtensor.quantize_(layer, qtensor.Int8StaticConfig([inputs]))
-    with half_precision.fast_products(torch.bfloat16, CPU):
+    with half_precision.fast_matmuls(torch.bfloat16, CPU):
         output = layer(inputs)
     assert torch.equal(output, layer(inputs))

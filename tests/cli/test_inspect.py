@@ -53,7 +53,7 @@ def test_single_files_are_summarized_and_verified(succeeds, fails, tmp_path):
     assert "not a whole checkpoint" in fails("inspect", tmp_path)
 
 
-def test_names_from_a_checkpoint_cannot_steer_the_terminal(succeeds, fails, tmp_path):
+def test_names_from_a_checkpoint_cannot_send_control_codes_to_the_terminal(succeeds, fails, tmp_path):
     llama().save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", lambda config: config.update(architectures=["\x1b[2JForCausalLM"]))
     assert "\\x1b[2JForCausalLM" in succeeds("inspect", tmp_path)

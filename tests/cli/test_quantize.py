@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtensor
 from qtensor.cli import main
-from qtensor.cli.half_precision import fast_products
+from qtensor.cli.half_precision import fast_matmuls
 from qtensor.cli.samples import make_samples
 from tests.formats.helpers import edit_json, edit_tensors, logits
 from tests.tiny_models import gpt2, llama
 
 TOKENS = torch.randint(3, 128, (400,), generator=torch.Generator().manual_seed(0))
-WINDOWS = [torch.cat([torch.tensor([1]), window])[None] for window in TOKENS.split(31)[:5]]
+SEQUENCES = [torch.cat([torch.tensor([1]), sequence])[None] for sequence in TOKENS.split(31)[:5]]
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
     printed = succeeds("quantize", model_folder, *flags, "--format", format)
     written = qtensor.from_pretrained(tmp_path / "out")
     original = AutoModelForCausalLM.from_pretrained(model_folder, dtype=written.dtype)
-    with fast_products(written.dtype, written.device):  # bf16 rounds as it does in the command
-        expected = [model(WINDOWS[4], labels=WINDOWS[4]).loss.exp().item() for model in (original, written)]
+    with fast_matmuls(written.dtype, written.device):  # bf16 rounds as it does in the command
+        expected = [model(SEQUENCES[4], labels=SEQUENCES[4]).loss.exp().item() for model in (original, written)]
     perplexities = re.search(r"Perplexity +(\S+) -> (\S+) on 32 held-out", printed).groups()
     assert list(map(float, perplexities)) == pytest.approx(expected, abs=0.01)
     sizes = [next(folder.glob("*.safetensors")).stat().st_size / 1000 for folder in (model_folder, tmp_path / "out")]
@@ -43,7 +43,7 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
         (
             "--skip *.0.mlp --skip *.1.*.o_proj --smooth 0.6 --symmetric --dynamic-fraction 0.3 --kv-cache",
             qtensor.Int8StaticConfig(
-                WINDOWS[:4],
+                SEQUENCES[:4],
                 skip=["*.0.mlp", "*.1.*.o_proj"],
                 smooth=0.6,
                 symmetric=True,
@@ -51,7 +51,7 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
                 kv_cache=True,
             ),
         ),
-        ("--smooth false --rotate", qtensor.Int8StaticConfig(WINDOWS[:4], smooth=False, rotate=True)),
+        ("--smooth false --rotate", qtensor.Int8StaticConfig(SEQUENCES[:4], smooth=False, rotate=True)),
         ("--dynamic --rotate 16 --quantize-head", qtensor.Int8DynamicConfig(rotate=16, quantize_head=True)),
     ],
 )
@@ -69,7 +69,7 @@ def test_hub_name_is_fetched(model_folder, flags, succeeds, tmp_path, monkeypatc
     assert qtensor.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
 
 
-def test_other_family_takes_our_format_alone(tokenizer, flags, succeeds, fails, tmp_path):
+def test_other_family_supports_only_the_qtensor_format(tokenizer, flags, succeeds, fails, tmp_path):
     gpt2().save_pretrained(tmp_path / "gpt2")
     tokenizer.save_pretrained(tmp_path / "gpt2")
     assert "type 'gpt2'" in fails("quantize", tmp_path / "gpt2", *flags, "--format", "ascend")
@@ -125,7 +125,7 @@ def with_nan(folder):
         (lambda folder: llama(vocab_size=50).save_pretrained(folder), "gives token 1.., and the model has 50"),
     ],
 )
-def test_fault_that_the_model_came_with_is_named(damage, message, model_folder, flags, capsys, tmp_path):
+def test_defect_of_the_original_model_is_named(damage, message, model_folder, flags, capsys, tmp_path):
     damage(folder := shutil.copytree(model_folder, tmp_path / "model"))
     assert main(["quantize", str(folder), *map(str, flags)]) == 1
     assert re.search(message, capsys.readouterr().err.splitlines()[-1])
@@ -152,11 +152,11 @@ def test_cache_scales_alone_are_written(model_folder, flags, succeeds, tmp_path)
     qtensor.Int8KVCache(qtensor.from_pretrained(tmp_path / "out"))
 
 
-def test_little_text_gives_shorter_windows_with_some_held_out(tokenizer):
+def test_little_text_gives_shorter_sequences_with_some_held_out(tokenizer):
     words = [f"w{number}" for number in range(3, 53)]
     samples = make_samples([" ".join(words)], tokenizer, 32, 256, "text")
     assert torch.cat(samples.calibration)[:, 1:].flatten().tolist() == list(range(3, 43))
-    assert [window.tolist() for window in samples.held_out] == [[[1, *range(43, 53)]]]
+    assert [sequence.tolist() for sequence in samples.held_out] == [[[1, *range(43, 53)]]]
     with pytest.raises(ValueError, match="too few"):
         make_samples(["w3 w4"], tokenizer, 32, 256, "text")
 

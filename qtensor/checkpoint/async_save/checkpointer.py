@@ -1,4 +1,4 @@
-"""Checkpoints that cost the trainer one copy."""
+"""`AsyncCheckpointer`: the trainer takes a snapshot, and a worker process writes it."""
 
 import concurrent.futures
 import logging
@@ -10,24 +10,24 @@ from typing import Any, Self
 
 from ...io.atomic import check_local
 from ..buffer.flat_buffer import FlatBuffer
-from .snapshot import Job, Snapshotter
-from .worker import Team, Worker
+from .snapshot import SaveJob, Snapshotter
+from .worker import Rendezvous, Worker
 
 logger = logging.getLogger("qtensor")
 
 
-class _Save(concurrent.futures.Future[Path]):
-    """A future that knows whether anyone has seen how it ended."""
+class _SaveFuture(concurrent.futures.Future[Path]):
+    """A future that records whether its result or exception was retrieved."""
 
-    seen = False
+    retrieved = False
 
     @property
-    def failed_unseen(self) -> bool:
-        return self.done() and not self.seen and super().exception() is not None
+    def has_unreported_error(self) -> bool:
+        return self.done() and not self.retrieved and super().exception() is not None
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.seen = True
+        self.retrieved = True
         return error
 
     def result(self, timeout: float | None = None) -> Path:
@@ -41,7 +41,8 @@ class AsyncCheckpointer:
     In a distributed job, every rank makes one, and every rank calls `save` with the same folder.
 
     Args:
-        keep: after each save, delete all but this many checkpoints from the folder's parent.
+        buffer: The result of `fuse_`.
+        keep: After each save, delete all but this many checkpoints from the folder's parent. None keeps all.
     """
 
     def __init__(self, buffer: FlatBuffer, *, keep: int | None = None) -> None:
@@ -50,11 +51,13 @@ class AsyncCheckpointer:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep={keep!r} is not a number of checkpoints. Use 1 or more, or None to keep all.")
         self._keep = keep
-        self._saves: list[_Save] = []  # the last one, and earlier ones whose errors nobody has seen
-        self._team = Team.of_trainers()
-        self._worker = Worker(self._team)
+        self._saves: list[_SaveFuture] = []  # the last one, and earlier ones with unreported errors
+        self._rendezvous = Rendezvous.for_default_group()
+        self._worker = Worker(self._rendezvous)
         self._shut_down = weakref.finalize(self, _shut_down, self._worker, self._saves)
         try:
+            if self._rendezvous:  # once the workers have joined, a rank that dies is noticed without a timeout
+                self._worker.wait()
             self._snapshotter = Snapshotter(buffer)
         except BaseException:
             self._shut_down()
@@ -63,37 +66,38 @@ class AsyncCheckpointer:
     def save(self, folder: str | os.PathLike[str], *, extra: Any = None) -> concurrent.futures.Future[Path]:
         """Snapshot the state, and write it to the new `folder` in the background.
 
-        This first waits for the previous save. If that failed and its future was never asked, its error is raised
-        here, after the new save has been started.
+        This first waits for the previous save. If that failed and its error was never retrieved, the error is
+        raised here, after the new save has been started.
 
         Args:
-            extra: saved under "extra", beside "model" and "optim". Usually a dict of tensors and plain values.
+            folder: A local path that does not exist yet, or an empty folder.
+            extra: Saved under "extra", beside "model" and "optim". Usually a dict of tensors and plain values.
 
         Returns:
-            A future that gives the folder once it is complete and synced to disk.
+            A future whose result is the folder's absolute path, once the checkpoint is complete and synced to disk.
         """
         if not self._shut_down.alive:
             raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
         concurrent.futures.wait(self._saves)
-        self._saves[:] = [save for save in self._saves if save.failed_unseen]
+        self._saves[:] = [save for save in self._saves if save.has_unreported_error]
         try:
             check_local(folder)
             job = self._snapshotter.take(Path(os.path.abspath(folder)), self._keep, extra)
         except Exception as error:
-            if self._team:  # the other ranks must not wait for this save
-                self._submit(RuntimeError(f"Cannot save {folder}: {error}")).seen = True
+            if self._rendezvous:  # the other ranks must not wait for this save
+                self._submit(RuntimeError(f"Cannot save {folder}: {error}")).retrieved = True
             raise
         save = self._submit(job)
-        _raise_unseen(self._saves[:-1])
+        _raise_unreported(self._saves[:-1])
         return save
 
     def close(self) -> None:
-        """Wait for the last save, end the worker and free the mirror. Raises an error that nobody has seen yet."""
+        """Wait for the last save, stop the worker and free the mirror. Raise any error that was never retrieved."""
         if not self._shut_down.alive:
             return
         try:
             concurrent.futures.wait(self._saves)
-            _raise_unseen(self._saves)
+            _raise_unreported(self._saves)
         finally:
             self._shut_down()
             self._snapshotter.close()
@@ -104,33 +108,33 @@ class AsyncCheckpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, job: Job | Exception) -> _Save:
-        save = _Save()
+    def _submit(self, job: SaveJob | Exception) -> _SaveFuture:
+        save = _SaveFuture()
         save.set_running_or_notify_cancel()
         # Not a daemon, so that a script that ends without closing still finishes its checkpoint.
         threading.Thread(target=self._write, args=(job, save), name="qtensor-save", daemon=False).start()
         self._saves.append(save)
         return save
 
-    def _write(self, job: Job | Exception, save: _Save) -> None:
+    def _write(self, job: SaveJob | Exception, save: _SaveFuture) -> None:
         try:
             self._snapshotter.mirror.wait()
             self._worker.write(job)
-            assert isinstance(job, Job)  # the worker fails any other
+            assert isinstance(job, SaveJob)  # the worker reports an exception as a failure
         except BaseException as error:
             save.set_exception(error)
         else:
             save.set_result(job.folder)
 
 
-def _raise_unseen(saves: list[_Save]) -> None:
+def _raise_unreported(saves: list[_SaveFuture]) -> None:
     for save in saves:
-        if save.failed_unseen:
+        if save.has_unreported_error:
             save.result()
 
 
-def _shut_down(worker: Worker, saves: list[_Save]) -> None:
+def _shut_down(worker: Worker, saves: list[_SaveFuture]) -> None:
     worker.stop()
     for save in saves:
-        if save.failed_unseen:
+        if save.has_unreported_error:
             logger.error("A checkpoint was not saved: %s", save.exception())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...io.atomic import check_local, delete_folder, is_temporary
+from ...io.folders import version_error
 
 MANIFEST = "qtensor.json"
 MANIFEST_VERSION = 1
@@ -86,8 +87,4 @@ def _read_manifest(folder: Path) -> CheckpointInfo | None:
             return CheckpointInfo(sequence, is_original, folder, {**manifest["files"]})
     except (FileNotFoundError, NotADirectoryError, PermissionError, KeyError, TypeError, ValueError):
         return None
-    # Skipping it would silently resume from an older checkpoint.
-    raise ValueError(
-        f"{folder} is a checkpoint of format version {version!r}, and this qtensor reads version {MANIFEST_VERSION}. "
-        "Upgrade qtensor."
-    )
+    raise version_error(folder, version, MANIFEST_VERSION)  # skipping it would silently resume from an older one

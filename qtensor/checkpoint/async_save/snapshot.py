@@ -1,4 +1,4 @@
-"""Freezing the training state at one instant, as a job for the worker."""
+"""Snapshots of the training state, each described as a job for the worker."""
 
 import io
 import pickle
@@ -7,106 +7,104 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
+from ..._compat import flatten_state_dict
 from ...tensors.flat_view import carve
 from ...tensors.geometry import ViewGeometry
-from ..buffer import training_state
 from ..buffer.flat_buffer import FlatBuffer
-from ..buffer.metadata import Dense, Key, Outline, outline
 from ..buffer.mirror import HostMirror
-from ..buffer.packing import Extent, align
-from ..buffer.shared_memory import Address, SharedMemory
+from ..buffer.packing import DeviceExtent, align
+from ..buffer.shared_memory import SharedMemory, SharedMemoryHandle
+from ..buffer.tensor_metadata import DenseMetadata, StateKey, TensorMetadata, metadata_of
+from ..buffer.training_state import StateTensor, check_fusable
 
 _SIMPLE_TYPES = {type(None), bool, int, float, str}
 
 
-class Job(NamedTuple):
-    """All that the worker needs for one checkpoint. Each dict is keyed by DCP's dotted names."""
+class SaveJob(NamedTuple):
+    """Everything that the worker needs to write one checkpoint. Each dict is keyed by DCP's fully qualified names."""
 
     folder: Path
     keep: int | None
-    keys: dict[str, Key]
-    tensors: list[tuple[Address, dict[str, Outline]]]
-    simple_values: dict[str, Any]
-    serialized_values: dict[str, bytes]  # so that the worker never has to import the caller's classes
+    keys: dict[str, StateKey]
+    tensors: list[tuple[SharedMemoryHandle, dict[str, TensorMetadata]]]
+    values: dict[str, Any]  # simple ones, or bytes from torch.save: the worker never imports the caller's classes
 
 
 class Snapshotter:
-    """Owns the host memory that jobs point into, so a job must be finished before the next is taken."""
+    """Takes snapshots into host memory that it reuses, so each job must be written before the next is taken."""
 
     def __init__(self, buffer: FlatBuffer) -> None:
         self._buffer = buffer
         self.mirror = HostMirror(buffer.handle())
-        self._spill: SharedMemory | None = None  # for the tensors that are not in the buffer
+        self._overflow: SharedMemory | None = None  # for the tensors that are not in the buffer
 
-    def take(self, folder: Path, keep: int | None, extra: Any) -> Job:
-        """The job may be written once `mirror.wait()` has returned."""
+    def take(self, folder: Path, keep: int | None, extra: Any) -> SaveJob:
+        """Start a snapshot. Its job may be written once `mirror.wait()` has returned."""
         buffer = self._buffer
         buffer._refresh(before_rebuild=self.mirror.close)  # to make room for the new buffer beside the old
-        if self.mirror._outlines is not buffer._layout.outlines:
-            self.mirror.attach(buffer._layout.handle())
+        if self.mirror._metadata is not buffer._storage.metadata:
+            self.mirror.attach(buffer._storage.handle())
 
         state = buffer._state.state_dict() | ({} if extra is None else {"extra": extra})
-        extents = buffer._layout.extents
+        extents = buffer._storage.extents
         for extent in extents:
-            self.mirror._start(extent.start, _urgent_stop(extent))
+            self.mirror._start(extent.start, _blocking_stop(extent))
         job = self._describe(state, folder, keep)
         self.mirror.wait()
         for extent in extents:
-            self.mirror._start(_urgent_stop(extent), extent.stop)
+            self.mirror._start(_blocking_stop(extent), extent.stop)
         return job
 
     def close(self) -> None:
-        self._spill = None
+        self._overflow = None
         self.mirror.close()
 
-    def _describe(self, state: dict[str, Any], folder: Path, keep: int | None) -> Job:
+    def _describe(self, state: dict[str, Any], folder: Path, keep: int | None) -> SaveJob:
         values, keys = flatten_state_dict(state)
-        fused, loose, simple, serialized = {}, {}, {}, {}
+        fused, unfused, simple, serialized = {}, {}, {}, {}
         for name, value in values.items():
             if isinstance(value, DTensor) and value.device_mesh.get_coordinate() is None:
                 continue
-            if known := self._buffer._outlines_by_id.get(id(value)):
+            if known := self._buffer._metadata_by_id.get(id(value)):
                 fused[name] = known
             elif isinstance(value, Tensor):
-                loose[name] = value
+                unfused[name] = value
             elif _is_simple(value):
                 simple[name] = value.copy() if isinstance(value, list) else value
             else:
                 serialized[name] = _serialize(name, value)
-        tensors = [(self.mirror._address, fused), *([self._copy_loose(loose)] if loose else [])]
-        return Job(folder, keep, keys, tensors, simple, serialized)
+        tensors = [(self.mirror._memory_handle, fused), *([self._copy_unfused(unfused)] if unfused else [])]
+        return SaveJob(folder, keep, keys, tensors, simple | serialized)
 
     @torch.no_grad()
-    def _copy_loose(self, tensors: dict[str, Tensor]) -> tuple[Address, dict[str, Outline]]:
-        training_state.check([training_state.Holding((name,), tensor, True) for name, tensor in tensors.items()])
-        places: dict[int, tuple[Tensor, Dense]] = {}
+    def _copy_unfused(self, tensors: dict[str, Tensor]) -> tuple[SharedMemoryHandle, dict[str, TensorMetadata]]:
+        """Copy the tensors that are not in the buffer to a second block of shared memory."""
+        check_fusable([StateTensor((name,), tensor, True) for name, tensor in tensors.items()])
+        slots: dict[int, tuple[Tensor, DenseMetadata]] = {}  # by id, so that tied tensors are copied once
         nbytes = 0
 
-        def place(leaf: Tensor) -> Dense:
+        def assign_slot(leaf: Tensor) -> DenseMetadata:
             nonlocal nbytes
-            if id(leaf) not in places:
-                places[id(leaf)] = (
-                    leaf,
-                    Dense(nbytes, leaf.shape, tuple(ViewGeometry.contiguous(leaf.shape).stride), leaf.dtype),
-                )
+            if id(leaf) not in slots:
+                stride = tuple(ViewGeometry.contiguous(leaf.shape).stride)
+                slots[id(leaf)] = leaf, DenseMetadata(nbytes, leaf.shape, stride, leaf.dtype)
                 nbytes = align(nbytes + leaf.nbytes)
-            return places[id(leaf)][1]
+            return slots[id(leaf)][1]
 
-        outlines = {name: outline(tensor, place) for name, tensor in tensors.items()}
-        if self._spill is None or self._spill.address.nbytes < nbytes:
-            self._spill = None
-            self._spill = SharedMemory.reserved(nbytes, "the tensors outside the flat buffer")
-        for leaf, dense in places.values():
-            carve(self._spill.bytes, *dense).copy_(leaf)
-        return self._spill.address, outlines
+        metadata = {name: metadata_of(tensor, assign_slot) for name, tensor in tensors.items()}
+        if self._overflow is None or self._overflow.handle.nbytes < nbytes:
+            self._overflow = None  # free it first
+            self._overflow = SharedMemory.reserved(nbytes, "the tensors outside the flat buffer")
+        for leaf, slot in slots.values():
+            carve(self._overflow.bytes, *slot).copy_(leaf)
+        return self._overflow.handle, metadata
 
 
-def _urgent_stop(extent: Extent) -> int:
-    """The end of what is copied before a save returns.
+def _blocking_stop(extent: DeviceExtent) -> int:
+    """Return the end of the range that is copied before `save` returns.
 
     On the CPU that is everything: a later copy would take the same cores from training, and be less safe.
     """

@@ -1,4 +1,8 @@
-"""The process that writes checkpoints: both ends of the pipe to it."""
+"""The worker process that writes checkpoints, and the trainer's connection to it.
+
+The worker is a new interpreter: multiprocessing would run the caller's script again, and a fork would inherit CUDA
+and threads. It ignores signals that are sent to the whole job, since the trainer may want a last checkpoint.
+"""
 
 import multiprocessing
 import os
@@ -17,10 +21,8 @@ import torch.distributed as dist
 from ..._compat import default_store
 from ...distributed.ranks import gather_results
 from . import writer
-from .snapshot import Job
+from .snapshot import SaveJob
 
-# A new interpreter: multiprocessing would run the caller's script again, and a fork would inherit CUDA and threads.
-# Signals that are sent to the whole job are left to the trainer, which may want a last checkpoint.
 _PROGRAM = f"""
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -31,19 +33,20 @@ serve(int(sys.argv[1]), int(sys.argv[2]))
 """
 _NICENESS = 10
 _SECONDS_BETWEEN_CHECKS = 0.1
+_START_OVER = "To save again, make a new AsyncCheckpointer on every rank."
 
 
-class Team(NamedTuple):
-    """How the workers of all ranks meet: in the trainers' store, to form a process group of their own."""
+class Rendezvous(NamedTuple):
+    """What the workers need to form a gloo process group of their own, through the trainers' store."""
 
     store: tuple[str, int] | str  # a host and a port, or a file
     prefix: str
     rank: int
-    size: int
+    world_size: int
 
     @classmethod
-    def of_trainers(cls) -> "Team | None":
-        """A collective, unless there is only one process."""
+    def for_default_group(cls) -> "Rendezvous | None":
+        """Agree on a rendezvous, which is a collective. Return None if there is only one process."""
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return None
         store: Any = default_store()
@@ -60,34 +63,40 @@ class Team(NamedTuple):
 
     def join(self) -> None:
         store = dist.FileStore(self.store, -1) if isinstance(self.store, str) else dist.TCPStore(*self.store)
-        dist.init_process_group(
-            "gloo", store=dist.PrefixStore(self.prefix, store), rank=self.rank, world_size=self.size
-        )
+        prefixed = dist.PrefixStore(self.prefix, store)
+        dist.init_process_group("gloo", store=prefixed, rank=self.rank, world_size=self.world_size)
 
 
 class Worker:
-    """The trainer's end."""
+    """The trainer's connection to its worker process."""
 
-    def __init__(self, team: Team | None) -> None:
-        self._team, self._trainer = team, os.getpid()
+    def __init__(self, rendezvous: Rendezvous | None) -> None:
+        self._rendezvous, self._trainer = rendezvous, os.getpid()
         self._start()
-        if team:  # from here on, a rank that dies is noticed at once, and not by a timeout
-            try:
-                self._receive()
-            except BaseException:
-                self.stop()
-                raise
 
-    def write(self, job: Job | Exception) -> None:
-        if self._team is None and self.process.poll() is not None:
+    def write(self, job: SaveJob | Exception) -> None:
+        if self._rendezvous is None and self.process.poll() is not None:
             self.stop()
             self._start()
-        with suppress(OSError):  # if it is dead, receiving says so
+        with suppress(OSError):  # if it is dead, `wait` says so
             self._pipe.send(job)
-        self._receive()
+        self.wait()
+
+    def wait(self) -> None:
+        """Wait for the worker to finish its rendezvous or its job, and raise its error if it failed."""
+        try:
+            failure = self._pipe.recv()
+        except (EOFError, OSError):
+            hint = _START_OVER if self._rendezvous else "The next save starts a new worker."
+            failure = RuntimeError(
+                f"The checkpoint worker died with exit code {self.process.wait()}. "
+                f"Earlier checkpoints are intact. {hint}"
+            )
+        if failure is not None:
+            raise failure
 
     def stop(self) -> None:
-        """It is idle by now, and holds nothing that needs tidying."""
+        """Kill the worker, which is idle and has nothing to clean up. A forked child of the trainer does nothing."""
         if os.getpid() == self._trainer:
             self.process.kill()
             self.process.wait()
@@ -96,61 +105,38 @@ class Worker:
     def _start(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            self.process = _launch(theirs)
-        self._pipe.send(self._team)
-
-    def _receive(self) -> None:
-        try:
-            failure = self._pipe.recv()
-        except (EOFError, OSError):
-            way_out = _START_OVER if self._team else "The next save starts a new worker."
-            failure = RuntimeError(
-                f"The checkpoint worker died with exit code {self.process.wait()}. "
-                f"Earlier checkpoints are intact. {way_out}"
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
             )
-        if failure is not None:
-            raise failure
-
-
-_START_OVER = "To save again, make a new AsyncCheckpointer on every rank."
-
-
-def _launch(pipe: Any) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM, str(pipe.fileno()), str(os.getpid()), *map(str, sys.path)],
-        stdin=subprocess.DEVNULL,
-        pass_fds=[pipe.fileno()],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-    )
+        self._pipe.send(self._rendezvous)
 
 
 def serve(descriptor: int, trainer: int) -> None:
-    """The worker's end."""
-    threading.Thread(target=_exit_with, args=(trainer,), daemon=True).start()
+    """Run the worker: write each job that arrives on the pipe, and reply with its error or None."""
+    threading.Thread(target=_watch_trainer, args=(trainer,), daemon=True).start()
     warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
-        team = pipe.recv()
+        rendezvous = pipe.recv()
         try:
-            if team:
-                team.join()
+            if rendezvous:
+                rendezvous.join()
                 pipe.send(None)
             os.nice(_NICENESS)
             while True:
                 pipe.send(writer.write(pipe.recv()))
-        except RuntimeError as error:  # exiting passes the news on to the ranks that have not noticed yet
-            if not team:
+        except RuntimeError as error:  # exiting fails the collectives of the ranks that have not noticed yet
+            if not rendezvous:
                 raise
-            pipe.send(
-                RuntimeError(
-                    f"The checkpoint worker lost touch with another rank, which has died or closed its checkpointer. "
-                    f"Earlier checkpoints are intact. {_START_OVER}\n{error}"
-                )
-            )
+            cause = "The checkpoint worker lost contact with another rank, which has died or closed its checkpointer."
+            pipe.send(RuntimeError(f"{cause} Earlier checkpoints are intact. {_START_OVER}\n{error}"))
     os._exit(0)
 
 
-def _exit_with(trainer: int) -> None:
-    """Even in mid-write: a checkpoint that appeared after a crash would race with the restarted job."""
+def _watch_trainer(trainer: int) -> None:
+    """Exit when the trainer dies, even in mid-write: a late checkpoint would race with the restarted job."""
     while os.getppid() == trainer:
         time.sleep(_SECONDS_BETWEEN_CHECKS)
     os._exit(1)

@@ -1,19 +1,23 @@
-"""All training state in one run of bytes."""
+"""The flat buffer: all training state in one allocation per device."""
 
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
+from ...io.safetensors_reader import dtype_name
 from ...tensors.flat_view import FlatView, carve
-from . import optimizer_state, packing, training_state
-from .layout import Handle, Layout
-from .metadata import Outline, outline
-from .training_state import TrainingState
+from .copy_queue import CopyQueue
+from .optimizer_state import register_in_place_load, rewrap_state
+from .packing import Packing, pack
+from .storage import BufferHandle, BufferStorage
+from .tensor_metadata import TensorMetadata, metadata_of
+from .training_state import TrainingState, check_fusable
 
 TABLE_VERSION = 1
 
@@ -21,45 +25,64 @@ TABLE_VERSION = 1
 def fuse_(model: nn.Module, *optimizers: Optimizer, include_model: bool = True) -> "FlatBuffer":
     """Move the optimizers' state, and the model's parameters and persistent buffers, into one `FlatBuffer`.
 
-    Training goes on as before, to the bit. Call it after sharding the model and moving it to its device.
+    Training gives bitwise the same results afterwards. Call this after sharding the model and moving it to its device.
 
     Args:
-        include_model: False leaves the model's tensors where they are. Checkpoints still hold them.
+        model: The model, which may be wrapped in DDP or sharded with `fully_shard`.
+        *optimizers: Its optimizers. Each of their parameters must be in `model`, and in one optimizer only.
+        include_model: If False, leave the model's tensors where they are. Checkpoints still hold them.
+
+    Returns:
+        The buffer, to pass to `AsyncCheckpointer`.
     """
     return FlatBuffer(model, *optimizers, include_model=include_model)
 
 
 class FlatBuffer:
-    """One allocation for each device, with every tensor at a 256-byte boundary. `fuse_` makes one."""
+    """Training state in one allocation per device, with every tensor at a 256-byte boundary. `fuse_` makes one.
 
-    _outlines_by_id: dict[int, Outline]  # of the holdings, as of the last refresh
+    Args:
+        model: The model.
+        *optimizers: Its optimizers.
+        include_model: If False, leave the model's tensors where they are.
+    """
+
+    _metadata_by_id: dict[int, TensorMetadata]  # of each state tensor, as of the last refresh
 
     @torch.inference_mode(False)
     def __init__(self, model: nn.Module, *optimizers: Optimizer, include_model: bool = True) -> None:
         self._state = TrainingState(model, optimizers, include_model)
-        self._layout = Layout(self._plan(), self.refresh)
-        self._settle()
-        hooks = []
-        wait = _weakly(self.wait_for_copies)
+        self._queues: weakref.WeakSet[CopyQueue] = weakref.WeakSet()  # of the mirrors in this process
+        self._storage = BufferStorage(self._pack(), self.refresh, self._queues)
+        self._record_metadata()
+        # No hook refers to the buffer: the cycle would keep all training state alive until a garbage collection.
+        hooks, wait = ExitStack(), functools.partial(_wait_for, self._queues)
         for optimizer in optimizers:
-            hooks += [optimizer.register_step_pre_hook(wait), optimizer.register_load_state_dict_pre_hook(wait)]
-            hooks += optimizer_state.load_in_place(optimizer)
-        weakref.finalize(self, _remove, hooks)
+            hooks.enter_context(optimizer.register_step_pre_hook(wait))
+            hooks.enter_context(optimizer.register_load_state_dict_pre_hook(wait))
+            register_in_place_load(optimizer, hooks)
+        weakref.finalize(self, hooks.close)
 
     @property
     def nbytes(self) -> int:
-        return sum(extent.stop - extent.start for extent in self._layout.extents)
+        """The total size of all allocations, in bytes."""
+        return sum(extent.stop - extent.start for extent in self._storage.extents)
 
     def refresh(self) -> None:
-        """Take back the tensors that have left the buffer, and take in new ones.
+        """Copy reallocated tensors back into the buffer, and add new ones.
 
-        If they do not fit their old places, the buffer is rebuilt, and earlier handles stop working.
+        If they do not fit their old slots, the buffer is rebuilt, and earlier handles stop working.
         `table`, `views`, `handle` and every save call this.
         """
         self._refresh(lambda: None)
 
     def table(self) -> dict[str, Any]:
-        """Each plain tensor's name, device, offset, shape, stride and dtype, in types that JSON can hold."""
+        """Describe where each plain tensor lies in the buffer.
+
+        Returns:
+            A JSON-serializable dict of `version`, `nbytes` and `entries`. Each entry has a tensor's `name`, `device`,
+            `offset` in bytes, `shape`, `stride` in elements, and `dtype`.
+        """
         self.refresh()
         entries = [
             {
@@ -68,88 +91,81 @@ class FlatBuffer:
                 "offset": offset,
                 "shape": list(shape),
                 "stride": list(stride),
-                "dtype": str(dtype).removeprefix("torch."),
+                "dtype": dtype_name(dtype),
             }
-            for name, device, offset, shape, stride, dtype in self._layout.entries
+            for name, device, (offset, shape, stride, dtype) in self._storage.entries
         ]
         return {"version": TABLE_VERSION, "nbytes": self.nbytes, "entries": entries}
 
     def views(self) -> dict[str, FlatView]:
-        """The table's entries as live tensors, by name."""
+        """View the tensors that `table` lists.
+
+        Returns:
+            A `FlatView` of the buffer's live memory for each entry, by name.
+        """
         self.refresh()
         views = {}
-        for name, device, offset, *form in self._layout.entries:
-            allocation = self._layout.allocations[device]
-            views[name] = self._as_view(carve(allocation.bytes, offset - allocation.extent.start, *form))  # type: ignore[arg-type]
+        for name, device, (offset, shape, stride, dtype) in self._storage.entries:
+            allocation = self._storage.allocations[device]
+            views[name] = self._as_view(carve(allocation.bytes, offset - allocation.extent.start, shape, stride, dtype))
         return views
 
-    def handle(self) -> Handle:
-        """What `HostMirror` attaches through. Pickle it to send it to another process on this machine."""
+    def handle(self) -> BufferHandle:
+        """Make a handle for `HostMirror` to attach to.
+
+        Returns:
+            A handle that is valid until the buffer is rebuilt or dropped. It holds no tensor data, and can be pickled
+            and sent to another process on this machine.
+        """
         self.refresh()
-        return self._layout.handle()
+        return self._storage.handle()
 
     def wait_for_copies(self) -> None:
-        """Finish the copies that this process has asked for. The optimizers call this before they write."""
-        for queue in list(self._layout.queues):
-            queue.wait()
+        """Block until this process's copies from the buffer are complete. The optimizers do so before they write."""
+        _wait_for(self._queues)
 
     @torch.inference_mode(False)  # a save from an evaluation loop must not turn training state into inference tensors
     def _refresh(self, before_rebuild: Callable[[], None]) -> None:
         if self._is_current():
             return
         self.wait_for_copies()
-        plan = self._plan()
-        if not self._layout.take_back(plan):
+        packing = self._pack()
+        if not self._storage.try_restore(packing):
             before_rebuild()
-            self._layout.retire()
-            self._layout = Layout(plan, self.refresh)
-        self._settle()
+            self._storage.retire()
+            self._storage = BufferStorage(packing, self.refresh, self._queues)
+        self._record_metadata()
 
     def _is_current(self) -> bool:
-        """The one pass that a save makes over the tensors: nothing but its address tells that a tensor has moved."""
-        holdings, locate, known = self._state.holdings(), self._layout.locate, self._layout.outlines
-        self._outlines_by_id = {id(tensor): known[key] for key, tensor, _ in holdings if key in known}
-        return len(holdings) == len(known) and all(
-            outline(tensor, locate) == known.get(key) for key, tensor, _ in holdings
-        )
+        """Whether every tensor is still in its slot. Only its address tells, so each save makes this one pass."""
+        tensors, locate, known = self._state.tensors(), self._storage.locate, self._storage.metadata
+        self._metadata_by_id = {id(tensor): known[key] for key, tensor, _ in tensors if key in known}
+        unchanged = (metadata_of(tensor, locate) == known.get(key) for key, tensor, _ in tensors)
+        return len(tensors) == len(known) and all(unchanged)
 
-    def _plan(self) -> packing.Plan:
-        training_state.check(self._state.holdings())
-        self._rewrap_state(lambda plain: plain)
-        return packing.plan(self._state.holdings(), self._state.padded_shards())
+    def _pack(self) -> Packing:
+        check_fusable(self._state.tensors())
+        rewrap_state(self._state.optimizers, lambda plain: plain)
+        return pack(self._state.tensors(), self._state.padded_shards())
 
-    def _settle(self) -> None:
-        self._rewrap_state(self._as_view)
-        holdings = self._state.holdings()
-        self._outlines_by_id = {id(tensor): outline(tensor, self._layout.locate) for _, tensor, _ in holdings}
-        self._layout.outlines = {key: self._outlines_by_id[id(tensor)] for key, tensor, _ in holdings}
-
-    def _rewrap_state(self, wrap_dense: Callable[[Tensor], Tensor]) -> None:
-        for optimizer in self._state.optimizers:
-            optimizer_state.rewrap(optimizer, wrap_dense)
+    def _record_metadata(self) -> None:
+        """Wrap dense optimizer state in `FlatView`s, and record where every tensor now lies."""
+        rewrap_state(self._state.optimizers, self._as_view)
+        tensors = self._state.tensors()
+        self._metadata_by_id = {id(tensor): metadata_of(tensor, self._storage.locate) for _, tensor, _ in tensors}
+        self._storage.metadata = {key: self._metadata_by_id[id(tensor)] for key, tensor, _ in tensors}
 
     def _as_view(self, plain: Tensor) -> FlatView:
-        return FlatView._within(self._layout.allocations[plain.device].bytes, plain)
+        return FlatView._within(self._storage.allocations[plain.device].bytes, plain)
 
     def __reduce__(self) -> Any:
         raise TypeError("A FlatBuffer belongs to its process and cannot be pickled or copied. Send buffer.handle().")
 
     def __repr__(self) -> str:
-        devices = ", ".join(str(extent.device) for extent in self._layout.extents)
-        return f"FlatBuffer({len(self._layout.entries)} tensors, {self.nbytes:,} bytes, on {devices or 'no device'})"
+        devices = ", ".join(str(extent.device) for extent in self._storage.extents)
+        return f"FlatBuffer({len(self._storage.entries)} tensors, {self.nbytes:,} bytes, on {devices or 'no device'})"
 
 
-def _weakly(method: Callable[[], None]) -> Callable[..., None]:
-    """A hook that does not keep its buffer alive: the cycle would hold all training state until a collection."""
-    reference = weakref.WeakMethod(method)
-
-    def hook(*_: Any) -> None:
-        if bound := reference():
-            bound()
-
-    return hook
-
-
-def _remove(hooks: Sequence[RemovableHandle]) -> None:
-    for hook in hooks:
-        hook.remove()
+def _wait_for(queues: weakref.WeakSet[CopyQueue], *_hook_arguments: Any) -> None:
+    for queue in list(queues):
+        queue.wait()

@@ -6,45 +6,56 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint._traverse import set_element
 
-from .copies import CopyQueue
-from .layout import HANDLE_VERSION, Handle, Layout
-from .metadata import Key, Outline, view
-from .shared_memory import Address, SharedMemory
+from ..._compat import set_element
+from .copy_queue import CopyQueue
+from .shared_memory import SharedMemory, SharedMemoryHandle
+from .storage import HANDLE_VERSION, BufferHandle, BufferStorage
+from .tensor_metadata import StateKey, TensorMetadata, view_from_metadata
 
-# Only CUDA and ROCm can pin memory that exists already. Other devices copy through a pinned chunk.
+# Only CUDA and ROCm can pin an existing allocation. Other devices copy through a pinned chunk.
 _PINNING_DEVICES = ("cuda",)
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+_STALE_HANDLE = "The buffer has been rebuilt or dropped since this handle was made. Attach to a fresh buffer.handle()."
 
 
 class HostMirror:
-    """Host memory of the buffer's size and layout, filled on request.
+    """A copy of a `FlatBuffer` in shared host memory, updated on request.
 
     Pickling a mirror shares its memory: the receiver can call `state_dict`, and needs no access to the device.
+
+    Args:
+        handle: The result of `FlatBuffer.handle()`, from this process or another on this machine.
     """
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: BufferHandle) -> None:
         self._queue = CopyQueue()
-        self._memory: SharedMemory | None = None
-        self._pinned = False
-        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._outlines: dict[Key, Outline] = {}
-        self._handle: Handle | None = None
-        self._imported: list[Tensor] = []
+        self._reset()
         self.attach(handle)
+
+    def _reset(self) -> None:
+        self._handle: BufferHandle | None = None
+        self._imported: list[Tensor] = []  # the buffer's allocations, if it is in another process
+        self._metadata: dict[StateKey, TensorMetadata] = {}
+        self._memory: SharedMemory | None = None
+        self._bytes, self._pinned = torch.empty(0, dtype=torch.uint8, device="cpu"), False
 
     @property
     def nbytes(self) -> int:
+        """The size of the mirror in bytes, which equals the buffer's."""
         return len(self._bytes)
 
-    def attach(self, handle: Handle) -> None:
-        """Follow the buffer after it has been rebuilt. The contents mean nothing until the next `copy`."""
-        _check(handle)
-        retired, layout = handle.retired.open(), Layout.find(handle)
+    def attach(self, handle: BufferHandle) -> None:
+        """Attach to a buffer, for example after a rebuild. The contents are undefined until the next `copy`.
+
+        Args:
+            handle: A fresh result of `FlatBuffer.handle()`.
+        """
+        _check_handle(handle)
+        retired, storage = handle.retired.open(), BufferStorage.find(handle)
         if retired.item():
-            raise RuntimeError(_REBUILT)
-        imported = [] if layout else _import(handle)
+            raise RuntimeError(_STALE_HANDLE)
+        imported = [] if storage else _open_allocations(handle)
         nbytes = sum(extent.stop - extent.start for extent in handle.extents)
         pin = any(extent.device.type in _PINNING_DEVICES for extent in handle.extents)
         self.wait()
@@ -54,44 +65,52 @@ class HostMirror:
             if pin and nbytes:
                 _pin(memory)
             self._memory, self._bytes, self._pinned = memory, memory.bytes, pin
-        self._handle, self._retired, self._imported, self._outlines = handle, retired, imported, handle.outlines
-        if layout:
-            layout.queues.add(self._queue)
+        self._handle, self._retired, self._imported, self._metadata = handle, retired, imported, handle.metadata
+        if storage:
+            storage.queues.add(self._queue)
 
     def copy(self, start: int = 0, stop: int | None = None) -> None:
-        """Start to copy the buffer's bytes from `start` to `stop`, and return at once.
+        """Start to copy a range of the buffer's bytes, and return without waiting.
 
         In the buffer's own process, the next `optimizer.step()` waits for the copy, and a copy that starts at 0 first
-        takes back the tensors that have left the buffer.
+        refreshes the buffer.
+
+        Args:
+            start: The offset of the first byte.
+            stop: The offset after the last byte. Defaults to `nbytes`.
         """
         stop = self.nbytes if stop is None else stop
         if not 0 <= start <= stop <= self.nbytes:
             raise ValueError(f"Bytes {start} to {stop} are not a range of this mirror. Stay within 0 to {self.nbytes}.")
-        if start == 0 and (layout := Layout.find(self._attached())) and (refresh := layout.refresh()):
+        if start == 0 and (storage := BufferStorage.find(self._attached())) and (refresh := storage.refresh()):
             refresh()
         self._start(start, stop)
 
     def wait(self) -> None:
-        """Return once every copy is complete. This does the copying itself where no thread has got to it."""
+        """Block until every copy is complete. The caller copies the chunks that no thread has started."""
         self._queue.wait()
 
     def state_dict(self) -> dict[str, Any]:
-        """Wait, and give the buffer's tensors as views on the mirror. A DTensor appears as this rank's shard."""
+        """Wait for pending copies, and view the buffer's tensors in the mirror.
+
+        Returns:
+            `{"model": ..., "optim": {"state": ...}}`, with views that later copies overwrite. A DTensor appears as
+            this rank's local shard.
+        """
         self.wait()
         state: dict[str, Any] = {}
-        for key, outline in self._outlines.items():
-            set_element(state, tuple(map(str, key)), view(outline, self._bytes))
+        for key, metadata in self._metadata.items():
+            set_element(state, tuple(map(str, key)), view_from_metadata(metadata, self._bytes))
         return state
 
     def close(self) -> None:
-        """Wait, and let go of the buffer and of the host memory. Views from `state_dict` stay valid."""
+        """Wait for pending copies, and release the buffer and the host memory. Views from `state_dict` stay valid."""
         try:
             self.wait()
         finally:
-            self._memory, self._handle, self._imported, self._outlines = None, None, [], {}
-            self._bytes = self._bytes.new_empty(0)
+            self._reset()
 
-    def _attached(self) -> Handle:
+    def _attached(self) -> BufferHandle:
         if self._handle is None:
             raise RuntimeError(
                 "This mirror is not attached to a buffer: it was closed, or it came from another process, which does "
@@ -101,10 +120,10 @@ class HostMirror:
 
     def _start(self, start: int, stop: int) -> None:
         handle = self._attached()
-        layout = Layout.find(handle)
-        if self._retired.item() or not (layout or len(self._imported) == len(handle.extents)):
-            raise RuntimeError(_REBUILT)
-        sources = [allocation.bytes for allocation in layout.allocations.values()] if layout else self._imported
+        storage = BufferStorage.find(handle)
+        if self._retired.item() or not (storage or len(self._imported) == len(handle.extents)):
+            raise RuntimeError(_STALE_HANDLE)
+        sources = [allocation.bytes for allocation in storage.allocations.values()] if storage else self._imported
         for extent, source in zip(handle.extents, sources, strict=True):
             first, last = max(start, extent.start), min(stop, extent.stop)
             if first < last:
@@ -112,25 +131,22 @@ class HostMirror:
                 self._queue.add(self._bytes[first:last], part, self._pinned)
 
     @property
-    def _address(self) -> Address:
+    def _memory_handle(self) -> SharedMemoryHandle:
         if self._memory is None:
             raise RuntimeError("This mirror has no memory of its own to share. Share the one that does the copying.")
-        return self._memory.address
+        return self._memory.handle
 
-    def __getstate__(self) -> tuple[Address, dict[Key, Outline]]:
-        return self._address, self._outlines
+    def __getstate__(self) -> tuple[SharedMemoryHandle, dict[StateKey, TensorMetadata]]:
+        return self._memory_handle, self._metadata
 
-    def __setstate__(self, state: tuple[Address, dict[Key, Outline]]) -> None:
-        address, self._outlines = state
-        self._queue, self._bytes = CopyQueue(), address.open()
-        self._memory, self._handle, self._imported, self._pinned = None, None, [], False
-
-
-_REBUILT = "The buffer has been rebuilt or dropped since this handle was made. Attach to a fresh buffer.handle()."
+    def __setstate__(self, state: tuple[SharedMemoryHandle, dict[StateKey, TensorMetadata]]) -> None:
+        self._reset()
+        memory, self._metadata = state
+        self._queue, self._bytes = CopyQueue(), memory.open()
 
 
-def _check(handle: Handle) -> None:
-    if not isinstance(handle, Handle):
+def _check_handle(handle: BufferHandle) -> None:
+    if not isinstance(handle, BufferHandle):
         raise TypeError(f"A HostMirror attaches to a handle, not to a {type(handle).__name__}. Pass buffer.handle().")
     if handle.version != HANDLE_VERSION:
         raise ValueError(
@@ -139,20 +155,19 @@ def _check(handle: Handle) -> None:
         )
 
 
-def _import(handle: Handle) -> list[Tensor]:
+def _open_allocations(handle: BufferHandle) -> list[Tensor]:
     for extent, export in zip(handle.extents, handle.exports, strict=True):
-        if not hasattr(export, "open"):
+        if not callable(export):
             raise RuntimeError(
                 f"This process cannot reach the buffer's memory on {extent.device}. Make the HostMirror in the "
                 "buffer's own process, and send that here instead."
             )
-    return [export.open() for export in handle.exports]
+    return [export() for export in handle.exports]
 
 
 def _pin(memory: SharedMemory) -> None:
-    torch.cuda.check_error(
-        torch.cuda.cudart().cudaHostRegister(memory.bytes.data_ptr(), memory.bytes.nbytes, _PORTABLE)
-    )
+    status = torch.cuda.cudart().cudaHostRegister(memory.bytes.data_ptr(), memory.bytes.nbytes, _PORTABLE)
+    torch.cuda.check_error(status)
     weakref.finalize(memory, _unpin, memory.bytes, os.getpid()).atexit = False
 
 

@@ -1,4 +1,4 @@
-"""Deciding where each tensor goes. Nothing here touches memory."""
+"""Assigning each tensor its offset in the flat buffer. Nothing here touches memory."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,25 +9,22 @@ import torch
 from torch import Tensor
 
 from ...tensors.flat_view import span
-from .metadata import dotted, leaves
-from .training_state import Holding
+from .tensor_metadata import DenseMetadata, fqn, plain_tensors
+from .training_state import StateTensor
 
 ALIGNMENT = 256
 
 
-class Entry(NamedTuple):
-    """A row of the table. Offsets count through all allocations, laid end to end."""
+class TableEntry(NamedTuple):
+    """A row of `FlatBuffer.table()`. Offsets count through all allocations, laid end to end."""
 
     name: str
     device: torch.device
-    offset: int
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
+    metadata: DenseMetadata
 
 
-class Extent(NamedTuple):
-    """One device's part of the buffer. What is volatile comes first."""
+class DeviceExtent(NamedTuple):
+    """One device's byte range of the buffer. Volatile tensors (see `StateTensor`) come first."""
 
     device: torch.device
     start: int
@@ -35,70 +32,72 @@ class Extent(NamedTuple):
     stop: int
 
 
-class Member(NamedTuple):
+class PackedTensor(NamedTuple):
     name: str | None  # None for an alias that moves along, and is not in the table
     tensor: Tensor
     volatile: bool
-    position: int  # among all members
+    position: int  # in the order given to `pack`
 
 
 @dataclass
-class Region:
-    """Tensors whose memory overlaps. They move as one, and so they stay tied."""
+class MemoryRegion:
+    """Tensors whose memory overlaps. They move together, so that they stay aliased."""
 
     device: torch.device
     address: int  # where they are now
     nbytes: int
-    members: list[Member]
-    offset: int = 0  # where they are to go
+    members: list[PackedTensor]
+    offset: int = 0  # where they go in the buffer
 
     @property
     def volatile(self) -> bool:
         return any(member.volatile for member in self.members)
 
 
-class Plan(NamedTuple):
-    entries: list[Entry]
-    extents: list[Extent]
-    regions: list[Region]
+class Packing(NamedTuple):
+    entries: list[TableEntry]
+    extents: list[DeviceExtent]
+    regions: list[MemoryRegion]
 
 
 def align(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def plan(holdings: Sequence[Holding], aliases: Sequence[Tensor]) -> Plan:
-    """The same tensors give the same plan, wherever they lie now."""
-    named = [(name, leaf, volatile) for key, tensor, volatile in holdings for name, leaf in leaves(tensor, dotted(key))]
+def pack(tensors: Sequence[StateTensor], aliases: Sequence[Tensor]) -> Packing:
+    """Assign offsets to `tensors` and to `aliases` of them. The offsets do not depend on their current addresses."""
+    named = [(*leaf, volatile) for key, tensor, volatile in tensors for leaf in plain_tensors(tensor, fqn(key))]
     by_device = defaultdict(list)
     for position, fields in enumerate([*named, *((None, alias, False) for alias in aliases)]):
-        by_device[fields[1].device].append(Member(*fields, position))
+        by_device[fields[1].device].append(PackedTensor(*fields, position))
 
-    result, offset = Plan([], [], []), 0
+    packing, offset = Packing([], [], []), 0
     for device in sorted(by_device, key=lambda device: (device.type == "cpu", str(device))):
         start = volatile_stop = offset
         regions = [region for region in _regions(by_device[device]) if any(member.name for member in region.members)]
         for region in sorted(regions, key=lambda r: (not r.volatile, min(member.position for member in r.members))):
             region.offset, offset = offset, align(offset + region.nbytes)
             volatile_stop = offset if region.volatile else volatile_stop
-            result.regions.append(region)
+            packing.regions.append(region)
             for name, tensor, _, _ in sorted(region.members, key=lambda member: member.position):
                 if name:
-                    place = region.offset + (tensor.data_ptr() - region.address if region.nbytes else 0)
-                    result.entries.append(Entry(name, device, place, tensor.shape, tensor.stride(), tensor.dtype))
-        result.extents.append(Extent(device, start, volatile_stop, offset))
-    return result
+                    at = region.offset + (tensor.data_ptr() - region.address if region.nbytes else 0)
+                    metadata = DenseMetadata(at, tensor.shape, tensor.stride(), tensor.dtype)
+                    packing.entries.append(TableEntry(name, device, metadata))
+        packing.extents.append(DeviceExtent(device, start, volatile_stop, offset))
+    return packing
 
 
-def _regions(members: Sequence[Member]) -> list[Region]:
-    regions: list[Region] = []
+def _regions(members: Sequence[PackedTensor]) -> list[MemoryRegion]:
+    """Group one device's tensors by overlapping memory. Each empty tensor is a region of its own."""
+    regions: list[MemoryRegion] = []
     for member in sorted((member for member in members if member.tensor.numel()), key=lambda m: m.tensor.data_ptr()):
         tensor = member.tensor
         if not regions or tensor.data_ptr() >= regions[-1].address + regions[-1].nbytes:
-            regions.append(Region(tensor.device, tensor.data_ptr(), 0, []))
+            regions.append(MemoryRegion(tensor.device, tensor.data_ptr(), 0, []))
         region = regions[-1]
         end = max(region.address + region.nbytes, tensor.data_ptr() + span(tensor.shape, tensor.stride(), tensor.dtype))
         region.address -= (region.address - tensor.data_ptr()) % tensor.itemsize  # keeps a wider dtype aligned
         region.nbytes = end - region.address
         region.members.append(member)
-    return regions + [Region(member.tensor.device, 0, 0, [member]) for member in members if not member.tensor.numel()]
+    return regions + [MemoryRegion(m.tensor.device, 0, 0, [m]) for m in members if not m.tensor.numel()]

@@ -6,14 +6,14 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 
-class Address(NamedTuple):
-    """Where to find a `SharedMemory`, for as long as its owner holds it."""
+class SharedMemoryHandle(NamedTuple):
+    """A picklable reference to a `SharedMemory`, valid for as long as its owner holds it."""
 
     path: str
     file_id: tuple[int, int]  # device and inode: the path names a descriptor, and those are reused
@@ -33,36 +33,36 @@ class Address(NamedTuple):
 
 
 class SharedMemory:
-    """Zeroed bytes that take up memory only once they are reserved.
+    """Zero-filled shared memory, whose pages are allocated only when they are reserved.
 
-    On Linux they have no name, so the kernel frees them even after SIGKILL, and the size of /dev/shm does not matter.
+    On Linux it is an anonymous file: the kernel frees it even after SIGKILL, and the size of /dev/shm is no limit.
     """
 
     def __init__(self, nbytes: int, purpose: str) -> None:
         self._purpose, self._nbytes = purpose, nbytes
-        with self._explaining():
+        with self._explain_errors():
             self._file, path = _new_file()
             weakref.finalize(self, self._file.close).atexit = False
             self._file.truncate(max(nbytes, 1))
             self.bytes = _map(self._file, nbytes)
-        self.address = Address(path, _file_id(os.fstat(self._file.fileno())), nbytes)
+        self.handle = SharedMemoryHandle(path, _file_id(os.fstat(self._file.fileno())), nbytes)
 
     @classmethod
-    def reserved(cls, nbytes: int, purpose: str) -> "SharedMemory":
-        """With every page in place, so that the first copy into it is as fast as the rest."""
+    def reserved(cls, nbytes: int, purpose: str) -> Self:
+        """Allocate and fault in every page, so that the first copy into it is as fast as later ones."""
         memory = cls(nbytes, purpose)
         memory.reserve(0, nbytes)
         memory.bytes[:: mmap.PAGESIZE] = 0
         return memory
 
     def reserve(self, start: int, nbytes: int) -> None:
-        """Turn a shortage into an error. Left to the first write, it would be SIGBUS."""
+        """Allocate pages now, so that running out of memory raises instead of causing SIGBUS at the first write."""
         if nbytes and hasattr(os, "posix_fallocate"):
-            with self._explaining():
+            with self._explain_errors():
                 os.posix_fallocate(self._file.fileno(), start, nbytes)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -86,5 +86,5 @@ def _file_id(status: os.stat_result) -> tuple[int, int]:
 
 
 def _map(file: IO[bytes], nbytes: int) -> Tensor:
-    with torch.inference_mode(False):  # other threads write to it, and the mode is a thread's own
+    with torch.inference_mode(False):  # other threads write to it, and inference mode is thread-local
         return torch.frombuffer(mmap.mmap(file.fileno(), max(nbytes, 1)), dtype=torch.uint8)[:nbytes]

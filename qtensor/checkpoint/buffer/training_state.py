@@ -1,24 +1,24 @@
 """Finding the tensors of a model and its optimizers, under the names that `get_state_dict` gives them."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import _get_fqns
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..._compat import is_fsdp1
-from ...optim.adam import Adam8bit
-from .metadata import Key, dotted, leaves
+from ..._compat import detach_fsdp2_shards, get_fqns, is_fsdp1, non_persistent_buffers, own_buffers, own_parameters
+from .optimizer_state import create_state, needs_state
+from .tensor_metadata import StateKey, fqn, plain_tensors
 
 
-class Holding(NamedTuple):
+class StateTensor(NamedTuple):
     """A tensor that belongs in the buffer."""
 
-    key: Key
+    key: StateKey
     tensor: Tensor
     volatile: bool  # something other than a step of these optimizers may change it
 
@@ -33,33 +33,34 @@ class TrainingState:
                     f"A {type(optimizer).__name__} is not a torch.optim.Optimizer. Call fuse_(model, *optimizers)."
                 )
         self.model, self.optimizers, self._include_model = model, optimizers, include_model
-        self._canonical_names: dict[str, str] = {}
-        self._parameter_names: dict[int, str] = {}  # by id, as of the last call of holdings
+        # Strips the prefixes that DDP, torch.compile and activation checkpointing add to a name.
+        self._canonical = functools.cache(lambda name: min(get_fqns(model, name)))
+        self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
 
-    def holdings(self) -> list[Holding]:
-        """Looked up afresh, since any of them may have been replaced. Missing Adam state is created."""
+    def tensors(self) -> list[StateTensor]:
+        """Collect the tensors anew, since any may have been replaced, and create missing optimizer state."""
         owned = list(self._model_tensors())
         self._parameter_names = {id(tensor): name for name, tensor, _ in reversed(owned)}
         stepped = self._stepped_parameters()
-        holdings = [
-            Holding(("model", name), tensor, volatile or (tensor.requires_grad and id(tensor) not in stepped))
+        tensors = [
+            StateTensor(("model", name), tensor, volatile or (tensor.requires_grad and id(tensor) not in stepped))
             for name, tensor, volatile in owned
         ]
         for optimizer in self.optimizers:
-            if lacking := [param for param in _parameters(optimizer) if _lacks_state(optimizer, param)]:
-                check(holdings)
-                _create_state(optimizer, lacking)
-        holdings = holdings if self._include_model else []
+            if missing := [param for param in _parameters(optimizer) if needs_state(optimizer, param)]:
+                check_fusable(tensors)
+                create_state(optimizer, missing)
+        tensors = tensors if self._include_model else []
         for optimizer in self.optimizers:
             for param in _parameters(optimizer):
                 prefix = "optim", "state", self._parameter_names[id(param)]
                 for key, value in optimizer.state.get(param, {}).items():
                     if isinstance(value, Tensor):
-                        holdings.append(Holding((*prefix, key), value, False))
-        return holdings
+                        tensors.append(StateTensor((*prefix, key), value, False))
+        return tensors
 
     def state_dict(self) -> dict[str, Any]:
-        """What `get_state_dict` gives, in a fraction of its time, and with the holdings themselves in it."""
+        """Build what `get_state_dict` returns, in a fraction of its time, and with the live tensors in it."""
         model = {self._canonical(key): value for key, value in self.model.state_dict(keep_vars=True).items()}
         state: dict[str, Any] = {}
         groups = []
@@ -71,32 +72,27 @@ class TrainingState:
         return {"model": model} | ({"optim": {"state": state, "param_groups": groups}} if self.optimizers else {})
 
     def padded_shards(self) -> list[Tensor]:
-        """FSDP2 gathers from these aliases of its parameters, so they must move along."""
-        shards = []
-        for module in self.model.modules() if self._include_model else ():
-            if isinstance(module, FSDPModule):
-                state: Any = module._get_fsdp_state()
-                groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-                for param in (param for group in groups if group for param in group.fsdp_params):
-                    param._sharded_param_data = param._sharded_param_data.detach()  # a view would keep its base alive
-                    shards += [leaf for _, leaf in leaves(param._sharded_param_data, "")]
-        return shards
+        """Return the aliases of the parameters that FSDP2 all-gathers from, which must move with them."""
+        modules = self.model.modules() if self._include_model else ()
+        sharded = (module for module in modules if isinstance(module, FSDPModule))
+        return [leaf for module in sharded for shard in detach_fsdp2_shards(module) for _, leaf in plain_tensors(shard)]
 
     def _model_tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """With whether a forward pass may change them."""
+        """Yield each parameter and persistent buffer with its name, and whether a forward pass may modify it."""
         for path, module in self.model.named_modules(remove_duplicate=False):
             if isinstance(module, FSDPModule):
                 module.reshard()  # a forward pass with no backward leaves the gathered parameters in place
             prefix = f"{path}." if path else ""
             renormalizes = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None
-            for name, param in module._parameters.items():
+            for name, param in own_parameters(module).items():
                 if param is not None:
                     yield self._canonical(prefix + name), param, renormalizes
-            for name, buffer in module._buffers.items():
-                if buffer is not None and name not in module._non_persistent_buffers_set:
+            for name, buffer in own_buffers(module).items():
+                if buffer is not None and name not in non_persistent_buffers(module):
                     yield self._canonical(prefix + name), buffer, True
 
     def _stepped_parameters(self) -> set[int]:
+        """Return the ids of the optimizers' parameters, checking that each has a name and one optimizer."""
         stepped: set[int] = set()
         for optimizer in self.optimizers:
             params = _parameters(optimizer)
@@ -115,27 +111,22 @@ class TrainingState:
             stepped.update(map(id, params))
         return stepped
 
-    def _canonical(self, name: str) -> str:
-        """Without what DDP, torch.compile and activation checkpointing add."""
-        if name not in self._canonical_names:
-            self._canonical_names[name] = min(_get_fqns(self.model, name))
-        return self._canonical_names[name]
+
+def check_fusable(tensors: Sequence[StateTensor]) -> None:
+    """Raise, naming the tensor, if one cannot be copied as plain bytes."""
+    for key, tensor, _ in tensors:
+        if reason := _why_not_fusable(tensor):
+            raise ValueError(f"{fqn(key)} {reason}.")
 
 
-def check(holdings: Sequence[Holding]) -> None:
-    for key, tensor, _ in holdings:
-        if problem := _problem(tensor):
-            raise ValueError(f"{dotted(key)} {problem}.")
-
-
-def _problem(tensor: Tensor) -> str | None:
+def _why_not_fusable(tensor: Tensor) -> str | None:
     if nn.parameter.is_lazy(tensor):
         return "has no shape yet. Run a forward pass first"
     if is_fsdp1(tensor):
         return "belongs to FullyShardedDataParallel (FSDP1), which moves its own memory. Use fully_shard instead"
     if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
         return "is a Partial DTensor. Redistribute it to Shard or Replicate"
-    for _, leaf in leaves(tensor, ""):
+    for _, leaf in plain_tensors(tensor):
         if leaf.is_meta:
             return "is on the meta device and has no values. Materialize it first, with to_empty() for example"
         is_dense = leaf.layout == torch.strided and not (leaf.is_quantized or leaf.is_nested)
@@ -146,24 +137,3 @@ def _problem(tensor: Tensor) -> str | None:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _lacks_state(optimizer: Optimizer, param: Tensor) -> bool:
-    """Other optimizers make their state in the first step, where it may depend on the gradient."""
-    is_adam = isinstance(optimizer, Adam8bit) or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-    return is_adam and param.requires_grad and not optimizer.state.get(param)
-
-
-@torch.no_grad()
-def _create_state(optimizer: Any, params: Sequence[Tensor]) -> None:
-    """Without a step, which would count towards the bias correction."""
-    if isinstance(optimizer, Adam8bit):
-        optimizer._initialize_state()
-        return
-    groups = {param: group for group in optimizer.param_groups for param in group["params"]}
-    for param in params:
-        grad, param.grad = param.grad, torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
-        try:
-            optimizer._init_group(groups[param] | {"params": [param]}, [], [], [], [], [], [])
-        finally:
-            param.grad = grad

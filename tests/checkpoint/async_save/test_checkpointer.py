@@ -31,7 +31,7 @@ ROOT = Path(qtensor.__file__).parent.parent
 
 
 @contextlib.contextmanager
-def held(checkpointer):
+def worker_paused(checkpointer):
     checkpointer._worker.process.send_signal(signal.SIGSTOP)
     try:
         yield
@@ -41,17 +41,17 @@ def held(checkpointer):
 
 @pytest.fixture(scope="module")
 def shared():
-    """One worker for several tests, since it takes seconds to start."""
+    """Share one worker between tests, since it takes seconds to start."""
     run = build()
     with AsyncCheckpointer(fuse_(*run), keep=2) as checkpointer:
         yield run, checkpointer
 
 
-def test_a_held_save_belongs_wholly_to_the_earlier_step(shared, tmp_path):
+def test_a_delayed_save_holds_only_the_earlier_step(shared, tmp_path):
     run, checkpointer = shared
     train(*run, [0])
     expected = state_of(*run)
-    with held(checkpointer):
+    with worker_paused(checkpointer):
         future = checkpointer.save(tmp_path / "a", extra={"step": 1})
         run[1].param_groups[0]["lr"] /= 2
         train(*run, [1])
@@ -63,7 +63,7 @@ def test_a_held_save_belongs_wholly_to_the_earlier_step(shared, tmp_path):
 
 def test_a_second_save_waits_its_turn(shared, tmp_path):
     run, checkpointer = shared
-    with concurrent.futures.ThreadPoolExecutor(1) as thread, held(checkpointer):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, worker_paused(checkpointer):
         expected = state_of(*run)
         checkpointer.save(tmp_path / "a")
         train(*run, [2])
@@ -79,7 +79,7 @@ def test_a_relative_folder_is_taken_from_the_directory_at_the_time(shared, tmp_p
     assert shared[1].save("deep/down/a").result() == latest_checkpoint(tmp_path / "deep" / "down")
 
 
-def test_an_error_that_nobody_asked_for_is_raised_once_by_the_next_save(shared, tmp_path):
+def test_an_error_that_was_never_retrieved_is_raised_once_by_the_next_save(shared, tmp_path):
     checkpointer = shared[1]
     (tmp_path / "taken").touch()
     checkpointer.save(tmp_path / "taken")
@@ -145,7 +145,7 @@ def test_keep_must_be_a_count(keep):
         AsyncCheckpointer(fuse_(*build()), keep=keep)
 
 
-CARELESS_SCRIPT = """
+SCRIPT_WITHOUT_CLOSE = """
 import sys, torch, qtensor
 print("started", sorted({"numba", "triton", "torchao", "transformers"} & sys.modules.keys()))
 
@@ -161,7 +161,7 @@ checkpointer.save("a")
 def test_a_script_needs_no_file_no_main_guard_and_no_close(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable], input=CARELESS_SCRIPT, cwd=tmp_path, env=environment, capture_output=True, text=True
+        [sys.executable], input=SCRIPT_WITHOUT_CLOSE, cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (0, "started []\n"), done.stderr
     assert latest_checkpoint(tmp_path) == tmp_path / "a"

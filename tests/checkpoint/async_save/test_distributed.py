@@ -9,11 +9,11 @@ from tests.checkpoint.helpers import (
     assert_same,
     build,
     file_size_limit,
-    lies_in,
+    is_in_buffer,
     memory_bytes,
     names_in,
     resume,
-    save_here,
+    save_in_process,
     saved_state,
     shard,
     state_of,
@@ -41,12 +41,12 @@ def train_and_save(options, steps_before, folder):
     train(*fused, own_batches(steps_before, 3))
     assert_same(state_of(*fused), state_of(*plain))
     shards = [getattr(param, "_local_tensor", param) for param in fused[0].parameters() if param.requires_grad]
-    assert all(lies_in(buffer, tensor) for tensor in shards if tensor.numel())
+    assert all(is_in_buffer(buffer, tensor) for tensor in shards if tensor.numel())
 
     for model, _ in (plain, fused):
         with torch.no_grad():
             model(torch.arange(8))  # FSDP2 leaves the root's parameters gathered
-    save_here(buffer, folder)
+    save_in_process(buffer, folder)
     expected = state_of(*plain)
     for pair in (plain, fused):
         train(*pair, own_batches(3, 5))
@@ -78,7 +78,7 @@ def test_a_checkpoint_of_two_ranks_fills_the_buffers_of_three(ranks, tmp_path):
 
 def save_replicas(folder):
     run = build(wrap=DistributedDataParallel)
-    save_here(fuse_(*run), folder, extra={f"rank-{dist.get_rank()}": torch.tensor(dist.get_rank() + 1)})
+    save_in_process(fuse_(*run), folder, extra={f"rank-{dist.get_rank()}": torch.tensor(dist.get_rank() + 1)})
 
 
 def test_replicas_are_written_once_and_each_rank_can_add_its_own_extras(ranks, tmp_path):

@@ -1,4 +1,4 @@
-"""After each fault: the error arrives, the latest checkpoint is whole and right, and nothing is left behind."""
+"""Each failure is reported, leaves the latest checkpoint complete and correct, and leaks nothing."""
 
 import contextlib
 import ctypes
@@ -34,21 +34,21 @@ from tests.checkpoint.helpers import (
 SEEDS = range(int(os.environ.get("QTENSOR_KILL_SEEDS", "2")))  # raise it for a soak test
 
 
-def heavy():
-    """Slow enough to write that a kill can land in the middle."""
+def large_model():
+    """Build a model that is slow enough to write for a kill to land in the middle."""
     model = Net()
-    model.register_buffer("ballast", torch.arange(2**22))
+    model.register_buffer("padding", torch.arange(2**22))
     return model
 
 
 def state_after(steps):
-    run = build(model=heavy)
+    run = build(model=large_model)
     train(*run, range(steps))
     return state_of(*run)
 
 
 def save_then_kill(run, checkpointer, parent, seed, *victims):
-    """Save step 1, then kill at a random point of the save of step 2. Returns that save's future."""
+    """Save step 1, then kill at a random point of the save of step 2. Return that save's future."""
     train(*run, [0])
     checkpointer.save(parent / "0").result()
     start = time.monotonic()
@@ -79,7 +79,7 @@ def processes(function, *arguments):
 
 
 def test_a_killed_worker_fails_its_save_and_is_replaced(tmp_path):
-    run = build(model=heavy)
+    run = build(model=large_model)
     buffer = fuse_(*run)
     files, workers = shared_files(), []
     with AsyncCheckpointer(buffer, keep=1) as checkpointer:
@@ -87,14 +87,14 @@ def test_a_killed_worker_fails_its_save_and_is_replaced(tmp_path):
             parent = tmp_path / str(seed)
             checkpointer.save(parent / "start").result()
             workers.append(checkpointer._worker.process.pid)
-            twin = build(model=heavy)
+            twin = build(model=large_model)
             train(*twin, [0, 1] * seed + [0])
             expected = {"1": state_of(*twin)}
             error = save_then_kill(run, checkpointer, parent, seed, workers[-1]).exception()
             expected["2"] = state_of(*run)
             latest = latest_checkpoint(parent)
             assert "worker died with exit code -9" in str(error) or (error is None and latest.name == "2")
-            assert_same(saved_state(latest, model=heavy), expected[latest.name])
+            assert_same(saved_state(latest, model=large_model), expected[latest.name])
             wait_until(lambda: checkpointer._worker.process.poll() is not None)
         checkpointer.save(parent / "end").result()
         workers.append(checkpointer._worker.process.pid)
@@ -102,8 +102,8 @@ def test_a_killed_worker_fails_its_save_and_is_replaced(tmp_path):
     assert not any(map(is_running, workers)) and shared_files() <= files
 
 
-def doomed_trainer(parent, seed):
-    run = build(model=heavy)
+def killed_trainer(parent, seed):
+    run = build(model=large_model)
     checkpointer = AsyncCheckpointer(fuse_(*run), keep=1)
     (parent / "worker").write_text(str(checkpointer._worker.process.pid))
     if os.fork() == 0:  # like a DataLoader's worker, it holds the trainer's end of the pipe open
@@ -113,22 +113,22 @@ def doomed_trainer(parent, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_killed_trainer_takes_its_worker_along_and_leaves_a_whole_checkpoint(seed, tmp_path):
-    with processes(doomed_trainer, (tmp_path, seed)) as exit_codes:
+def test_a_killed_trainer_stops_its_worker_and_leaves_a_complete_checkpoint(seed, tmp_path):
+    with processes(killed_trainer, (tmp_path, seed)) as exit_codes:
         assert exit_codes == [-signal.SIGKILL]
     wait_until(lambda: not is_running((tmp_path / "worker").read_text()))
     latest = latest_checkpoint(tmp_path)
-    assert_same(saved_state(latest, model=heavy), state_after({"1": 1, "2": 2}[latest.name]))
+    assert_same(saved_state(latest, model=large_model), state_after({"1": 1, "2": 2}[latest.name]))
 
 
-def doomed_rank(parent, seed, port, rank):
+def save_and_kill_a_rank(parent, seed, port, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
-    run = build(model=heavy, wrap=shard)
+    run = build(model=large_model, wrap=shard)
     checkpointer = AsyncCheckpointer(fuse_(*run), keep=1)
     (parent / f"worker-{rank}").write_text(str(checkpointer._worker.process.pid))
-    twin = build(model=heavy, wrap=shard)
+    twin = build(model=large_model, wrap=shard)
     for step in range(2):
         train(*twin, [step])
         torch.save(state_of(*twin), parent / f"expected-{step + 1}-{rank}")
@@ -141,21 +141,21 @@ def doomed_rank(parent, seed, port, rank):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_killed_rank_fails_the_others_save_and_leaves_a_whole_checkpoint(seed, tmp_path):
+def test_a_killed_rank_fails_the_others_save_and_leaves_a_complete_checkpoint(seed, tmp_path):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent holds one
-    with processes(doomed_rank, *((tmp_path, seed, store.port, rank) for rank in range(2))) as exit_codes:
+    with processes(save_and_kill_a_rank, *((tmp_path, seed, store.port, rank) for rank in range(2))) as exit_codes:
         assert exit_codes[seed % 2] == -signal.SIGKILL and exit_codes[1 - seed % 2] == 0
     wait_until(lambda: not any(is_running(path.read_text()) for path in tmp_path.glob("worker-*")))
     latest = latest_checkpoint(tmp_path)
     expected = torch.load(tmp_path / f"expected-{latest.name}-0", weights_only=True)
-    assert_same(saved_state(latest, model=heavy), expected)
+    assert_same(saved_state(latest, model=large_model), expected)
 
 
-def refused_saves(parent):
+def failing_saves(parent):
     if os.geteuid() == 0:
         drop_from_children, override_permissions = 24, 1  # PR_CAPBSET_DROP and CAP_DAC_OVERRIDE
         assert ctypes.CDLL(None).prctl(drop_from_children, override_permissions, 0, 0, 0) == 0
-    run = build(model=heavy)
+    run = build(model=large_model)
     with AsyncCheckpointer(fuse_(*run), keep=1) as checkpointer:
         train(*run, [0])
         checkpointer.save(parent / "1").result()
@@ -179,10 +179,10 @@ def refused_saves(parent):
 
 
 def test_a_full_disk_an_unwritable_folder_and_a_memory_shortage_each_fail_one_save_only(tmp_path):
-    with processes(refused_saves, (tmp_path / "run",)) as exit_codes:
+    with processes(failing_saves, (tmp_path / "run",)) as exit_codes:
         assert exit_codes == [0]
-    assert_same(saved_state(latest_checkpoint(tmp_path / "run"), model=heavy), state_after(1))
-    assert_same(saved_state(latest_checkpoint(tmp_path / "after"), model=heavy), state_after(2))
+    assert_same(saved_state(latest_checkpoint(tmp_path / "run"), model=large_model), state_after(1))
+    assert_same(saved_state(latest_checkpoint(tmp_path / "after"), model=large_model), state_after(2))
 
 
 def children():

@@ -11,7 +11,7 @@ import pytest
 from qtensor import fuse_, latest_checkpoint
 from qtensor.checkpoint.async_save.manifest import prune, write_manifest
 from qtensor.io.atomic import commit, staging_folder
-from tests.checkpoint.helpers import build, names_in, save_here
+from tests.checkpoint.helpers import build, names_in, save_in_process
 
 CONTENT = {".metadata": b"meta", "__0_0.distcp": b"data"}
 
@@ -37,7 +37,7 @@ def test_the_latest_is_the_last_written_whatever_the_names_and_the_clock_say(tmp
 
 
 @pytest.mark.parametrize("name", [*CONTENT, "qtensor.json"])
-@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2)], ids=["missing", "cut short"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2)], ids=["missing", "truncated"])
 def test_a_damaged_checkpoint_is_not_the_latest(name, damage, tmp_path):
     publish(tmp_path / "a")
     damage(publish(tmp_path / "b") / name)
@@ -76,10 +76,10 @@ def test_a_save_takes_an_empty_folder_and_never_overwrites(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").touch()
     buffer = fuse_(*build())
-    save_here(buffer, tmp_path / "empty")
+    save_in_process(buffer, tmp_path / "empty")
     for name in ("empty", "file"):
         with pytest.raises(FileExistsError, match="never overwrites"):
-            save_here(buffer, tmp_path / name)
+            save_in_process(buffer, tmp_path / name)
     assert latest_checkpoint(tmp_path) == tmp_path / "empty"
 
 
@@ -129,7 +129,7 @@ def die_at_every_call(root):
             return outcomes
 
 
-def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(ranks, tmp_path):
+def test_a_kill_between_any_two_file_operations_leaves_a_complete_checkpoint(ranks, tmp_path):
     (outcomes,) = ranks.run(1, die_at_every_call, tmp_path)
     assert len(outcomes) > 20 and [name for name, _ in itertools.groupby(outcomes)] == ["old", "new"]
 
@@ -137,7 +137,7 @@ def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(ranks,
 def test_everything_is_synced_before_the_folder_appears(tmp_path, monkeypatch):
     folder, synced = tmp_path / "a", {}
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.update({os.fstat(descriptor).st_ino: folder.exists()}))
-    save_here(fuse_(*build()), folder)
+    save_in_process(fuse_(*build()), folder)
     expected = {path.stat().st_ino: False for path in (folder, *folder.iterdir())}
     assert synced == expected | {tmp_path.stat().st_ino: True}
 
@@ -145,7 +145,7 @@ def test_everything_is_synced_before_the_folder_appears(tmp_path, monkeypatch):
 @pytest.mark.parametrize("failing_call", range(6))
 def test_a_disk_that_reports_being_full_at_a_sync_publishes_and_deletes_nothing(failing_call, tmp_path, monkeypatch):
     buffer, calls = fuse_(*build()), itertools.count()
-    save_here(buffer, tmp_path / "old")
+    save_in_process(buffer, tmp_path / "old")
 
     def fsync(descriptor):
         if next(calls) == failing_call:
@@ -153,5 +153,5 @@ def test_a_disk_that_reports_being_full_at_a_sync_publishes_and_deletes_nothing(
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match=r"Cannot save .*new: No space left on device"):
-        save_here(buffer, tmp_path / "new", keep=1)
+        save_in_process(buffer, tmp_path / "new", keep=1)
     assert names_in(tmp_path) == ["old"]

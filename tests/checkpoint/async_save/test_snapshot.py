@@ -18,10 +18,10 @@ from tests.checkpoint.helpers import (
     assert_same,
     backward,
     build,
-    lies_in,
+    is_in_buffer,
     names_in,
     resume,
-    save_here,
+    save_in_process,
     saved_state,
     state_of,
     stock_state,
@@ -49,7 +49,7 @@ def test_an_unfused_run_resumes_to_the_same_bits(options, include_model, tmp_pat
     run = build(**options)
     buffer = fuse_(*run, include_model=include_model)
     train(*run, range(2))
-    resumed = resume(save_here(buffer, tmp_path / "a"), *build(seed=1, **options))
+    resumed = resume(save_in_process(buffer, tmp_path / "a"), *build(seed=1, **options))
     for pair in (run, resumed):
         train(*pair, range(2, 4))
     assert_same(state_of(*resumed), state_of(*run))
@@ -58,7 +58,7 @@ def test_an_unfused_run_resumes_to_the_same_bits(options, include_model, tmp_pat
 def test_the_folder_describes_what_a_stock_save_does(tmp_path):
     plain, fused = build(wrap=wrapped), build(wrap=wrapped)
     dcp.save(stock_state(*plain), checkpoint_id=tmp_path / "stock")
-    save_here(fuse_(*fused), tmp_path / "ours")
+    save_in_process(fuse_(*fused), tmp_path / "ours")
     stock, ours = (dcp.FileSystemReader(tmp_path / name).read_metadata() for name in ("stock", "ours"))
     assert ours.state_dict_metadata == stock.state_dict_metadata and ours.planner_data == stock.planner_data
     assert size_of(tmp_path / "ours") < 1.05 * size_of(tmp_path / "stock")
@@ -77,7 +77,7 @@ def test_stock_async_save_reads_fused_state(tmp_path):
 
 def test_a_checkpoint_from_before_the_first_step_resumes(tmp_path):
     run = build()
-    resumed = resume(save_here(fuse_(*run), tmp_path / "a"), *build(seed=1))
+    resumed = resume(save_in_process(fuse_(*run), tmp_path / "a"), *build(seed=1))
     for pair in (run, resumed):
         train(*pair, range(2))
     assert_same(state_of(*resumed), state_of(*run))
@@ -94,7 +94,7 @@ def test_several_optimizers_are_saved_as_get_state_dict_joins_them(tmp_path):
     backward(model, 0)
     for optimizer in optimizers:
         optimizer.step()
-    assert_same(state_of(*resume(save_here(buffer, tmp_path / "a"), *make())), state_of(model, optimizers))
+    assert_same(state_of(*resume(save_in_process(buffer, tmp_path / "a"), *make())), state_of(model, optimizers))
 
 
 def new_group(model, optimizer):
@@ -116,7 +116,7 @@ def other_shared_memory(model, optimizer):
 
 @pytest.mark.parametrize("kind", [AdamW8bit, torch.optim.AdamW])
 @pytest.mark.parametrize("change", [new_group, new_data, new_state, other_shared_memory])
-def test_what_has_left_the_buffer_is_taken_back_and_saved_fresh(change, kind, tmp_path):
+def test_reallocated_tensors_are_copied_back_and_saved_with_their_new_values(change, kind, tmp_path):
     run, blank = build(kind), build(kind, seed=1)
     buffer = fuse_(*run)
     snapshotter = Snapshotter(buffer)
@@ -125,7 +125,7 @@ def test_what_has_left_the_buffer_is_taken_back_and_saved_fresh(change, kind, tm
         change(*pair)
     train(*run, [1])
     assert writer.write(snapshotter.take(tmp_path / "a", None, None)) is None
-    assert all(lies_in(buffer, param) for param in run[0].parameters())
+    assert all(is_in_buffer(buffer, param) for param in run[0].parameters())
     assert_same(state_of(*resume(tmp_path / "a", *blank)), state_of(*run))
 
 
@@ -149,7 +149,7 @@ def test_parameters_that_the_optimizer_no_longer_steps_are_reported(tmp_path):
     buffer = fuse_(model, optimizer)
     model.load_state_dict(Net().state_dict(), assign=True)
     with pytest.raises(ValueError, match="build the optimizer again"):
-        save_here(buffer, tmp_path / "a")
+        save_in_process(buffer, tmp_path / "a")
     assert names_in(tmp_path) == []
 
 
@@ -161,7 +161,7 @@ class Counting(nn.Linear):
         self.calls = state["calls"]
 
 
-def test_extras_and_a_tensor_rate_are_those_of_the_moment_of_the_save(tmp_path):
+def test_extras_and_a_tensor_lr_are_those_of_the_moment_of_the_save(tmp_path):
     def make(number):
         model = Counting(2, 2)
         model.calls = number
@@ -192,11 +192,11 @@ def test_extras_and_a_tensor_rate_are_those_of_the_moment_of_the_save(tmp_path):
 )
 def test_an_extra_that_cannot_be_saved_is_named(value, error, message, tmp_path):
     with pytest.raises(error, match=message):
-        save_here(fuse_(*build()), tmp_path / "a", extra={"thing": value})
+        save_in_process(fuse_(*build()), tmp_path / "a", extra={"thing": value})
 
 
 def test_a_version_1_checkpoint_is_found_and_loads():
-    """It holds one step, at rate 0.25, from zero weights and with gradients of 1."""
+    """The golden checkpoint holds one step, at lr=0.25, from zero weights and with gradients of 1."""
     model = nn.Linear(64, 64, dtype=torch.bfloat16)
     optimizer, extra = AdamW8bit(model.parameters(), master_weight_bits=24), {"step": 0}
     resume(latest_checkpoint(Path(__file__).parents[1] / "golden"), model, optimizer, extra)

@@ -17,43 +17,43 @@ from tests.checkpoint.helpers import (
     assert_same,
     backward,
     build,
-    lies_in,
+    copy_threads_blocked,
+    is_in_buffer,
     saved_state,
     state_of,
-    threads_held,
     train,
     values_in,
 )
 
 
 @pytest.fixture
-def by_way_of_host(monkeypatch):
-    """Fills CPU allocations as an accelerator's are. Returns a list, whose functions run while the device is empty."""
+def via_host(monkeypatch):
+    """Fill CPU allocations as an accelerator's are. Functions added to the list run while the device is empty."""
     while_empty = []
-    monkeypatch.setattr(Allocation, "take", Allocation._fill_by_way_of_host)
+    monkeypatch.setattr(Allocation, "move_in", Allocation._move_in_via_host)
     monkeypatch.setattr(torch.cpu, "empty_cache", lambda: [action() for action in while_empty], raising=False)
     return while_empty
 
 
 @pytest.mark.parametrize("model", [Net, Lora])
-def test_fusing_by_way_of_the_host_frees_the_old_tensors_first(model, by_way_of_host):
+def test_fusing_via_the_host_frees_the_old_tensors_first(model, via_host):
     plain, fused = build(model=model), build(model=model)
     train(*plain, range(2))
     train(*fused, [0])
     backward(fused[0], 1)
     old, freed = torch.multiprocessing.reductions.StorageWeakRef(fused[0].embedding.weight.untyped_storage()), []
-    by_way_of_host.append(lambda: freed.append(old.expired()))
+    via_host.append(lambda: freed.append(old.expired()))
     buffer = fuse_(*fused)
     fused[1].step()
-    assert freed == [True] and all(lies_in(buffer, param) for param in fused[0].parameters())
+    assert freed == [True] and all(is_in_buffer(buffer, param) for param in fused[0].parameters())
     assert_same(state_of(*fused), state_of(*plain))
 
 
-def test_running_out_of_device_memory_while_fusing_loses_nothing(by_way_of_host):
+def test_running_out_of_device_memory_while_fusing_loses_nothing(via_host):
     def fail():
         raise torch.OutOfMemoryError
 
-    by_way_of_host.append(fail)
+    via_host.append(fail)
     plain, refused = build(), build()
     train(*plain, range(2))
     train(*refused, [0])
@@ -74,10 +74,10 @@ def test_what_a_forward_pass_changes_is_copied_first_and_the_step_waits_for_the_
     run = build(model=renormalizing)
     buffer = fuse_(*run)
     snapshotter = Snapshotter(buffer)
-    buffer._layout.extents = [extent._replace(device=torch.device("cuda", 0)) for extent in buffer._layout.extents]
+    buffer._storage.extents = [extent._replace(device=torch.device("cuda", 0)) for extent in buffer._storage.extents]
     train(*run, [0])
     expected, mirrored = state_of(*run), snapshotter.mirror.state_dict()["model"]
-    with threads_held(snapshotter.mirror):
+    with copy_threads_blocked(snapshotter.mirror):
         job = snapshotter.take(tmp_path / "a", None, None)
         assert not mirrored["hidden.weight"].any()
         train(*run, [1])
@@ -122,7 +122,7 @@ def test_a_gpu_mirror_waits_for_queued_work_and_restores_the_stream(can_pin, mon
     buffer = fuse_(model)
     mirror, stream = HostMirror(buffer.handle()), torch.cuda.Stream()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream), threads_held(mirror):
+    with torch.cuda.stream(stream), copy_threads_blocked(mirror):
         keep_the_gpu_busy()
         model["x"].data.fill_(3)
         mirror.copy()

@@ -21,10 +21,10 @@ from tests.checkpoint.helpers import (
     backward,
     build,
     file_size_limit,
-    lies_in,
+    is_in_buffer,
     memory_bytes,
     resume,
-    save_here,
+    save_in_process,
     state_of,
     train,
 )
@@ -55,7 +55,7 @@ def test_fused_training_gives_the_same_bits(setup, steps_before):
     train(*fused, range(steps_before, 4))
     if isinstance(fused[1], torch.optim.SGD):  # its state comes with the first step
         buffer.refresh()
-    assert all(lies_in(buffer, tensor) for tensor in tensors_of(*fused))
+    assert all(is_in_buffer(buffer, tensor) for tensor in tensors_of(*fused))
     assert_same(state_of(*fused), state_of(*plain))
 
 
@@ -134,7 +134,7 @@ def test_the_table_keeps_its_format():
     assert table == json.loads((Path(__file__).parents[1] / "golden" / "table-v1.json").read_text())
 
 
-def test_state_keeps_its_classes_and_dense_state_knows_its_place():
+def test_state_keeps_its_classes_and_dense_state_knows_its_offset():
     model, optimizer = build(model=Lora)
     buffer = fuse_(model, optimizer)
     assert isinstance(model.base.weight, Int8Weight)
@@ -176,17 +176,17 @@ def test_loading_fills_the_buffer_in_place(setup, way, tmp_path):
     train(*source, range(2))
     buffer = fuse_(*fused)
     if way == "dcp.load":
-        resume(save_here(fuse_(*source), tmp_path / "a"), *fused)
+        resume(save_in_process(fuse_(*source), tmp_path / "a"), *fused)
     else:
         for ours, theirs in zip(fused, source, strict=True):
             ours.load_state_dict(reloaded(theirs.state_dict()))
-    assert all(lies_in(buffer, tensor) for tensor in tensors_of(*fused))
+    assert all(is_in_buffer(buffer, tensor) for tensor in tensors_of(*fused))
     for pair in (source, fused):
         train(*pair, [2])
     assert_same(state_of(*fused), state_of(*source))
 
 
-def test_a_replaced_tensor_returns_to_its_place():
+def test_a_replaced_tensor_returns_to_its_slot():
     model, optimizer = build()
     buffer = fuse_(model, optimizer)
     address, handle = model.norm.running_mean.data_ptr(), buffer.handle()

@@ -6,15 +6,15 @@ import torch
 from torch import nn
 
 from qtensor import HostMirror, OptimState8bit, fuse_
-from qtensor.checkpoint.buffer import copies
+from qtensor.checkpoint.buffer import copy_queue
 from tests.checkpoint.helpers import (
     assert_same,
     backward,
     build,
+    copy_threads_blocked,
     file_size_limit,
     shared_files,
     state_of,
-    threads_held,
     train,
     values_in,
 )
@@ -66,11 +66,11 @@ def test_a_range_copies_those_bytes_alone():
 
 def test_a_step_that_comes_before_any_chunk_finishes_the_copy_itself(run, monkeypatch):
     model, optimizer, buffer = run
-    monkeypatch.setattr(copies, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(copy_queue, "CHUNK_BYTES", 1000)
     mirror = HostMirror(buffer.handle())
     backward(model, 1)
     expected = tensors_in(state_of(model, optimizer))
-    with threads_held(mirror):
+    with copy_threads_blocked(mirror):
         for start in range(0, buffer.nbytes, 30_000):
             mirror.copy(start, min(start + 30_000, buffer.nbytes))
         assert not mirror._bytes.any()
@@ -78,7 +78,7 @@ def test_a_step_that_comes_before_any_chunk_finishes_the_copy_itself(run, monkey
     assert_same(values_in(mirror.state_dict()), expected)
 
 
-def test_a_copy_takes_back_a_tensor_that_has_left(run):
+def test_a_copy_first_restores_a_reallocated_tensor(run):
     model, _, buffer = run
     mirror = HostMirror(buffer.handle())
     model.norm.running_var = torch.full((64,), 5.0)
