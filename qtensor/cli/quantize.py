@@ -20,7 +20,7 @@ from ..formats.native import reader as native
 from ..formats.native.writer import NativeWriter
 from ..integrations.transformers import import_transformers
 from ..io.atomic import check_output_folder, replacing_folder
-from ..io.folders import CONFIG, copy_files, side_files
+from ..io.folders import CONFIG, auxiliary_files, copy_files
 from ..models.config_view import check_servable
 from ..quantization.api import quantize_
 from ..quantization.config import Int8DynamicConfig, Int8StaticConfig
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.format != native.FORMAT:
         check_servable(source.config, source.folder / CONFIG)
         dtype = exporting.served_dtype(arguments.format, arguments.dtype, source.dtype)
-    copied = side_files(source.folder)
+    copied = auxiliary_files(source.folder)
     min_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # one byte per element
 
     with replacing_folder(output, overwrite=arguments.overwrite, size=min_size, inputs=[source.folder]) as staged:

@@ -36,7 +36,7 @@ class HFCheckpoint:
         for name in self.schemes:
             spec = self.files.spec(key := f"{name}.weight")
             if spec.dtype != torch.int8 or len(spec.shape) != 2 or not 0 < spec.shape[1] <= MAX_IN_FEATURES:
-                raise self.files.fault(key, f"is {spec}, and must be an int8 matrix up to {MAX_IN_FEATURES} wide")
+                raise self.files.error(key, f"is {spec}, and must be an int8 matrix up to {MAX_IN_FEATURES} wide")
         if is_known_decoder(config):
             self._check_shapes(DecoderSpec(config, folder / CONFIG))
         self.dtype = self._find_dtype()  # the dtype to serve in
@@ -112,13 +112,13 @@ class HFCheckpoint:
 
     def _checked_scales(self, key: str, scales: Tensor) -> Tensor:
         if not are_scales(scales):
-            raise self.files.fault(key, "has a scale that is zero, negative, inf or NaN")
+            raise self.files.error(key, "has a scale that is zero, negative, inf or NaN")
         return scales
 
     def _read_zero_point(self, key: str) -> Tensor:
         value = self._read_vector(key, (torch.int8, torch.int32, *FLOAT_DTYPES), (1,), ())
         if value.item() not in range(-128, 128):
-            raise self.files.fault(key, f"is {value.item()}, and must be an integer from -128 to 127")
+            raise self.files.error(key, f"is {value.item()}, and must be an integer from -128 to 127")
         return value.to(torch.int8)
 
     def _check_symmetric(self, key: str) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..attention.scale_files import load_scales
 from ..io import dcp_reader
-from ..io.folders import CONFIG, GET_IT_AGAIN, existing_folder, read_json
+from ..io.folders import CONFIG, DAMAGE_HINT, existing_folder, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
 from ..models.config_view import is_known_decoder
 from ..ops import FLOAT_DTYPES
@@ -112,7 +112,7 @@ def _served(folder: Path) -> Inspection:
     checkpoint.cache_scales()
     for key, spec in files.specs.items():
         if spec.dtype in FLOAT_DTYPES and spec.nbytes and files.view(key).max().isnan():
-            raise files.fault(key, "holds NaN")
+            raise files.error(key, "holds NaN")
     summary.add_files(files.paths)
     summary.tensors, summary.int8_layers = _dtypes(files), _counts(checkpoint.schemes.values())
     return summary
@@ -134,8 +134,8 @@ def _safetensors_file(path: Path) -> Inspection:
 
 def _torch_file(path: Path) -> Inspection:
     with path.open("rb") as file:
-        if not dcp_reader.is_whole_archive(file):
-            raise ValueError(f"{path} is damaged, or is neither safetensors nor from torch.save. {GET_IT_AGAIN}")
+        if not dcp_reader.is_intact_archive(file):
+            raise ValueError(f"{path} is damaged, or is neither safetensors nor from torch.save. {DAMAGE_HINT}")
         contents = dcp_reader.load_weights(file, path)
     summary = Inspection(str(path), "torch.save", verified=["checksums", "scales"])
     summary.add_files([path])

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat import STATE_DICT_METADATA
 from ..attention.scales import QUERY_SCALE, SCALE_NAMES
-from ..io.safetensors_reader import Spec, are_scales
+from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
@@ -101,8 +101,8 @@ def _check(own: dict[str, Any], state: dict[str, Any], source: Path) -> None:
         if isinstance(old, DTensor):
             raise ValueError(f"{name} is sharded over ranks. Load the model first, and then shard it.")
         if isinstance(old, Tensor) and not nn.parameter.is_lazy(old) and not _fits(old, new):
-            found = Spec.of(new) if isinstance(new, Tensor) else f"a {type(new).__name__}"
-            raise ValueError(f"{name} is {found} in {source}, and {Spec.of(old)} in the model. {advice}")
+            found = TensorSpec.of(new) if isinstance(new, Tensor) else f"a {type(new).__name__}"
+            raise ValueError(f"{name} is {found} in {source}, and {TensorSpec.of(old)} in the model. {advice}")
 
 
 def _fits(old: Tensor, new: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._compat import DCP_METADATA_GLOBALS, PATHLIB_MODULES
-from .folders import GET_IT_AGAIN, file_in, interpreting
+from .folders import DAMAGE_HINT, file_in, parsing
 
 METADATA = ".metadata"
 
@@ -36,26 +36,25 @@ class DcpFolder:
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, file_in(folder, METADATA)
         if path.stat().st_size > _MAX_METADATA_BYTES:
-            raise ValueError(f"{path} is over the limit of {_MAX_METADATA_BYTES >> 30} GiB. {GET_IT_AGAIN}")
+            raise ValueError(f"{path} is over the limit of {_MAX_METADATA_BYTES >> 30} GiB. {DAMAGE_HINT}")
         try:
             self._metadata = _MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
         except Exception as error:  # a damaged pickle can raise anything
-            raise ValueError(f"{path} cannot be read: {error}. {GET_IT_AGAIN}") from None
-        with interpreting(path):
+            raise ValueError(f"{path} cannot be read: {error}. {DAMAGE_HINT}") from None
+        with parsing(path):
             names = {info.relative_path for info in self._metadata.storage_data.values()}
             self.paths = [file_in(folder, name) for name in sorted(names)]
 
     def chunks(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each verified chunk of each tensor. Other values' checksums are verified, but they are not unpickled."""
-        with interpreting(self.folder / METADATA):
-            stored = self._metadata.storage_data
-            infos = {(index.fqn, tuple(index.offset or ())): info for index, info in stored.items()}
+        """Yield each verified chunk of each tensor. Other values are verified too, but never unpickled."""
+        with parsing(self.folder / METADATA):
+            infos = {(at.fqn, tuple(at.offset or ())): info for at, info in self._metadata.storage_data.items()}
             for name, entry in self._metadata.state_dict_metadata.items():
                 if not hasattr(entry, "chunks"):
                     self._read(name, infos[name, ()])
                     continue
                 if sum(map(math.prod, (chunk.sizes for chunk in entry.chunks))) < math.prod(entry.size):
-                    raise ValueError(f"{self.folder} lacks some ranks' chunks of {name}. {GET_IT_AGAIN}")
+                    raise ValueError(f"{self.folder} lacks some ranks' chunks of {name}. {DAMAGE_HINT}")
                 for chunk in entry.chunks:
                     yield name, self._load(name, infos[name, tuple(chunk.offsets)], chunk.sizes)
 
@@ -64,23 +63,23 @@ class DcpFolder:
         if info.transform_descriptors:
             raise ValueError(f"{name} in {path} is stored through {info.transform_descriptors}, which is not read.")
         if not 0 <= info.offset <= info.offset + info.length <= path.stat().st_size:
-            raise ValueError(f"{path} is cut short: {name} lies past its end. {GET_IT_AGAIN}")
+            raise ValueError(f"{path} is cut short: {name} lies past its end. {DAMAGE_HINT}")
         with path.open("rb") as file:
             file.seek(info.offset)
             content = io.BytesIO(file.read(info.length))
-        if not is_whole_archive(content):
-            raise ValueError(f"{name} in {path} does not match its checksum, so it is damaged. {GET_IT_AGAIN}")
+        if not is_intact_archive(content):
+            raise ValueError(f"{name} in {path} does not match its checksum, so it is damaged. {DAMAGE_HINT}")
         return content
 
     def _load(self, name: str, info: Any, shape: torch.Size) -> Tensor:
         source = f"{name} in {self.folder / info.relative_path}"
         tensor = load_weights(self._read(name, info), source)
         if not isinstance(tensor, Tensor) or tensor.shape != shape:
-            raise ValueError(f"{source} is not a tensor of shape {list(shape)}. {GET_IT_AGAIN}")
+            raise ValueError(f"{source} is not a tensor of shape {list(shape)}. {DAMAGE_HINT}")
         return tensor
 
 
-def is_whole_archive(file: Any) -> bool:
+def is_intact_archive(file: Any) -> bool:
     """Whether a `torch.save` archive matches its checksums, which `torch.load` does not verify."""
     try:
         with zipfile.ZipFile(file) as archive:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 CONFIG = "config.json"
-GET_IT_AGAIN = "Copy or write the checkpoint again."
+DAMAGE_HINT = "Copy or write the checkpoint again."
 
 _MAX_JSON_BYTES = 64 * 2**20
 _MAX_JSON_DEPTH = 64
@@ -35,7 +35,7 @@ def file_in(folder: Path, name: str) -> Path:
     if not is_plain or not any(Path(os.path.realpath(path)).is_relative_to(home) for home in (root, *blobs)):
         raise ValueError(f"{name!r} points out of {folder}, so it is not followed. Put the file itself in the folder.")
     if not path.is_file():
-        raise FileNotFoundError(f"{path} is {'not a regular file' if path.exists() else 'missing'}. {GET_IT_AGAIN}")
+        raise FileNotFoundError(f"{path} is {'not a regular file' if path.exists() else 'missing'}. {DAMAGE_HINT}")
     return path
 
 
@@ -43,16 +43,16 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
     """Read a JSON object of bounded size and depth."""
     path = file_in(folder, name)
     if path.stat().st_size > _MAX_JSON_BYTES:
-        raise ValueError(f"{path} is over the limit of {_MAX_JSON_BYTES >> 20} MiB for JSON. {GET_IT_AGAIN}")
-    too_deep = ValueError(f"{path} is nested over the limit of {_MAX_JSON_DEPTH} levels. {GET_IT_AGAIN}")
+        raise ValueError(f"{path} is over the limit of {_MAX_JSON_BYTES >> 20} MiB for JSON. {DAMAGE_HINT}")
+    too_deep = ValueError(f"{path} is nested over the limit of {_MAX_JSON_DEPTH} levels. {DAMAGE_HINT}")
     try:
         content = json.loads(path.read_bytes())
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ValueError(f"{path} is cut short, or is not JSON ({error}). {GET_IT_AGAIN}") from None
+        raise ValueError(f"{path} is cut short, or is not JSON ({error}). {DAMAGE_HINT}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object. {GET_IT_AGAIN}")
+        raise ValueError(f"{path} does not hold a JSON object. {DAMAGE_HINT}")
     level: list[Any] = [content]
     for _ in range(_MAX_JSON_DEPTH):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
@@ -79,15 +79,15 @@ def version_error(path: Path, found: Any, known: int) -> ValueError:
 
 
 @contextlib.contextmanager
-def interpreting(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     """Turn the errors that a missing or mistyped field causes into a `ValueError` that names the file."""
     try:
         yield
     except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}). {GET_IT_AGAIN}") from error
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}). {DAMAGE_HINT}") from error
 
 
-def side_files(folder: Path) -> list[str]:
+def auxiliary_files(folder: Path) -> list[str]:
     """List the tokenizer, the licence and other files, except weights, hidden files and subfolders with weights."""
     names = []
     for parent, subfolders, files in os.walk(folder):

@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from .folders import GET_IT_AGAIN, file_in, interpreting, read_json
+from .folders import DAMAGE_HINT, file_in, parsing, read_json
 
 INDEX_SUFFIX = ".safetensors.index.json"
 DTYPES = {
@@ -33,12 +33,12 @@ DTYPES = {
     "C64": torch.complex64,
 }
 
-Records = dict[str, dict[str, Any]]  # the "size" and the "crc32" of each file, by its name
+FileRecords = dict[str, dict[str, Any]]  # the "size" and the "crc32" of each file, by its name
 
 _CHUNK_BYTES = 4 * 2**20
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -64,7 +64,7 @@ class TensorFiles:
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self.folder = folder
         self.paths = [file_in(folder, name) for name in names]
-        self.specs: dict[str, Spec] = {}
+        self.specs: dict[str, TensorSpec] = {}
         self._path_by_key: dict[str, Path] = {}
         for path in self.paths:
             with _open(path) as file:
@@ -91,14 +91,14 @@ class TensorFiles:
         )
 
     @classmethod
-    def verified(cls, folder: Path, records: Records) -> Self:
+    def verified(cls, folder: Path, records: FileRecords) -> Self:
         """Open the files in `records`, after checking their sizes and checksums."""
         for name, record in records.items():
             path = file_in(folder, name)
             if (size := path.stat().st_size) != record["size"]:
-                raise ValueError(f"{path} has {size} bytes, and was written with {record['size']}. {GET_IT_AGAIN}")
+                raise ValueError(f"{path} has {size} bytes, and was written with {record['size']}. {DAMAGE_HINT}")
             if f"{_crc32(path):08x}" != record["crc32"]:
-                raise ValueError(f"{path} does not match its checksum, so it is damaged. {GET_IT_AGAIN}")
+                raise ValueError(f"{path} does not match its checksum, so it is damaged. {DAMAGE_HINT}")
         return cls(folder, records)
 
     def view(self, key: str) -> Tensor:
@@ -111,9 +111,9 @@ class TensorFiles:
         """Copy a tensor into memory that outlives the file."""
         return self.view(key).clone()
 
-    def spec(self, key: str) -> Spec:
+    def spec(self, key: str) -> TensorSpec:
         if key not in self.specs:
-            raise ValueError(f"{self.folder} has no tensor {key}. {GET_IT_AGAIN}")
+            raise ValueError(f"{self.folder} has no tensor {key}. {DAMAGE_HINT}")
         return self.specs[key]
 
     def expect(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> None:
@@ -121,28 +121,28 @@ class TensorFiles:
         spec = self.spec(key)
         if spec.dtype not in dtypes or spec.shape not in map(tuple, shapes):
             expected = f"{' or '.join(map(dtype_name, dtypes))} {list(shapes[0])}"
-            raise self.fault(key, f"is {spec}, and must be {expected}")
+            raise self.error(key, f"is {spec}, and must be {expected}")
 
-    def fault(self, key: str, problem: str) -> ValueError:
+    def error(self, key: str, problem: str) -> ValueError:
         """Build an error that names a tensor and its file."""
-        return ValueError(f"{key} in {self._path_by_key[key]} {problem}. {GET_IT_AGAIN}")
+        return ValueError(f"{key} in {self._path_by_key[key]} {problem}. {DAMAGE_HINT}")
 
     @classmethod
     def _from_index(cls, index: Path) -> Self:
-        with interpreting(index):
+        with parsing(index):
             weight_map = read_json(index.parent, index.name)["weight_map"]
             files = cls(index.parent, sorted(set(weight_map.values())))
         for key in weight_map.keys() - files.specs.keys():
-            raise ValueError(f"{index} lists {key}, but {weight_map[key]} does not hold it. {GET_IT_AGAIN}")
+            raise ValueError(f"{index} lists {key}, but {weight_map[key]} does not hold it. {DAMAGE_HINT}")
         return files
 
     def _add(self, key: str, header: Any, path: Path) -> None:
         if key in self._path_by_key:
-            raise self.fault(key, f"is in {path.name} as well")
+            raise self.error(key, f"is in {path.name} as well")
         self._path_by_key[key] = path
         if header.get_dtype() not in DTYPES:
-            raise self.fault(key, f"has the dtype {header.get_dtype()}, which qtensor does not read")
-        self.specs[key] = Spec(DTYPES[header.get_dtype()], tuple(header.get_shape()))
+            raise self.error(key, f"has the dtype {header.get_dtype()}, which qtensor does not read")
+        self.specs[key] = TensorSpec(DTYPES[header.get_dtype()], tuple(header.get_shape()))
 
 
 def are_scales(values: Tensor) -> bool:
@@ -156,7 +156,7 @@ def _open(path: Path) -> Iterator[Any]:
         with safetensors.safe_open(path, "pt") as file:
             yield file
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut short, or is not a safetensors file ({error}). {GET_IT_AGAIN}") from None
+        raise ValueError(f"{path} is cut short, or is not a safetensors file ({error}). {DAMAGE_HINT}") from None
 
 
 def _crc32(path: Path) -> int:

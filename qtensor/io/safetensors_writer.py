@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .folders import write_json
-from .safetensors_reader import DTYPES, INDEX_SUFFIX, Records, Spec
+from .safetensors_reader import DTYPES, INDEX_SUFFIX, FileRecords, TensorSpec
 
 MAX_PART_SIZE = 5 * 10**9
 
@@ -34,7 +34,7 @@ class PartWriter:
     """
 
     def __init__(
-        self, folder: Path, name_part: Callable[[int, int], str], specs: Mapping[str, Spec], max_part_size: int
+        self, folder: Path, name_part: Callable[[int, int], str], specs: Mapping[str, TensorSpec], max_part_size: int
     ) -> None:
         if not isinstance(max_part_size, int) or max_part_size < 1:
             raise ValueError(f"max_part_size={max_part_size!r} is not a size. Give a positive number of bytes.")
@@ -42,7 +42,7 @@ class PartWriter:
         self.order = sorted(specs, key=lambda key: -specs[key].dtype.itemsize)
         groups = _group({key: specs[key] for key in self.order}, max_part_size)
         self.parts = {name_part(number, len(groups)): group for number, group in enumerate(groups)}
-        self.records: Records = {}
+        self.records: FileRecords = {}
         self._folder, self._unopened = folder, deque(self.parts)
         self._file: BinaryIO | None = None
         self._remaining = self._checksum = self._written_back = 0
@@ -92,13 +92,13 @@ class PartWriter:
             self._written_back += pending
 
 
-def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_part_size: int) -> Records:
+def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_part_size: int) -> FileRecords:
     """Write tensors in transformers' layout: one file, or numbered parts and an index."""
 
     def name_part(number: int, count: int) -> str:
         return f"{stem}.safetensors" if count == 1 else f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
 
-    specs = {key: Spec.of(value) for key, value in tensors.items()}
+    specs = {key: TensorSpec.of(value) for key, value in tensors.items()}
     with PartWriter(folder, name_part, specs, max_part_size) as writer:
         for key in writer.order:
             writer.append(tensors[key])
@@ -108,13 +108,13 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_pa
     return writer.records
 
 
-def size_of(tensors: Mapping[str, Tensor | Spec]) -> int:
+def size_of(tensors: Mapping[str, Tensor | TensorSpec]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _group(specs: Mapping[str, Spec], max_part_size: int) -> list[dict[str, Spec]]:
+def _group(specs: Mapping[str, TensorSpec], max_part_size: int) -> list[dict[str, TensorSpec]]:
     """Group tensors into parts. Headers count, so only a part with a single tensor can exceed the limit."""
-    groups: list[dict[str, Spec]] = [{}]
+    groups: list[dict[str, TensorSpec]] = [{}]
     size = empty_size = len(_header({})) + 8
     for key, spec in specs.items():
         if spec.dtype not in _DTYPE_CODES:
@@ -128,7 +128,7 @@ def _group(specs: Mapping[str, Spec], max_part_size: int) -> list[dict[str, Spec
     return groups
 
 
-def _header(specs: Mapping[str, Spec]) -> bytes:
+def _header(specs: Mapping[str, TensorSpec]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for key, spec in specs.items():
@@ -139,5 +139,5 @@ def _header(specs: Mapping[str, Spec]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _entry(spec: Spec, start: int) -> dict[str, object]:
+def _entry(spec: TensorSpec, start: int) -> dict[str, object]:
     return {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": (start, start + spec.nbytes)}

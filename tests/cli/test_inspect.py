@@ -50,7 +50,7 @@ def test_single_files_are_summarized_and_verified(succeeds, fails, tmp_path):
     assert "is not unpickled" in fails("inspect", tmp_path / "module.pt")
     (tmp_path / "notes.txt").write_text("hello")
     assert "neither safetensors nor" in fails("inspect", tmp_path / "notes.txt")
-    assert "not a whole checkpoint" in fails("inspect", tmp_path)
+    assert "not a complete checkpoint" in fails("inspect", tmp_path)
 
 
 def test_names_from_a_checkpoint_cannot_send_control_codes_to_the_terminal(succeeds, fails, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...io.folders import CONFIG, GET_IT_AGAIN, read_json
+from ...io.folders import CONFIG, DAMAGE_HINT, read_json
 from ...models.config_view import DecoderSpec
 from ...ops import FLOAT_DTYPES
 from ...tensors.int8.weight import Int8Weight
@@ -130,7 +130,7 @@ class AscendCheckpoint(HFCheckpoint):
         schemes = {}
         for key in (key for key in self.files.specs if key.endswith(".weight")):
             if key not in self.description:
-                raise ValueError(f"{self._description_path} does not list {key}. {GET_IT_AGAIN}")
+                raise ValueError(f"{self._description_path} does not list {key}. {DAMAGE_HINT}")
             if (label := self.description[key]) in (STATIC, DYNAMIC, SPARSE):
                 schemes[key.removesuffix(".weight")] = label
             elif label != UNQUANTIZED:

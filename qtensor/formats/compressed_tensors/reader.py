@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...io.folders import CONFIG, interpreting
+from ...io.folders import CONFIG, parsing
 from ...ops import FLOAT_DTYPES
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import HFCheckpoint
@@ -72,7 +72,7 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
         specs, schemes = self.files.specs, {}
         layers = [key.removesuffix(".weight") for key in specs if key.endswith(".weight")]
         self._strategies: dict[str, str] = {}  # of the weights
-        with interpreting(self.folder / CONFIG):
+        with parsing(self.folder / CONFIG):
             by_target = self._read_groups()
             for name in layers:
                 if specs[f"{name}.weight"].dtype == torch.int8 or f"{name}.weight_scale" in specs:
@@ -109,7 +109,7 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
             raise self._unsupported(f"the target {error.pattern!r}, which is not a regular expression") from None
         if target := next((target for target in (name, *patterns, "Linear") if target in targets), None):
             return target
-        raise self.files.fault(f"{name}.weight", f"is quantized, but no group in {CONFIG} targets it")
+        raise self.files.error(f"{name}.weight", f"is quantized, but no group in {CONFIG} targets it")
 
     def _unsupported(self, what: str) -> ValueError:
         return ValueError(

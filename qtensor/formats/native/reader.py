@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...io.folders import interpreting, read_manifest
+from ...io.folders import parsing, read_manifest
 from ...io.safetensors_reader import TensorFiles
 from .state_tree import StateDecoder
 
@@ -25,7 +25,7 @@ class NativeCheckpoint(NamedTuple):
 def read(folder: Path, *, copy: bool = True) -> NativeCheckpoint:
     """Verify a folder's checksums and decode it. Without `copy`, the tensors are memory-mapped from the files."""
     manifest = read_manifest(folder, MANIFEST, VERSION)
-    with interpreting(folder / MANIFEST):
+    with parsing(folder / MANIFEST):
         files = TensorFiles.verified(folder, manifest["files"])
         decode = StateDecoder(files, copy=copy).decode
         return NativeCheckpoint(manifest["kind"], {**decode(manifest["state"])}, {**decode(manifest["buffers"])}, files)

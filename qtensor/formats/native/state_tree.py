@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ...io.folders import GET_IT_AGAIN
+from ...io.folders import DAMAGE_HINT
 from ...io.safetensors_reader import TensorFiles, are_scales
 from ...tensors import pickling
 from ...tensors.base import TensorSubclass
@@ -126,8 +126,8 @@ def check_scales(name: str, tensor: Tensor) -> None:
     if isinstance(tensor, Int8Weight):
         scales = [tensor.scale, tensor.smoothing, tensor.input_scale]
         if tensor.zero_point is not None and not -128 <= int(tensor.zero_point) <= 127:
-            raise ValueError(f"{name} has a zero point that is not an int8. {GET_IT_AGAIN}")
+            raise ValueError(f"{name} has a zero point that is not an int8. {DAMAGE_HINT}")
     else:
         scales = [tensor.scale] if isinstance(tensor, QuantizedTensor) else []  # type: ignore[attr-defined]
     if not all(are_scales(scale) for scale in scales if scale is not None):
-        raise ValueError(f"{name} has a scale that is zero, negative, inf or NaN. {GET_IT_AGAIN}")
+        raise ValueError(f"{name} has a scale that is zero, negative, inf or NaN. {DAMAGE_HINT}")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...io.folders import read_json
-from ...io.safetensors_reader import Records, TensorFiles
+from ...io.safetensors_reader import FileRecords, TensorFiles
 from ..ascend.schema import COMPRESSED, DESCRIPTION, SPARSE, UNQUANTIZED, VERSION, description_name
 from . import shard_folder
 
@@ -33,8 +33,8 @@ def check_possible(source: Path) -> None:
 
 
 def compress(
-    folder: Path, ranks: list[Records], sparse: list[str], processes: int, max_part_size: int
-) -> list[Records]:
+    folder: Path, ranks: list[FileRecords], sparse: list[str], processes: int, max_part_size: int
+) -> list[FileRecords]:
     """Replace each rank's files, once all ranks have been compressed. `sparse` names the W8A8S weights."""
     scratch_dirs = [folder / f".compress-{rank}" for rank in range(len(ranks))]
     context = multiprocessing.get_context("spawn")  # not a Pool: the compressor starts processes of its own
@@ -109,7 +109,7 @@ def _check_result(result: TensorFiles, original: TensorFiles, sparse: list[str])
         result.expect(f"{layer}.info", [torch.int64], (5,))
 
 
-def _replace_rank(folder: Path, rank: int, old: Records, scratch: Path, max_part_size: int) -> Records:
+def _replace_rank(folder: Path, rank: int, old: FileRecords, scratch: Path, max_part_size: int) -> FileRecords:
     """Rewrite the compressor's output, one file that only its owner can read, as parts with checksums."""
     for name in old:
         (folder / name).unlink()

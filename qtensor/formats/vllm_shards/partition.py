@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...attention.scale_files import heads_of_rank
 from ...io.folders import CONFIG
-from ...io.safetensors_reader import Spec
+from ...io.safetensors_reader import TensorSpec
 from ...models.config_view import DecoderSpec, FusedSpec, LayerSpec, check_servable
 from ...ops import FLOAT_DTYPES
 from ..hf_checkpoint import FLOAT, HFCheckpoint, cast
@@ -21,21 +21,21 @@ _VOCABULARY_PADDING = 64  # vLLM's
 class SourceTensor(NamedTuple):
     """One tensor of the checkpoint, and each rank's slice of it."""
 
-    spec: Spec  # of the full tensor, in the dtype to write
+    spec: TensorSpec  # of the full tensor, in the dtype to write
     read: Callable[[], Tensor]
     dim: int = 0
     slices: list[slice] | None = None  # None if it is replicated. A slice is zero-padded past the end.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "SourceTensor":
-        return cls(Spec.of(tensor), lambda: tensor)
+        return cls(TensorSpec.of(tensor), lambda: tensor)
 
     @property
-    def shard_spec(self) -> Spec:
+    def shard_spec(self) -> TensorSpec:
         shape = list(self.spec.shape)
         if self.slices is not None:
             shape[self.dim] = self.slices[0].stop - self.slices[0].start
-        return Spec(self.spec.dtype, tuple(shape))
+        return TensorSpec(self.spec.dtype, tuple(shape))
 
     def shard(self, full: Tensor, rank: int) -> list[Tensor]:
         """Return tensors whose concatenated bytes are this rank's shard."""
@@ -73,14 +73,14 @@ class RankPartition:
             )
 
     @property
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> dict[str, TensorSpec]:
         """The dtype and shape of each tensor, which are the same on every rank."""
         specs = {}
         for key, (first, *others) in self.sources.items():
             dtype, shape = first.shard_spec
             if others:
                 shape = (shape[0] + sum(source.shard_spec.shape[0] for source in others), *shape[1:])
-            specs[key] = Spec(dtype, shape)
+            specs[key] = TensorSpec(dtype, shape)
         return specs
 
     def _check_divisible(self) -> None:

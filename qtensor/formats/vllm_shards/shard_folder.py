@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...io.folders import GET_IT_AGAIN, existing_folder, interpreting, read_manifest, write_json
-from ...io.safetensors_reader import Records, Spec, TensorFiles
+from ...io.folders import DAMAGE_HINT, existing_folder, parsing, read_manifest, write_json
+from ...io.safetensors_reader import FileRecords, TensorFiles, TensorSpec
 from ...io.safetensors_writer import PartWriter
 
 FORMAT, VERSION, MANIFEST = "qtensor.shards", 1, "qtensor_shards.json"
@@ -17,7 +17,7 @@ def part_name(rank: int | str, part: int | str) -> str:
     return f"model-rank-{rank}-part-{part}.safetensors"
 
 
-def rank_writer(folder: Path, rank: int, specs: dict[str, Spec], max_part_size: int) -> PartWriter:
+def rank_writer(folder: Path, rank: int, specs: dict[str, TensorSpec], max_part_size: int) -> PartWriter:
     return PartWriter(folder, lambda part, _: part_name(rank, part), specs, max_part_size)
 
 
@@ -50,12 +50,12 @@ class ShardFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         manifest = read_manifest(folder, MANIFEST, VERSION)
-        with interpreting(folder / MANIFEST):
+        with parsing(folder / MANIFEST):
             self.source: str = manifest["source_format"]
             self.schemes: dict[str, int] = {**manifest["int8_layers"]}
-            self._ranks: list[Records] = [{**records} for records in manifest["ranks"]]
+            self._ranks: list[FileRecords] = [{**records} for records in manifest["ranks"]]
         if not self._ranks:
-            raise ValueError(f"{folder / MANIFEST} lists no ranks. {GET_IT_AGAIN}")
+            raise ValueError(f"{folder / MANIFEST} lists no ranks. {DAMAGE_HINT}")
 
     @property
     def world_size(self) -> int:
@@ -65,10 +65,10 @@ class ShardFolder:
         for path in self.folder.glob(part_name(rank, "*")):
             if path.name not in self._ranks[rank]:
                 raise ValueError(f"{path} is not in {MANIFEST}, yet vLLM would load it. Move it away.")
-        with interpreting(self.folder / MANIFEST):
+        with parsing(self.folder / MANIFEST):
             return TensorFiles.verified(self.folder, self._ranks[rank])
 
 
-def write_manifest(folder: Path, source: str, schemes: dict[str, int], ranks: list[Records]) -> None:
+def write_manifest(folder: Path, source: str, schemes: dict[str, int], ranks: list[FileRecords]) -> None:
     contents: dict[str, Any] = {"source_format": source, "int8_layers": schemes, "ranks": ranks}
     write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION} | contents)

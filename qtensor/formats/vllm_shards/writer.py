@@ -12,8 +12,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...io.atomic import check_output_folder, replacing_folder
-from ...io.folders import CONFIG, copy_files, existing_folder, side_files, write_json
-from ...io.safetensors_reader import Records, dtype_name
+from ...io.folders import CONFIG, auxiliary_files, copy_files, existing_folder, write_json
+from ...io.safetensors_reader import FileRecords, dtype_name
 from ...io.safetensors_writer import MAX_PART_SIZE, PartWriter, size_of
 from ..ascend import schema as ascend
 from ..ascend.reader import AscendCheckpoint
@@ -42,7 +42,7 @@ def shard(
     checkpoint = open_checkpoint(source)
     dtype = dtype or checkpoint.dtype
     partition = RankPartition(checkpoint, world_size, dtype)
-    copied = [name for name in side_files(source) if name not in (CONFIG, ascend.description_name(source))]
+    copied = [name for name in auxiliary_files(source) if name not in (CONFIG, ascend.description_name(source))]
     copies = world_size * (2 if compress_processes else 1)
     size = copies * size_of(partition.specs) + sum((source / name).stat().st_size for name in copied)
 
@@ -64,7 +64,7 @@ def shard(
         write_json(aside / CONFIG, checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype)))
 
 
-def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[Records]:
+def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[FileRecords]:
     """Write all ranks' files at the same time, so that each tensor is read once."""
     specs = partition.specs
     with contextlib.ExitStack() as stack:
