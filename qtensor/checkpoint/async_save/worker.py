@@ -88,10 +88,8 @@ class Worker:
             failure = self._pipe.recv()
         except (EOFError, OSError):
             hint = _START_OVER if self._rendezvous else "The next save starts a new worker."
-            failure = RuntimeError(
-                f"The checkpoint worker died with exit code {self.process.wait()}. "
-                f"Earlier checkpoints are intact. {hint}"
-            )
+            cause = f"The checkpoint worker died with exit code {self.process.wait()}."
+            failure = RuntimeError(f"{cause} Earlier checkpoints are intact. {hint}")
         if failure is not None:
             raise failure
 

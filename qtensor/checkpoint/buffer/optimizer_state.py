@@ -43,11 +43,9 @@ def rewrap_state(optimizers: Sequence[Optimizer], wrap_dense: Callable[[Tensor],
 
     Other optimizers keep their tensors: they may hold references to them, and would dispatch each op in Python.
     """
-    for optimizer in optimizers:
-        if isinstance(optimizer, Adam8bit):
-            for state in optimizer.state.values():
-                if isinstance(state, dict):
-                    state |= {k: _rewrap(value, wrap_dense) for k, value in state.items() if isinstance(value, Tensor)}
+    ours = (optimizer for optimizer in optimizers if isinstance(optimizer, Adam8bit))
+    for state in (state for optimizer in ours for state in optimizer.state.values() if isinstance(state, dict)):
+        state |= {key: _rewrap(value, wrap_dense) for key, value in state.items() if isinstance(value, Tensor)}
 
 
 def _rewrap(value: Tensor, wrap_dense: Callable[[Tensor], Tensor]) -> Tensor:

@@ -47,11 +47,8 @@ class MemoryRegion:
     address: int  # where they are now
     nbytes: int
     members: list[PackedTensor]
+    volatile: bool  # whether any member is
     offset: int = 0  # where they go in the buffer
-
-    @property
-    def volatile(self) -> bool:
-        return any(member.volatile for member in self.members)
 
 
 class Packing(NamedTuple):
@@ -94,10 +91,11 @@ def _regions(members: Sequence[PackedTensor]) -> list[MemoryRegion]:
     for member in sorted((member for member in members if member.tensor.numel()), key=lambda m: m.tensor.data_ptr()):
         tensor = member.tensor
         if not regions or tensor.data_ptr() >= regions[-1].address + regions[-1].nbytes:
-            regions.append(MemoryRegion(tensor.device, tensor.data_ptr(), 0, []))
+            regions.append(MemoryRegion(tensor.device, tensor.data_ptr(), 0, [], False))
         region = regions[-1]
         end = max(region.address + region.nbytes, tensor.data_ptr() + span(tensor.shape, tensor.stride(), tensor.dtype))
         region.address -= (region.address - tensor.data_ptr()) % tensor.itemsize  # keeps a wider dtype aligned
         region.nbytes = end - region.address
         region.members.append(member)
-    return regions + [MemoryRegion(m.tensor.device, 0, 0, [m]) for m in members if not m.tensor.numel()]
+        region.volatile |= member.volatile
+    return regions + [MemoryRegion(m.tensor.device, 0, 0, [m], m.volatile) for m in members if not m.tensor.numel()]
