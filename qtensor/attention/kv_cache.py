@@ -70,9 +70,8 @@ class _Int8Layer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         key_scale, value_scale = self.scales
-        keys, values = super().update(
-            _quantize(key_states, key_scale), _quantize(value_states, value_scale), *args, **kwargs
-        )
+        codes = _quantize(key_states, key_scale), _quantize(value_states, value_scale)
+        keys, values = super().update(*codes, *args, **kwargs)
         return (keys * key_scale).to(key_states.dtype), (values * value_scale).to(value_states.dtype)
 
 

@@ -21,13 +21,10 @@ def heads_of_rank(heads: int, rank: int, world_size: int) -> slice:
     """The heads that a tensor-parallel rank holds. With fewer heads than ranks, neighbouring ranks share one."""
     if not 0 <= rank < world_size:
         raise ValueError(f"rank={rank} is not one of {world_size} ranks. Use 0 to world_size − 1.")
-    if heads % world_size == 0:
-        return slice(rank * heads // world_size, (rank + 1) * heads // world_size)
-    if world_size % heads == 0:
-        return slice(rank * heads // world_size, rank * heads // world_size + 1)
-    raise ValueError(
-        f"{heads} KV heads cannot be split over {world_size} ranks. Use a divisor or a multiple of {heads}."
-    )
+    if heads % world_size and world_size % heads:
+        raise ValueError(f"{heads} KV heads cannot be split over {world_size} ranks. Use a divisor or a multiple.")
+    first = rank * heads // world_size
+    return slice(first, first + max(1, heads // world_size))
 
 
 def write_scales(path: Path, scales: dict[int, Tensor]) -> None:

@@ -21,7 +21,7 @@ from ..formats.native.writer import NativeWriter
 from ..integrations.transformers import import_transformers
 from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import CONFIG, auxiliary_files, copy_files
-from ..models.config_view import check_servable
+from ..models.config_view import DecoderSpec
 from ..quantization.api import quantize_
 from ..quantization.config import Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import select
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     source = open_model(arguments.model)
     dtype = arguments.dtype or source.dtype
     if arguments.format != native.FORMAT:
-        check_servable(source.config, source.folder / CONFIG)
+        DecoderSpec(source.config, source.folder / CONFIG).check_servable()
         dtype = exporting.served_dtype(arguments.format, arguments.dtype, source.dtype)
     copied = auxiliary_files(source.folder)
     min_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # one byte per element

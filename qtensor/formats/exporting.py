@@ -12,7 +12,7 @@ from ..integrations.transformers import is_pretrained, write_configs
 from ..io.atomic import replacing_folder
 from ..io.folders import write_json
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
-from ..models.config_view import DecoderSpec, check_servable
+from ..models.config_view import DecoderSpec
 from ..models.module_view import has_tied_head, unwrap
 from ..quantization.algorithms.folding import folded_state_dict, with_inner
 from ..tensors.base import TensorSubclass
@@ -82,9 +82,8 @@ class ExportWriter:
         dtype = served_dtype(format, dtype, model.dtype)
         is_tied = has_tied_head(model)
         self._config = {"architectures": [type(model).__name__], "tie_word_embeddings": is_tied, "dtype": dtype}
-        config = model.config.to_dict() | self._config
-        check_servable(config, "The model")
-        decoder = DecoderSpec(config, "The model")
+        decoder = DecoderSpec(model.config.to_dict() | self._config, "The model")
+        decoder.check_servable()
         state, head = _served_state(model, decoder, dtype), decoder.family.head
         self._description: dict[str, Any] | None = None
         if format == ascend.FORMAT:
@@ -105,7 +104,7 @@ class ExportWriter:
 
 def _served_state(model: nn.Module, decoder: DecoderSpec, dtype: torch.dtype) -> dict[str, Tensor]:
     """Return the folded state dict, with float tensors in `dtype` and without a tied head."""
-    _check(model.state_dict(), decoder)
+    _check_exportable(model.state_dict(), decoder)
     state = folded_state_dict(model)
     if decoder.is_tied:
         del state[f"{decoder.family.head}.weight"]
@@ -117,7 +116,7 @@ def _served_state(model: nn.Module, decoder: DecoderSpec, dtype: torch.dtype) ->
     return state
 
 
-def _check(state: dict[str, Tensor], decoder: DecoderSpec) -> None:
+def _check_exportable(state: dict[str, Tensor], decoder: DecoderSpec) -> None:
     """Raise unless an engine could rebuild this model from its config, and run it."""
     embedding, head = decoder.family.embedding, decoder.family.head
     expected: dict[str, tuple[int, ...]] = {f"{head}.weight": (decoder.sizes["vocabulary"], decoder.sizes["hidden"])}

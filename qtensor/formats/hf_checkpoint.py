@@ -21,12 +21,14 @@ FLOAT = "float"  # the scheme of a layer that is not quantized
 class HFCheckpoint:
     """A Hugging Face checkpoint. The constructor validates its JSON and headers; values are validated when read.
 
-    An int8 format overrides the methods from `read_layer` to `_stores_bias`, and uses those after them to read.
+    An int8 format sets the class attributes, and overrides the methods from `read_layer` to `_find_dtype`.
     """
 
     format = "float"
     _stems: tuple[str, ...] = ("model",)
     _layer_tensors: tuple[str, ...] = ()  # an int8 layer's tensors other than its weight and bias
+    _extra_suffixes: tuple[str, ...] = ("rotary_emb.inv_freq",)  # of stored tensors that are in no state dict
+    _schemes_with_fused_bias: tuple[str, ...] = ()  # their layers need not store the bias as a tensor of its own
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.config = folder, config
@@ -62,7 +64,7 @@ class HFCheckpoint:
         """The keys of the model's tensors outside the int8 layers."""
         own = ("weight", "bias", *self._layer_tensors)
         in_layers = {f"{name}.{tensor}" for name in self.schemes for tensor in own}
-        return [key for key in self.files.specs if key not in in_layers and not self._is_extra(key)]
+        return [key for key in self.files.specs if key not in in_layers and not key.endswith(self._extra_suffixes)]
 
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
         """Return an int8 layer's weight and bias."""
@@ -92,14 +94,6 @@ class HFCheckpoint:
         stored = (self.files.specs[key].dtype for key in self.other_keys() if key.endswith(".weight"))
         return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
 
-    def _is_extra(self, key: str) -> bool:
-        """Whether a stored tensor is not part of the model's state dict."""
-        return key.endswith("rotary_emb.inv_freq")  # old checkpoints store it
-
-    def _stores_bias(self, name: str) -> bool:
-        """Whether a layer that has a bias must store it as a tensor of its own."""
-        return True
-
     def _out_features(self, name: str) -> int:
         return self.files.specs[f"{name}.weight"].shape[0]
 
@@ -128,7 +122,8 @@ class HFCheckpoint:
     def _check_shapes(self, decoder: DecoderSpec) -> None:
         for name, shape, _, has_bias in decoder.layers():
             self.files.expect(f"{name}.weight", (torch.int8,) if name in self.schemes else FLOAT_DTYPES, shape)
-            if has_bias and self._stores_bias(name):
+            is_required = self.schemes.get(name) not in self._schemes_with_fused_bias
+            if has_bias and (is_required or f"{name}.bias" in self.files.specs):
                 self.files.expect(f"{name}.bias", FLOAT_DTYPES, shape[:1])
 
 

@@ -40,10 +40,10 @@ def load_state(
         else:
             placed[id(new)] = _replacement(old, new, device)
     for name in scales - own.keys():
-        attention = name.rpartition(".")[0]
+        attention, _, attribute = name.rpartition(".")
         target = next(placed[id(state[key])].device for key in own if key.startswith(f"{attention}."))
-        _owner(model, name).register_buffer(name.rpartition(".")[2], state[name].to(target))
-        placed[id(state[name])] = model.get_buffer(name)
+        placed[id(state[name])] = buffer = state[name].to(target)
+        model.get_submodule(attention).register_buffer(attribute, buffer)
 
     for old, new in copies.values():
         if old.dtype == new.dtype:
@@ -51,7 +51,8 @@ def load_state(
         else:
             old.data, old.grad = new.to(old.device), None
     for name, buffer in new_buffers.items():
-        setattr(_owner(model, name), name.rpartition(".")[2], buffer)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer)
     loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items())
     # Without its version, a module would migrate the state as if an old release had saved it.
     setattr(loaded, STATE_DICT_METADATA, getattr(own, STATE_DICT_METADATA, None))
@@ -59,10 +60,6 @@ def load_state(
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in copies:
             parameter.requires_grad_(False)  # load_state_dict has passed on the float weight's flag
-
-
-def _owner(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
 
 
 def _with_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:

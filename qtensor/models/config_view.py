@@ -37,7 +37,11 @@ class DecoderSpec:
     """The tensors that a config describes. `source` names the config in errors."""
 
     def __init__(self, config: Mapping[str, Any], source: str | Path) -> None:
-        _check_family(config, source)
+        if not is_known_decoder(config):
+            raise ValueError(
+                f"{source} is of type {config.get('model_type')!r} ({config.get('architectures')}). Exports and "
+                f"shards cover the causal language models of {', '.join(FAMILIES)}. Use qtensor's own format."
+            )
 
         def size(key: str, default: int | None = None) -> int:
             value = default if config.get(key) is None else config[key]
@@ -45,7 +49,7 @@ class DecoderSpec:
                 raise ValueError(f"{source} has {key}={value!r}, which is not a positive integer. Correct it.")
             return value
 
-        self.family, self._config = FAMILIES[config["model_type"]], config
+        self.family, self._config, self._source = FAMILIES[config["model_type"]], config, source
         self.is_tied = bool(config.get("tie_word_embeddings"))
         self.sizes = {"hidden": size("hidden_size"), "intermediate": size("intermediate_size")}
         self.sizes["vocabulary"], self._block_count = size("vocab_size"), size("num_hidden_layers")
@@ -53,6 +57,14 @@ class DecoderSpec:
         self.kv_heads = size("num_key_value_heads", self.heads)
         self.head_dim = size("head_dim", self.sizes["hidden"] // self.heads)
         self.sizes |= {"head": self.head_dim, "query": self.heads * self.head_dim, "kv": self.kv_heads * self.head_dim}
+
+    def check_servable(self) -> None:
+        """Raise unless serving engines have a model with exactly these tensors."""
+        for setting in filter(self._config.get, self.family.unsupported_settings):
+            raise ValueError(
+                f"{self._source} sets {setting}, and vLLM's {self._config['model_type']} model lacks some of the "
+                "parameters that this adds. Use qtensor's own format."
+            )
 
     def modules(self) -> Iterator[FusedSpec]:
         """Yield the engine's modules in order. A tied embedding appears once, as the head's layer."""
@@ -86,21 +98,3 @@ def is_known_decoder(config: Mapping[str, Any]) -> bool:
     """Whether the config is that of a causal language model in `FAMILIES`."""
     names = config.get("architectures") or ["ForCausalLM"]
     return str(config.get("model_type")) in FAMILIES and isinstance(names, list) and "ForCausalLM" in str(names[0])
-
-
-def check_servable(config: Mapping[str, Any], source: str | Path) -> None:
-    """Raise unless serving engines have a model with exactly this config's tensors."""
-    _check_family(config, source)
-    for setting in filter(config.get, FAMILIES[config["model_type"]].unsupported_settings):
-        raise ValueError(
-            f"{source} sets {setting}, and vLLM's {config['model_type']} model lacks some of the parameters "
-            "that this adds. Use qtensor's own format."
-        )
-
-
-def _check_family(config: Mapping[str, Any], source: str | Path) -> None:
-    if not is_known_decoder(config):
-        raise ValueError(
-            f"{source} is of type {config.get('model_type')!r} ({config.get('architectures')}). The serving formats "
-            f"and shards cover the causal language models of {', '.join(FAMILIES)}. Use qtensor's own format."
-        )

@@ -14,14 +14,11 @@ from .families import FAMILIES, family_or_default
 class FoldTarget(NamedTuple):
     """Layers that share an input, and the layer whose output channels can absorb their smoothing.
 
-    Attributes:
-        attention: The attention module's name, if the producer is its value projection.
-        channel_map: In that case, the producer's channel for each channel that the readers take.
+    If the producer is a value projection, `channel_map` has its channel for each channel that the readers take.
     """
 
     producer: str
     readers: list[str]
-    attention: str | None = None
     channel_map: Tensor | None = None
 
 
@@ -93,13 +90,10 @@ def fold_targets(model: nn.Module) -> Iterator[FoldTarget]:
         prefix = f"{name}." if name else ""
         for model_type, family in FAMILIES.items():
             if _model_type(attention := getattr(module, family.attention, None)) == model_type:
+                maps = {f"{family.attention}.{family.value_projection}": _value_channels(attention)}
                 for fused in family.block:
-                    readers = [prefix + layer for layer in fused.layers]
-                    if fused.producer == f"{family.attention}.{family.value_projection}":
-                        channel_map = _value_channels(attention)
-                        yield FoldTarget(prefix + fused.producer, readers, prefix + family.attention, channel_map)
-                    elif fused.producer:
-                        yield FoldTarget(prefix + fused.producer, readers)
+                    if producer := fused.producer:
+                        yield FoldTarget(prefix + producer, [prefix + own for own in fused.layers], maps.get(producer))
             elif _model_type(module) == model_type and hasattr(module, family.head) and not has_tied_head(module):
                 yield FoldTarget(prefix + family.final_norm, [prefix + family.head])
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..distributed.dtensor import local
-from ..models.module_view import attention_layers
+from ..models.module_view import attention_layers, is_linear
 from .calibration.apply import apply
 from .calibration.evaluate import evaluate
 from .calibration.pipeline import run_calibration
@@ -53,11 +53,9 @@ def quantize_(
 def _match(model: nn.Module, measured: Int8MeasuredConfig, filter_fn: FilterFn | None) -> LayerSelection:
     """Select the layers that have measured scales. Raise if any scales have no layer."""
     layers, skipped = select(model, (), True, filter_fn)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    known = {*skipped, *(name for layer in layers for name in layer.names)}
-    missing = [
-        name for name in measured._layers if name not in known and not isinstance(modules.get(name), nn.Embedding)
-    ]
+    modules = model.named_modules(remove_duplicate=False)
+    known = {name for name, module in modules if is_linear(module) or isinstance(module, nn.Embedding)}
+    missing = [name for name in measured._layers if name not in known]
     if missing := missing + sorted(measured._attention.keys() - attention_layers(model).keys()):
         raise ValueError(
             f"There are scales for {missing[0]}, but this model has no such layer ({len(missing)} are missing). "

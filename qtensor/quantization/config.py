@@ -25,9 +25,7 @@ class _Int8Config(TorchaoConfig):
         if not all(isinstance(glob, str) for glob in self.skip):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
         if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
-            raise ValueError(
-                f"rotate={self.rotate!r} is not supported. Use True, or a power of two up to {MAX_ROTATION}."
-            )
+            raise ValueError(f"rotate={self.rotate!r} is invalid. Use True, or a power of two up to {MAX_ROTATION}.")
 
     @property
     def _rotation(self) -> int:

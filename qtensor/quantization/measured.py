@@ -4,7 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -53,8 +53,8 @@ class Int8MeasuredConfig(TorchaoConfig):
         with replacing(Path(path)) as aside:
             safetensors.torch.save_file(tensors, aside, {_FORMAT: description})
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Int8MeasuredConfig":
         """Read the scales that `save` wrote.
 
         Args:
@@ -67,7 +67,7 @@ class Int8MeasuredConfig(TorchaoConfig):
             with safetensors.safe_open(os.fspath(path), "pt") as file:
                 if (description := (file.metadata() or {}).get(_FORMAT)) is None:
                     raise ValueError("it is a safetensors file of another kind")
-                return cls._from_stored({key: file.get_tensor(key) for key in file.keys()}, description)  # noqa: SIM118
+                return rebuild({key: file.get_tensor(key) for key in file.keys()}, description)  # noqa: SIM118
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as measured scales: {error}. Run calibrate again.") from error
 
@@ -85,33 +85,6 @@ class Int8MeasuredConfig(TorchaoConfig):
         names = {"layers": layers, "attention": list(self._attention), "skipped": self._skipped}
         return tensors, json.dumps({"version": _VERSION, "inputs": inputs} | names)
 
-    @classmethod
-    def _from_stored(cls, tensors: dict[str, Tensor], description: str) -> Self:
-        fields = json.loads(description)
-        if fields["version"] != _VERSION:
-            raise ValueError(f"its format version is {fields['version']!r}, and this qtensor reads up to {_VERSION}")
-
-        def positive(key: str, ndim: int) -> Tensor:
-            tensor = tensors[key]
-            if (tensor.ndim, tensor.dtype) != (ndim, torch.float32) or not are_scales(tensor):
-                raise ValueError(f"{key} is not a {ndim}-D fp32 tensor of finite positive values")
-            return tensor
-
-        inputs = {}
-        for number, stored in enumerate(fields["inputs"]):
-            key = f"inputs.{number}.smoothing"
-            inputs[number] = scales = LayerScales(positive(key, 1) if key in tensors else None, **stored)
-            ops.check_rotation(scales.rotation)
-            scale, zero_point = scales.input_scale, scales.zero_point
-            if scale is not None and not (0 < scale < math.inf and zero_point in range(-128, 128)):
-                raise ValueError(f"input {number} has the scale {scale} and the zero point {zero_point}")
-        attention = {}
-        for name in fields["attention"]:
-            stored = {field: positive(f"attention.{name}.{field}", ndim) for field, ndim in _ATTENTION_NDIMS.items()}
-            attention[name] = AttentionScales(**stored)
-        layers = {name: inputs[number] for name, number in fields["layers"].items()}
-        return cls(layers, attention, dict(fields["skipped"]))
-
     def __reduce__(self) -> Any:
         return rebuild, self._stored()
 
@@ -120,8 +93,31 @@ class Int8MeasuredConfig(TorchaoConfig):
 
 
 def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
-    """Unpickle a config. Pickles name this function, so its path and arguments are a stored format."""
-    return Int8MeasuredConfig._from_stored(tensors, description)
+    """Decode a stored config. Pickles name this function, so its path and arguments are a stored format."""
+    fields = json.loads(description)
+    if fields["version"] != _VERSION:
+        raise ValueError(f"its format version is {fields['version']!r}, and this qtensor reads up to {_VERSION}")
+
+    def positive(key: str, ndim: int) -> Tensor:
+        tensor = tensors[key]
+        if (tensor.ndim, tensor.dtype) != (ndim, torch.float32) or not are_scales(tensor):
+            raise ValueError(f"{key} is not a {ndim}-D fp32 tensor of finite positive values")
+        return tensor
+
+    inputs = {}
+    for number, stored in enumerate(fields["inputs"]):
+        key = f"inputs.{number}.smoothing"
+        inputs[number] = scales = LayerScales(positive(key, 1) if key in tensors else None, **stored)
+        ops.check_rotation(scales.rotation)
+        scale, zero_point = scales.input_scale, scales.zero_point
+        if scale is not None and not (0 < scale < math.inf and zero_point in range(-128, 128)):
+            raise ValueError(f"input {number} has the scale {scale} and the zero point {zero_point}")
+    attention = {}
+    for name in fields["attention"]:
+        stored = {field: positive(f"attention.{name}.{field}", ndim) for field, ndim in _ATTENTION_NDIMS.items()}
+        attention[name] = AttentionScales(**stored)
+    layers = {name: inputs[number] for name, number in fields["layers"].items()}
+    return Int8MeasuredConfig(layers, attention, dict(fields["skipped"]))
 
 
 torch.serialization.add_safe_globals([rebuild])

@@ -89,9 +89,7 @@ class Report:
             if any(layer.is_static for layer in noisy):
                 remedies.append("a larger dynamic_fraction")
             remedies.append(f"skip=[{noisy[0].name!r}]")
-            advice.append(
-                f"{len(noisy)} layers are over {_LARGE_ERROR:.0%} off. If need be, try {', or '.join(remedies)}."
-            )
+            advice.append(f"{len(noisy)} layers have an error over {_LARGE_ERROR:.0%}. Try {', or '.join(remedies)}.")
         return advice
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:

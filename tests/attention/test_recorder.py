@@ -22,7 +22,7 @@ def expected(layer, ranks=2, updates=3):
 
 
 def serve(pipe, path, rank, gain, run_id):
-    """A rank that makes one update for each message."""
+    """Run a rank that makes one update for each message."""
     options = {"rank": rank, "world_size": 2, "path": path, "every": 3, "run_id": run_id}
     recorders, update = [ScaleRecorder(layer, LAYERS, **options) for layer in LAYERS], 0
     while pipe.send("ready") or (order := pipe.recv()) != "stop":

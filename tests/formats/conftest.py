@@ -20,5 +20,5 @@ def originals(tmp_path_factory):
 
 @pytest.fixture
 def copy_of(originals, tmp_path):
-    """A checkpoint of one small Llama, for the test to damage."""
+    """Return a function that copies one of the `originals`, for a test to modify."""
     return lambda name: shutil.copytree(originals / name, tmp_path / name)

@@ -1,4 +1,4 @@
-"""A tensor-parallel decoder with the arithmetic of vLLM and vllm-ascend, in float64. It uses nothing of qtensor."""
+"""A tensor-parallel decoder with the arithmetic of vLLM and vllm-ascend, in float64. It does not use qtensor."""
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ _FUSED["up_proj"] = "gate_up_proj"
 
 
 def run_whole(folder):
-    """Fuses on loading, where the last input scale wins."""
+    """Run an unsharded checkpoint. Layers are fused on loading, and the last input scale wins."""
     tensors, fused = stored(folder), {}
-    for member, module in _FUSED.items():
-        for key in [key for key in tensors if f".{member}." in key]:
-            name, tensor = key.replace(member, module), tensors.pop(key)
+    for layer, module in _FUSED.items():
+        for key in [key for key in tensors if f".{layer}." in key]:
+            name, tensor = key.replace(layer, module), tensors.pop(key)
             fused[name] = torch.cat([fused[name], tensor]) if name in fused and ".input_" not in key else tensor
     return _forward([tensors | fused], read_json(folder / "config.json"))
 

@@ -23,12 +23,12 @@ def logits(model):
 
 
 def typical_error(actual, expected):
-    """The median over tokens: a value that rounds the other way disturbs the few tokens that follow it."""
+    """The median error over tokens, since a value that rounds the other way disturbs the few tokens after it."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
 
 
 def stored(folder, pattern="*.safetensors"):
-    """As the safetensors package reads them."""
+    """Read a folder's tensors with the safetensors package."""
     return {key: value.clone() for path in sorted(folder.glob(pattern)) for key, value in load_file(path).items()}
 
 
@@ -54,7 +54,7 @@ def contents(folder):
 
 
 def make_sparse(folder):
-    """An fp16 Ascend export, as ModelSlim would have labelled and stored it for the 310P."""
+    """Rewrite an fp16 Ascend export as ModelSlim would label and store it for the 310P."""
 
     def drop_weight_scales(tensors):
         for key in [key for key in tensors if key.endswith(("weight_scale", "weight_offset"))]:

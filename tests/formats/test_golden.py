@@ -32,7 +32,7 @@ def test_model_v1_loads():
 
 
 def test_optimizer_v1_loads():
-    """It took one step, on gradients of 2."""
+    """The saved optimizer took one step, on gradients of 2."""
     parameter = nn.Parameter(torch.zeros(16, 256))
     optimizer = qtensor.AdamW8bit([parameter])
     qtensor.load(optimizer, GOLDEN / "optimizer-v1")

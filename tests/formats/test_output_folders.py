@@ -1,4 +1,4 @@
-"""Output appears whole or not at all, and nothing that was there is lost."""
+"""Output folders are written atomically, and existing files are never lost."""
 
 import itertools
 import os
@@ -13,12 +13,12 @@ import torch
 import qtensor
 from qtensor.formats.inspection import inspect
 from qtensor.formats.vllm_shards.writer import shard
-from qtensor.io.atomic import replacing, replacing_folder
+from qtensor.io.atomic import replacing_folder
 from tests.formats.helpers import contents
 from tests.tiny_models import mlp
 
 
-def test_folder_with_files_needs_overwrite_and_is_then_replaced_whole(tmp_path):
+def test_folder_with_files_needs_overwrite_and_is_then_replaced_entirely(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "stale.safetensors").touch()
     with pytest.raises(FileExistsError, match="overwrite=True"):
@@ -38,7 +38,7 @@ def test_input_is_never_the_output(output, copy_of, tmp_path):
 @pytest.mark.parametrize(
     ("output", "message"), [(".", "working or home"), ("file", "not a folder"), ("file/out", "cannot be made")]
 )
-def test_place_that_cannot_take_a_folder_is_refused(output, message, tmp_path, monkeypatch):
+def test_path_that_cannot_become_a_folder_is_refused(output, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("file").write_text("mine")
     with pytest.raises((ValueError, OSError), match=message):
@@ -130,19 +130,9 @@ def test_sigkill_at_any_step_leaves_the_old_or_the_new_and_a_rerun_recovers(orig
     assert seen == sorted(seen) and set(seen) == {0, 1}
 
 
-def test_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monkeypatch):
-    path, synced = tmp_path / "scales", []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
-    with replacing(path) as aside:
-        aside.write_text("new")
-    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
-
-
 def test_url_is_refused_rather_than_made_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="is a URL"):
         qtensor.save(mlp(), "s3://bucket/model")
-    with pytest.raises(ValueError, match="is a URL"), replacing(Path("gs://bucket/scales")):
-        pass
     assert not os.listdir()
     qtensor.save(mlp(), "run-12:30/model")

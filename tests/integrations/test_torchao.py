@@ -1,7 +1,8 @@
 import pytest
 import torch
+from torch import nn
 
-from qtensor import Int8DynamicConfig, Int8StaticConfig, calibrate, quantize_
+from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, calibrate, quantize_
 from tests.tiny_models import activations, gpt2, llama, mlp, tokens
 
 torchao = pytest.importorskip("torchao")
@@ -30,3 +31,48 @@ def test_torchao_is_told_to_calibrate_first():
     assert isinstance(config, torchao.core.config.AOBaseConfig)
     with pytest.raises(ValueError, match=r"qtensor\.calibrate"):
         torchao.quantize_(mlp(), config)
+
+
+def dynamic(model, **options):
+    torchao.quantize_(model, Int8DynamicConfig(**options))
+
+
+def measured(model, seed):
+    torchao.quantize_(model, calibrate(model, Int8StaticConfig(activations(seed=seed))), filter_fn=None)
+
+
+@pytest.mark.parametrize(
+    ("first", "change", "second"),
+    [
+        (dynamic, None, lambda model: dynamic(model, rotate=True)),
+        (lambda model: measured(model, 0), None, lambda model: measured(model, 1)),
+        (lambda model: measured(model, 0), None, dynamic),
+        (dynamic, lambda weight, result: weight.detach().mul_(2), dynamic),
+        (dynamic, lambda weight, result: weight.data.neg_(), dynamic),
+        (dynamic, lambda weight, result: setattr(weight, "data", weight.data.flip(0)), dynamic),
+        (dynamic, lambda weight, result: result.codes.zero_(), dynamic),
+        (dynamic, lambda weight, result: result.requires_grad_(), dynamic),
+    ],
+    ids=["config", "scales", "static", "in place", "through data", "new data", "result changed", "result unfrozen"],
+)
+def test_quantizing_a_restored_float_weight_gives_a_fresh_result_that_stays_tied(first, change, second):
+    def tied_model(weight):
+        model = nn.Sequential(nn.Linear(48, 48, bias=False), nn.Linear(48, 48, bias=False))
+        model[0].weight = model[1].weight = weight
+        return model
+
+    weight = nn.Linear(48, 48).weight
+    first(earlier := tied_model(weight))
+    if change:
+        change(weight, earlier[0].weight)
+    second(again := tied_model(weight))
+    second(fresh := tied_model(nn.Parameter(weight.detach().clone())))
+    assert again[0].weight is again[1].weight and not again[0].weight.requires_grad
+    assert torch.equal(again(activations()[0]), fresh(activations()[0]))
+
+
+def test_weights_on_the_meta_device_stay_tied():
+    model = nn.Sequential(nn.Linear(8, 8, device="meta"), nn.Linear(8, 8, device="meta"))
+    model[1].weight = model[0].weight
+    dynamic(model)
+    assert model[1].weight is model[0].weight and isinstance(model[0].weight, Int8Weight)

@@ -124,7 +124,7 @@ def nan_weight():
         (lambda: nn.Sequential(nn.Linear(48, 8), FailsWhenQuantized(8, 8)), activations(), KeyboardInterrupt, None),
     ],
 )
-def test_after_a_failure_the_model_is_as_it_was(make, batches, error, message):
+def test_after_a_failure_the_model_is_unchanged(make, batches, error, message):
     model = make()
     parameters, values = list(model.parameters()), copy.deepcopy(model.state_dict())
     with pytest.raises(error, match=message):

@@ -28,7 +28,7 @@ def test_clipped_values_are_counted_on_other_batches():
     assert "calibrate on more" in str(counted)
 
 
-def test_the_picture_has_a_bar_for_each_layer_and_keeps_names_as_text(tmp_path):
+def test_the_plot_has_a_bar_for_each_layer_and_keeps_names_as_text(tmp_path):
     pytest.importorskip("matplotlib")
     model = nn.Sequential()
     model.add_module(r"$\bad$", mlp())

@@ -22,6 +22,8 @@ class AscendCheckpoint(HFCheckpoint):
     format = schema.FORMAT
     _stems = (schema.STEM, "quant_model_weight*", "model")
     _layer_tensors = ("weight_scale", "weight_offset", "input_scale", "input_offset", "deq_scale", "quant_bias")
+    _extra_suffixes = (*HFCheckpoint._extra_suffixes, ".kv_cache_scale", ".kv_cache_offset")
+    _schemes_with_fused_bias = (STATIC, SPARSE)
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._description_path = folder / (schema.description_name(folder) or DESCRIPTION)
@@ -110,12 +112,6 @@ class AscendCheckpoint(HFCheckpoint):
     def _read_weight_scale(self, name: str) -> Tensor:
         self._check_symmetric(f"{name}.weight_offset")
         return self._read_scales(f"{name}.weight_scale", (self._out_features(name), 1), (self._out_features(name),))
-
-    def _is_extra(self, key: str) -> bool:
-        return super()._is_extra(key) or key.endswith((".kv_cache_scale", ".kv_cache_offset"))
-
-    def _stores_bias(self, name: str) -> bool:
-        return self.schemes.get(name, DYNAMIC) == DYNAMIC or f"{name}.bias" in self.files.specs
 
     def _find_dtype(self) -> torch.dtype:
         stated = super()._find_dtype()

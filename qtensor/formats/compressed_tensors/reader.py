@@ -19,6 +19,7 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
 
     format = FORMAT
     _layer_tensors = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
+    _extra_suffixes = HFCheckpoint._extra_suffixes + tuple(f".{x}_{y}" for x in "qkv" for y in ("scale", "zero_point"))
 
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
         tensors, rows = self.engine_tensors(name, self.dtype), self._out_features(name)
@@ -34,12 +35,8 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
 
     def engine_tensors(self, name: str, dtype: torch.dtype) -> dict[str, Tensor]:
         self._check_symmetric(f"{name}.weight_zero_point")
-        if self._strategies[name] == "channel":
-            tensors = {
-                "weight_scale": self._read_scales(f"{name}.weight_scale", (self._out_features(name), 1))[:, None]
-            }
-        else:
-            tensors = {"weight_scale": self._read_scales(f"{name}.weight_scale", (1,), ())}
+        shapes: list[Any] = [(self._out_features(name), 1)] if self._strategies[name] == "channel" else [(1,), ()]
+        tensors = {"weight_scale": self._read_scales(f"{name}.weight_scale", *shapes).view(shapes[0])}
         if self.schemes[name] != DYNAMIC:
             tensors["input_scale"] = self._read_scales(f"{name}.input_scale", (1,), ())
         if self.schemes[name] == ASYMMETRIC:
@@ -61,16 +58,10 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
         if self._settings.get("kv_cache_scheme"):
             raise ValueError(f"{self.folder} has a kv_cache_scheme, which shards do not carry. Serve it unsharded.")
 
-    @property
-    def _settings(self) -> dict[str, Any]:
-        return self.config.get("quantization_config") or self.config["compression_config"]
-
-    def _is_extra(self, key: str) -> bool:
-        return super()._is_extra(key) or bool(re.fullmatch(r".*\.[qkv]_(scale|zero_point)", key))
-
     def _find_schemes(self) -> dict[str, str]:
         specs, schemes = self.files.specs, {}
         layers = [key.removesuffix(".weight") for key in specs if key.endswith(".weight")]
+        self._settings = self.config.get("quantization_config") or self.config["compression_config"]
         self._strategies: dict[str, str] = {}  # of the weights
         with parsing(self.folder / CONFIG):
             by_target = self._read_groups()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...attention.scale_files import heads_of_rank
 from ...io.folders import CONFIG
 from ...io.safetensors_reader import TensorSpec
-from ...models.config_view import DecoderSpec, FusedSpec, LayerSpec, check_servable
+from ...models.config_view import DecoderSpec, FusedSpec, LayerSpec
 from ...ops import FLOAT_DTYPES
 from ..hf_checkpoint import FLOAT, HFCheckpoint, cast
 
@@ -50,8 +50,8 @@ class RankPartition:
 
     def __init__(self, checkpoint: HFCheckpoint, world_size: int, dtype: torch.dtype) -> None:
         self._checkpoint, self._world_size, self._dtype = checkpoint, world_size, dtype
-        check_servable(checkpoint.config, checkpoint.folder / CONFIG)
         self._decoder = decoder = DecoderSpec(checkpoint.config, checkpoint.folder / CONFIG)
+        decoder.check_servable()
         self._padded_vocabulary = math.ceil(decoder.sizes["vocabulary"] / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
         self._check_divisible()
         checkpoint.check_shardable(dtype)

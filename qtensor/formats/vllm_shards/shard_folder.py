@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -56,10 +55,7 @@ class ShardFolder:
             self._ranks: list[FileRecords] = [{**records} for records in manifest["ranks"]]
         if not self._ranks:
             raise ValueError(f"{folder / MANIFEST} lists no ranks. {DAMAGE_HINT}")
-
-    @property
-    def world_size(self) -> int:
-        return len(self._ranks)
+        self.world_size = len(self._ranks)
 
     def files_of(self, rank: int) -> TensorFiles:
         for path in self.folder.glob(part_name(rank, "*")):
@@ -70,5 +66,5 @@ class ShardFolder:
 
 
 def write_manifest(folder: Path, source: str, schemes: dict[str, int], ranks: list[FileRecords]) -> None:
-    contents: dict[str, Any] = {"source_format": source, "int8_layers": schemes, "ranks": ranks}
-    write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION} | contents)
+    contents = {"format": FORMAT, "version": VERSION, "source_format": source, "int8_layers": schemes, "ranks": ranks}
+    write_json(folder / MANIFEST, contents)

@@ -55,9 +55,8 @@ def shard(
             schemes[ascend.COMPRESSED] = schemes.pop(ascend.SPARSE)
         if isinstance(checkpoint, AscendCheckpoint):
             description = {f"{checkpoint.family.head}.weight": ascend.UNQUANTIZED} | checkpoint.description
-            write_json(
-                aside / ascend.DESCRIPTION, compression.relabel(description) if compress_processes else description
-            )
+            description = compression.relabel(description) if compress_processes else description
+            write_json(aside / ascend.DESCRIPTION, description)
         shard_folder.write_manifest(aside, checkpoint.format, dict(schemes), ranks)
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
         # Last, since no loader accepts a folder without it.
@@ -66,18 +65,15 @@ def shard(
 
 def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[FileRecords]:
     """Write all ranks' files at the same time, so that each tensor is read once."""
-    specs = partition.specs
+    specs, ranks = partition.specs, range(world_size)
     with contextlib.ExitStack() as stack:
-        writers = [
-            stack.enter_context(shard_folder.rank_writer(folder, rank, specs, max_part_size))
-            for rank in range(world_size)
-        ]
+        writers = [stack.enter_context(shard_folder.rank_writer(folder, rank, specs, max_part_size)) for rank in ranks]
         threads = stack.enter_context(ThreadPoolExecutor(os.cpu_count()))
         total = size_of(specs) * world_size
         progress = stack.enter_context(tqdm(None, "Sharding", total, False, unit="B", unit_scale=True, disable=None))
         for key in writers[0].order:
             for source in partition.sources[key]:
-                list(threads.map(functools.partial(_append, source, source.read()), range(world_size), writers))
+                list(threads.map(functools.partial(_append, source, source.read()), ranks, writers))
             progress.update(specs[key].nbytes * world_size)
     return [writer.records for writer in writers]
 

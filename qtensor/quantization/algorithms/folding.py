@@ -57,7 +57,7 @@ def _fold(state: dict[str, Any], target: FoldTarget, producer_class: type) -> No
     for key in (f"{target.producer}.weight", f"{target.producer}.bias"):
         if key in state:
             state[key] = _scale_outputs(state[key], factors)
-    if target.attention and (key := f"{target.attention}.{VALUE_SCALE}") in state:
+    if target.channel_map is not None and (key := f"{target.producer.rpartition('.')[0]}.{VALUE_SCALE}") in state:
         state[key] = state[key] * factors.view(state[key].shape)
     for reader, weight in zip(target.readers, weights, strict=True):
         state[f"{reader}.weight"] = with_inner(weight, smoothing=torch.ones_like(weight.smoothing))

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor, Shard
 
 from ...distributed.ranks import on_every_rank
+from ...integrations.transformers import watch_attention
+from ...models.module_view import attention_layers, head_mesh
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .observe_attention import AttentionObserver
 from .runner import ModelRunner, watch_inputs
 from .statistics import InputStatistics
 
@@ -65,6 +67,42 @@ class _InputObserver:
         return {name: lists[id(each)] for name, each in self.statistics.items()}
 
 
+class AttentionObserver:
+    """Keeps the running maxima of what each layer passes to its attention function, with or without a cache."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.layers, self._runner = attention_layers(runner.model), runner
+        self.peaks: dict[str, list[Tensor]] = {}  # of queries, keys and values, each [heads, head dim]
+        if not self.layers or not all(hasattr(layer, "config") for layer in self.layers.values()):
+            raise ValueError(
+                f"kv_cache=True needs a transformers decoder, and this {type(runner.model).__name__} has no such "
+                "attention layer. Leave it out, or pass the tensors to a ScaleRecorder."
+            )
+
+    def merge(self, by_rank: Sequence[dict[str, list[Tensor]]]) -> None:
+        """Replace `peaks` with the maxima over all ranks, on the CPU."""
+        for name in self.layers:
+            if not (parts := [peaks[name] for peaks in by_rank if name in peaks]):
+                raise ValueError(
+                    f"{name} never reached transformers' attention interface during calibration, so its keys and "
+                    "values were not seen. Add batches that reach it, or leave out kv_cache=True."
+                )
+            self.peaks[name] = [torch.stack(kind).amax(dim=0).cpu() for kind in zip(*parts, strict=True)]
+            if not all(peak.isfinite().all() for peak in self.peaks[name]):
+                raise ValueError(f"{name} was given inf or NaN during calibration. Remove the batch that causes it.")
+
+    def record(self, name: str, *tensors: Tensor) -> None:
+        peaks, mesh = [], head_mesh(self.layers[name])
+        for tensor in tensors:  # [batch, heads, tokens, head dim]
+            if not len(rows := self._runner.token_rows(tensor.transpose(1, 2).flatten(2))):
+                return
+            peak = rows.abs().amax(dim=0).float().view(tensor.shape[1], tensor.shape[3])
+            if mesh is not None and not isinstance(tensor, DTensor):
+                peak = DTensor.from_local(peak, mesh, [Shard(0)]).full_tensor()
+            peaks.append(peak)
+        self.peaks[name] = list(map(torch.maximum, self.peaks.get(name, peaks), peaks))
+
+
 def observe(
     runner: ModelRunner,
     layers: Sequence[LinearLayer],
@@ -80,7 +118,8 @@ def observe(
 
     def run() -> tuple[int, dict[str, list[Tensor]], Any]:
         observer = _InputObserver(runner, transforms or {})
-        with watch_inputs(layers, observer.record), attention.watching() if attention else contextlib.nullcontext():
+        watching = watch_attention(attention.layers, attention.record) if attention else contextlib.nullcontext()
+        with watch_inputs(layers, observer.record), watching:
             runner.run("Calibrating, rotated" if transforms else "Calibrating")
         return runner.batch_count, observer.on_cpu(), attention and attention.peaks
 

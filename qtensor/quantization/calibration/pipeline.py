@@ -12,8 +12,7 @@ from ..config import Int8DynamicConfig, Int8StaticConfig
 from ..layer_scales import LayerScales, full_weight
 from ..measured import Int8MeasuredConfig
 from ..selection import FilterFn, LinearLayer, select
-from .observe import observe
-from .observe_attention import AttentionObserver
+from .observe import AttentionObserver, observe
 from .runner import ModelRunner
 from .sensitivity import DynamicCandidate, most_sensitive
 from .solve import ScaleSolver, fit_rotated, solve_attention
@@ -70,7 +69,7 @@ def _measure(
         groups = channel_maps.get(readers[0].modules[0], torch.arange(readers[0].in_features))
         solver = ScaleSolver(statistics, _sample_weights(readers), groups, config)
         static = solver.static()
-        scales |= _shared_by(readers, static)
+        scales |= {layer.name: static for layer in readers}
         if config.dynamic_fraction:
             dynamic = solver.dynamic()
             candidates.append(DynamicCandidate(readers, dynamic, solver.noise_reduction(static, dynamic)))
@@ -79,18 +78,14 @@ def _measure(
         observed = observe(runner, layers, config.process_group, transforms=scales)
         rotated = {layer.name: statistics for statistics, readers in observed for layer in readers}
         for _, readers in inputs:
-            name = readers[-1].name
-            scales |= _shared_by(readers, fit_rotated(scales[name], rotated[name], config.symmetric))
+            fitted = fit_rotated(scales[readers[-1].name], rotated[readers[-1].name], config.symmetric)
+            scales |= {layer.name: fitted for layer in readers}
 
     for candidate in most_sensitive(runner, candidates, scales, config):
-        scales |= _shared_by(candidate.layers, candidate.scales)
+        scales |= {layer.name: candidate.scales for layer in candidate.layers}
     if attention is None:
         return scales, {}
     return scales, {name: solve_attention(own, attention.layers[name].config) for name, own in attention.peaks.items()}
-
-
-def _shared_by(layers: Sequence[LinearLayer], scales: LayerScales) -> dict[str, LayerScales]:
-    return {layer.name: scales for layer in layers}
 
 
 def _sample_weights(layers: Sequence[LinearLayer]) -> Tensor:

@@ -42,14 +42,20 @@ class ModelRunner:
         total = self.batch_count or (len(self._batches) if hasattr(self._batches, "__len__") else None)  # type: ignore[arg-type]
         self.call(progress(self._kept or self._read(), description, total, unit="batch"))
 
-    def call(self, batches: Iterable[Batch]) -> None:
-        """Call the model on these batches, in eval mode."""
+    def call(self, batches: Iterable[Batch], on_output: Callable[[Any], None] = lambda output: None) -> None:
+        """Call the model on these batches, eagerly and in eval mode, and then restore each module's mode."""
         device = next(self.model.parameters()).device
-        with _evaluating(self.model):
-            for batch in batches:
-                args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
-                self._masks = self._find_masks(args, kwargs)
-                self.model(*args, **kwargs)
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                for batch in batches:
+                    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+                    self._masks = self._find_masks(args, kwargs)
+                    on_output(self.model(*args, **kwargs))
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
     def token_rows(self, x: Tensor) -> Tensor:
         """Return an activation as a `[tokens, channels]` matrix without padding, gathered if it is a DTensor."""
@@ -101,19 +107,6 @@ def _arguments(batch: Any, index: int) -> Batch:
         f"Calibration batch {index} is a {type(batch).__name__}, and must be a tensor, or a tuple or dict of the "
         "model's arguments. Text needs to be tokenized first."
     )
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Run eagerly in eval mode without autograd, and then restore each module's mode."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @contextlib.contextmanager

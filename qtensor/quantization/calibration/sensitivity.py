@@ -40,10 +40,8 @@ def most_sensitive(
     if not budget:
         return []
     by_rank = on_every_rank(lambda: _output_errors(runner, candidates, static), config.process_group)
-    gains = [
-        sum(errors) * each.noise_reduction / len(each.layers)
-        for each, *errors in zip(candidates, *by_rank, strict=True)
-    ]
+    errors = map(sum, zip(*by_rank, strict=True))
+    gains = [error * each.noise_reduction / len(each.layers) for error, each in zip(errors, candidates, strict=True)]
     chosen = []
     for _, each in sorted(zip(gains, candidates, strict=True), key=lambda pair: (-pair[0], -pair[1].noise_reduction)):
         if len(each.layers) <= budget:
@@ -58,17 +56,13 @@ def _output_errors(
     """The error of the model's output when each candidate alone is quantized. A tied embedding stays float."""
     if not runner.recent:
         return [0.0] * len(candidates)
-    batch, outputs = _first_sequences(runner.recent[0]), []
-
-    def run() -> Any:
-        with runner.model.register_forward_hook(lambda module, args, output: outputs.append(output)):
-            runner.call([batch])
-        return outputs.pop()
-
-    exact, errors = run(), []
+    batch = _first_sequences(runner.recent[0])
+    exact: list[Any] = []
+    errors: list[float] = []
+    runner.call([batch], exact.append)
     for layers, *_ in progress(candidates, "Finding sensitive layers"):
         with apply([layer._replace(owners=[(own, "weight") for own in layer.modules]) for layer in layers], static):
-            errors.append(_distance(run(), exact, runner))
+            runner.call([batch], lambda output: errors.append(_distance(output, exact[0], runner)))
     return errors
 
 

@@ -79,7 +79,7 @@ def test_zero_inputs_and_zero_weights_get_finite_positive_scales(options, batch)
     assert torch.equal(model(batch), expected)
 
 
-def test_layers_that_read_one_tensor_share_its_scales_and_keep_their_own_for_rows():
+def test_layers_that_share_an_input_share_its_scales_and_keep_their_own_weight_scales():
     model = llama()
     attention, block = model.model.layers[0].self_attn, model.model.layers[0].mlp
     attention.k_proj.weight.data *= 0.01
@@ -97,7 +97,7 @@ def test_layers_that_read_one_tensor_share_its_scales_and_keep_their_own_for_row
 
 
 def error_with(**options):
-    """Of a layer with three channels 100 times as large as the rest, on input that calibration did not see."""
+    """The error on unseen input of a layer with three input channels that are 100 times as large as the rest."""
     torch.manual_seed(0)
     layer, sizes = nn.Linear(256, 128, bias=False), torch.ones(256).index_fill_(0, torch.tensor([3, 90, 200]), 100)
     layer.weight.data /= sizes.sqrt()

@@ -62,25 +62,25 @@ def test_reloaded_model_generates_with_its_settings_and_int8_cache(tmp_path):
 def test_loading_never_makes_a_float_weight(originals):
     shapes = set()
 
-    class Watcher(TorchDispatchMode):
+    class ShapeRecorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             if type(result) is torch.Tensor and result.is_floating_point() and not result.is_meta:
                 shapes.add(tuple(result.shape))
             return result
 
-    with Watcher():
+    with ShapeRecorder():
         qtensor.from_pretrained(originals / "qtensor")
     assert {shape for shape in shapes if len(shape) == 2} == {(128, 96)}  # the embedding and the head
 
 
 def test_large_model_is_split_into_indexed_parts_under_the_limit(originals):
     folder = originals / "parts"
-    homes = read_json(folder / "qtensor_state.safetensors.index.json")["weight_map"]
+    weight_map = read_json(folder / "qtensor_state.safetensors.index.json")["weight_map"]
     parts = list(folder.glob("*.safetensors"))
     assert len(parts) > 2
     assert all(part.stat().st_size <= 100_000 for part in parts)
-    assert homes == {key: part.name for part in parts for key in stored(folder, part.name)}
+    assert weight_map == {key: part.name for part in parts for key in stored(folder, part.name)}
     assert torch.equal(*(logits(qtensor.from_pretrained(path)) for path in (folder, originals / "qtensor")))
 
 
@@ -122,7 +122,7 @@ class Odd(nn.Module):
         self.notes = notes
 
 
-def test_odd_tensors_and_extra_state_come_back(tmp_path):
+def test_odd_tensors_and_extra_state_round_trip(tmp_path):
     notes = {"tensor": "=é\n", 1: (float("inf"), None, [True]), (2, 3): {"dict": 0.1}}
     model, loaded = Odd(notes), Odd()
     qtensor.save(model, tmp_path)
@@ -157,7 +157,7 @@ def test_compiled_and_fused_model_saves_under_plain_names_and_loads_in_place(tmp
         ({"num_hidden_layers": 1}, "no place for 9 .* model.layers.1"),
     ],
 )
-def test_other_model_is_refused_and_left_as_it_was(options, message, originals):
+def test_other_model_is_refused_and_left_unchanged(options, message, originals):
     model = llama(**options)
     before = logits(model)
     with pytest.raises(ValueError, match=message):
@@ -187,7 +187,7 @@ def test_sharded_model_is_sent_to_distributed_checkpoint(ranks, tmp_path):
 
 
 class Migrating(torch.nn.Linear):
-    """As torch.ao's observers do, it resets a value that it takes to come from an old release."""
+    """A layer that resets its bias when it loads an old version's state, as torch.ao's observers do."""
 
     _version = 2
 

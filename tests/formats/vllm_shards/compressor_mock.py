@@ -1,4 +1,4 @@
-"""Stands in for `msmodelslim.pytorch.weight_compression`: its interface and its checks, and no codec."""
+"""A mock of `msmodelslim.pytorch.weight_compression`, with its interface and checks but no codec."""
 
 import math
 import multiprocessing
@@ -31,15 +31,17 @@ class Compressor:
         self._config, self._tensors, self._labels = config, dict(weight), quant_model_description
 
     def run(self, weight_transpose=False):
-        self._fault = os.environ.get("COMPRESSOR_FAULT") if "rank-1" in multiprocessing.current_process().name else None
-        if self._fault == "raises":
+        self._failure = (
+            os.environ.get("COMPRESSOR_FAILURE") if "rank-1" in multiprocessing.current_process().name else None
+        )
+        if self._failure == "raises":
             raise Exception("Error from compress function.")
-        if self._fault == "dies":
+        if self._failure == "dies":
             os._exit(9)
         for key, weight in list(self._tensors.items()):
-            if key.endswith(".weight") and self._labels[key] == "W8A8S" and self._fault != "does nothing":
+            if key.endswith(".weight") and self._labels[key] == "W8A8S" and self._failure != "does nothing":
                 (rows, columns), layer = weight.shape, key.removesuffix(".weight")
-                self._tensors[key] = weight[0].clone()  # any mark of the input will do
+                self._tensors[key] = weight[0].clone()  # any data that identifies the input will do
                 index_size = 8 * math.ceil(columns / 256) * math.ceil(rows / 128)
                 self._tensors[f"{layer}.index"] = torch.full((index_size,), self._config.processes, dtype=torch.int8)
                 self._tensors[f"{layer}.info"] = torch.tensor([8, 8, columns, rows, 1])

@@ -1,4 +1,4 @@
-"""Damaged checkpoints: loading, inspecting and sharding each name the fault in one line."""
+"""Loading, inspecting and sharding a corrupt checkpoint each report the cause in one line."""
 
 import os
 import shutil
@@ -105,7 +105,7 @@ DAMAGE = [
 
 
 @pytest.mark.parametrize(("name", "damage", "message"), DAMAGE, ids=[f"{name}: {text}" for name, _, text in DAMAGE])
-def test_fault_is_named_in_one_line(name, damage, message, copy_of, tmp_path, capsys):
+def test_corruption_is_reported_in_one_line(name, damage, message, copy_of, tmp_path, capsys):
     damage(folder := copy_of(name))
     with pytest.raises((ValueError, FileNotFoundError)) as error:
         qtensor.from_pretrained(folder)
@@ -155,7 +155,7 @@ def test_links_of_the_hugging_face_cache_are_followed(originals, tmp_path):
     assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())
 
 
-def test_single_file_beside_indexed_parts_is_refused_rather_than_passed_over(copy_of, originals):
+def test_single_file_beside_indexed_parts_is_refused_rather_than_ignored(copy_of, originals):
     folder = copy_of("indexed")
     shutil.copy(originals / "compressed-tensors" / "model.safetensors", folder)
     with pytest.raises(ValueError, match="two sets of weights"):

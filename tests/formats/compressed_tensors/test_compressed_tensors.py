@@ -1,4 +1,4 @@
-"""Against transformers and the compressed-tensors package themselves."""
+"""Interoperability with the real transformers and compressed-tensors packages."""
 
 import pytest
 import torch
@@ -26,8 +26,8 @@ from tests.tiny_models import llama
 def test_transformers_loads_our_export_and_agrees(kind, settings, options, tolerance, tmp_path):
     model = quantized(llama(kind, **settings), **options)
     qtensor.export(model, tmp_path, max_part_size=200_000)
-    theirs, findings = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(findings.values())
+    theirs, loading_info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(loading_info.values())
     assert typical_error(logits(theirs), logits(model)) < tolerance
 
 
@@ -39,7 +39,7 @@ def test_symmetric_model_is_exported_without_zero_points(tmp_path):
 
 
 def write_with_their_package(folder, strategy, inputs, targets):
-    """Returns the logits of their own simulation."""
+    """Write a checkpoint with the compressed-tensors package, and return the logits of its fake quantization."""
     model, int8 = llama("Qwen2", tie_word_embeddings=True), {"num_bits": 8, "type": "int"}
     ranges = {}
     for module in model.modules():
@@ -80,7 +80,7 @@ def test_we_load_what_their_package_wrote_and_agree(strategy, inputs, targets, l
     assert typical_error(logits(ours), expected) < tolerance
 
 
-def test_scales_by_tensor_are_sharded_as_one_for_each_fused_layer(tmp_path):
+def test_per_tensor_scales_are_sharded_as_one_for_each_fused_layer(tmp_path):
     write_with_their_package(tmp_path / "whole", "tensor", {"strategy": "tensor"}, ["Linear"])
     shard(tmp_path / "whole", tmp_path / "shards", 2)
     whole, own = stored(tmp_path / "whole"), qtensor.load_shard(tmp_path / "shards", 1, 2)

@@ -1,4 +1,4 @@
-"""What holds for both serving formats."""
+"""Behaviour that both serving formats share."""
 
 import pytest
 import torch
@@ -92,7 +92,7 @@ def test_what_one_format_cannot_carry_is_refused(format, dtype, options, message
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_qkv_of_unlike_sizes_share_an_input_scale_and_keep_their_own_rows(format, tmp_path):
+def test_qkv_of_different_magnitudes_share_an_input_scale_and_keep_their_own_rows(format, tmp_path):
     model = llama()
     attention = model.model.layers[0].self_attn
     attention.k_proj.weight.data *= 0.01
@@ -117,7 +117,7 @@ def test_row_of_zeros_keeps_its_bias_and_a_scale_that_fp16_holds(format, tmp_pat
     assert (tensors[f"{name}.weight_scale"].half() > 0).all()
 
 
-def test_config_tells_of_a_head_that_is_no_longer_tied(tmp_path):
+def test_config_records_a_head_that_is_no_longer_tied(tmp_path):
     model = llama(tie_word_embeddings=True)
     model.lm_head.weight = torch.nn.Parameter(torch.randn(128, 96))
     qtensor.quantize_(model, qtensor.Int8StaticConfig(tokens(1)))

@@ -15,7 +15,7 @@ ATTENTION = "model.layers.0.self_attn"
 
 @pytest.mark.parametrize("format", ["ascend", "compressed-tensors"])
 @pytest.mark.parametrize(("kv_heads", "sizes"), [(12, [1, 2, 3, 4]), (2, [4, 6])])
-def test_ranks_together_compute_what_the_whole_does(format, kv_heads, sizes, tmp_path):
+def test_shards_compute_what_the_unsharded_model_does(format, kv_heads, sizes, tmp_path):
     model = quantized(llama(**BIASED, num_key_value_heads=kv_heads, tie_word_embeddings=kv_heads == 2))
     qtensor.export(model, tmp_path / "whole", format, torch.float16)
     whole = engine.run_whole(tmp_path / "whole")
@@ -130,7 +130,7 @@ def test_other_files_are_copied_and_other_weights_are_not(copy_of):
     }
 
 
-def test_rank_needs_its_own_files_alone_and_mismatches_are_refused(originals, tmp_path):
+def test_rank_needs_only_its_own_files_and_mismatches_are_refused(originals, tmp_path):
     shard(originals / "ascend", tmp_path, 2)
     with pytest.raises(ValueError, match="shards for 2 ranks, not 4"):
         qtensor.load_shard(tmp_path, 0, 4)
@@ -155,7 +155,7 @@ def with_unequal_inputs(folder):
     edit_tensors(folder, lambda tensors: tensors[f"{ATTENTION}.k_proj.input_scale"].mul_(2))
 
 
-def with_a_stray_tensor(folder):
+def with_an_unexpected_tensor(folder):
     llama().save_pretrained(folder)
     edit_tensors(folder, lambda tensors: tensors.update({f"{ATTENTION}.o_proj.bias": torch.ones(96)}))
 
@@ -172,7 +172,7 @@ def with_a_stray_tensor(folder):
         (lambda folder: qtensor.export(quantized(kv_cache=True), folder, "ascend"), 2, "cannot carry .*kv_cache_scale"),
         (lambda folder: llama("Qwen3", attention_bias=True).save_pretrained(folder), 2, "sets attention_bias"),
         (with_unequal_inputs, 2, "qkv_proj as one layer"),
-        (with_a_stray_tensor, 2, "o_proj.bias, which vLLM's model does not have"),
+        (with_an_unexpected_tensor, 2, "o_proj.bias, which vLLM's model does not have"),
     ],
 )
 def test_what_vllm_could_not_load_is_refused_before_anything_is_written(write, ranks, message, tmp_path):

@@ -15,11 +15,11 @@ DESCRIPTION, LAYER = "quant_model_description.json", "model.layers.1.mlp.gate_up
 
 @pytest.fixture
 def vendor(tmp_path_factory, monkeypatch):
-    """The double's folder, importable under the vendor's name here and in the workers."""
+    """The mock's folder, importable under the vendor's name here and in the workers."""
     root = tmp_path_factory.mktemp("vendor")
     package = root / "msmodelslim" / "pytorch" / "weight_compression"
     package.mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("compressor_double.py"), package / "__init__.py")
+    shutil.copy(Path(__file__).with_name("compressor_mock.py"), package / "__init__.py")
     monkeypatch.syspath_prepend(root)
     yield package
     for name in [name for name in sys.modules if name.startswith("msmodelslim")]:
@@ -50,13 +50,13 @@ def test_each_ranks_fused_weights_are_compressed_and_relabelled(vendor, sparse, 
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("failure", "message"),
     [("raises", "Error from compress function"), ("dies", "exit code 9"), ("does nothing", "not a compressed form")],
 )
-def test_failed_worker_fails_the_command_and_changes_nothing(fault, message, vendor, sparse, tmp_path, monkeypatch):
+def test_failed_worker_fails_the_command_and_changes_nothing(failure, message, vendor, sparse, tmp_path, monkeypatch):
     shard(sparse, tmp_path / "out", 2)
     before = contents(tmp_path)
-    monkeypatch.setenv("COMPRESSOR_FAULT", fault)
+    monkeypatch.setenv("COMPRESSOR_FAILURE", failure)
     with pytest.raises(RuntimeError, match=f"rank 1 failed .*{message}"):
         shard(sparse, tmp_path / "out", 2, overwrite=True, compress_processes=1)
     assert contents(tmp_path) == before

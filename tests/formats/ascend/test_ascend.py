@@ -58,7 +58,7 @@ def test_input_scale_that_fp16_cannot_invert_is_refused(tmp_path):
         qtensor.export(model, tmp_path, "ascend", torch.float16)
 
 
-def test_cache_scales_are_stored_head_by_head_and_come_back(tmp_path):
+def test_cache_scales_are_stored_per_head_and_round_trip(tmp_path):
     model = quantized(kv_cache=True)
     qtensor.export(model, tmp_path, "ascend", torch.float16)
     tensors, description = stored(tmp_path), read_json(tmp_path / DESCRIPTION)
