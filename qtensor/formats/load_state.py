@@ -39,7 +39,7 @@ def load_state(
             placed[id(new)], copies[id(old)] = old, (old, new)
         else:
             placed[id(new)] = _replacement(old, new, device)
-    for name in scales - own.keys():
+    for name in sorted(scales - own.keys()):
         attention, _, attribute = name.rpartition(".")
         target = next(placed[id(state[key])].device for key in own if key.startswith(f"{attention}."))
         placed[id(state[name])] = buffer = state[name].to(target)

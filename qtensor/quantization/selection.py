@@ -1,7 +1,7 @@
 """Selecting the layers to quantize, with a reason for each one that is skipped."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn
         module = modules[name]
         if isinstance(local(layer.weight), Int8Weight):
             return "already quantized"
-        if glob := next((glob for glob in skip if any(fnmatchcase(part, glob) for part in _with_parents(name))), None):
+        if glob := next((glob for glob in skip if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")), None):
             return f"matches skip={glob!r}"
         if filter_fn is not None and not filter_fn(module, name):
             return "left out by filter_fn"
@@ -123,11 +123,6 @@ def _group_by_weight(modules: dict[str, nn.Module]) -> list[LinearLayer]:
             if module not in layer.modules:
                 layer.modules.append(module)
     return list(layers.values())
-
-
-def _with_parents(name: str) -> Iterator[str]:
-    parts = name.split(".")
-    return (".".join(parts[:end]) for end in range(len(parts), 0, -1))
 
 
 def _check_model(model: nn.Module) -> None:

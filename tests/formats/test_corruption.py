@@ -94,7 +94,7 @@ DAMAGE = [
     ("indexed", change_json(INDEX, weight_map=[1]), f"{INDEX} is damaged"),
     ("ascend", change_tensor("deq_scale", torch.zeros_like), "has a scale that is zero"),
     ("ascend", change_tensor("quant_bias", torch.Tensor.float), "must be int32 [160]"),
-    ("ascend", change_tensor("input_offset", lambda offset: offset + 0.5), "must be a whole number"),
+    ("ascend", change_tensor("input_offset", lambda offset: offset + 0.5), "must be an integer"),
     ("qtensor", truncate, "bytes, and was written with"),
     ("qtensor", flip_a_bit, "qtensor_state.safetensors does not match its checksum"),
     ("qtensor", change_json(NATIVE, version=2), "format version 2"),

@@ -15,16 +15,16 @@ from ...tensors.int8.weight import Int8Weight
 def folded_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """Return the state dict of an equivalent model in which every `Int8Weight` has a smoothing of 1."""
     state = model.state_dict()
-    smoothed = [key.removesuffix(".weight") for key, value in state.items() if _is_smoothed(value)]
     targets = {reader: target for target in fold_targets(model) for reader in target.readers}
-    for name in smoothed:
-        if name not in targets:
+    for key in state:
+        if not isinstance(weight := state[key], Int8Weight) or (weight.smoothing == 1).all():
+            continue
+        if (name := key.removesuffix(".weight")) not in targets:
             raise ValueError(
                 f"The smoothing of {name} cannot be folded: folding covers the layers of "
                 f"{', '.join(FAMILIES)} decoders, and an untied head. Quantize with smooth=False, or skip the layer."
             )
-        if _is_smoothed(state[f"{name}.weight"]):
-            _fold(state, targets[name], type(model.get_submodule(targets[name].producer)))
+        _fold(state, targets[name], type(model.get_submodule(targets[name].producer)))
     return state
 
 
@@ -67,7 +67,3 @@ def _scale_outputs(tensor: Tensor, factors: Tensor) -> Tensor:
     if isinstance(tensor, Int8Weight):
         return with_inner(tensor, scale=tensor.scale * factors)
     return (tensor * factors.view(-1, *[1] * (tensor.ndim - 1))).to(tensor.dtype)
-
-
-def _is_smoothed(tensor: Tensor) -> bool:
-    return isinstance(tensor, Int8Weight) and bool((tensor.smoothing != 1).any())
