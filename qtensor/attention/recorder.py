@@ -103,8 +103,8 @@ class ScaleRecorder:
             if self._path.exists():
                 self.enabled = False
                 return
-            with replacing(self._part(self._layer, self._rank)) as aside:
-                safetensors.torch.save_file({"peak": peak}, aside)
+            with replacing(self._part(self._layer, self._rank)) as staged:
+                safetensors.torch.save_file({"peak": peak}, staged)
             written = len(list(self._parts.glob("layer-*")))
             expected = len(self._layers) * self._world_size
             progress = self._layer, self._rank, self._updates, written, expected

@@ -29,11 +29,11 @@ def heads_of_rank(heads: int, rank: int, world_size: int) -> slice:
 
 def write_scales(path: Path, scales: dict[int, Tensor]) -> None:
     named = {f"layer_{layer}": scale.contiguous() for layer, scale in scales.items()}
-    with replacing(path) as aside:
+    with replacing(path) as staged:
         if path.suffix.lower() == ".safetensors":
-            safetensors.torch.save_file(named, aside, {_FORMAT: _VERSION})
+            safetensors.torch.save_file(named, staged, {_FORMAT: _VERSION})
         else:
-            torch.save(named, aside)  # no version key: this format's readers take every key for a layer
+            torch.save(named, staged)  # no version key: this format's readers take every key for a layer
 
 
 def load_scales(

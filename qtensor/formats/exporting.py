@@ -52,8 +52,8 @@ def export(
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
     writer = ExportWriter(model, format, dtype)
-    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as aside:
-        writer.write(aside, max_part_size)
+    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as staged:
+        writer.write(staged, max_part_size)
 
 
 def served_dtype(format: str, dtype: torch.dtype | None, model_dtype: torch.dtype) -> torch.dtype:

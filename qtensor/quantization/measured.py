@@ -50,8 +50,8 @@ class Int8MeasuredConfig(TorchaoConfig):
             path: The file to create or replace.
         """
         tensors, description = self._stored()
-        with replacing(Path(path)) as aside:
-            safetensors.torch.save_file(tensors, aside, {_FORMAT: description})
+        with replacing(Path(path)) as staged:
+            safetensors.torch.save_file(tensors, staged, {_FORMAT: description})
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Int8MeasuredConfig":

@@ -27,8 +27,8 @@ def serve(pipe, path, rank, gain, run_id):
     recorders, update = [ScaleRecorder(layer, LAYERS, **options) for layer in LAYERS], 0
     while pipe.send("ready") or (order := pipe.recv()) != "stop":
         if order == "die while writing":
-            safetensors.torch.save_file = lambda _, aside: (
-                aside.write_bytes(b"cut"),
+            safetensors.torch.save_file = lambda _, staged: (
+                staged.write_bytes(b"cut"),
                 os.kill(os.getpid(), signal.SIGKILL),
             )
         for layer, recorder in zip(LAYERS, recorders, strict=True):

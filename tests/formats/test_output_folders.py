@@ -62,8 +62,8 @@ def test_lack_of_space_is_found_first(originals, tmp_path, monkeypatch):
 
 
 def test_second_writer_is_refused_and_does_not_disturb_the_first(tmp_path):
-    with replacing_folder(tmp_path / "out", overwrite=True) as aside:
-        (aside / "first").touch()
+    with replacing_folder(tmp_path / "out", overwrite=True) as staged:
+        (staged / "first").touch()
         with pytest.raises(FileExistsError, match="Another process is writing"):
             qtensor.save(mlp(), tmp_path / "out")
     assert set(contents(tmp_path)) == {"out/first"}
@@ -72,8 +72,8 @@ def test_second_writer_is_refused_and_does_not_disturb_the_first(tmp_path):
 def test_failure_halfway_leaves_the_old_folder(tmp_path):
     qtensor.save(mlp(), tmp_path / "out")
     before = contents(tmp_path)
-    with pytest.raises(KeyboardInterrupt), replacing_folder(tmp_path / "out", overwrite=True) as aside:
-        (aside / "half").touch()
+    with pytest.raises(KeyboardInterrupt), replacing_folder(tmp_path / "out", overwrite=True) as staged:
+        (staged / "half").touch()
         raise KeyboardInterrupt
     assert contents(tmp_path) == before
 

@@ -9,8 +9,8 @@ from qtensor.io.atomic import replacing
 def test_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monkeypatch):
     path, synced = tmp_path / "scales", []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
-    with replacing(path) as aside:
-        aside.write_text("new")
+    with replacing(path) as staged:
+        staged.write_text("new")
     assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
 

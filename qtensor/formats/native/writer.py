@@ -31,8 +31,8 @@ def save(
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
     writer = NativeWriter(model)
-    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as aside:
-        writer.write(aside, max_part_size)
+    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as staged:
+        writer.write(staged, max_part_size)
 
 
 class NativeWriter:

@@ -46,21 +46,22 @@ def shard(
     copies = world_size * (2 if compress_processes else 1)
     size = copies * size_of(partition.specs) + sum((source / name).stat().st_size for name in copied)
 
-    with replacing_folder(output, overwrite=overwrite, size=size) as aside:
-        copy_files(source, copied, aside)
-        ranks, schemes = _write_ranks(partition, aside, world_size, max_part_size), Counter(checkpoint.schemes.values())
+    with replacing_folder(output, overwrite=overwrite, size=size) as staged:
+        copy_files(source, copied, staged)
+        ranks = _write_ranks(partition, staged, world_size, max_part_size)
+        schemes = Counter(checkpoint.schemes.values())
         if compress_processes:
             sparse = [f"{name}.weight" for name, scheme in partition.schemes.items() if scheme == ascend.SPARSE]
-            ranks = compression.compress(aside, ranks, sparse, compress_processes, max_part_size)
+            ranks = compression.compress(staged, ranks, sparse, compress_processes, max_part_size)
             schemes[ascend.COMPRESSED] = schemes.pop(ascend.SPARSE)
         if isinstance(checkpoint, AscendCheckpoint):
             description = {f"{checkpoint.family.head}.weight": ascend.UNQUANTIZED} | checkpoint.description
             description = compression.relabel(description) if compress_processes else description
-            write_json(aside / ascend.DESCRIPTION, description)
-        shard_folder.write_manifest(aside, checkpoint.format, dict(schemes), ranks)
+            write_json(staged / ascend.DESCRIPTION, description)
+        shard_folder.write_manifest(staged, checkpoint.format, dict(schemes), ranks)
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
         # Last, since no loader accepts a folder without it.
-        write_json(aside / CONFIG, checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype)))
+        write_json(staged / CONFIG, checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype)))
 
 
 def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[FileRecords]:
