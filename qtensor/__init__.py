@@ -9,7 +9,6 @@ from .checkpoint.async_save.checkpointer import AsyncCheckpointer
 from .checkpoint.async_save.manifest import latest_checkpoint
 from .checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from .checkpoint.buffer.mirror import HostMirror
-from .distributed import collectives, routing  # noqa: F401  (they register handlers)
 from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel
 from .formats.exporting import export
 from .formats.loading import from_pretrained, load
@@ -22,7 +21,6 @@ from .quantization.config import Int8DynamicConfig, Int8StaticConfig
 from .quantization.measured import Int8MeasuredConfig
 from .tensors.blockwise.state import OptimState8bit
 from .tensors.flat_view import FlatView
-from .tensors.int8 import aten_ops  # noqa: F401
 from .tensors.int8.weight import Int8Weight
 
 # Int8KVCache is public too. It is not listed, because `from qtensor import *` would then need transformers.

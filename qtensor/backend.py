@@ -1,4 +1,4 @@
-"""Picks the kernels for a device, and loads them on first use."""
+"""Choosing the kernels for a device, and loading them on first use."""
 
 import functools
 import importlib
@@ -14,42 +14,50 @@ from torch import Tensor
 from .kernels import reference
 
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
-# prove that it works, it also has a check_machine() that raises. It may prepare repeated calls in a
-# plan_adam_step (see kernels/adam.py) and a plan_int8_linear (see kernels/cpu/linear.py).
+# prove that it works, it also has a check_machine() that raises. Beside a kernel it may have plan_<kernel>, which
+# specializes it for given operands.
 _NAMES = ("reference", "cpu", "triton", "npu")
 _PREFERRED = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}  # ROCm's tensors are "cuda" too
 
-# os.environ.get raises and catches an error if a name is unset, which costs a small layer a tenth of its time.
-_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
-_VARIABLE: Any = getattr(os.environ, "encodekey", str)("QTENSOR_BACKEND")
-
 
 def backends() -> dict[str, str | None]:
-    """Each backend's name, with None if it works on this machine, or else the reason why it does not."""
+    """Report which kernel backends work on this machine.
+
+    Returns:
+        Each backend's name, mapped to None if it works, or else to the reason why it does not.
+    """
     return {name: _load(name)[1] for name in _NAMES}
 
 
+def override() -> str:
+    """The name of the backend that the user forces, if any."""
+    return os.environ.get("QTENSOR_BACKEND", "")
+
+
 def kernel(function: str, device_type: str) -> Callable[..., Any]:
-    return _kernel(function, device_type, _ENVIRONMENT.get(_VARIABLE, ""))
+    return _kernel(function, device_type, override())
 
 
 def planner(function: str, device_type: str) -> Callable[..., Any] | None:
-    """What prepares repeated calls of a kernel, if its backend has that."""
-    return _kernel("plan_" + function, device_type, _ENVIRONMENT.get(_VARIABLE, ""))
+    """The function that plans repeated launches of a kernel, if its backend has one."""
+    return _kernel("plan_" + function, device_type, override())
 
 
 def forget(tensors: Iterable[Tensor]) -> None:
-    """Drop the operands that kernels have prepared from these tensors.
+    """Drop the cached operands that kernels have derived from some tensors.
 
-    Call this after a write that their version counters miss: any inside `__torch_dispatch__`, or through `.data`.
+    Call this after a write that version counters miss: any inside `__torch_dispatch__`, or through `.data`.
+
+    Args:
+        tensors: the plain tensors that were written, such as a weight's `codes` and `smoothing`.
     """
     if npu := sys.modules.get(f"{__package__}.kernels.npu"):  # the one backend that keeps any
         npu.forget(tensors)
 
 
 @functools.cache
-def _kernel(function: str, device_type: str, variable: str | bytes) -> Callable[..., Any]:
-    forced = os.fsdecode(variable).strip().lower()
+def _kernel(function: str, device_type: str, variable: str) -> Callable[..., Any]:
+    forced = variable.strip().lower()
     module = _forced(forced, device_type) if forced else _preferred(device_type)
     return getattr(module, function, getattr(reference, function, None))  # type: ignore[return-value]
 
@@ -57,13 +65,13 @@ def _kernel(function: str, device_type: str, variable: str | bytes) -> Callable[
 @functools.cache
 def _preferred(device_type: str) -> ModuleType:
     name = _PREFERRED.get(device_type, "reference")
-    module, fault = _load(name)
+    module, reason = _load(name)
     if module is not None and not _runs_on(module, device_type):
-        fault = f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
+        reason = f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
         module = None
     if module is None:
         warnings.warn(
-            f"qtensor's {name} backend cannot load ({fault}), so the slower reference kernels run instead. "
+            f"qtensor's {name} backend cannot load ({reason}), so the slower reference kernels run instead. "
             "Set QTENSOR_BACKEND=reference to accept that without this warning.",
             RuntimeWarning,
             stacklevel=2,
@@ -74,9 +82,9 @@ def _preferred(device_type: str) -> ModuleType:
 def _forced(name: str, device_type: str) -> ModuleType:
     if name not in _NAMES:
         raise ValueError(f"QTENSOR_BACKEND={name} is not a backend. Unset it, or use one of {', '.join(_NAMES)}.")
-    module, fault = _load(name)
+    module, reason = _load(name)
     if module is None:
-        raise RuntimeError(f"QTENSOR_BACKEND={name}, but that backend cannot load ({fault}). Mend that, or unset it.")
+        raise RuntimeError(f"QTENSOR_BACKEND={name}, but that backend cannot load ({reason}). Fix that, or unset it.")
     if not _runs_on(module, device_type):
         raise RuntimeError(
             f"QTENSOR_BACKEND={name}, but that backend does not run on {device_type} tensors. "

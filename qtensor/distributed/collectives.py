@@ -10,37 +10,37 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives  # registers the legacy and DTensor collectives
 from torch import Tensor
 
-from ..tensors.base import TensorSubclass
+from .. import _compat
+from ..tensors import packing
+from ..tensors.base import TensorSubclass, wait_for
 from ..tensors.quantized import QuantizedTensor
-from . import wire
+from .stacked_shards import stack
 
-c10d, functional, legacy = torch.ops.c10d, torch.ops._c10d_functional, torch.ops.c10d_functional
+c10d, functional, legacy = torch.ops.c10d, _compat.functional_collectives, torch.ops.c10d_functional
 
 
 def _pack(tensor: Any) -> Tensor:
-    return wire.pack(list(tensor._regular()._inner.values()))
+    return packing.pack(tensor._canonical()._inner.values())
 
 
-def _blank(like: QuantizedTensor, size: Sequence[int]) -> Any:
+def _meta_like(like: QuantizedTensor, size: Sequence[int]) -> Any:
     return like._zeros(size, like.dtype, torch.device("meta"))
 
 
 def _unpack(data: Tensor, like: QuantizedTensor, size: Sequence[int]) -> Tensor:
-    blank = _blank(like, size)
-    inner = dict(zip(blank._inner_names, wire.unpack(data, blank._inner.values()), strict=True))
-    return type(like)(inner, blank._format, like.dtype)
+    meta = _meta_like(like, size)
+    return type(like)(packing.unpack(data, meta._inner), meta._format, like.dtype)
 
 
-def _travels_as_bytes(*tensors: Tensor) -> bool:
-    return all(isinstance(tensor, QuantizedTensor) and tensor._can_travel for tensor in tensors)
+def _are_packable(*tensors: Tensor) -> bool:
+    return all(isinstance(tensor, QuantizedTensor) and tensor._is_packable for tensor in tensors)
 
 
 def _finish(result: Any) -> Any:
     work = result[-1] if isinstance(result, tuple) else result
-    dist.Work.unbox(work).wait()
+    wait_for(work)
     return work
 
 
@@ -51,60 +51,52 @@ def _all_gather(tensor: QuantizedTensor, group_size: int, group: Any) -> list[Te
 
 def _all_to_all(outgoing: Sequence[Any], sizes: Sequence[Sequence[int]], group: Any) -> list[Tensor]:
     like, parts = outgoing[0], [_pack(tensor) for tensor in outgoing]
-    lengths = [_blank(like, size).nbytes for size in sizes]
+    lengths = [_meta_like(like, size).nbytes for size in sizes]
     data = functional.all_to_all_single(torch.cat(parts), lengths, [len(part) for part in parts], group)
     return [
         _unpack(part, like, size) for part, size in zip(functional.wait_tensor(data).split(lengths), sizes, strict=True)
     ]
 
 
-def _group_name(tag: str, ranks: list[int], group_size: int) -> str:
-    return dist.distributed_c10d._find_or_create_pg_by_ranks_and_tag(tag, ranks, group_size).group_name
-
-
 @QuantizedTensor.implements(functional.all_gather_into_tensor.default)  # full_tensor
 def all_gather(tensor: Any, group_size: int, group: Any) -> Tensor:
-    return tensor._stack(_all_gather(tensor, group_size, group)) if _travels_as_bytes(tensor) else NotImplemented
+    return stack(_all_gather(tensor, group_size, group)) if _are_packable(tensor) else NotImplemented
 
 
 @QuantizedTensor.implements(legacy.all_gather_into_tensor.default)
 def legacy_all_gather(tensor: Tensor, tag: str, ranks: list[int], group_size: int) -> Tensor:
-    return all_gather(tensor, group_size, _group_name(tag, ranks, group_size))
+    return all_gather(tensor, group_size, _compat.group_by_ranks(tag, ranks, group_size).group_name)
 
 
 @QuantizedTensor.implements(functional.all_to_all_single.default)
 def all_to_all(tensor: Any, output_rows: list[int], input_rows: list[int], group: Any) -> Tensor:
-    if not _travels_as_bytes(tensor):
+    if not _are_packable(tensor):
         return NotImplemented
     sizes = [(rows, *tensor.shape[1:]) for rows in output_rows]
-    return tensor._stack(_all_to_all(tensor.split(input_rows), sizes, group))
+    return stack(_all_to_all(tensor.split(input_rows), sizes, group))
 
 
-@QuantizedTensor.implements(torch.ops._dtensor.shard_dim_alltoall.default)  # Shard(i) to Shard(j) on accelerators
+@QuantizedTensor.implements(_compat.SHARD_DIM_ALLTOALL)  # Shard(i) to Shard(j) on accelerators
 def shard_dim_all_to_all(tensor: Any, gather_dim: int, shard_dim: int, group: Any) -> Tensor:
     group = group if isinstance(group, str) else dist.ProcessGroup.unbox(group).group_name
-    chunks = tensor.chunk(dist.distributed_c10d._resolve_process_group(group).size(), shard_dim)
-    if not _travels_as_bytes(*chunks):
+    chunks = tensor.chunk(_compat.group_by_name(group).size(), shard_dim)
+    if not _are_packable(*chunks):
         return NotImplemented
     return torch.cat(_all_to_all(chunks, [chunk.shape for chunk in chunks], group), gather_dim)
 
 
-@TensorSubclass.implements(functional.wait_tensor.default, legacy.wait_tensor.default)
+@TensorSubclass.implements(functional.wait_tensor.default, legacy.wait_tensor.default, _compat.WRAP_TENSOR_AUTOGRAD)
 def wait(tensor: Tensor) -> Tensor:
     return tensor
-
-
-if hasattr(functional, "_wrap_tensor_autograd"):
-    TensorSubclass.implements(functional._wrap_tensor_autograd.default)(wait)
 
 
 @QuantizedTensor.implements(c10d.scatter_.default)  # distribute_tensor
 def scatter(outputs: list[Any], inputs: list[list[Tensor]], *args: Any) -> Any:
     (output,) = outputs
-    if not _travels_as_bytes(output):
+    if not _are_packable(output):
         return NotImplemented
     parts = [[_pack(torch.zeros_like(output).copy_(tensor)) for tensor in tensors] for tensors in inputs]
-    data = output.codes.new_empty(_blank(output, output.shape).nbytes, dtype=torch.uint8)
+    data = output.codes.new_empty(_meta_like(output, output.shape).nbytes, dtype=torch.uint8)
     work = _finish(c10d.scatter_([data], parts, *args))
     return [output.copy_(_unpack(data, output, output.shape))], work
 
@@ -112,7 +104,7 @@ def scatter(outputs: list[Any], inputs: list[list[Tensor]], *args: Any) -> Any:
 @QuantizedTensor.implements(c10d.allgather_.default)
 def all_gather_into_list(outputs: list[list[Tensor]], inputs: list[Any], *args: Any) -> Any:
     (destinations,), (tensor,) = outputs, inputs
-    if not _travels_as_bytes(tensor) or any(destination.shape != tensor.shape for destination in destinations):
+    if not _are_packable(tensor) or any(destination.shape != tensor.shape for destination in destinations):
         return NotImplemented
     data = _pack(tensor)
     parts = [torch.empty_like(data) for _ in destinations]
@@ -122,11 +114,11 @@ def all_gather_into_list(outputs: list[list[Tensor]], inputs: list[Any], *args: 
     return outputs, work
 
 
-@QuantizedTensor.implements(c10d._allgather_base_.default)
+@QuantizedTensor.implements(_compat.ALLGATHER_BASE)
 def all_gather_into_tensor(output: Tensor, tensor: Any, group: Any, *args: Any) -> Any:
-    if not _travels_as_bytes(tensor):
+    if not _are_packable(tensor):
         return NotImplemented
-    parts = output.view(-1, *tensor.shape[1:]).split(len(tensor)) if len(tensor) else [output] * _size(group)
+    parts = output.view(-1, *tensor.shape[1:]).split(len(tensor)) if len(tensor) else [output] * _world_size(group)
     return output, all_gather_into_list([list(parts)], [tensor], group, *args)[1]
 
 
@@ -134,11 +126,13 @@ def all_gather_into_tensor(output: Tensor, tensor: Any, group: Any, *args: Any) 
 def all_to_all_into_tensor(
     output: Tensor, tensor: Any, group: Any, output_rows: list[int], input_rows: list[int], *args: Any
 ) -> Any:
-    if not _travels_as_bytes(tensor):
+    if not _are_packable(tensor):
         return NotImplemented
-    destinations = output.split(output_rows or [len(output) // _size(group)] * _size(group))
-    parts = [_pack(part) for part in tensor.split(input_rows or [len(tensor) // _size(group)] * _size(group))]
-    lengths = [_blank(tensor, destination.shape).nbytes for destination in destinations]
+    destinations = output.split(output_rows or [len(output) // _world_size(group)] * _world_size(group))
+    parts = [
+        _pack(part) for part in tensor.split(input_rows or [len(tensor) // _world_size(group)] * _world_size(group))
+    ]
+    lengths = [_meta_like(tensor, destination.shape).nbytes for destination in destinations]
     data = parts[0].new_empty(sum(lengths))
     work = _finish(c10d.alltoall_base_(data, torch.cat(parts), group, lengths, [len(part) for part in parts], *args))
     for destination, part in zip(destinations, data.split(lengths), strict=True):
@@ -146,5 +140,5 @@ def all_to_all_into_tensor(
     return work
 
 
-def _size(group: Any) -> int:
+def _world_size(group: Any) -> int:
     return dist.ProcessGroup.unbox(group).size()

@@ -5,41 +5,40 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from ..tensors.geometry import ViewGeometry
+from .._compat import AsyncCollectiveTensor, dtensor_spec, local_shape_and_offset, local_tensor
+from ..tensors.geometry import contiguous_strides
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard itself. `to_local` would make a view of it, which takes longer than a small kernel."""
+    """Return this rank's shard itself. `to_local` would make a view of it, which takes longer than a small kernel."""
     if not isinstance(tensor, DTensor):
         return tensor
-    shard = tensor._local_tensor
+    shard = local_tensor(tensor)
     return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
 
 
 def shard_offset(tensor: Tensor) -> Sequence[int]:
-    """Where this rank's shard starts in each dimension."""
-    return _offset(tensor._spec) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
+    """Return the global offset of this rank's shard in each dimension."""
+    return _offset(dtensor_spec(tensor)) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
 
 
 @functools.lru_cache(maxsize=4096)
 def _offset(spec: Any) -> Sequence[int]:
-    return compute_local_shape_and_global_offset(spec.shape, spec.mesh, spec.placements)[1] or (0,) * spec.ndim
+    return local_shape_and_offset(spec.shape, spec.mesh, spec.placements)[1] or (0,) * spec.ndim
 
 
 def wrap_like(shard: Tensor, like: Tensor) -> Tensor:
-    """`shard` as this rank's part of a contiguous tensor that is laid out as `like` is."""
+    """Wrap `shard` as this rank's part of a contiguous tensor with the mesh and placements of `like`."""
     if not isinstance(like, DTensor):
         return shard
-    stride = ViewGeometry.contiguous(like.shape).stride
+    stride = contiguous_strides(like.shape)
     return DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=stride)
 
 
 def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """The part of `tensor` that this rank would hold if it were laid out as `like` is."""
+    """Return the part of `tensor` that this rank would hold under the mesh and placements of `like`."""
     if not isinstance(like, DTensor):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     if isinstance(tensor, DTensor) and tensor.device_mesh == like.device_mesh:

@@ -4,35 +4,35 @@ Left to itself, DTensor would quantize the addends of a Partial input one by one
 rank's channels, and send floats where int8 would do.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import ops
-from ..kernels.blocks import MIN_SCALE
-from ..kernels.hadamard import rotate
-from ..tensors.geometry import ViewGeometry
+from ..kernels import reference
+from ..tensors.geometry import contiguous_strides
 from ..tensors.int8.linear import linear
 from .dtensor import local, shard_like
 
 
 def sharded_linear(x: DTensor, weight: DTensor, bias: Tensor | None, tokens: Placement | None = None) -> Tensor:
-    """Where the weight is replicated, the input's tokens stay where they are, or are moved to `tokens`."""
+    """Run the layer. On mesh dimensions where the weight is replicated, `tokens` overrides the input's placement."""
     if x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
-        return _Product.apply(x.to(torch.get_autocast_dtype(x.device.type)), weight, bias, tokens)
-    return _Product.apply(x, weight, bias, tokens)
+        x = cast(DTensor, x.to(torch.get_autocast_dtype(x.device.type)))
+    return _ShardedLinear.apply(x, weight, bias, tokens)
 
 
-class _Product(torch.autograd.Function):
+class _ShardedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: DTensor, weight: DTensor, bias: DTensor | None, tokens: Placement | None) -> DTensor:
         context.weight = weight
-        inputs, outputs = _layouts(x, weight, tokens)
-        product = _local_product(x, weight, None if bias is None else _local_bias(bias, weight), inputs)
-        return _wrap(product, x, outputs, (*x.shape[:-1], weight.shape[0]))
+        inputs, outputs = _placements(x, weight, tokens)
+        output = _local_linear(x, weight, None if bias is None else _local_bias(bias, weight), inputs)
+        return _wrap(output, x, outputs, (*x.shape[:-1], weight.shape[0]))
 
     @staticmethod
     def backward(context: Any, grad: DTensor) -> tuple[Tensor | None, None, Tensor | None, None]:
@@ -49,14 +49,14 @@ class _Product(torch.autograd.Function):
 
 
 def _local_bias(bias: DTensor, weight: DTensor) -> Tensor | None:
-    """Of the ranks whose outputs are summed, only the first adds it."""
+    """Return this rank's part of the bias. Of the ranks whose outputs are summed, only the first gets one."""
     shard = local(bias.redistribute(placements=_along(weight.placements, Shard(0))))
     summed = [dim for dim, placement in enumerate(weight.placements) if placement.is_shard(1)]
     return None if any(weight.device_mesh.get_local_rank(dim) for dim in summed) else shard
 
 
-def _layouts(x: DTensor, weight: DTensor, tokens: Placement | None) -> tuple[list[Placement], list[Placement]]:
-    """On each mesh dimension, the placement that the input needs and the one that the output gets."""
+def _placements(x: DTensor, weight: DTensor, tokens: Placement | None) -> tuple[list[Placement], list[Placement]]:
+    """Return the placements that the input needs, and those that the output gets."""
     channels, inputs, outputs = Shard(x.ndim - 1), [], []
     for given, held in zip(x.placements, weight.placements, strict=True):
         pair: tuple[Placement, Placement]
@@ -73,20 +73,20 @@ def _layouts(x: DTensor, weight: DTensor, tokens: Placement | None) -> tuple[lis
     return inputs, outputs
 
 
-def _local_product(x: DTensor, weight: DTensor, bias: Tensor | None, layout: list[Placement]) -> Tensor:
+def _local_linear(x: DTensor, weight: DTensor, bias: Tensor | None, placements: list[Placement]) -> Tensor:
     shard = _shard(weight)
     split = any(placement.is_shard(1) for placement in weight.placements)
-    stands_alone = not split or (shard.is_static and not _cuts_rotation(weight))
-    if x.dtype == torch.int8 or (stands_alone and list(x.placements) == layout):
-        return linear(local(x.redistribute(placements=layout)), shard, bias)
+    needs_no_other_rank = not split or (shard.is_static and not _cuts_rotation(weight))
+    if x.dtype == torch.int8 or (needs_no_other_rank and list(x.placements) == placements):
+        return linear(local(x.redistribute(placements=placements)), shard, bias)
 
-    sharded_codes, x_scale = _quantize_where_it_is(x, weight, layout)
-    codes = local(sharded_codes.redistribute(placements=layout))
+    sharded_codes, x_scale = _quantize_locally(x, weight, placements)
+    codes = local(sharded_codes.redistribute(placements=placements))
     tokens = codes.shape[:-1]
     if x_scale is None:
         scales = shard.input_scale.expand(tokens.numel())
     else:
-        scales = local(x_scale.redistribute(placements=_without_channels(layout, x.ndim))).reshape(-1)
+        scales = local(x_scale.redistribute(placements=_without_channels(placements, x.ndim))).reshape(-1)
     if not codes.shape[-1]:
         return linear(codes.to(x.dtype), shard, bias)
     rows = codes.reshape(-1, codes.shape[-1])
@@ -94,57 +94,53 @@ def _local_product(x: DTensor, weight: DTensor, bias: Tensor | None, layout: lis
     return output.view(*tokens, len(shard.scale))
 
 
-def _quantize_where_it_is(x: DTensor, weight: DTensor, layout: list[Placement]) -> tuple[DTensor, DTensor | None]:
-    """The input's codes, and each token's scale if they are dynamic, having moved as few floats as possible."""
+def _quantize_locally(x: DTensor, weight: DTensor, placements: list[Placement]) -> tuple[DTensor, DTensor | None]:
+    """Return the input's codes, and its per-token scales if any, communicating as few floats as possible."""
     shard, channels = _shard(weight), Shard(x.ndim - 1)
     # Addends must be summed before they are rounded, and a rotation needs whole blocks.
-    here = [wanted if given.is_partial() else given for given, wanted in zip(x.placements, layout, strict=True)]
+    here = [wanted if given.is_partial() else given for given, wanted in zip(x.placements, placements, strict=True)]
     if shard.rotation > 1 and _cuts_blocks(x.shape[-1], x, here, channels, shard.rotation):
         here = _without_channels(here, x.ndim)
     x = x.redistribute(placements=here)
 
     own, needed = _along(weight.placements, Shard(1)), _along(here, channels)
     smoothing = local(_wrap(shard.smoothing, x, own, x.shape[-1:]).redistribute(placements=needed))
-    values = local(x)
-    rows = values.reshape(values.shape[:-1].numel(), values.shape[-1])
+    quantizer, (*tokens, width) = shard._quantizer._replace(smoothing=smoothing), local(x).shape
+    rows, by_token = local(x).reshape(math.prod(tokens), width), _without_channels(here, x.ndim)
 
-    def as_codes(codes: Tensor) -> DTensor:
-        return _wrap(codes.view(values.shape), x, here, x.shape)
+    def per_token(values: Tensor, placements: list[Placement]) -> DTensor:
+        return _wrap(values.view(*tokens, 1), x, placements, (*x.shape[:-1], 1))
+
+    def all_reduce_max(absmax: Tensor) -> Tensor:
+        partial = [Partial("max") if placement == channels else placement for placement in here]
+        maxima = per_token(absmax.nan_to_num(torch.inf, torch.inf), partial)  # a reduction may drop NaN
+        return local(maxima.redistribute(placements=by_token)).view(-1)
 
     if shard.is_static:
-        if not rows.shape[1]:
-            return as_codes(rows.to(torch.int8)), None
-        arguments = smoothing, shard.rotation, shard.input_scale, shard.zero_point
-        return as_codes(ops.quantize_activations(rows, *arguments)[0]), None
-
-    smoothed = rotate(rows.float() * smoothing, shard.rotation)
-    absmax = smoothed.abs().amax(dim=1) if rows.shape[1] else smoothed.new_zeros(len(rows))
-    peaks = [Partial("max") if placement == channels else placement for placement in here]
-    absmax = _wrap(absmax.nan_to_num(torch.inf, torch.inf).view(*values.shape[:-1], 1), x, peaks, (*x.shape[:-1], 1))
-    absmax = absmax.redistribute(placements=_without_channels(here, x.ndim))
-    scale = torch.where(local(absmax).isfinite(), (local(absmax) * (1 / 127)).clamp(min=MIN_SCALE), torch.nan)
-    codes = (smoothed * scale.reshape(-1, 1).reciprocal()).round().nan_to_num(0.0).clamp(-128, 127).to(torch.int8)
-    return as_codes(codes), _wrap(scale, x, absmax.placements, absmax.shape)
+        codes, scale = ops.quantize_activations(rows, *quantizer)[0] if width else rows.to(torch.int8), None
+    else:
+        codes, scale = reference.quantize_activations(rows, quantizer, all_reduce_max)
+    return _wrap(codes.view(*tokens, width), x, here, x.shape), None if scale is None else per_token(scale, by_token)
 
 
 def _shard(weight: DTensor) -> Any:
     shard: Any = local(weight)
-    return shard._regular()
+    return shard._canonical()
 
 
-def _along(layout: Sequence[Placement], cut: Placement) -> list[Placement]:
-    """The layout of a vector that runs along the dimension that `cut` shards."""
-    return [Shard(0) if placement == cut else Replicate() for placement in layout]
+def _along(placements: Sequence[Placement], cut: Placement) -> list[Placement]:
+    """Return the placements of a vector that runs along the dimension that `cut` shards."""
+    return [Shard(0) if placement == cut else Replicate() for placement in placements]
 
 
 def _cuts_rotation(weight: DTensor) -> bool:
-    """The same on all ranks, which a shard's own format is not."""
+    """Whether any rank's shard splits a rotation block. Unlike a shard's own format, this agrees on all ranks."""
     rotation = _shard(weight).rotation
     return rotation > 1 and _cuts_blocks(weight.shape[1], weight, weight.placements, Shard(1), rotation)
 
 
-def _cuts_blocks(width: int, on: DTensor, layout: Sequence[Placement], cut: Placement, block: int) -> bool:
-    for dim, placement in enumerate(layout):
+def _cuts_blocks(width: int, on: DTensor, placements: Sequence[Placement], cut: Placement, block: int) -> bool:
+    for dim, placement in enumerate(placements):
         if placement == cut and on.device_mesh.size(dim) > 1:
             width = -(-width // on.device_mesh.size(dim))
             if width % block:
@@ -152,11 +148,11 @@ def _cuts_blocks(width: int, on: DTensor, layout: Sequence[Placement], cut: Plac
     return False
 
 
-def _without_channels(layout: Sequence[Placement], ndim: int) -> list[Placement]:
-    return [Replicate() if placement == Shard(ndim - 1) else placement for placement in layout]
+def _without_channels(placements: Sequence[Placement], ndim: int) -> list[Placement]:
+    return [Replicate() if placement == Shard(ndim - 1) else placement for placement in placements]
 
 
-def _wrap(shard: Tensor, on: DTensor, layout: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+def _wrap(shard: Tensor, on: DTensor, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
     return DTensor.from_local(
-        shard, on.device_mesh, layout, shape=torch.Size(shape), stride=ViewGeometry.contiguous(shape).stride
+        shard, on.device_mesh, placements, shape=torch.Size(shape), stride=contiguous_strides(shape)
     )

@@ -1,7 +1,7 @@
 """Parallel styles that quantize a layer's input before it crosses ranks, and so send half of bf16's bytes.
 
-They hand the layer its input as it lies. The layer then quantizes it, and moves the codes. A float layer moves
-floats, so a plan with these styles can be applied before `quantize_` as well as after.
+They pass the layer its input without redistributing it. The layer quantizes it, and redistributes the codes. A float
+layer redistributes floats, so a plan with these styles can be applied before `quantize_` as well as after.
 """
 
 import functools
@@ -13,13 +13,13 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from .linear import sharded_linear
-from .routing import holds_sharded_int8
+from .routing import is_sharded_int8
 
 
 class _Int8Style(ParallelStyle):
     _weight: Placement
     _bias: Placement
-    _input: Placement  # what the product needs
+    _input: Placement  # what the matmul needs
 
     def __init__(self, input_layouts: Placement, output_layouts: Placement, use_local_output: bool) -> None:
         super().__init__()
@@ -54,13 +54,19 @@ class _Int8Style(ParallelStyle):
 def _forward(module: Any, needed: Placement, input: DTensor) -> Tensor:
     if isinstance(needed, Shard):
         needed = Shard(needed.dim % input.ndim)
-    if holds_sharded_int8(module.weight):
+    if is_sharded_int8(module.weight):
         return sharded_linear(input, module.weight, module.bias, needed)
     return type(module).forward(module, input.redistribute(placements=[needed]))
 
 
 class Int8ColwiseParallel(_Int8Style):
-    """`ColwiseParallel`. With `input_layouts=Shard(1)`, as under sequence parallelism, it all-gathers int8."""
+    """`ColwiseParallel` for an `nn.Linear`, which all-gathers a sharded input as int8.
+
+    Args:
+        input_layouts: the input's placement: `Shard(1)` under sequence parallelism. By default, replicated.
+        output_layouts: the output's placement. By default it is sharded on the last dimension.
+        use_local_output: whether to return the local tensor, and not a DTensor.
+    """
 
     _weight, _bias, _input = Shard(0), Shard(0), Replicate()
 
@@ -75,7 +81,13 @@ class Int8ColwiseParallel(_Int8Style):
 
 
 class Int8RowwiseParallel(_Int8Style):
-    """`RowwiseParallel`. An input that is sharded by token reaches its channels through an all-to-all of int8."""
+    """`RowwiseParallel` for an `nn.Linear`, which reshards an input from tokens to channels by an int8 all-to-all.
+
+    Args:
+        input_layouts: the input's placement. By default it is sharded on the last dimension.
+        output_layouts: the output's placement. By default, replicated.
+        use_local_output: whether to return the local tensor, and not a DTensor.
+    """
 
     _weight, _bias, _input = Shard(1), Replicate(), Shard(-1)
 
@@ -90,9 +102,14 @@ class Int8RowwiseParallel(_Int8Style):
 
 
 class Int8SequenceParallel(_Int8Style):
-    """A replicated layer that takes a share of the sequence on each rank, as an attention output projection can.
+    """Replicates an `nn.Linear`, and gives each rank a part of the sequence by an int8 all-to-all.
 
-    Its input, which is sharded by head unless `input_layouts` says otherwise, goes through an all-to-all of int8.
+    It suits an attention output projection, whose input is sharded by head.
+
+    Args:
+        sequence_dim: the dimension of the input and the output that holds the sequence.
+        input_layouts: the input's placement. By default it is sharded on the last dimension.
+        use_local_output: whether to return the local tensor, and not a DTensor.
     """
 
     _weight, _bias = Replicate(), Replicate()

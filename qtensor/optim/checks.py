@@ -1,35 +1,22 @@
-"""What the optimizers refuse, before they change anything."""
+"""Checks of hyperparameters, parameters and gradients, which run before anything changes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .._compat import is_fsdp1
+from .._compat import is_fsdp1, is_wrapper_subclass
 from ..distributed.dtensor import local
 from ..ops import FLOAT_DTYPES
 
 
-def check_options(options: dict[str, Any]) -> None:
-    lr, betas = options["lr"], options["betas"]
-    if isinstance(lr, Tensor) and lr.numel() != 1:
-        raise ValueError(f"Tensor lr must be 1-element, but has shape {list(lr.shape)}.")
-    if not lr >= 0:
-        raise ValueError(f"Invalid learning rate: {lr}. Use zero or more.")
-    if not options["eps"] >= 0:
-        raise ValueError(f"Invalid epsilon value: {options['eps']}. Use zero or more.")
-    if not options["weight_decay"] >= 0:
-        raise ValueError(f"Invalid weight_decay value: {options['weight_decay']}. Use zero or more.")
-    if len(betas) != 2:
-        raise ValueError(f"Invalid betas: {betas}. Give two, one for each moment.")
-    for index, beta in enumerate(betas):
-        if isinstance(beta, Tensor) and beta.numel() != 1:
-            raise ValueError(f"Tensor betas[{index}] must be 1-element, but has shape {list(beta.shape)}.")
-        if not 0 <= beta < 1:
-            raise ValueError(f"Invalid beta parameter at index {index}: {beta}. Use at least 0 and less than 1.")
-    if options["differentiable"]:
-        raise ValueError("differentiable=True is not supported: rounding has no gradient. Use torch.optim for that.")
+def check_range(name: str, description: str, value: Any, below: float | None = None) -> None:
+    """Check that a hyperparameter is not negative or NaN, in the words of `torch.optim`'s own errors."""
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"Tensor {name} must be 1-element, but has shape {list(value.shape)}.")
+    if not value >= 0 or (below is not None and value >= below):
+        limit = "" if below is None else f" and less than {below}"
+        raise ValueError(f"Invalid {description}: {value}. Use at least 0{limit}.")
 
 
 def check_not_fsdp1(param: Tensor) -> None:
@@ -47,7 +34,7 @@ def check_parameter(param: Tensor, name: str | int) -> None:
             f"Parameter {name!r} is {param.dtype}, and only fp32, bf16 and fp16 can be stepped. "
             "Cast it, or give it to a torch.optim optimizer."
         )
-    if is_traceable_wrapper_subclass(local(param)):
+    if is_wrapper_subclass(local(param)):
         raise TypeError(
             f"Parameter {name!r} is a {type(local(param)).__name__}, which has no float memory to step. "
             "Freeze it with requires_grad_(False)."
@@ -59,7 +46,7 @@ def check_parameter(param: Tensor, name: str | int) -> None:
 def check_gradient(grad: Tensor, name: str | int) -> None:
     if grad.layout != torch.strided:
         raise RuntimeError(
-            f"Parameter {name!r} has a sparse gradient, and Adam does not support sparse gradients. "
+            f"Parameter {name!r} has a sparse gradient, and this optimizer does not support sparse gradients. "
             "Make the layer with sparse=False, or give this parameter to torch.optim.SparseAdam."
         )
     if grad.dtype not in FLOAT_DTYPES:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..distributed.dtensor import local, wrap_like
 from ..kernels.blocks import CHUNK_ELEMENTS
-from .state import MOMENTS, State
+from .state import State
 
 _TORCHAO_MODULES = ("torchao.optim.subclass_8bit", "torchao.prototype.low_bit_optim.subclass_8bit")
-_BITSANDBYTES_NEST = "__bnb_optimizer_quant_state__"
+_BITSANDBYTES_STATE_KEY = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048)  # the second in the releases of both before autumn 2024
 
 # bitsandbytes keeps these in every group, for its AdEMAMix.
@@ -25,7 +25,7 @@ class FlatBlocks(NamedTuple):
     scale: Tensor
     qmap: Tensor
     block_size: int
-    like: Tensor  # has the global shape and layout
+    like: Tensor  # has the global shape and the placements
 
     def dequantize(self) -> Tensor:
         codes, qmap, scale = self.codes.reshape(-1), self.qmap.float(), self.scale.float().reshape(-1)
@@ -36,13 +36,13 @@ class FlatBlocks(NamedTuple):
         return wrap_like(values.view(self.codes.shape), self.like)
 
 
-def translate(state: State) -> State:
-    """A parameter's state under `torch.optim.Adam`'s keys, with `FlatBlocks` for another library's 8-bit moments."""
-    state = state | state.get(_BITSANDBYTES_NEST, {})
+def translate(state: State, moment_keys: list[str]) -> State:
+    """Return a parameter's state under `torch.optim`'s keys, with `FlatBlocks` for another library's 8-bit moments."""
+    state = state | state.get(_BITSANDBYTES_STATE_KEY, {})
     if "state1" in state:
-        moments = {key: _from_bitsandbytes(state, n) for n, key in enumerate(MOMENTS[:2], 1) if f"state{n}" in state}
+        moments = {key: _from_bitsandbytes(state, n) for n, key in enumerate(moment_keys, 1) if f"state{n}" in state}
         return {key: state[key] for key in state.keys() & {"step"}} | moments
-    return {key: _from_torchao(value) if key in MOMENTS else value for key, value in state.items()}
+    return {key: _from_torchao(value) if key in moment_keys else value for key, value in state.items()}
 
 
 def _from_bitsandbytes(state: State, number: int) -> Tensor | FlatBlocks:
@@ -70,7 +70,7 @@ def _flat_blocks(codes: Tensor, scale: Any, qmap: Any, block_sizes: tuple[int, .
 
 
 class _TorchaoState(Tensor):
-    """Lets `torch.load(weights_only=True)` open torchao's files where torchao is not imported."""
+    """A placeholder that lets `torch.load(weights_only=True)` open torchao's files where torchao is not imported."""
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

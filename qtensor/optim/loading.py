@@ -1,4 +1,4 @@
-"""Taking over a saved state dict: all of it is checked first, and then copied into the optimizer's own storage."""
+"""Loading an optimizer's state dict: all of it is checked first, and then copied into the optimizer's own memory."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..distributed.dtensor import local
 from . import foreign
-from .state import CORRECTIONS, MOMENTS, Layout, State, store
+from .state import CORRECTIONS, Slot, State, StateSpec, lookup, store
 
 
-class Saved(NamedTuple):
+class CheckedStateDict(NamedTuple):
     """A state dict that has passed its checks."""
 
     groups: list[dict[str, Any]]
@@ -20,7 +20,9 @@ class Saved(NamedTuple):
     others: dict[Any, Any]  # entries that belong to no parameter, which torch.optim keeps too
 
 
-def check(state_dict: dict[str, Any], groups: Sequence[dict[str, Any]], options: Sequence[str]) -> Saved:
+def check(
+    state_dict: dict[str, Any], groups: Sequence[dict[str, Any]], options: Sequence[str], slots: Sequence[Slot]
+) -> CheckedStateDict:
     """Match a state dict to `groups`, which supply the `options` that another library's groups lack."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
@@ -33,44 +35,54 @@ def check(state_dict: dict[str, Any], groups: Sequence[dict[str, Any]], options:
             f"The state dict has parameter groups of sizes {saved_sizes}, but this optimizer's are {sizes}. "
             "Build the optimizer with the same groups as the one that was saved."
         )
-    saved = Saved([], {}, dict(state_dict["state"]))
+    saved = CheckedStateDict([], {}, dict(state_dict["state"]))
     for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
         kept = {key: value for key, value in saved_group.items() if key not in foreign.FOREIGN_GROUP_KEYS}
         saved.groups.append({key: group[key] for key in options} | kept)
         for name, param in zip(saved_group["params"], group["params"], strict=True):
             try:
                 if state := saved.others.pop(name, None):
-                    saved.states[param] = _check_state(foreign.translate(state), param)
-            except ValueError as fault:
+                    saved.states[param] = _check_state(
+                        foreign.translate(state, [slot.key for slot in slots]), param, slots
+                    )
+            except ValueError as error:
                 raise ValueError(
-                    f"The saved state of parameter {name!r} cannot be loaded: {fault}. "
-                    "Load an Adam checkpoint of this model, with the parameters in the same order."
+                    f"The saved state of parameter {name!r} cannot be loaded: {error}. "
+                    "Load a checkpoint of this model and this kind of optimizer, with the parameters in the same order."
                 ) from None
     return saved
 
 
-def _check_state(state: State, param: Tensor) -> State:
-    if missing := [key for key in ("step", *MOMENTS[:2]) if state.get(key) is None]:
+def _check_state(state: State, param: Tensor, slots: Sequence[Slot]) -> State:
+    signed = {slot.key: slot.signed for slot in slots}
+    required = ["step", *(slot.key for slot in slots if slot.enabled_by is None)]
+    if missing := [key for key in required if state.get(key) is None]:
         raise ValueError(f"it has no {' or '.join(missing)}")
     step = state["step"]
     if not (step.numel() == 1 if isinstance(step, Tensor) else isinstance(step, int | float)) or not step >= 0:
         raise ValueError(f"its step count is {step!r}")
-    for key in state.keys() & {*MOMENTS, *CORRECTIONS}:
+    for key in state.keys() & {*signed, *CORRECTIONS}:
         value = state[key].like if isinstance(state[key], foreign.FlatBlocks) else state[key]
         if not isinstance(value, Tensor) or value.shape != param.shape:
             found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
             raise ValueError(f"its {key} {found}, and the parameter has shape {list(param.shape)}")
-        if value is state[key] and not (value.is_floating_point() if key in MOMENTS else value.dtype == torch.int8):
+        if value is state[key] and not (value.is_floating_point() if key in signed else value.dtype == torch.int8):
             raise ValueError(f"its {key} is {value.dtype}")
         shard = local(value)
-        if key in MOMENTS[1:] and type(shard) is Tensor and not shard.is_meta and shard.numel() and shard.min() < 0:
+        if (
+            signed.get(key) is False
+            and type(shard) is Tensor
+            and not shard.is_meta
+            and shard.numel()
+            and shard.min() < 0
+        ):
             raise ValueError(f"its {key} has negative values")
     return state
 
 
-def fill(own: State, saved: State, param: Tensor, layout: Layout) -> State:
-    """The state that `param` has after loading. It reuses the storage of `own`, which may lie in a flat buffer."""
-    keys = layout.keys(param)
+def fill(own: State, saved: State, param: Tensor, spec: StateSpec, slots: Sequence[Slot]) -> State:
+    """Return the state that `param` has after loading. It reuses the storage of `own`, such as a flat buffer's."""
+    keys = spec.keys(param)
     if any(key in saved and key not in keys for key in CORRECTIONS):
         warnings.warn(
             "The checkpoint's master weights have more bits than this optimizer keeps, and are rounded. "
@@ -78,8 +90,9 @@ def fill(own: State, saved: State, param: Tensor, layout: Layout) -> State:
             stacklevel=2,
         )
     state = {}
-    for key in keys:
-        state[key] = own[key] if layout.fits(key, own.get(key), param) else layout.zeros(key, param)
-        value = saved.get(key, saved["exp_avg_sq"] if key in MOMENTS else 0)
+    for key, slot in keys.items():
+        state[key] = own[key] if spec.matches(key, slot, own.get(key), param) else spec.zeros(key, slot, param)
+        value = lookup(saved, key, slot)
         store(state[key], value.dequantize() if isinstance(value, foreign.FlatBlocks) else value)
-    return state | {key: value for key, value in saved.items() if key not in ("step", *MOMENTS, *CORRECTIONS)}
+    declared = {"step", *CORRECTIONS, *(slot.key for slot in slots)}
+    return state | {key: value for key, value in saved.items() if key not in declared}

@@ -1,4 +1,4 @@
-"""What state a parameter gets, and how the kernel sees it."""
+"""The state that an optimizer keeps for a parameter, and how the kernel sees it."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,58 +9,53 @@ from torch import Tensor
 from ..distributed.dtensor import local, shard_like, shard_offset, wrap_like
 from ..kernels.blocks import matrix_shape
 from ..kernels.optim import StepOperands
-from ..tensors.base import TensorSubclass
-from ..tensors.blockwise.state import BlockFormat, OptimState8bit
-from ..tensors.geometry import ViewGeometry
+from ..tensors.base import as_dense
+from ..tensors.blockwise.format import BlockFormat
+from ..tensors.blockwise.state import OptimState8bit
+from ..tensors.geometry import contiguous_strides
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 CORRECTIONS = ("master_high", "master_low")  # the bytes that a master weight adds to its 16-bit parameter
 
-_FEWEST_ELEMENTS = 4096
-_NARROWEST_ROW = 4  # a row of this many takes half of fp32's bytes
+_MIN_ELEMENTS = 4096
+_MIN_COLUMNS = 4  # a row of this many takes half of fp32's bytes
 
 State = dict[str, Any]
 
 
-class Layout(NamedTuple):
-    """The choices that shape a group's state."""
+class Slot(NamedTuple):
+    """A moment that an optimizer keeps for each parameter, in the parameter's shape."""
 
+    key: str  # in the state dict
+    signed: bool
+    enabled_by: str | None = None  # the group option that turns it on, if it is optional
+    starts_as: str | None = None  # the slot that it is copied from when it is turned on later. By default, zeros.
+
+
+class StateSpec(NamedTuple):
+    """The keys, dtypes and formats of the state of one group's parameters."""
+
+    slots: tuple[Slot, ...]  # the enabled ones
     state_bits: int
     block_size: int
     master_weight_bits: int | None
-    amsgrad: bool
     capturable: bool
 
-    def quantizes(self, param: Tensor) -> bool:
-        """Decided from the global shape, so that all ranks and all world sizes agree."""
-        rows, columns = matrix_shape(param.shape)
-        return (
-            self.state_bits == 8 and param.ndim > 1 and rows * columns >= _FEWEST_ELEMENTS and columns >= _NARROWEST_ROW
-        )
+    def keys(self, param: Tensor) -> dict[str, Slot | None]:
+        """Each key of `param`'s state, with its slot if it is a moment."""
+        return {"step": None} | {slot.key: slot for slot in self.slots} | dict.fromkeys(self._corrections(param))
 
-    @property
-    def moments(self) -> tuple[str, ...]:
-        return MOMENTS if self.amsgrad else MOMENTS[:2]
-
-    def corrections(self, param: Tensor) -> tuple[str, ...]:
-        if self.master_weight_bits is None or param.dtype == torch.float32:
-            return ()
-        return CORRECTIONS[: self.master_weight_bits // 8 - 2]
-
-    def keys(self, param: Tensor) -> tuple[str, ...]:
-        return "step", *self.moments, *self.corrections(param)
-
-    def zeros(self, key: str, param: Tensor) -> Tensor:
+    def zeros(self, key: str, slot: Slot | None, param: Tensor) -> Tensor:
         shard = local(param)
         if key == "step":
             return torch.zeros((), dtype=torch.float32, device=shard.device if self.capturable else "cpu")
-        if key in MOMENTS and self.quantizes(param):
-            options: Any = {"signed": key == "exp_avg", "block_size": self.block_size, "device": shard.device}
+        if slot and self._quantizes(param):
+            options: Any = {"signed": slot.signed, "block_size": self.block_size, "device": shard.device}
             return wrap_like(OptimState8bit.zeros(shard.shape, **options), param)
-        dtype = torch.float32 if key in MOMENTS else torch.int8
-        return wrap_like(torch.zeros(shard.shape, dtype=dtype, device=shard.device), param)
+        return wrap_like(
+            torch.zeros(shard.shape, dtype=torch.float32 if slot else torch.int8, device=shard.device), param
+        )
 
-    def fits(self, key: str, value: Any, param: Tensor) -> bool:
+    def matches(self, key: str, slot: Slot | None, value: Any, param: Tensor) -> bool:
         """Whether `value` is stored as `zeros` would store it."""
         if not isinstance(value, Tensor):
             return False
@@ -72,55 +67,59 @@ class Layout(NamedTuple):
             return False
         if (stored.shape, stored.device) != (shard.shape, shard.device) or not stored.is_contiguous():
             return False
-        if key in MOMENTS and self.quantizes(param):
-            format = BlockFormat("power", key == "exp_avg", self.block_size, self.block_size)
+        if slot and self._quantizes(param):
+            format = BlockFormat("power", slot.signed, self.block_size, self.block_size)
             return isinstance(stored, OptimState8bit) and stored._format == format and stored._view is None
-        dtype = torch.float32 if key in MOMENTS else torch.int8
-        return not isinstance(stored, OptimState8bit) and stored.dtype == dtype
+        return not isinstance(stored, OptimState8bit) and stored.dtype == (torch.float32 if slot else torch.int8)
 
     def conform(self, state: State, param: Tensor) -> None:
-        """Add what is missing, and convert what was put there from outside or left behind by `model.to`."""
-        for key in self.keys(param):
-            if not self.fits(key, state.get(key), param):
+        """Add missing entries, and convert those that other code assigned or that `model.to` left behind."""
+        for key, slot in self.keys(param).items():
+            if not self.matches(key, slot, state.get(key), param):
                 if key != "step" and key in state and state[key].shape != param.shape:
                     raise ValueError(
                         f"The {key} of shape {list(state[key].shape)} no longer fits its parameter of shape "
-                        f"{list(param.shape)}. Delete the parameter's entry in optimizer.state to start it afresh."
+                        f"{list(param.shape)}. Delete the parameter's entry in optimizer.state to reset it."
                     )
-                stored = self.zeros(key, param)
-                if key in state:
-                    store(stored, state[key])
-                elif key == "max_exp_avg_sq":
-                    store(stored, state["exp_avg_sq"])
+                stored = self.zeros(key, slot, param)
+                if key in state or (slot and slot.starts_as):
+                    store(stored, lookup(state, key, slot))
                 state[key] = stored
+
+    def operands(self, param: Tensor, grad: Tensor, state: State, seed: int) -> StepOperands:
+        """The plain local tensors of a conforming state."""
+        moments: list[Any] = [local(state[slot.key]) for slot in self.slots]
+        return StepOperands(
+            param=local(param),
+            grad=grad,
+            step=as_dense(state["step"]),
+            moments=[moment.codes if isinstance(moment, OptimState8bit) else as_dense(moment) for moment in moments],
+            scales=[moment.scale for moment in moments if isinstance(moment, OptimState8bit)],
+            corrections=[as_dense(local(state[key])) for key in self._corrections(param)],
+            seed=seed,
+            first_index=sum(map(math.prod, zip(shard_offset(param), contiguous_strides(param.shape), strict=True))),
+            index_stride=matrix_shape(param.shape)[1],
+        )
+
+    def _quantizes(self, param: Tensor) -> bool:
+        """Decide from the global shape, so that all ranks and all world sizes agree."""
+        rows, columns = matrix_shape(param.shape)
+        return self.state_bits == 8 and param.ndim > 1 and rows * columns >= _MIN_ELEMENTS and columns >= _MIN_COLUMNS
+
+    def _corrections(self, param: Tensor) -> tuple[str, ...]:
+        if self.master_weight_bits is None or param.dtype == torch.float32:
+            return ()
+        return CORRECTIONS[: self.master_weight_bits // 8 - 2]
+
+
+def lookup(state: State, key: str, slot: Slot | None) -> Any:
+    """The entry `key` of `state`, or else what its slot starts as, or else 0."""
+    return state[slot.starts_as] if key not in state and slot and slot.starts_as else state.get(key, 0)
 
 
 def store(destination: Tensor, value: Any) -> None:
-    """Copy a number, or a tensor of the same global shape in any layout, into a piece of state."""
+    """Copy a number, or a tensor of the same global shape under any placements, into an entry of the state."""
     if not isinstance(value, Tensor):
         destination.fill_(value)
     elif value is not destination:
         local(destination).copy_(shard_like(value if destination.ndim else value.reshape(()), destination))
-
-
-def kernel_view(param: Tensor, grad: Tensor, state: State, layout: Layout, seed: int) -> StepOperands:
-    """The plain local tensors of a conforming state."""
-    moments: list[Any] = [local(state[key]) for key in layout.moments]
-    quantized = isinstance(moments[0], OptimState8bit)
-    strides = ViewGeometry.contiguous(param.shape).stride
-    return StepOperands(
-        param=local(param),
-        grad=grad,
-        step=_plain(state["step"]),
-        moments=[moment.codes if quantized else _plain(moment) for moment in moments],
-        scales=[moment.scale for moment in moments] if quantized else [],
-        corrections=[_plain(local(state[key])) for key in layout.corrections(param)],
-        seed=seed,
-        first_index=sum(map(math.prod, zip(shard_offset(param), strides, strict=True))),
-        index_stride=matrix_shape(param.shape)[1],
-    )
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """A dense subclass, such as a FlatView, gives a view of its own memory."""
-    return tensor.dense() if isinstance(tensor, TensorSubclass) else tensor

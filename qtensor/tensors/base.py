@@ -1,12 +1,13 @@
-"""What every subclass shares: a table of op handlers, and what happens to an op that is not in it."""
+"""The base of every tensor subclass: a table of op handlers, and the fallback for ops that are not in it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._compat import OpOverload, disabled_torch_function, functional_collectives, schema_of, tree_leaves, tree_map_only
+from . import strict
 
 aten = torch.ops.aten
 
@@ -17,15 +18,16 @@ class TensorSubclass(Tensor):
     """A wrapper around plain tensors that stands for dense values."""
 
     _handlers: ClassVar[dict[OpOverload, Callable[..., Any]]] = {}
+    _dequantizes_everything: Any = False  # whether `dense` does, which strict mode forbids
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = disabled_torch_function
 
     def __init_subclass__(cls) -> None:
         cls._handlers = {}
 
     @classmethod
     def implements(cls, *ops: OpOverload) -> Callable[[Handler], Handler]:
-        """Handle ops for this class and those below it. A handler may pass a call on by returning NotImplemented."""
+        """Handle ops for this class and its subclasses. A handler may pass a call on by returning NotImplemented."""
 
         def register(handler: Handler) -> Handler:
             cls._handlers.update(dict.fromkeys(ops, handler))
@@ -34,7 +36,7 @@ class TensorSubclass(Tensor):
         return register
 
     def dense(self) -> Tensor:
-        """The values, as a plain tensor."""
+        """Return the values as a plain tensor."""
         raise NotImplementedError
 
     def _apply_view(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +49,7 @@ class TensorSubclass(Tensor):
             handler = vars(owner).get("_handlers", {}).get(op)
             if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
                 return result
-        # inference_mode delivers ops such as linear and reshape whole.
+        # inference_mode delivers ops such as linear and reshape undecomposed.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if torch.Tag.inplace_view in op.tags or op in (aten.resize_.default, aten.resize_as_.default):
@@ -70,17 +72,24 @@ class TensorSubclass(Tensor):
         raise BufferError(f"A {type(self).__name__} has no memory of its own to export. Export its .dense().")
 
 
+def as_dense(tensor: Tensor) -> Tensor:
+    """Return the values of one of our subclasses as a plain tensor, and any other tensor as it is."""
+    return tensor.dense() if isinstance(tensor, TensorSubclass) else tensor
+
+
 def _run_on_dense_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run the op on plain tensors, and store what it wrote to them."""
+    """Run the op on plain tensors, and copy what it wrote back into the wrappers."""
     wrappers = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, TensorSubclass)}
+    for wrapper in wrappers.values():
+        strict.check_fallback(op, wrapper)
     values = {key: wrapper.dense() for key, wrapper in wrappers.items()}
     dense_args, dense_kwargs = tree_map_only(TensorSubclass, lambda wrapper: values[id(wrapper)], (args, kwargs))
     result = op(*dense_args, **dense_kwargs)
 
     # The schemas of torch.distributed's ops do not say what they write to, and the writing may not be over.
-    communicates = op.namespace in ("c10d", "_c10d_functional")
+    communicates = op.namespace in ("c10d", functional_collectives.name)
     if communicates:
-        _wait_for(result)
+        wait_for(result)
     written = args if op.namespace == "c10d" else _written_arguments(op, args, kwargs)
     for wrapper in tree_leaves(written):
         if isinstance(wrapper, TensorSubclass):
@@ -99,14 +108,15 @@ def _run_on_dense_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, 
 
 
 def _written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     return [given.get(argument.name) for argument in arguments if argument.is_write]
 
 
-def _wait_for(result: Any) -> None:
+def wait_for(result: Any) -> None:
+    """Wait for what a collective op returned. For a synchronous one NCCL returns no `Work`: the stream orders it."""
     for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
-            torch.ops._c10d_functional.wait_tensor(leaf)
-        elif isinstance(leaf, torch.ScriptObject):
-            torch.distributed.Work.unbox(leaf).wait()
+            functional_collectives.wait_tensor(leaf)
+        elif isinstance(leaf, torch.ScriptObject) and (work := torch.distributed.Work.unbox(leaf)) is not None:
+            work.wait()

@@ -1,4 +1,4 @@
-"""A dense tensor that is a slice of a larger run of bytes."""
+"""A dense tensor that is a slice of a flat byte buffer."""
 
 import copy
 import weakref
@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
 
+from .._compat import OpOverload, make_subclass
 from .base import TensorSubclass, aten
-from .geometry import ViewGeometry
+from .geometry import contiguous_strides
 
 
 def span(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
-    """The bytes from the start of a tensor's first element to the end of its last."""
+    """Return the bytes from the start of a tensor's first element to the end of its last."""
     if 0 in shape:
         return 0
     return (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))) * dtype.itemsize
@@ -23,12 +23,12 @@ def span(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int
 def tensor_on(
     storage: UntypedStorage, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, offset: int = 0
 ) -> Tensor:
-    """A plain tensor that starts `offset` bytes into `storage`."""
+    """Return a plain tensor that starts `offset` bytes into `storage`."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset // dtype.itemsize, shape, stride)
 
 
 def carve(buffer: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A plain tensor on some bytes of `buffer`, whose storage is those bytes alone.
+    """Return a plain tensor on some bytes of `buffer`, whose storage covers only those bytes.
 
     `torch.save` and `deepcopy` take whole storages, and the first refuses one that is seen as two dtypes.
     """
@@ -39,31 +39,41 @@ def carve(buffer: Tensor, offset: int, shape: Sequence[int], stride: Sequence[in
 
 
 class FlatView(TensorSubclass):
-    """A tensor that lies in a flat buffer, and knows where. Make one with `of`, or take it from a `FlatBuffer`.
+    """A dense tensor that knows its offset in a flat buffer. Make one with `of`, or take it from a `FlatBuffer`.
 
-    Views of it are FlatViews. Copies, results and pickles are plain tensors that hold its own bytes alone.
+    Views of it are FlatViews. Copies, results and pickles are plain tensors that hold only its own bytes.
     """
 
     # Weak, because dcp.async_save copies every attribute. The storage keeps the buffer alive.
-    _home: "weakref.ref[UntypedStorage] | None"
+    _buffer_storage: "weakref.ref[UntypedStorage] | None"
 
     @staticmethod
-    def __new__(cls: Any, values: Tensor, home: Any = None) -> Any:
+    def __new__(cls: Any, values: Tensor, buffer_storage: Any = None) -> Any:
         # Not an empty wrapper: dispatch cannot see into the nested lists of a scatter, which reads memory directly.
-        return Tensor._make_subclass(cls, values)
+        return make_subclass(cls, values)
 
-    def __init__(self, values: Tensor, home: "weakref.ref[UntypedStorage] | None" = None) -> None:
-        self._home = home
+    def __init__(self, values: Tensor, buffer_storage: "weakref.ref[UntypedStorage] | None" = None) -> None:
+        self._buffer_storage = buffer_storage
 
     @classmethod
     def of(cls, buffer: Tensor, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Self:
-        """The contiguous tensor that starts `offset` bytes into `buffer`, a contiguous uint8 vector."""
+        """Make a contiguous view on some bytes of a buffer.
+
+        Args:
+            buffer: a contiguous uint8 vector.
+            offset: where the view starts, in bytes. It must be aligned for `dtype`.
+            shape: the view's shape.
+            dtype: the view's dtype.
+
+        Returns:
+            A `FlatView` that shares memory with `buffer`.
+        """
         if buffer.dtype != torch.uint8 or buffer.ndim != 1 or not buffer.is_contiguous():
             raise ValueError(
                 f"A flat buffer is a contiguous uint8 vector, not {buffer.dtype} {list(buffer.shape)}. "
                 "Pass buffer.contiguous().view(-1).view(torch.uint8)."
             )
-        stride = ViewGeometry.contiguous(shape).stride
+        stride = contiguous_strides(shape)
         if min(shape, default=0) < 0 or not 0 <= offset <= len(buffer) - span(shape, stride, dtype):
             raise ValueError(
                 f"{dtype} {list(shape)} at offset {offset} does not fit in a buffer of {len(buffer)} bytes. "
@@ -79,25 +89,25 @@ class FlatView(TensorSubclass):
 
     @property
     def buffer(self) -> Tensor:
-        """The whole allocation that this lies in, as bytes."""
-        storage = self._home() if self._home else None
+        """The whole allocation that holds this tensor, as a uint8 vector."""
+        storage = self._buffer_storage() if self._buffer_storage else None
         if storage is None or not 0 <= self.data_ptr() - storage.data_ptr() < storage.nbytes():
             storage = self.untyped_storage()
         return tensor_on(storage, (storage.nbytes(),), (1,), torch.uint8)
 
     @property
     def offset(self) -> int:
-        """Where the first element lies in `buffer`, in bytes. It is 0 if there are no elements."""
+        """The offset of the first element in `buffer`, in bytes. It is 0 if there are no elements."""
         return self.data_ptr() - self.buffer.data_ptr() if self.numel() else 0
 
     def dense(self) -> Tensor:
-        """A plain tensor on the same memory."""
+        """Return a plain tensor on the same memory."""
         offset = int(self.storage_offset()) * self.itemsize
         return tensor_on(self.untyped_storage(), self.shape, self.stride(), self.dtype, offset)
 
     def _apply_view(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         def wrap(view: Tensor) -> Tensor:
-            return view if view.is_conj() or view.is_neg() else FlatView(view, self._home)
+            return view if view.is_conj() or view.is_neg() else FlatView(view, self._buffer_storage)
 
         # A view shares its base's version counter, so both or neither must be inference tensors.
         with torch.inference_mode(self.is_inference()):

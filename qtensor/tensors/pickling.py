@@ -4,19 +4,21 @@ from typing import Any
 
 import torch
 
-VERSION = 1
-
-KINDS: dict[str, Any] = {}  # each subclass, by its name in stored files
+KINDS: dict[str, Any] = {}  # each subclass of QuantizedTensor, by its name in stored files
 
 
 def rebuild(kind: str, version: int, fields: dict[str, Any]) -> torch.Tensor:
-    if version != VERSION or kind not in KINDS:
+    """Return the tensor that was stored as `fields`, in any version of its kind up to the current one."""
+    if (cls := KINDS.get(kind)) is None or version not in range(1, cls._format_version + 1):
+        known = " and ".join(f"{name} up to version {each._format_version}" for name, each in KINDS.items())
         raise ValueError(
             f"This file holds a tensor of kind {kind!r} in format version {version!r}, but this qtensor reads "
-            f"{' and '.join(KINDS)} up to version {VERSION}. Upgrade qtensor."
+            f"{known}. Upgrade qtensor."
         )
     try:
-        return KINDS[kind]._from_stored_fields(fields)
+        for old_version in range(version, cls._format_version):
+            fields = cls._upgrades[old_version](fields)
+        return cls._from_stored_fields(fields)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"This file holds a damaged {kind}: {error} Load an earlier copy of it.") from error
 

@@ -1,20 +1,19 @@
 """The base of the quantized subclasses: copies, views, factories and moves.
 
-A quantized tensor is its inner tensors, which stand for a contiguous *root*, and a window onto that root. So any view
-op works and shares memory, although blocks and scales cannot follow it.
+A quantized tensor is its inner tensors, which encode a contiguous base tensor, and a view geometry on that base. So any
+view op works and shares memory, although blocks and scales cannot follow it.
 """
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .._compat import is_fsdp1
+from .. import _compat
 from ..kernels.blocks import matrix_shape, row_chunks
 from . import pickling
 from .base import TensorSubclass, aten
@@ -22,72 +21,76 @@ from .geometry import ViewGeometry
 
 
 class QuantizedTensor(TensorSubclass):
-    _kind: ClassVar[str]  # its name in stored files
+    """A float tensor that is stored as integer codes and scales.
+
+    A subclass is declared with its `kind` and `version` in stored files, and with `upgrades`, which maps each earlier
+    version to a function that turns its stored fields into the next version's.
+    """
+
+    _kind: ClassVar[str]
+    _format_version: ClassVar[int]
+    _upgrades: ClassVar[dict[int, Callable[[dict[str, Any]], dict[str, Any]]]]
 
     codes: Tensor
     _inner_names: tuple[str, ...]
-    _format: Any  # a named tuple: all that is needed, beside the inner tensors, to decode them
-    _view: ViewGeometry | None  # None for the whole root
+    _format: Any  # a named tuple of all else that decoding needs. Its `inner` declares the inner tensors.
+    _view: ViewGeometry | None  # None for the base tensor itself
+
+    def __init_subclass__(cls, kind: str | None = None, version: int = 1, upgrades: Any = None) -> None:
+        super().__init_subclass__()
+        if kind is not None:
+            cls._kind, cls._format_version, cls._upgrades, pickling.KINDS[kind] = kind, version, upgrades or {}, cls
 
     @staticmethod
     def __new__(
-        cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: ViewGeometry | None = None
+        cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, view: ViewGeometry | None = None
     ) -> Any:
-        size, stride, offset = window or ViewGeometry.contiguous(cls._base_shape(inner["codes"], format))
+        size, stride, offset = view or ViewGeometry.contiguous(cls._base_shape(inner["codes"], format))
         # dcp.save clones every tensor whose storage is not `nbytes` long, and keeps all the clones until it is done.
-        is_real = window is None and type(inner["codes"]) is Tensor
+        is_real = view is None and type(inner["codes"]) is Tensor
         nbytes = sum(tensor.nbytes for tensor in inner.values()) if is_real else None
-        return Tensor._make_wrapper_subclass(
+        return _compat.make_wrapper_subclass(
             cls, size, stride, offset, dtype=dtype, device=inner["codes"].device, storage_size=nbytes
         )
 
     def __init__(
-        self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, window: ViewGeometry | None = None
+        self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, view: ViewGeometry | None = None
     ) -> None:
-        vars(self).update(inner, _inner_names=tuple(inner), _format=format, _view=window)
+        vars(self).update(inner, _inner_names=tuple(inner), _format=format, _view=view)
 
-    # What a subclass defines.
+    # What a subclass defines, beside registering with `write` below.
 
     @staticmethod
     def _base_shape(codes: Tensor, format: Any) -> Sequence[int]:
         raise NotImplementedError
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
-        """Contiguous fp32 values for some rows of the root, seen as a matrix."""
-        raise NotImplementedError
-
-    def _write(self, source: Tensor) -> None:
-        """Store a plain or quantized tensor of this shape, which shares no memory with this one."""
+        """Return contiguous fp32 values for some rows of the base tensor, seen as a matrix."""
         raise NotImplementedError
 
     def _compact(self) -> Tensor:
-        """The same values, exactly, in memory of their own. Plain if this class cannot hold them."""
+        """Return an exact copy in memory of its own. It is plain if this class cannot hold them."""
         raise NotImplementedError
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Zeros in this format. Plain if this class cannot take that size or dtype."""
+        """Return zeros in this format. They are plain if this class cannot take that size or dtype."""
         raise NotImplementedError
 
-    def _can_report(self, dtype: torch.dtype) -> bool:
+    def _supports_dtype(self, dtype: torch.dtype) -> bool:
         raise NotImplementedError
 
     @property
-    def _can_travel(self) -> bool:
-        """Whether `_regular` works."""
+    def _is_packable(self) -> bool:
+        """Whether `_canonical` works."""
         raise NotImplementedError
 
-    def _regular(self) -> Self:
-        """For reading: these values in the layout that `_zeros` gives, so that a receiver knows their size."""
+    def _canonical(self) -> Self:
+        """Return these values, for reading, with the inner shapes that `_zeros` gives, which a receiver can predict."""
         raise NotImplementedError
-
-    @staticmethod
-    def _stack(shards: Sequence[Tensor]) -> Tensor:
-        """Join what a collective has brought along dim 0."""
-        return torch.cat(list(shards))
 
     def _stored_fields(self) -> dict[str, Any]:
-        """Plain tensors, numbers and strings, for `_from_stored_fields`."""
-        raise NotImplementedError
+        """Return plain tensors, numbers and strings, for `_from_stored_fields`."""
+        return self._inner | self._format._asdict()
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
@@ -96,17 +99,17 @@ class QuantizedTensor(TensorSubclass):
     # What a subclass gets.
 
     def dequantize(self) -> Tensor:
-        """The values, as a new plain tensor of this one's shape and dtype."""
-        window = self._geometry
-        rows = window.rows(self._base_matrix[1])
-        return window.on(self._dequantize_rows(rows), rows.start).to(self.dtype).contiguous()
+        """Return the values as a new plain tensor of this one's shape and dtype."""
+        view = self._geometry
+        rows = view.rows(self._base_matrix[1])
+        return view.on(self._dequantize_rows(rows), rows.start).to(self.dtype).contiguous()
 
     def dense(self) -> Tensor:
         return self.dequantize()
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The size of the inner tensors: what this really takes, not what its dtype suggests."""
+        """The bytes of the inner tensors, which are fewer than the dtype suggests."""
         return sum(tensor.nbytes for tensor in self._inner.values())
 
     @property
@@ -115,15 +118,15 @@ class QuantizedTensor(TensorSubclass):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """The stock setter would take the new shape and dtype, and keep the old codes."""
+        """Replace the inner tensors too. The stock setter would take the new shape, and keep the old codes."""
         kind = type(self).__name__
-        if is_fsdp1(self):
+        if _compat.is_fsdp1(self):
             raise ValueError(
                 f"FullyShardedDataParallel (FSDP1) flattens weights into floats, and cannot hold an {kind}. "
                 "Shard the model with torch.distributed.fsdp.fully_shard instead."
             )
         if not isinstance(value, type(self)):
-            if value.shape != self.shape or not self._can_report(value.dtype):
+            if value.shape != self.shape or not self._supports_dtype(value.dtype):
                 raise ValueError(
                     f"An {kind} of shape {list(self.shape)} cannot become {value.dtype} {list(value.shape)} in place. "
                     "Cast or resize before quantizing, or replace the tensor with its .dequantize()."
@@ -134,7 +137,7 @@ class QuantizedTensor(TensorSubclass):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         for name in self._inner_names:
             delattr(self, name)
-        QuantizedTensor.__init__(self, inner, value._format, value.dtype, value._view)
+        type(self).__init__(self, inner, value._format, value.dtype, value._view)
 
     @property
     def _inner(self) -> dict[str, Tensor]:
@@ -148,24 +151,29 @@ class QuantizedTensor(TensorSubclass):
     def _geometry(self) -> ViewGeometry:
         return self._view or ViewGeometry.contiguous(self._base_shape(self.codes, self._format))
 
+    @property
+    def _dequantizes_everything(self) -> bool:
+        rows, columns = self._base_matrix
+        return rows > 0 and self._geometry.rows(columns) == slice(0, rows)
+
     def _map_inner(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
         inner = {name: function(tensor) for name, tensor in self._inner.items()}
         return type(self)(inner, self._format, dtype or self.dtype, self._view)
 
-    def _view_at(self, window: ViewGeometry | None) -> Self:
-        if window == ViewGeometry.contiguous(self._base_shape(self.codes, self._format)):
-            window = None
-        return self._alias(self._inner, window)
+    def _view_at(self, view: ViewGeometry | None) -> Self:
+        if view == ViewGeometry.contiguous(self._base_shape(self.codes, self._format)):
+            view = None
+        return self._alias(self._inner, view)
 
-    def _alias(self, inner: dict[str, Tensor], window: ViewGeometry | None) -> Self:
+    def _alias(self, inner: dict[str, Tensor], view: ViewGeometry | None) -> Self:
         # A view shares its base's version counter, so both or neither must be inference tensors.
         if self.is_inference() == torch.is_inference_mode_enabled():
-            return type(self)(inner, self._format, self.dtype, window)
+            return type(self)(inner, self._format, self.dtype, view)
         with torch.inference_mode(self.is_inference()):
-            return type(self)(inner, self._format, self.dtype, window)
+            return type(self)(inner, self._format, self.dtype, view)
 
-    def _apply_view(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-        with _disable_current_modes(), torch._C._DisableTorchDispatch():
+    def _apply_view(self, op: _compat.OpOverload, *args: Any, **kwargs: Any) -> Any:
+        with _compat.no_dispatch_modes(), _compat.no_torch_dispatch():
             result = op(self._geometry.as_meta(self.dtype), *args, **kwargs)
         views = [result] if isinstance(result, Tensor) else result
         rows, columns = self._base_matrix
@@ -178,8 +186,8 @@ class QuantizedTensor(TensorSubclass):
         aliases = [self._view_at(ViewGeometry.of(view)) for view in views]
         return aliases[0] if isinstance(result, Tensor) else aliases
 
-    def _slabs(self) -> list[Any]:
-        """Indices that cut this into pieces whose float temporaries are small."""
+    def _chunks(self) -> list[Any]:
+        """Return indices that split this into chunks whose float temporaries are small."""
         return row_chunks(*matrix_shape(self.shape)) if self.ndim > 1 and self.is_contiguous() else [...]
 
     def share_memory_(self) -> Self:
@@ -188,7 +196,7 @@ class QuantizedTensor(TensorSubclass):
         return self
 
     def storage(self) -> Any:
-        """safetensors asks for this once it finds no data pointer, and would fail without saying why."""
+        """Raise. safetensors calls this once it finds no data pointer, and would fail without saying why."""
         raise RuntimeError(
             f"An {type(self).__name__} has no single storage, so safetensors and save_pretrained cannot write it. "
             "Use qtensor.save or qtensor.export for a model, or torch.save."
@@ -215,7 +223,7 @@ class QuantizedTensor(TensorSubclass):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(self, torch.nn.Parameter):
-            return torch._utils._rebuild_parameter, (self.detach(), self.requires_grad, OrderedDict())
+            return _compat.rebuild_parameter, (self.detach(), self.requires_grad, OrderedDict())
         # A pickle holds whole storages, and torch.distributed.checkpoint cannot see that inner ones are oversized.
         is_compact = self._view is None and all(
             tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in self._inner.values()
@@ -223,7 +231,7 @@ class QuantizedTensor(TensorSubclass):
         stored = self if is_compact else self.detach().clone()
         if not isinstance(stored, QuantizedTensor):
             return stored.__reduce_ex__(protocol)
-        return pickling.rebuild, (self._kind, pickling.VERSION, stored._stored_fields())
+        return pickling.rebuild, (self._kind, self._format_version, stored._stored_fields())
 
     def __repr__(self) -> str:  # type: ignore[override]
         settings = "".join(f", {name}={value!r}" for name, value in self._format._asdict().items())
@@ -241,7 +249,7 @@ def t(tensor: QuantizedTensor) -> Tensor:
     return tensor._view_at(ViewGeometry(size[::-1], stride[::-1], offset)) if len(size) == 2 else NotImplemented
 
 
-@QuantizedTensor.implements(aten._unsafe_view.default)  # reshape, after it has made a copy
+@QuantizedTensor.implements(_compat.UNSAFE_VIEW)  # reshape, after it has made a copy
 def unsafe_view(tensor: QuantizedTensor, size: Sequence[int]) -> Tensor:
     return tensor._apply_view(aten.view.default, size)
 
@@ -253,7 +261,7 @@ def clone(tensor: QuantizedTensor, memory_format: torch.memory_format | None = N
     return tensor._compact()
 
 
-@QuantizedTensor.implements(aten._to_copy.default)
+@QuantizedTensor.implements(_compat.TO_COPY)
 def to_copy(
     tensor: QuantizedTensor,
     dtype: torch.dtype | None = None,
@@ -262,7 +270,7 @@ def to_copy(
     pin_memory: bool | None = None,
     **layout: Any,
 ) -> Tensor:
-    if not tensor._can_report(dtype or tensor.dtype):
+    if not tensor._supports_dtype(dtype or tensor.dtype):
         return NotImplemented
     stays = device in (None, tensor.device)
     source = tensor._compact() if stays or tensor._view is not None else tensor
@@ -272,7 +280,7 @@ def to_copy(
     return pin(moved) if pin_memory else moved
 
 
-@QuantizedTensor.implements(aten._pin_memory.default)
+@QuantizedTensor.implements(_compat.PIN_MEMORY)
 def pin(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
     return tensor._map_inner(Tensor.pin_memory)
 
@@ -312,6 +320,12 @@ def zeros_like(tensor: QuantizedTensor, **options: Any) -> Tensor:
     return new_zeros(tensor, tensor.shape, **options)
 
 
+@functools.singledispatch
+def write(destination: QuantizedTensor, source: Tensor) -> None:
+    """Store a plain or quantized tensor of the same shape and device, which shares no memory with the destination."""
+    raise NotImplementedError
+
+
 @QuantizedTensor.implements(aten.copy_.default)
 def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if isinstance(source, TensorSubclass) and not isinstance(source, QuantizedTensor):
@@ -322,18 +336,18 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         return destination
     if not isinstance(destination, QuantizedTensor):
         assert isinstance(source, QuantizedTensor)
-        for rows in source._slabs():
+        for rows in source._chunks():
             destination[rows].copy_(source[rows].dequantize())
         return destination
 
-    window = destination._geometry
-    if window.is_expanded:
-        raise RuntimeError(f"Several elements of this {type(destination).__name__} share one place. clone() it first.")
+    view = destination._geometry
+    if view.is_expanded:
+        raise RuntimeError(
+            f"Several elements of this {type(destination).__name__} share one memory location. clone() it first."
+        )
     if isinstance(source, QuantizedTensor) and source.codes.untyped_storage() is destination.codes.untyped_storage():
-        if source._geometry == window and all(
-            map(Tensor.is_set_to, source._inner.values(), destination._inner.values())
-        ):
+        if source._geometry == view and all(map(Tensor.is_set_to, source._inner.values(), destination._inner.values())):
             return destination
         source = source._compact()
-    destination._write(source.to(destination.device))
+    write(destination, source.to(destination.device))
     return destination

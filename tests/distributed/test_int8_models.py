@@ -12,8 +12,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import qtensor
-from qtensor import AdamW8bit, Int8ColwiseParallel, Int8DynamicConfig, Int8RowwiseParallel, Int8SequenceParallel, Int8StaticConfig, Int8Weight, quantize_
+from qtensor import (
+    AdamW8bit,
+    Int8ColwiseParallel,
+    Int8DynamicConfig,
+    Int8RowwiseParallel,
+    Int8SequenceParallel,
+    Int8StaticConfig,
+    Int8Weight,
+    quantize_,
+)
 from qtensor.attention.kv_cache import cache_keyword
+from qtensor.tensors.strict import strict_mode
 from tests.tiny_models import activations, gpt2, llama, mlp, relative_error, tokens
 from tests.traffic import Traffic
 
@@ -79,7 +89,7 @@ def compare_with_unsharded(recipe, layout, quantize_first):
         model = shard(mlp(hidden=120), layout)
         quantize_(model, RECIPES[recipe]([own(batch, layout) for batch in activations()]))
     assert isinstance(model[2].weight.to_local(), Int8Weight)
-    with torch.no_grad():
+    with torch.no_grad(), strict_mode():
         assert relative_error(model(own(x, layout)), own(expected, layout)) < 1e-3
     output, grad, bias_grads = output_and_gradients(model, own(x, layout))
     pairs = [
@@ -112,7 +122,7 @@ def transformer_under_fsdp(kind):
     fully_shard(
         model, mesh=line(), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16 if kind == "llama" else None)
     )
-    with torch.no_grad():
+    with torch.no_grad(), strict_mode():
         return max(relative_error(model(ids).logits, expected) for _ in range(2))
 
 
@@ -149,7 +159,7 @@ def load_model(recipe, layout, folder, hidden):
     model = shard(model, layout) if layout else model
     dcp.load(state := model.state_dict(), checkpoint_id=folder)
     model.load_state_dict(state)
-    with torch.no_grad():
+    with torch.no_grad(), strict_mode():
         return model(activations(seed=5)[0]) + 0
 
 
@@ -265,7 +275,7 @@ def llama_under_tensor_parallelism(quantize_first):
     for step in steps if quantize_first else steps[::-1]:
         step()
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
-    with torch.no_grad():
+    with torch.no_grad(), strict_mode():
         ours, theirs = (run(ids, **{cache_keyword(run): qtensor.Int8KVCache(run)}).logits for run in (model, plain))
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median().item()
 

@@ -53,7 +53,7 @@ def test_a_tensor_that_is_too_small_never_reaches_a_kernel(name):
                 getattr(torch.ops.qtensor, name)(*arguments[:index], cut, *arguments[index + 1 :])
 
 
-def test_a_product_that_could_overflow_int32_is_refused():
-    depth = ops.MAX_IN_FEATURES + 1
+def test_a_matmul_that_could_overflow_int32_is_refused():
+    k = ops.MAX_IN_FEATURES + 1
     with pytest.raises(ValueError, match="1 to 65536 input features"):
-        ops.int8_matmul(int8(1, depth), torch.ones(1), None, int8(1, depth), torch.ones(1), None, torch.float32)
+        ops.int8_matmul(int8(1, k), torch.ones(1), None, int8(1, k), torch.ones(1), None, torch.float32)

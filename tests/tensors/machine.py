@@ -14,9 +14,9 @@ DUPLICATES = [torch.clone, copy.deepcopy, reloaded, lambda tensor: tensor.to("cp
 
 
 class BesidePlain(RuleBasedStateMachine):
-    """`pairs` holds quantized tensors with their plain twins. The first pair is the root that the views share."""
+    """`pairs` holds quantized tensors with their plain twins. The first pair is the base that the views share."""
 
-    write_tolerance: float  # as a share of the root's largest value
+    write_tolerance: float  # as a share of the base's largest value
 
     def make(self, data):
         raise NotImplementedError
@@ -26,8 +26,8 @@ class BesidePlain(RuleBasedStateMachine):
         torch.manual_seed(seed)
         self.restart(self.make(data))
 
-    def restart(self, root):
-        self.pairs = [(root, root.dequantize())]
+    def restart(self, base):
+        self.pairs = [(base, base.dequantize())]
 
     def pick(self, data):
         ours, plain = data.draw(st.sampled_from(range(len(self.pairs))).map(self.pairs.__getitem__))
@@ -58,13 +58,13 @@ class BesidePlain(RuleBasedStateMachine):
         values = torch.rand(plain.shape, generator=torch.Generator().manual_seed(seed)).to(plain.dtype)
         writes = [lambda t: t.copy_(values), lambda t: t.mul_(0.5), lambda t: t.lerp_(values, 0.3), torch.zero_]
         writes += [lambda t: t.fill_(0.25), lambda t: torch.add(values, 1, out=t)]
-        write, root = data.draw(st.sampled_from(writes)), self.pairs[0]
-        before = root[1].abs().max()
+        write, base = data.draw(st.sampled_from(writes)), self.pairs[0]
+        before = base[1].abs().max()
         assert write(ours) is ours
         write(plain)
-        tolerance = self.write_tolerance * max(before, root[1].abs().max())
-        torch.testing.assert_close(root[0].dequantize(), root[1], rtol=0, atol=float(tolerance))
-        root[1].copy_(root[0].dequantize())
+        tolerance = self.write_tolerance * max(before, base[1].abs().max())
+        torch.testing.assert_close(base[0].dequantize(), base[1], rtol=0, atol=float(tolerance))
+        base[1].copy_(base[0].dequantize())
 
     @rule(data=st.data(), duplicate=st.sampled_from(DUPLICATES))
     def a_copy_is_exact_and_independent(self, data, duplicate):
@@ -89,6 +89,6 @@ class BesidePlain(RuleBasedStateMachine):
         assert torch.equal(torch.empty_like(plain).copy_(ours), plain) and ours.tolist() == plain.tolist()
 
     @invariant()
-    def every_view_shows_the_root(self):
+    def every_view_shows_the_base(self):
         for ours, plain in self.pairs:
             assert (ours.shape, ours.dtype) == (plain.shape, plain.dtype) and torch.equal(ours.dequantize(), plain)

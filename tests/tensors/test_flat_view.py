@@ -104,9 +104,9 @@ class BesideAPlainTensor(RuleBasedStateMachine):
     def values_agree_and_the_neighbours_are_untouched(self):
         for ours, plain in self.all:
             assert torch.equal(ours.dense(), plain) and ours.shape == plain.shape
-        root, plain = self.all[0]
-        assert torch.equal(root.buffer[256 : 256 + plain.nbytes], plain.view(-1).view(torch.uint8))
-        assert root.buffer[:256].eq(GUARD).all() and root.buffer[256 + plain.nbytes :][:256].eq(GUARD).all()
+        base, plain = self.all[0]
+        assert torch.equal(base.buffer[256 : 256 + plain.nbytes], plain.view(-1).view(torch.uint8))
+        assert base.buffer[:256].eq(GUARD).all() and base.buffer[256 + plain.nbytes :][:256].eq(GUARD).all()
 
 
 TestBesideAPlainTensor = BesideAPlainTensor.TestCase

@@ -56,7 +56,7 @@ class StateEncoder:
         inner = {name: field for name, field in fields.items() if isinstance(field, Tensor)}
         return {
             "quantized": tensor._kind,
-            "version": pickling.VERSION,
+            "version": tensor._format_version,
             "tensors": {name: self._store(field, f"{path}.{name}") for name, field in inner.items()},
             "settings": {name: field for name, field in fields.items() if name not in inner},
         }

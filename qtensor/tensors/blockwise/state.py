@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,26 +14,20 @@ from .. import pickling
 from ..base import aten
 from ..geometry import ViewGeometry
 from ..quantized import QuantizedTensor
-from . import partial_blocks
+from .format import BlockFormat
 
 
-class BlockFormat(NamedTuple):
-    qmap: str
-    signed: bool
-    block_size: int
-    # The elements that share a scale. It is below block_size only in a copy that cuts across blocks, such as a
-    # clone of some columns: finer scales keep those values exact, where quantizing again would move them.
-    span: int
-
-
-class OptimState8bit(QuantizedTensor):
+class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
     """An fp32 tensor stored as one byte an element: `value = qmap[code] × scale`.
 
     There is a scale for each block of a row, and blocks never cross rows, so any split along dim 0 is exact.
     Infinities and NaNs are stored as zero. Make one with `zeros` or `from_float`.
+
+    Attributes:
+        codes: uint8, in the tensor's shape.
+        scale: fp32 `[rows, blocks]`, each block's largest magnitude. The tensor is seen as `[dim 0, the rest]`.
     """
 
-    _kind = "OptimState8bit"
     _format: BlockFormat
     scale: Tensor
 
@@ -47,6 +41,18 @@ class OptimState8bit(QuantizedTensor):
         block_size: int = 256,
         device: torch.device | str | None = None,
     ) -> Self:
+        """Make a tensor of zeros.
+
+        Args:
+            shape: its shape.
+            signed: whether it can hold negative values.
+            qmap: the code table: "power", or "dynamic" for the map of arXiv 2110.02861.
+            block_size: how many consecutive elements of a row share a scale. A power of two up to 2,048.
+            device: where to make it. By default, PyTorch's default device.
+
+        Returns:
+            An `OptimState8bit`, which reports fp32.
+        """
         ops.check_block_format(qmap, block_size)
         codes = torch.full(tuple(shape), zero_code(qmap, signed), dtype=torch.uint8, device=device)
         scale = codes.new_full(scale_shape(shape, block_size), MIN_SCALE, dtype=torch.float32)
@@ -54,7 +60,17 @@ class OptimState8bit(QuantizedTensor):
 
     @classmethod
     def from_float(cls, values: Tensor, *, signed: bool = True, qmap: str = "power", block_size: int = 256) -> Self:
-        """Round `values` to nearest. `qmap` is "power", or "dynamic" for the map of arXiv 2110.02861."""
+        """Quantize a float tensor, rounding to nearest.
+
+        Args:
+            values: the tensor to quantize.
+            signed: as in `zeros`.
+            qmap: as in `zeros`.
+            block_size: as in `zeros`.
+
+        Returns:
+            An `OptimState8bit` with the shape and device of `values`.
+        """
         state = cls.zeros(values.shape, signed=signed, qmap=qmap, block_size=block_size, device=values.device)
         state.copy_(values.detach())
         return state
@@ -66,65 +82,46 @@ class OptimState8bit(QuantizedTensor):
 
     @property
     def signed(self) -> bool:
+        """Whether this tensor can hold negative values."""
         return self._format.signed
 
     @property
     def block_size(self) -> int:
+        """How many consecutive elements of a row share a scale."""
         return self._format.block_size
 
     @staticmethod
     def _base_shape(codes: Tensor, format: BlockFormat) -> Sequence[int]:
         return codes.shape
 
-    def _can_report(self, dtype: torch.dtype) -> bool:
+    def _supports_dtype(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float32
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        if not self._can_report(dtype):
+        if not self._supports_dtype(dtype):
             return torch.zeros(size, dtype=dtype, device=device)
         return self.zeros(size, signed=self.signed, qmap=self._format.qmap, block_size=self.block_size, device=device)
 
-    def _view_at(self, window: ViewGeometry | None) -> Self:
-        """Whole rows become a root of their own, which kernels and checkpoints can take as it is."""
+    def _view_at(self, view: ViewGeometry | None) -> Self:
+        """A view of whole rows becomes a base tensor of its own, which kernels and checkpoints can take as it is."""
         columns = self._base_matrix[1]
-        if window and columns and matrix_shape(window.size)[1] == columns:
-            first, rest = divmod(window.offset if window.numel else 0, columns)
-            if not rest and (window.is_contiguous or not window.numel):
-                rows = slice(first, first + window.numel // columns)
-                codes = self.codes.view(self._base_matrix)[rows].view(window.size)
+        if view and columns and matrix_shape(view.size)[1] == columns:
+            first, rest = divmod(view.offset if view.numel else 0, columns)
+            if not rest and (view.is_contiguous or not view.numel):
+                rows = slice(first, first + view.numel // columns)
+                codes = self.codes.view(self._base_matrix)[rows].view(view.size)
                 return self._alias({"codes": codes, "scale": self.scale[rows]}, None)
-        return super()._view_at(window)
+        return super()._view_at(view)
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
-        qmap, signed, _, span = self._format
-        return ops.dequantize_blocks(self.codes.view(self._base_matrix)[rows], self.scale[rows], qmap, signed, span)
+        return self._format.dequantize(self.codes.view(self._base_matrix)[rows], self.scale[rows])
 
-    def _write(self, source: Tensor) -> None:
-        qmap, signed, _, span = self._format
-        whole = self._view is None
-        if whole and isinstance(source, OptimState8bit) and source._view is None and source._format == self._format:
-            self.codes.copy_(source.codes)
-            self.scale.copy_(source.scale)
-            return
-        slabs = self._slabs()
-        if not signed and any(_as_float(source[rows]).lt(0).any() for rows in slabs):
-            raise ValueError("An unsigned OptimState8bit cannot hold negative values. Make it with signed=True.")
-        for rows in slabs:
-            part, values = self[rows], _as_float(source[rows])
-            assert isinstance(part, OptimState8bit)
-            if part._view is None:
-                codes, scale = ops.quantize_blocks(values.reshape(part._base_matrix), qmap, signed, span)
-                part.codes.copy_(codes.view(part.shape))
-                part.scale.copy_(scale)
-            else:
-                partial_blocks.write(part.codes.view(part._base_matrix), part.scale, self._format, part._view, values)
-
-    def _slabs(self) -> list[Any]:
-        """Column slices are cut up too: torch.distributed.checkpoint loads through them."""
-        window, columns = self._geometry, self._base_matrix[1]
-        if self.ndim < 2 or window.stride[0] != columns:
+    def _chunks(self) -> list[Any]:
+        """Split column slices too: torch.distributed.checkpoint loads through them."""
+        view, columns = self._geometry, self._base_matrix[1]
+        if self.ndim < 2 or view.stride[0] != columns:
             return [...]
-        return row_chunks(window.size[0], columns)
+        return row_chunks(view.size[0], columns)
 
     def _compact(self) -> Self:
         if self._view is None:
@@ -132,23 +129,23 @@ class OptimState8bit(QuantizedTensor):
         return self._from_elements(*self._elements())
 
     @property
-    def _can_travel(self) -> bool:
+    def _is_packable(self) -> bool:
         return self.ndim > 0
 
-    def _regular(self) -> Self:
+    def _canonical(self) -> Self:
         if self._view is None and self._format.span == self.block_size:
             return self
         return self.from_float(self, signed=self.signed, qmap=self._format.qmap, block_size=self.block_size)
 
     def _elements(self) -> tuple[Tensor, Tensor]:
-        """The code and the scale of each element."""
-        window, columns = self._geometry, self._base_matrix[1]
-        rows = window.rows(columns)
+        """Return the code and the scale of each element."""
+        view, columns = self._geometry, self._base_matrix[1]
+        rows = view.rows(columns)
         scales = self.scale[rows].repeat_interleave(min(self._format.span, columns), dim=1)[:, :columns]
-        return window.on(self.codes.view(self._base_matrix)), window.on(scales.contiguous(), rows.start)
+        return view.on(self.codes.view(self._base_matrix)), view.on(scales.contiguous(), rows.start)
 
     def _from_elements(self, codes: Tensor, scales: Tensor) -> Self:
-        """With the widest span over which the scales agree."""
+        """Build a tensor from per-element scales, with the widest span over which they agree."""
         rows, columns = matrix_shape(codes.shape)
         scales = torch.where(codes == zero_code(self._format.qmap, self.signed), 0.0, scales).reshape(rows, columns)
         span = self.block_size
@@ -164,27 +161,14 @@ class OptimState8bit(QuantizedTensor):
         }
         return type(self)(inner, self._format._replace(span=span), self.dtype)
 
-    def _stored_fields(self) -> dict[str, Any]:
-        return self._inner | self._format._asdict()
-
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
         format, codes = BlockFormat(*(fields[name] for name in BlockFormat._fields)), fields["codes"]
         ops.check_block_format(format.qmap, format.block_size)
         ops.check_block_format(format.qmap, format.span)
-        pickling.check_tensor("codes", codes, codes.shape, torch.uint8, codes.device)
-        pickling.check_tensor(
-            "scale", fields["scale"], scale_shape(codes.shape, format.span), torch.float32, codes.device
-        )
-        return cls({"codes": codes.contiguous(), "scale": fields["scale"].contiguous()}, format, torch.float32)
-
-
-pickling.KINDS[OptimState8bit._kind] = OptimState8bit
-
-
-def _as_float(tensor: Tensor) -> Tensor:
-    values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
-    return values if values.dtype in ops.FLOAT_DTYPES else values.float()
+        for name, shape in {"codes": codes.shape, "scale": scale_shape(codes.shape, format.span)}.items():
+            pickling.check_tensor(name, fields[name], shape, format.inner[name].dtype, codes.device)
+        return cls({name: fields[name].contiguous() for name in format.inner}, format, torch.float32)
 
 
 @OptimState8bit.implements(aten.cat.default)  # full_tensor joins shards with this
@@ -196,7 +180,7 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     first = states[0]
     alike = all(state._view is None and state._format == first._format for state in states)
     if alike and first.ndim > 1 and dim in (0, -first.ndim):
-        inner = {name: torch.cat([state._inner[name] for state in states]) for name in first._inner_names}
+        inner = first._format.inner.join([state._inner for state in states], 0, shared=first._inner)
         return OptimState8bit(inner, first._format, first.dtype)
     codes, scales = zip(*(state._elements() for state in states), strict=True)
     return first._from_elements(torch.cat(codes, dim), torch.cat(scales, dim))
@@ -206,11 +190,7 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
 def pad(state: OptimState8bit, widths: list[int], value: float = 0) -> Tensor:
     if value != 0:
         return NotImplemented
-    zero = zero_code(state._format.qmap, state.signed)
     if state._view is None and state.ndim > 1 and len(widths) == 2 * state.ndim and not any(widths[:-2]):
-        scale = F.pad(state.scale, (0, 0, *widths[-2:]), value=MIN_SCALE)
-        return OptimState8bit(
-            {"codes": F.pad(state.codes, widths, value=zero), "scale": scale}, state._format, state.dtype
-        )
-    codes, scales = state._elements()
+        return OptimState8bit(state._format.inner.pad(state._inner, [widths[-2:]]), state._format, state.dtype)
+    (codes, scales), zero = state._elements(), zero_code(state._format.qmap, state.signed)
     return state._from_elements(F.pad(codes, widths, value=zero), F.pad(scales, widths))

@@ -1,59 +1,55 @@
 """The weight of an int8 linear layer, with all that is needed to quantize the layer's input."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ... import backend, ops
-from ...distributed import fsdp, stacked_shards
+from ... import _compat, ops
+from ...kernels.activations import ActivationQuantizer
 from ...kernels.hadamard import rotate
-from .. import pickling
+from ...ops.launch_cache import LaunchCache
+from .. import pickling, strict
 from ..quantized import QuantizedTensor
-from . import linear, writes
+from .format import WeightFormat, quantize_rows
 
 
-class WeightFormat(NamedTuple):
-    transposed: bool  # the tensor is [in, out], as GPT-2's Conv1D keeps it. The codes are always [out, in].
-    rotation: int = 1
-    # A column shard of a rotated weight may end inside a block. It then has no values until it is joined to the
-    # other shards, in order, and is as wide again as the weight that was rotated.
-    rotated_width: int = 0
-    is_cut: bool = False
+class Submatrix(NamedTuple):
+    """A view that is a range of output channels by a range of input channels."""
 
-    def of_columns(self, start: int, stop: int, width: int) -> "WeightFormat":
-        """The format of some of the input channels, of which there are `width`."""
-        if self.rotation == 1:
-            return self
-        aligned = not self.is_cut and start % self.rotation == 0 and (stop == width or stop % self.rotation == 0)
-        return self._replace(is_cut=start < stop and not aligned and (start, stop) != (0, self.rotated_width))
-
-
-class Rectangle(NamedTuple):
-    """A view that is some output channels by some input channels."""
-
-    outputs: slice
-    inputs: slice
+    slices: tuple[slice, slice]  # of the codes
     transposed: bool
 
 
-class Int8Weight(QuantizedTensor):
+class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
     """A float matrix stored as int8: `weight[out, in] = codes[out, in] × scale[out] × smoothing[in]`.
 
-    A linear layer quantizes `x × smoothing` to int8, and multiplies that by the codes in int32. The input's step
-    is `input_scale`, around `zero_point`. If those are None, each token gets a symmetric step of its own.
-    With a `rotation` above 1, both factors are Hadamard-rotated in blocks of that many input channels.
+    A linear layer quantizes `x × smoothing` to int8, and multiplies that by the codes in int32.
+    Make one with `from_float` or `from_codes`, or let `quantize_` do it.
+
+    Attributes:
+        codes: int8 `[out, in]`.
+        scale: fp32 `[out]`.
+        smoothing: fp32 `[in]`.
+        input_scale: the input's fp32 scale, or None if each token gets a symmetric scale of its own.
+        zero_point: the input's int32 zero point, or None if `input_scale` is.
     """
 
-    _kind = "Int8Weight"
     _format: WeightFormat
     scale: Tensor
     smoothing: Tensor
     input_scale: Tensor | None = None
     zero_point: Tensor | None = None
-    _plan: linear.Plan | None = None
+
+    _fast_paths: ClassVar[dict[Callable, Callable]] = {}  # by torch function. Each gives its result, or None.
+    _creation_hooks: ClassVar[list[Callable[[], None]]] = []
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._launches = LaunchCache()
+        for hook in self._creation_hooks:
+            hook()
 
     @classmethod
     def from_float(
@@ -66,7 +62,19 @@ class Int8Weight(QuantizedTensor):
         rotation: int = 1,
         transposed: bool = False,
     ) -> Self:
-        """Quantize an `[out, in]` weight, or an `[in, out]` one if `transposed`."""
+        """Quantize a float weight, with a symmetric scale for each output channel.
+
+        Args:
+            weight: an fp32, bf16 or fp16 `[out, in]` matrix.
+            input_scale: the static scale of the layer's input. By default each token gets its own.
+            zero_point: the input's zero point, from −128 to 127. It is used only with `input_scale`.
+            smoothing: `[in]` factors that multiply the input and divide the weight. By default, ones.
+            rotation: the block size of a Hadamard rotation of the input channels: a power of two, or 1 for none.
+            transposed: whether `weight` is `[in, out]`.
+
+        Returns:
+            An `Int8Weight` with the shape and dtype of `weight`.
+        """
         if weight.ndim != 2 or weight.dtype not in ops.FLOAT_DTYPES or not weight.numel():
             raise ValueError(
                 f"An Int8Weight is made from an fp32, bf16 or fp16 matrix, not {weight.dtype} {list(weight.shape)}."
@@ -76,7 +84,7 @@ class Int8Weight(QuantizedTensor):
         smoothing = torch.ones(matrix.shape[1]) if smoothing is None else smoothing
         smoothing = smoothing.to(weight.device, torch.float32)
         return cls.from_codes(
-            *writes.quantize_rows(matrix, smoothing, rotation),
+            *quantize_rows(matrix, smoothing, rotation),
             input_scale=input_scale,
             zero_point=zero_point,
             smoothing=smoothing,
@@ -98,7 +106,21 @@ class Int8Weight(QuantizedTensor):
         transposed: bool = False,
         dtype: torch.dtype = torch.float32,
     ) -> Self:
-        """Wrap `[out, in]` codes and their `[out]` scales. With `transposed`, the result is `[in, out]`."""
+        """Wrap a weight that is quantized already.
+
+        Args:
+            codes: int8 `[out, in]`.
+            scale: fp32 `[out]`.
+            input_scale: as in `from_float`.
+            zero_point: as in `from_float`.
+            smoothing: the fp32 `[in]` factors that the weight was divided by. By default, ones.
+            rotation: the block size of the Hadamard rotation that was applied to the weight, or 1 for none.
+            transposed: whether the result is `[in, out]`. The codes are `[out, in]` either way.
+            dtype: the float dtype that the result reports.
+
+        Returns:
+            An `Int8Weight` that shares memory with `codes` and `scale`.
+        """
         format = WeightFormat(transposed, rotation, codes.shape[-1] if rotation > 1 else 0)
         fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch.")} | format._asdict()
         fields["smoothing"] = scale.new_ones(codes.shape[1:]) if smoothing is None else smoothing.clone()
@@ -112,27 +134,37 @@ class Int8Weight(QuantizedTensor):
 
     @property
     def rotation(self) -> int:
+        """The block size of the Hadamard rotation of the input channels, or 1 for none."""
         return self._format.rotation
 
     @property
     def transposed(self) -> bool:
-        """Whether this is `[in, out]`."""
-        return self._format.transposed if (place := self._rectangle()) is None else place.transposed
+        """Whether this tensor is `[in, out]`."""
+        return (self._submatrix() or self._format).transposed
 
     @property
     def is_static(self) -> bool:
+        """Whether the layer's input has one fixed scale, and not one for each token."""
         return self.input_scale is not None
 
     def quantize_input(self, x: Tensor) -> Tensor:
-        """`x` as int8. The layer takes that in place of `x` and gives the same output, so send this between ranks."""
-        weight = self._cropped()
+        """Quantize a static layer's input ahead of the layer, for example to send it between ranks.
+
+        Args:
+            x: the float input, `[..., in]`.
+
+        Returns:
+            int8 codes of the same shape. The layer takes them in place of `x`, and gives the same output.
+        """
+        weight = self._as_base()
         if weight is None or not self.is_static:
             raise ValueError("quantize_input needs a static input scale. Quantize the model with Int8StaticConfig.")
         weight._check_uncut()
-        rows = x.reshape(-1, x.shape[-1])
-        return ops.quantize_activations(rows, weight.smoothing, weight.rotation, weight.input_scale, weight.zero_point)[
-            0
-        ].view(x.shape)
+        return ops.quantize_activations(x.reshape(-1, x.shape[-1]), *weight._quantizer)[0].view(x.shape)
+
+    @property
+    def _quantizer(self) -> ActivationQuantizer:
+        return ActivationQuantizer(self.smoothing, self._format.rotation, self.input_scale, self.zero_point)
 
     def _check_uncut(self) -> None:
         if self._format.is_cut:
@@ -145,34 +177,33 @@ class Int8Weight(QuantizedTensor):
     def _base_shape(codes: Tensor, format: WeightFormat) -> Sequence[int]:
         return codes.shape[::-1] if format.transposed else codes.shape
 
-    def _can_report(self, dtype: torch.dtype) -> bool:
+    def _supports_dtype(self, dtype: torch.dtype) -> bool:
         return dtype in ops.FLOAT_DTYPES
 
-    def _rectangle(self) -> Rectangle | None:
+    def _submatrix(self) -> Submatrix | None:
         (size, stride, offset), (rows, columns) = self._geometry, self._base_matrix
         if len(size) != 2:
             return None
         top, left = divmod(offset, columns) if size[0] * size[1] else (0, 0)
         for flipped in (stride[0] < stride[1], stride[0] >= stride[1]):
             (height, width), (down, across) = (size[::-1], stride[::-1]) if flipped else (size, stride)
-            if (height < 2 or down == max(columns, 1)) and (width < 2 or across == 1):
-                if top + height > rows or left + width > columns:
-                    continue
-                ranges = [slice(top, top + height), slice(left, left + width)]
-                outputs, inputs = ranges[::-1] if self._format.transposed else ranges
-                return Rectangle(outputs, inputs, self._format.transposed != flipped)
+            is_dense = (height < 2 or down == max(columns, 1)) and (width < 2 or across == 1)
+            if is_dense and top + height <= rows and left + width <= columns:
+                slices = slice(top, top + height), slice(left, left + width)
+                return Submatrix(
+                    slices[::-1] if self._format.transposed else slices, self._format.transposed != flipped
+                )
         return None
 
-    def _cropped(self) -> Self | None:
-        """For reading: this view as a root of its own, if it is a rectangle."""
+    def _as_base(self) -> Self | None:
+        """Return this view as a base tensor on the same memory, for reading, or None if it is not a submatrix."""
         if self._view is None:
             return self
-        if (rectangle := self._rectangle()) is None:
+        if (submatrix := self._submatrix()) is None:
             return None
-        outputs, inputs, transposed = rectangle
-        cut = {"codes": self.codes[outputs, inputs], "scale": self.scale[outputs], "smoothing": self.smoothing[inputs]}
-        format = self._format.of_columns(inputs.start, inputs.stop, self.codes.shape[1])
-        return type(self)(self._inner | cut, format._replace(transposed=transposed), self.dtype)
+        (outputs, inputs), transposed = submatrix
+        format = self._format.of_columns(inputs.start, inputs.stop, self.codes.shape[1])._replace(transposed=transposed)
+        return type(self)(format.inner.select(self._inner, (outputs, inputs)), format, self.dtype)
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
         self._check_uncut()
@@ -184,91 +215,61 @@ class Int8Weight(QuantizedTensor):
         values = values * self.smoothing[inputs]
         return (values.T if self._format.transposed else values).contiguous()
 
-    def _write(self, source: Tensor) -> None:
-        writes.write(self, source)
-        backend.forget(self._inner.values())
-
     def _compact(self) -> Tensor:
-        if (weight := self._cropped()) is None:
+        if (weight := self._as_base()) is None:
+            strict.check_fallback("A copy", self)
             return self.dequantize()
         return weight._map_inner(lambda inner: inner.clone(memory_format=torch.contiguous_format))
 
     @property
-    def _can_travel(self) -> bool:
-        return self._rectangle() is not None
+    def _is_packable(self) -> bool:
+        return self._submatrix() is not None
 
-    def _regular(self) -> Self:
-        weight = self._cropped()
+    def _canonical(self) -> Self:
+        weight = self._as_base()
         assert weight is not None
         return weight
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """They keep what scales fit them, so that they can be filled from a slice of this weight."""
-        like = self._cropped()
-        if len(size) != 2 or not self._can_report(dtype):
+        """The zeros keep the scales that fit their size, so that a slice of this weight can fill them."""
+        if len(size) != 2 or not self._supports_dtype(dtype):
             return torch.zeros(size, dtype=dtype, device=device)
-        like = self if like is None else like
-        outputs, inputs = size[::-1] if like._format.transposed else size
-        inner = {"codes": torch.zeros((outputs, inputs), dtype=torch.int8, device=device)}
-        for name, length in {"scale": outputs, "smoothing": inputs, "input_scale": 1, "zero_point": 1}.items():
-            if (vector := getattr(like, name)) is not None:
-                fits = len(vector) == length and not vector.is_meta
-                inner[name] = vector.to(device, copy=True) if fits else vector.new_ones(length, device=device)
+        like = self._canonical() if self._is_packable else self
+        inner, codes_shape = {}, size[::-1] if like._format.transposed else size
+        for name, tensor in like._inner.items():
+            spec = like._format.inner[name]
+            if name != "codes" and tensor.shape == spec.shape(codes_shape) and not tensor.is_meta:
+                inner[name] = tensor.to(device, copy=True)
+            else:
+                inner[name] = tensor.new_full(spec.shape(codes_shape), spec.padding, device=device)
         if like.is_meta and like.is_static:
             inner["input_scale"].fill_(torch.nan)  # unknown, and no guess would be safe
         return type(self)(inner, like._format, dtype)
 
-    @staticmethod
-    def _stack(shards: Sequence[Tensor]) -> Tensor:
-        return stacked_shards.stack(shards)
-
     def _stored_fields(self) -> dict[str, Any]:
-        return self._inner | self._format._asdict() | {"dtype": str(self.dtype).removeprefix("torch.")}
+        return super()._stored_fields() | {"dtype": str(self.dtype).removeprefix("torch.")}
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
         codes, dtype = fields["codes"], getattr(torch, fields["dtype"])
         if codes.ndim != 2 or dtype not in ops.FLOAT_DTYPES:
             raise ValueError(f"An Int8Weight is an fp32, bf16 or fp16 matrix, not {dtype} {list(codes.shape)}.")
-        expected = {
-            "codes": (codes.shape, torch.int8),
-            "scale": (codes.shape[:1], torch.float32),
-            "smoothing": (codes.shape[1:], torch.float32),
-        }
-        if "input_scale" in fields:
-            expected |= {"input_scale": ((1,), torch.float32), "zero_point": ((1,), torch.int32)}
-        for name, (shape, inner_dtype) in expected.items():
-            pickling.check_tensor(name, fields[name], shape, inner_dtype, codes.device)
         format = WeightFormat(*(fields[name] for name in WeightFormat._fields))
         ops.check_rotation(format.rotation)
-        return cls({name: fields[name] for name in expected}, format, dtype)
+        specs = {name: spec for name, spec in format.inner.items() if spec.axes or "input_scale" in fields}
+        for name, spec in specs.items():
+            pickling.check_tensor(name, fields[name], spec.shape(codes.shape), spec.dtype, codes.device)
+        return cls({name: fields[name] for name in specs}, format, dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Sends a layer's product straight to the kernel: dispatching `t` and `addmm` takes longer than running it."""
-        x: Any = None
-        weight = bias = None
-        if function is F.linear and len(args) > 1:
-            x, weight, bias = args if len(args) == 3 else (*args, (kwargs or {}).get("bias"))
-        elif function is torch.addmm and len(args) == 3 and not kwargs:
-            bias, x, weight = args
-        if isinstance(weight, cls):
-            result = linear.shortcut(x, weight, bias, transposed=function is torch.addmm)
-            if result is not None:
-                return result
-        with torch._C.DisableTorchFunctionSubclass():
+        fast_path = cls._fast_paths.get(function)
+        if fast_path is not None and (result := fast_path(args, kwargs or {})) is not None:
+            return result
+        with _compat.no_torch_function():
             return function(*args, **(kwargs or {}))
 
     def _stable_hash_for_caching(self) -> str:
-        """torch.compile's cache key: everything about this tensor but its values."""
+        """Return torch.compile's cache key: everything about this tensor but its values."""
         inner = [(name, tensor.shape, tensor.stride()) for name, tensor in self._inner.items()]
         return repr((self._kind, inner, self._format, self._view, self.dtype, self.device, self.requires_grad))
-
-    def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any) -> Any:
-        return fsdp.before_gather(self, mesh.size(), size)
-
-    def fsdp_post_all_gather(self, gathered: Any, metadata: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
-        return fsdp.after_gather(self, gathered, metadata, dtype, out)
-
-
-pickling.KINDS[Int8Weight._kind] = Int8Weight

@@ -89,7 +89,7 @@ def test_the_pickle_of_a_slice_holds_that_slice_alone():
     assert file.tell() < 10 * 1024 * 1.02 + 2500
 
 
-def test_a_block_that_arrives_in_pieces_is_rounded_once():
+def test_a_block_that_arrives_in_chunks_is_rounded_once():
     values, state = torch.randn(8, 256), OptimState8bit.from_float(1000 * torch.randn(8, 256))
     for columns in (slice(100, 190), slice(0, 100), slice(190, 256)):
         state[:, columns].copy_(values[:, columns])
@@ -108,7 +108,7 @@ def test_values_that_are_not_finite_become_zero_and_spare_their_block():
         (lambda state: state.resize_(3), "in place"),
         (lambda state: state.t_(), "in place"),
         (lambda state: state.sub_(5), "signed=True"),
-        (lambda state: state[:1].expand(4, 8).copy_(torch.ones(4, 8)), "share one place"),
+        (lambda state: state[:1].expand(4, 8).copy_(torch.ones(4, 8)), "share one memory location"),
     ],
 )
 def test_what_cannot_be_done_says_why_and_changes_nothing(misuse, message):

@@ -7,8 +7,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from qtensor import Int8Weight
-from qtensor.kernels import cpu, reference
+from qtensor.kernels import reference
 from qtensor.kernels.activations import ActivationQuantizer
+from qtensor.tensors.int8 import linear
 
 
 class Call:
@@ -82,10 +83,13 @@ def test_a_change_of_mode_is_noticed():
         operand.requires_grad_(False)
 
 
-def test_a_call_is_repeated_until_the_backend_changes(monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_call_is_repeated_until_the_backend_changes(monkeypatch, backend):
+    monkeypatch.setenv("QTENSOR_BACKEND", backend)
     call = Call()
-    monkeypatch.setattr(cpu.gemm.linear, "_plan_gemm", None)
-    assert torch.equal(call.run(), call.expected())
+    with monkeypatch.context() as patch:
+        patch.setattr(linear, "plan_int8_linear", None)
+        assert torch.equal(call.run(), call.expected())
     monkeypatch.setenv("QTENSOR_BACKEND", "none")
     with pytest.raises(ValueError, match="is not a backend"):
         call.run()

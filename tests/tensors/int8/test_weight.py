@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, quantize_
+from qtensor.tensors.strict import strict_mode
 from tests.optim.helpers import reloaded
 from tests.tensors.machine import BesidePlain
 from tests.tiny_models import activations, gpt2, llama, mlp, relative_error, tokens
@@ -36,7 +37,7 @@ class WeightBesidePlain(BesidePlain):
 TestBesideAPlainTensor = WeightBesidePlain.TestCase
 TestBesideAPlainTensor.settings = settings(max_examples=60, stateful_step_count=15)
 
-PRODUCTS = {
+MATMULS = {
     "linear": F.linear,
     "keywords": lambda x, weight, bias: F.linear(input=x, weight=weight, bias=bias),
     "with autograd": lambda x, weight, bias: F.linear(x.requires_grad_(), weight, bias),
@@ -50,16 +51,17 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("product", PRODUCTS)
-def test_every_way_to_multiply_is_integer_arithmetic(product):
+@pytest.mark.parametrize("matmul", MATMULS)
+@strict_mode()
+def test_every_way_to_multiply_is_integer_arithmetic(matmul):
     weight, x, bias = static_weight(), 3 * torch.randn(2, 5, 40), torch.randn(24)
     centered = ((x * weight.smoothing / 0.05).round() - 7).clamp(-128, 127).long() + 7
     expected = (centered @ weight.codes.long().T) * (0.05 * weight.scale) + bias
-    torch.testing.assert_close(PRODUCTS[product](x, weight, bias), expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(MATMULS[matmul](x, weight, bias), expected, rtol=1e-5, atol=1e-5)
 
 
 @given(st.integers(1, 200), st.sampled_from([2, 32, 64, 128]), st.booleans())
-def test_a_rotated_weight_of_any_width_keeps_its_values_and_its_product(width, rotation, transposed):
+def test_a_rotated_weight_of_any_width_keeps_its_values_and_its_matmul(width, rotation, transposed):
     matrix, x = torch.randn(16, width), torch.randn(8, width)
     weight = Int8Weight.from_float(matrix.T if transposed else matrix, rotation=rotation, transposed=transposed)
     weight = weight.T if transposed else weight
@@ -179,6 +181,7 @@ def test_a_compiled_model_passes_gradients():
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])
+@strict_mode()
 def test_a_transformer_compiles_whole(make):
     model, ids = make(), tokens()[0]
     quantize_(model, Int8StaticConfig(tokens()))

@@ -1,0 +1,41 @@
+"""The ops that quantize and dequantize a matrix blockwise."""
+
+import torch
+from torch import Tensor
+
+from ..backend import kernel
+from ..kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
+from .library import FLOAT_DTYPES, FP32, UINT8, check_power_of_two, define, expect
+
+
+def check_block_format(qmap: str, block_size: int) -> None:
+    if qmap not in QMAPS:
+        raise ValueError(f"qmap={qmap!r} is not a code table. Use one of {', '.join(map(repr, QMAPS))}.")
+    check_power_of_two("block_size", block_size, MAX_BLOCK_SIZE)
+
+
+def _fake_quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
+    scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
+    return values.new_empty(values.shape, dtype=torch.uint8), scale
+
+
+@define(
+    "quantize_blocks(Tensor values, str qmap, bool signed, int block_size) -> (Tensor, Tensor)", _fake_quantize_blocks
+)
+def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
+    check_block_format(qmap, block_size)
+    rows, columns = values.shape
+    expect("values", values, (rows, columns), FLOAT_DTYPES, values.device)
+    return kernel("quantize_blocks", values.device.type)(values.detach(), qmap, signed, block_size)
+
+
+@define(
+    "dequantize_blocks(Tensor codes, Tensor scale, str qmap, bool signed, int block_size) -> Tensor",
+    lambda codes, scale, *_: scale.new_empty(codes.shape),
+)
+def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
+    check_block_format(qmap, block_size)
+    rows, columns = codes.shape
+    expect("codes", codes, (rows, columns), UINT8, codes.device)
+    expect("scale", scale, scale_shape(codes.shape, block_size), FP32, codes.device)
+    return kernel("dequantize_blocks", codes.device.type)(codes, scale, qmap, signed, block_size)

@@ -1,0 +1,73 @@
+"""Launch plans, and the one rule for when a launch may be repeated.
+
+Checking operands and describing them to a kernel takes longer than a small kernel runs. So callers plan a launch once,
+and repeat it while nothing that it relies on has changed. No tensor is kept alive: offloaded state really is freed.
+"""
+
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat, backend
+
+_ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boundary.
+_is_nested = attrgetter("is_nested")
+
+
+def is_traced() -> bool:
+    """Whether a compiler, a dispatch mode or a functorch transform must see each op."""
+    is_compiled = torch.compiler.is_compiling() or _compat.is_jit_tracing()
+    return is_compiled or _compat.dispatch_mode_count() > 0 or _compat.is_functorch_active()
+
+
+class _Plan(NamedTuple):
+    fingerprint: tuple[Any, ...]
+    guards: Any  # of each operand's type, dispatch keys, dtype, device, shape, strides and requires_grad
+    launch: Any
+
+
+class LaunchCache:
+    """The last launch planned under each key. A copy or a pickle of a cache is empty.
+
+    Both methods take all that a launch relies on:
+        settings: any values that are not tensors.
+        bound: the tensors whose addresses the launch holds.
+        passed: the tensors that it is given anew on each call.
+    """
+
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, _Plan] = {}
+
+    def get(self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> Any:
+        """Return the launch if it may be repeated, or else None."""
+        plan = self._plans.get(key)
+        if plan and plan.fingerprint == _fingerprint(settings, bound, passed) and plan.guards.check(*bound, *passed):
+            return plan.launch
+        return None
+
+    def put(
+        self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor], launch: Any
+    ) -> None:
+        if fingerprint := _fingerprint(settings, bound, passed):
+            guards = _compat.TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._plans[key] = _Plan(fingerprint, guards, launch)
+
+    def __reduce__(self) -> Any:
+        return LaunchCache, ()
+
+
+def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> tuple[Any, ...] | None:
+    """What the guards do not cover, or None if no launch may be repeated on these operands."""
+    if is_traced():
+        return None
+    try:
+        addresses = [*map(Tensor.data_ptr, bound)]
+        alignments = [address % _ALIGNMENT if address else None for address in map(Tensor.data_ptr, passed)]
+    except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all
+        return None
+    if any(map(_is_nested, (*bound, *passed))):  # the guards would abort the process
+        return None
+    return settings, addresses, alignments, backend.override(), torch.is_grad_enabled(), torch.get_num_threads()

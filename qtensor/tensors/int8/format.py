@@ -1,0 +1,55 @@
+"""How an Int8Weight encodes its values."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.blocks import MIN_SCALE, row_chunks
+from ...kernels.hadamard import rotate
+from ..inner import InnerSpec, InnerSpecs
+
+OUT, IN = 0, 1  # the axes of the codes
+
+_INNER = InnerSpecs(
+    codes=InnerSpec(torch.int8, axes=(OUT, IN), padding=0),
+    scale=InnerSpec(torch.float32, axes=(OUT,), padding=1),
+    smoothing=InnerSpec(torch.float32, axes=(IN,), padding=1),
+    input_scale=InnerSpec(torch.float32, axes=(), padding=1),  # only a static layer has these two
+    zero_point=InnerSpec(torch.int32, axes=(), padding=0),
+)
+
+
+class WeightFormat(NamedTuple):
+    transposed: bool  # the tensor is [in, out], as GPT-2's Conv1D keeps it. The codes are always [out, in].
+    rotation: int = 1
+    # A column shard of a rotated weight may end inside a block. It then has no values until it is joined to the
+    # other shards, in order, and is as wide again as the weight that was rotated.
+    rotated_width: int = 0
+    is_cut: bool = False
+
+    @property
+    def inner(self) -> InnerSpecs:
+        return _INNER
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """The axis of the codes that each dimension of the tensor stands for."""
+        return (IN, OUT) if self.transposed else (OUT, IN)
+
+    def of_columns(self, start: int, stop: int, width: int) -> "WeightFormat":
+        """The format of some of the input channels, of which there are `width`."""
+        if self.rotation == 1:
+            return self
+        aligned = not self.is_cut and start % self.rotation == 0 and (stop == width or stop % self.rotation == 0)
+        return self._replace(is_cut=start < stop and not aligned and (start, stop) != (0, self.rotated_width))
+
+
+def quantize_rows(matrix: Tensor, smoothing: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
+    """Return symmetric codes for a float matrix, and a scale for each row."""
+    codes, scale = matrix.new_empty(matrix.shape, dtype=torch.int8), smoothing.new_empty(len(matrix))
+    for rows in row_chunks(*matrix.shape):
+        values = rotate(matrix[rows] / smoothing, rotation)
+        scale[rows] = (values.abs().amax(dim=1) / 127).clamp(min=MIN_SCALE)
+        codes[rows] = (values / scale[rows, None]).round_()
+    return codes, scale

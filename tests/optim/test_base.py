@@ -1,0 +1,99 @@
+"""What the base class gives any optimizer, shown on one that qtensor does not ship, and stepping a subset."""
+
+import itertools
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from qtensor import AdamW8bit, fuse_
+from qtensor.kernels import reference
+from qtensor.ops.fused_step import FusedStep
+from qtensor.optim.base import Optimizer8bit
+from qtensor.optim.state import Slot
+from tests.optim.helpers import assert_same_bits, distance, gradient, is_8bit, parameters, reloaded, train
+
+SHAPES = (64, 256), (7,), (32, 300), (64, 64)
+
+
+class AdagradOptions(NamedTuple):
+    lr: Tensor
+    stochastic_round: bool
+    block_size: int
+
+
+def adagrad_step(batch, options):
+    for param, grad, _, (total,), scales, *_ in batch:
+        format = "power", False, options.block_size
+        values = (reference.dequantize_blocks(total, *scales, *format) if scales else total) + grad.square()
+        param -= options.lr * grad / (values.sqrt() + 1e-10)
+        stored = reference.quantize_blocks(values, *format) if scales else [values]
+        for destination, new in zip([total, *scales], stored, strict=True):
+            destination.copy_(new)
+
+
+class Adagrad8bit(Optimizer8bit):
+    _slots = (Slot("sum", signed=False),)
+    _fused_step = FusedStep("adagrad_step", AdagradOptions, moment_counts=(1,))
+
+    def __init__(self, params, lr=1e-2):
+        super().__init__(params, {"lr": lr, "weight_decay": 0}, 256, True, None)
+
+    def _kernel_options(self, group, **common):
+        return AdagradOptions(**common)
+
+
+@pytest.fixture(autouse=True)
+def kernel(monkeypatch):
+    monkeypatch.setattr(reference, "adagrad_step", adagrad_step, raising=False)
+
+
+def test_a_new_optimizer_takes_over_from_torch_optim_and_follows_it():
+    mine, theirs = parameters(*SHAPES), parameters(*SHAPES)
+    ours, stock = Adagrad8bit(mine), torch.optim.Adagrad(theirs)
+    train(first := torch.optim.Adagrad(mine), range(3))
+    ours.load_state_dict(first.state_dict())
+    train(ours, range(3, 10))
+    train(stock, range(10))
+    assert list(ours.state[mine[0]]) == ["step", "sum"] and is_8bit(ours.state[mine[0]]["sum"])
+    assert distance(mine, theirs, parameters(*SHAPES)) < 0.02
+
+
+def test_a_new_optimizer_is_fused_and_resumes_exactly():
+    model, unbroken = nn.ParameterList(parameters(*SHAPES)), parameters(*SHAPES)
+    train(first := Adagrad8bit(model), range(3))
+    buffer = fuse_(model, second := Adagrad8bit(model))
+    table = buffer.table()
+    assert "optim.state.0.sum.codes" in [entry["name"] for entry in table["entries"]]
+    second.load_state_dict(reloaded(first.state_dict()))
+    train(second, range(3, 6))
+    train(Adagrad8bit(unbroken), range(6))
+    assert_same_bits(model, unbroken)
+    assert buffer.table() == table
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("subsets", [[[3], [2], [1], [0]], [[0, 3], [2, 1]]])
+def test_stepping_subsets_gives_the_bits_of_a_full_step(monkeypatch, backend, subsets):
+    monkeypatch.setenv("QTENSOR_BACKEND", backend)
+    in_parts, whole = (parameters(*SHAPES, dtype=torch.bfloat16) for _ in range(2))
+    optimizer, full = (AdamW8bit([{"params": params[:2]}, {"params": params[2:]}]) for params in (in_parts, whole))
+    for step, subset in itertools.product(range(4), subsets):
+        for index, param in enumerate(in_parts):
+            param.grad = gradient(param, index, step)
+        optimizer.step(_subset=subset)
+    train(full, range(4))
+    assert_same_bits(in_parts, whole)
+    torch.testing.assert_close(optimizer.state_dict()["state"], full.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_each_subset_is_planned_once(monkeypatch):
+    optimizer = AdamW8bit(params := parameters(*SHAPES))
+    for param in params:
+        param.grad = torch.ones_like(param)
+    for _ in range(2):
+        for index in range(len(params)):
+            optimizer.step(_subset=[index])
+        monkeypatch.setattr(FusedStep, "plan", None)
+    assert [optimizer.state[param]["step"] for param in params] == [2] * 4
