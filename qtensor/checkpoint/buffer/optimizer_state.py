@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..._compat import dtensor_spec, init_adam_state
 from ...distributed.dtensor import local
-from ...optim.adam import Adam8bit
+from ...optim.base import Optimizer8bit
 from ...tensors.flat_view import FlatView
 from ...tensors.quantized import QuantizedTensor
 from .tensor_metadata import DenseMetadata, metadata_of, plain_tensors
@@ -19,14 +19,14 @@ from .tensor_metadata import DenseMetadata, metadata_of, plain_tensors
 
 def needs_state(optimizer: Optimizer, param: Tensor) -> bool:
     """Whether state is missing and can be created now. Other optimizers' state may depend on the first gradient."""
-    can_create = isinstance(optimizer, Adam8bit) or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    can_create = isinstance(optimizer, Optimizer8bit) or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
     return can_create and param.requires_grad and not optimizer.state.get(param)
 
 
 @torch.no_grad()
 def create_state(optimizer: Any, params: Sequence[Tensor]) -> None:
     """Create state without a step, which would count towards the bias correction."""
-    if isinstance(optimizer, Adam8bit):
+    if isinstance(optimizer, Optimizer8bit):
         optimizer._initialize_state()
         return
     groups = {param: group for group in optimizer.param_groups for param in group["params"]}
@@ -43,7 +43,7 @@ def rewrap_state(optimizers: Sequence[Optimizer], wrap_dense: Callable[[Tensor],
 
     Other optimizers keep their tensors: they may hold references to them, and would dispatch each op in Python.
     """
-    ours = (optimizer for optimizer in optimizers if isinstance(optimizer, Adam8bit))
+    ours = (optimizer for optimizer in optimizers if isinstance(optimizer, Optimizer8bit))
     for state in (state for optimizer in ours for state in optimizer.state.values() if isinstance(state, dict)):
         state |= {key: _rewrap(value, wrap_dense) for key, value in state.items() if isinstance(value, Tensor)}
 
@@ -76,7 +76,7 @@ def register_in_place_load(optimizer: Optimizer, hooks: ExitStack) -> None:
                         state[key] = own
         previous.clear()
 
-    if not isinstance(optimizer, Adam8bit):  # which loads in place already
+    if not isinstance(optimizer, Optimizer8bit):  # which loads in place already
         hooks.enter_context(optimizer.register_load_state_dict_pre_hook(remember))
         hooks.enter_context(optimizer.register_load_state_dict_post_hook(copy_back, prepend=True))
 
