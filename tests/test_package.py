@@ -1,19 +1,27 @@
 """The package as users get it."""
 
 import ast
+import graphlib
+import inspect
+import itertools
 import os
+import pkgutil
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 import qtensor
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "optim", "models", "integrations"]
 LAYERS += ["attention", "quantization", "checkpoint", "formats", "cli"]
+FILE_ENDS = (".py", "/__init__.py")
 
 USE = """
 import sys
@@ -78,12 +86,72 @@ def test_a_git_url_installs_every_source_file(checkout, tmp_path):
     assert install(f"git+file://{checkout}", tmp_path) == sources()
 
 
+def syntax_trees():
+    return {path: ast.parse((ROOT / "qtensor" / path).read_text()) for path in sources() if path.suffix == ".py"}
+
+
+def imported_files(path, tree):
+    """Wherever the import stands: in a function, or under TYPE_CHECKING."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                candidates = (Path(f"{stem}{end}") for stem in (module / alias.name, module) for end in FILE_ENDS)
+                yield next(file for file in candidates if (ROOT / "qtensor" / file).exists())
+
+
 def test_imports_point_one_way():
-    for path in sources() - {Path("py.typed"), Path("__init__.py"), Path("__main__.py")}:
-        for node in ast.walk(ast.parse((ROOT / "qtensor" / path).read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
-                for name in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
-                    assert LAYERS.index(name) < LAYERS.index(Path(path.parts[0]).stem), f"{path} imports {name}"
+    for path, tree in syntax_trees().items():
+        for file in imported_files(path, tree) if len(path.parts) > 1 or path.stem in LAYERS else ():
+            layer, imported = (LAYERS.index(Path(each.parts[0]).stem) for each in (path, file))
+            assert imported <= layer, f"{path} imports {file}"
+
+
+def test_no_files_import_each_other():
+    graphlib.TopologicalSorter(
+        {path: set(imported_files(path, tree)) for path, tree in syntax_trees().items()}
+    ).prepare()
+
+
+def test_a_class_name_has_one_meaning():
+    nodes = (node for tree in syntax_trees().values() for node in ast.walk(tree))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "qtensor.tensors.pickling:rebuild",
+        "qtensor.quantization.measured:rebuild",
+        "qtensor.backend:forget",
+        "qtensor.cli:main",
+    ],
+)
+def test_a_path_that_released_files_and_programs_name_still_resolves(path):
+    assert callable(pkgutil.resolve_name(path))
+
+
+def public_callables():
+    for name in [*qtensor.__all__, "Int8KVCache"]:
+        yield name, (value := getattr(qtensor, name))
+        members = (
+            vars(base).items() for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qtensor")
+        )
+        for attribute, _ in itertools.chain.from_iterable(members):
+            is_ours = not attribute.startswith(("_", "fsdp_")) and not hasattr(torch.Tensor, attribute)
+            if is_ours and attribute != "implements" and inspect.isroutine(member := getattr(value, attribute)):
+                yield f"{name}.{attribute}", member
+
+
+def test_every_public_docstring_describes_its_arguments():
+    missing = []
+    for name, value in public_callables():
+        made_by_methods = inspect.isclass(value) and (issubclass(value, torch.Tensor) or name == "Int8MeasuredConfig")
+        arguments = [] if made_by_methods else [each for each in inspect.signature(value).parameters if each != "self"]
+        missing += [name] * (not value.__doc__)
+        missing += [f"{name}({each})" for each in arguments if not re.search(rf"\b{each}:", value.__doc__ or "")]
+    assert missing == []
 
 
 def test_every_exported_name_exists_and_is_in_the_manual():

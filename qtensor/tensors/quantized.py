@@ -105,6 +105,7 @@ class QuantizedTensor(TensorSubclass):
         return view.on(self._dequantize_rows(rows), rows.start).to(self.dtype).contiguous()
 
     def dense(self) -> Tensor:
+        """Return the values as a plain tensor, as `dequantize` does."""
         return self.dequantize()
 
     @property
