@@ -48,10 +48,8 @@ init_adam_state = torch.optim.Adam._init_group
 # torch.distributed.
 local_tensor, dtensor_spec = attrgetter("_local_tensor"), attrgetter("_spec")
 local_shape_and_offset = compute_local_shape_and_global_offset
-group_by_name, group_by_ranks = (
-    distributed_c10d._resolve_process_group,
-    distributed_c10d._find_or_create_pg_by_ranks_and_tag,
-)
+group_by_name = distributed_c10d._resolve_process_group
+group_by_ranks = distributed_c10d._find_or_create_pg_by_ranks_and_tag
 default_store, object_collective_device = distributed_c10d._get_default_store, distributed_c10d._get_object_coll_device
 get_fqns, StorageInfo = dcp_state_dict._get_fqns, dcp_filesystem._StorageInfo
 DCP_METADATA_GLOBALS = {  # the private ones that a checkpoint's pickled metadata names

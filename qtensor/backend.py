@@ -40,7 +40,7 @@ def kernel(function: str, device_type: str) -> Callable[..., Any]:
 
 def planner(function: str, device_type: str) -> Callable[..., Any] | None:
     """The function that plans repeated launches of a kernel, if its backend has one."""
-    return _kernel("plan_" + function, device_type, override())
+    return kernel("plan_" + function, device_type)
 
 
 def forget(tensors: Iterable[Tensor]) -> None:
@@ -67,8 +67,7 @@ def _preferred(device_type: str) -> ModuleType:
     name = _PREFERRED.get(device_type, "reference")
     module, reason = _load(name)
     if module is not None and not _runs_on(module, device_type):
-        reason = f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
-        module = None
+        module, reason = None, f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
     if module is None:
         warnings.warn(
             f"qtensor's {name} backend cannot load ({reason}), so the slower reference kernels run instead. "

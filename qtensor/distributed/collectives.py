@@ -118,7 +118,8 @@ def all_gather_into_list(outputs: list[list[Tensor]], inputs: list[Any], *args: 
 def all_gather_into_tensor(output: Tensor, tensor: Any, group: Any, *args: Any) -> Any:
     if not _are_packable(tensor):
         return NotImplemented
-    parts = output.view(-1, *tensor.shape[1:]).split(len(tensor)) if len(tensor) else [output] * _world_size(group)
+    ranks = dist.ProcessGroup.unbox(group).size()
+    parts = output.view(-1, *tensor.shape[1:]).split(len(tensor)) if len(tensor) else [output] * ranks
     return output, all_gather_into_list([list(parts)], [tensor], group, *args)[1]
 
 
@@ -128,17 +129,12 @@ def all_to_all_into_tensor(
 ) -> Any:
     if not _are_packable(tensor):
         return NotImplemented
-    destinations = output.split(output_rows or [len(output) // _world_size(group)] * _world_size(group))
-    parts = [
-        _pack(part) for part in tensor.split(input_rows or [len(tensor) // _world_size(group)] * _world_size(group))
-    ]
+    ranks = dist.ProcessGroup.unbox(group).size()
+    destinations = output.split(output_rows or [len(output) // ranks] * ranks)
+    parts = [_pack(part) for part in tensor.split(input_rows or [len(tensor) // ranks] * ranks)]
     lengths = [_meta_like(tensor, destination.shape).nbytes for destination in destinations]
     data = parts[0].new_empty(sum(lengths))
     work = _finish(c10d.alltoall_base_(data, torch.cat(parts), group, lengths, [len(part) for part in parts], *args))
     for destination, part in zip(destinations, data.split(lengths), strict=True):
         destination.copy_(_unpack(part, tensor, destination.shape))
     return work
-
-
-def _world_size(group: Any) -> int:
-    return dist.ProcessGroup.unbox(group).size()

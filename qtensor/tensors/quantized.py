@@ -27,13 +27,15 @@ class QuantizedTensor(TensorSubclass):
     version to a function that turns its stored fields into the next version's.
     """
 
+    _dtypes: ClassVar[tuple[torch.dtype, ...]]  # that it can report
     _kind: ClassVar[str]
     _format_version: ClassVar[int]
     _upgrades: ClassVar[dict[int, Callable[[dict[str, Any]], dict[str, Any]]]]
 
     codes: Tensor
+    _is_packable: Any  # whether `_canonical` works
     _inner_names: tuple[str, ...]
-    _format: Any  # a named tuple of all else that decoding needs. Its `inner` declares the inner tensors.
+    _format: Any  # a named tuple of all else that decoding needs, with `inner` (InnerSpecs) and `base_shape`
     _view: ViewGeometry | None  # None for the base tensor itself
 
     def __init_subclass__(cls, kind: str | None = None, version: int = 1, upgrades: Any = None) -> None:
@@ -45,7 +47,7 @@ class QuantizedTensor(TensorSubclass):
     def __new__(
         cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, view: ViewGeometry | None = None
     ) -> Any:
-        size, stride, offset = view or ViewGeometry.contiguous(cls._base_shape(inner["codes"], format))
+        size, stride, offset = view or ViewGeometry.contiguous(format.base_shape(inner["codes"]))
         # dcp.save clones every tensor whose storage is not `nbytes` long, and keeps all the clones until it is done.
         is_real = view is None and type(inner["codes"]) is Tensor
         nbytes = sum(tensor.nbytes for tensor in inner.values()) if is_real else None
@@ -60,10 +62,6 @@ class QuantizedTensor(TensorSubclass):
 
     # What a subclass defines, beside registering with `write` below.
 
-    @staticmethod
-    def _base_shape(codes: Tensor, format: Any) -> Sequence[int]:
-        raise NotImplementedError
-
     def _dequantize_rows(self, rows: slice) -> Tensor:
         """Return contiguous fp32 values for some rows of the base tensor, seen as a matrix."""
         raise NotImplementedError
@@ -74,14 +72,6 @@ class QuantizedTensor(TensorSubclass):
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return zeros in this format. They are plain if this class cannot take that size or dtype."""
-        raise NotImplementedError
-
-    def _supports_dtype(self, dtype: torch.dtype) -> bool:
-        raise NotImplementedError
-
-    @property
-    def _is_packable(self) -> bool:
-        """Whether `_canonical` works."""
         raise NotImplementedError
 
     def _canonical(self) -> Self:
@@ -104,9 +94,7 @@ class QuantizedTensor(TensorSubclass):
         rows = view.rows(self._base_matrix[1])
         return view.on(self._dequantize_rows(rows), rows.start).to(self.dtype).contiguous()
 
-    def dense(self) -> Tensor:
-        """Return the values as a plain tensor, as `dequantize` does."""
-        return self.dequantize()
+    dense = dequantize
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -127,7 +115,7 @@ class QuantizedTensor(TensorSubclass):
                 "Shard the model with torch.distributed.fsdp.fully_shard instead."
             )
         if not isinstance(value, type(self)):
-            if value.shape != self.shape or not self._supports_dtype(value.dtype):
+            if value.shape != self.shape or value.dtype not in self._dtypes:
                 raise ValueError(
                     f"An {kind} of shape {list(self.shape)} cannot become {value.dtype} {list(value.shape)} in place. "
                     "Cast or resize before quantizing, or replace the tensor with its .dequantize()."
@@ -146,11 +134,11 @@ class QuantizedTensor(TensorSubclass):
 
     @property
     def _base_matrix(self) -> tuple[int, int]:
-        return matrix_shape(self._base_shape(self.codes, self._format))
+        return matrix_shape(self._format.base_shape(self.codes))
 
     @property
     def _geometry(self) -> ViewGeometry:
-        return self._view or ViewGeometry.contiguous(self._base_shape(self.codes, self._format))
+        return self._view or ViewGeometry.contiguous(self._format.base_shape(self.codes))
 
     @property
     def _dequantizes_everything(self) -> bool:
@@ -162,7 +150,7 @@ class QuantizedTensor(TensorSubclass):
         return type(self)(inner, self._format, dtype or self.dtype, self._view)
 
     def _view_at(self, view: ViewGeometry | None) -> Self:
-        if view == ViewGeometry.contiguous(self._base_shape(self.codes, self._format)):
+        if view == ViewGeometry.contiguous(self._format.base_shape(self.codes)):
             view = None
         return self._alias(self._inner, view)
 
@@ -271,7 +259,7 @@ def to_copy(
     pin_memory: bool | None = None,
     **layout: Any,
 ) -> Tensor:
-    if not tensor._supports_dtype(dtype or tensor.dtype):
+    if (dtype or tensor.dtype) not in tensor._dtypes:
         return NotImplemented
     stays = device in (None, tensor.device)
     source = tensor._compact() if stays or tensor._view is not None else tensor

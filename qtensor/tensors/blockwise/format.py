@@ -24,6 +24,9 @@ class BlockFormat(NamedTuple):
         codes = InnerSpec(torch.uint8, axes=(0,), padding=zero_code(self.qmap, self.signed))
         return InnerSpecs(codes=codes, scale=InnerSpec(torch.float32, axes=(0,), padding=MIN_SCALE))
 
+    def base_shape(self, codes: Tensor) -> torch.Size:
+        return codes.shape
+
     def quantize(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
         return ops.quantize_blocks(matrix, self.qmap, self.signed, self.span)
 

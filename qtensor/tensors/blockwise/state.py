@@ -28,6 +28,7 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
         scale: fp32 `[rows, blocks]`, each block's largest magnitude. The tensor is seen as `[dim 0, the rest]`.
     """
 
+    _dtypes = (torch.float32,)
     _format: BlockFormat
     scale: Tensor
 
@@ -90,15 +91,8 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
         """How many consecutive elements of a row share a scale."""
         return self._format.block_size
 
-    @staticmethod
-    def _base_shape(codes: Tensor, format: BlockFormat) -> Sequence[int]:
-        return codes.shape
-
-    def _supports_dtype(self, dtype: torch.dtype) -> bool:
-        return dtype == torch.float32
-
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        if not self._supports_dtype(dtype):
+        if dtype not in self._dtypes:
             return torch.zeros(size, dtype=dtype, device=device)
         return self.zeros(size, signed=self.signed, qmap=self._format.qmap, block_size=self.block_size, device=device)
 

@@ -32,6 +32,9 @@ class WeightFormat(NamedTuple):
     def inner(self) -> InnerSpecs:
         return _INNER
 
+    def base_shape(self, codes: Tensor) -> torch.Size:
+        return codes.shape[::-1] if self.transposed else codes.shape
+
     @property
     def axes(self) -> tuple[int, int]:
         """The axis of the codes that each dimension of the tensor stands for."""

@@ -36,6 +36,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         zero_point: the input's int32 zero point, or None if `input_scale` is.
     """
 
+    _dtypes = ops.FLOAT_DTYPES
     _format: WeightFormat
     scale: Tensor
     smoothing: Tensor
@@ -173,13 +174,6 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
                 f"{self.rotation}, so they have no values on their own. Use the whole weight, or cut between blocks."
             )
 
-    @staticmethod
-    def _base_shape(codes: Tensor, format: WeightFormat) -> Sequence[int]:
-        return codes.shape[::-1] if format.transposed else codes.shape
-
-    def _supports_dtype(self, dtype: torch.dtype) -> bool:
-        return dtype in ops.FLOAT_DTYPES
-
     def _submatrix(self) -> Submatrix | None:
         (size, stride, offset), (rows, columns) = self._geometry, self._base_matrix
         if len(size) != 2:
@@ -232,7 +226,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """The zeros keep the scales that fit their size, so that a slice of this weight can fill them."""
-        if len(size) != 2 or not self._supports_dtype(dtype):
+        if len(size) != 2 or dtype not in self._dtypes:
             return torch.zeros(size, dtype=dtype, device=device)
         like = self._canonical() if self._is_packable else self
         inner, codes_shape = {}, size[::-1] if like._format.transposed else size
