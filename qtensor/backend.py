@@ -67,7 +67,7 @@ def _preferred(device_type: str) -> ModuleType:
     name = _PREFERRED.get(device_type, "reference")
     module, reason = _load(name)
     if module is not None and not _runs_on(module, device_type):
-        module, reason = None, f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}"
+        reason, module = f"it is set up for {' or '.join(module.DEVICE_TYPES)} tensors, not {device_type}", None
     if module is None:
         warnings.warn(
             f"qtensor's {name} backend cannot load ({reason}), so the slower reference kernels run instead. "
