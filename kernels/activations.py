@@ -21,12 +21,19 @@ class ActivationQuantizer(NamedTuple):
         return rotate(x.float() * self.smoothing, self.rotation)
 
 
+class Int8Input(NamedTuple):
+    """A layer's quantized input, which stands for `(codes − zero_point) × scale[:, None]`."""
+
+    codes: Tensor  # int8 [M, K]
+    scale: Tensor  # fp32 [M]
+    zero_point: Tensor | None = None
+
+
 def unfused_linear(quantize_activations: Callable, int8_matmul: Callable) -> Callable[..., Tensor]:
     """Build a backend's `int8_linear` from its two kernels."""
 
     def linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-        x_codes, x_scale = quantize_activations(x.reshape(-1, x.shape[-1]), quantizer)
-        output = int8_matmul(x_codes, x_scale, quantizer.zero_point, codes, scale, bias, x.dtype)
-        return output.view(*x.shape[:-1], codes.shape[0])
+        rows = Int8Input(*quantize_activations(x.reshape(-1, x.shape[-1]), quantizer), quantizer.zero_point)
+        return int8_matmul(rows, codes, scale, bias, x.dtype).view(*x.shape[:-1], codes.shape[0])
 
     return linear

@@ -49,7 +49,7 @@ def forget(tensors: Iterable[Tensor]) -> None:
     Call this after a write that version counters miss: any inside `__torch_dispatch__`, or through `.data`.
 
     Args:
-        tensors: the plain tensors that were written, such as a weight's `codes` and `smoothing`.
+        tensors: The plain tensors that were written, such as a weight's `codes` and `smoothing`.
     """
     if npu := sys.modules.get(f"{__package__}.kernels.npu"):  # the one backend that keeps any
         npu.forget(tensors)

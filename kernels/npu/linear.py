@@ -10,7 +10,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ..activations import ActivationQuantizer
+from ..activations import ActivationQuantizer, Int8Input
 from .activations import quantize_per_token, quantize_statically
 from .chips import is_310p
 from .matmul import MAX_LENGTH, int8_matmul, packed_weight
@@ -24,7 +24,7 @@ def int8_linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale:
         else:
             x_codes = quantize_statically(rows, quantizer)
             x_scale = quantizer.input_scale.expand(len(rows))
-    output = int8_matmul(x_codes, x_scale, quantizer.zero_point, codes, scale, bias, x.dtype)
+    output = int8_matmul(Int8Input(x_codes, x_scale, quantizer.zero_point), codes, scale, bias, x.dtype)
     return output.view(*x.shape[:-1], len(codes))
 
 

@@ -1,4 +1,4 @@
-"""The int8 matmul. `npu_quant_matmul` computes `(x_codes @ weight + quant_bias) × deq_scale × pertoken_scale`."""
+"""The int8 matmul. `npu_quant_matmul` computes `(x.codes @ weight + quant_bias) × deq_scale × pertoken_scale`."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import torch_npu
 from torch import Tensor
 
 from .. import reference
+from ..activations import Int8Input
 from ..blocks import row_chunks
 from .chips import check_dtype, is_310p
 from .prepared import prepared
@@ -30,29 +31,21 @@ class _StaticOperands(NamedTuple):
     includes_bias: bool
 
 
-def int8_matmul(
-    x_codes: Tensor,
-    x_scale: Tensor,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    (M, K), N = x_codes.shape, len(codes)
+def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    (M, K), N = x.codes.shape, len(codes)
     check_dtype(dtype, codes.device)
-    static = zero_point is not None and (M == 1 or x_scale.stride(0) == 0)
+    static = x.zero_point is not None and (M == 1 or x.scale.stride(0) == 0)
     unsupported = is_310p(codes.device) and not (static and dtype == torch.float16)
     if unsupported or K > MAX_LENGTH or not M * N:
-        return reference.int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, dtype)
+        return reference.int8_matmul(x, codes, scale, bias, dtype)
 
     if N > MAX_LENGTH:
         chunks = [slice(start, start + _CHUNK_N) for start in range(0, N, _CHUNK_N)]
         weights = [(codes[rows], scale[rows], None if bias is None else bias[rows]) for rows in chunks]
-        return torch.cat([int8_matmul(x_codes, x_scale, zero_point, *weight, dtype) for weight in weights], dim=1)
+        return torch.cat([int8_matmul(x, *weight, dtype) for weight in weights], dim=1)
     if static and dtype != torch.float32:
-        return _static_matmul(x_codes, x_scale[:1], zero_point, codes, scale, bias, dtype)
-    return _per_token_matmul(x_codes, x_scale, zero_point, codes, scale, bias, dtype)
+        return _static_matmul(x, codes, scale, bias, dtype)
+    return _per_token_matmul(x, codes, scale, bias, dtype)
 
 
 def packed_weight(codes: Tensor) -> PackedWeight:
@@ -67,22 +60,14 @@ def _pack(codes: Tensor) -> PackedWeight:
     return PackedWeight(cast(codes).T if is_310p(codes.device) else cast(codes.T), row_sums)
 
 
-def _static_matmul(
-    x_codes: Tensor,
-    input_scale: Tensor,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
+def _static_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     # Only a parameter persists and has a version counter. A row-parallel rank gets a new bias tensor on each call.
     cacheable_bias = bias if isinstance(bias, torch.nn.Parameter) and not bias.is_inference() else None
     deq_scale, quant_bias, includes_bias = prepared(
-        _static_operands, codes, scale, input_scale, zero_point, cacheable_bias, dtype
+        _static_operands, codes, scale, x.scale[:1], x.zero_point, cacheable_bias, dtype
     )
     matrix = packed_weight(codes).matrix
-    output = torch_npu.npu_quant_matmul(x_codes, matrix, deq_scale, bias=quant_bias, output_dtype=dtype)
+    output = torch_npu.npu_quant_matmul(x.codes, matrix, deq_scale, bias=quant_bias, output_dtype=dtype)
     return output if bias is None or includes_bias else output.add_(bias)
 
 
@@ -104,29 +89,21 @@ def _static_operands(
     return _StaticOperands(deq_scale, quant_bias, includes_bias=False)
 
 
-def _per_token_matmul(
-    x_codes: Tensor,
-    x_scale: Tensor,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
+def _per_token_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     matrix, row_sums = packed_weight(codes)
-    quant_bias = None if zero_point is None else prepared(_zero_point_terms, row_sums, zero_point)
+    quant_bias = None if x.zero_point is None else prepared(_zero_point_terms, row_sums, x.zero_point)
     if dtype == torch.float32:  # which the operator cannot output
         ones = prepared(torch.ones_like, scale)
-        sums = torch_npu.npu_quant_matmul(x_codes, matrix, ones, bias=quant_bias, output_dtype=torch.int32)
-        output = sums.float() * (x_scale[:, None] * scale)
+        sums = torch_npu.npu_quant_matmul(x.codes, matrix, ones, bias=quant_bias, output_dtype=torch.int32)
+        output = sums.float() * (x.scale[:, None] * scale)
         return output if bias is None else output.add_(bias)
     # The operator takes one bias: int32 before the scales, or float after them.
     fused = quant_bias is None and bias is not None and bias.dtype in (dtype, torch.float32)
     output = torch_npu.npu_quant_matmul(
-        x_codes,
+        x.codes,
         matrix,
         scale.contiguous(),
-        pertoken_scale=x_scale.contiguous(),
+        pertoken_scale=x.scale.contiguous(),
         bias=bias if fused else quant_bias,
         output_dtype=dtype,
     )

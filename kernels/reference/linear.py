@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..activations import ActivationQuantizer, unfused_linear
+from ..activations import ActivationQuantizer, Int8Input, unfused_linear
 from ..blocks import MIN_SCALE
 
 # 512 × 255 × 128 < 2²⁴, so an fp32 matmul of integers is exact up to this K. Few devices have an integer matmul.
@@ -30,22 +30,14 @@ def quantize_activations(
     return codes.clamp(-128, 127).to(torch.int8).contiguous(), scale
 
 
-def int8_matmul(
-    x_codes: Tensor,
-    x_scale: Tensor,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Compute `(x_codes − zero_point) @ codes.T` in int32, then scale rows and columns and add the bias in fp32."""
-    centered = x_codes.float() if zero_point is None else x_codes.float() - zero_point
-    sums = x_codes.new_zeros((x_codes.shape[0], codes.shape[0]), dtype=torch.int32)
-    with torch.autocast(x_codes.device.type, enabled=False):
+def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Compute `(x.codes − x.zero_point) @ codes.T` in int32, then scale rows and columns and add the bias in fp32."""
+    centered = x.codes.float() if x.zero_point is None else x.codes.float() - x.zero_point
+    sums = x.codes.new_zeros((x.codes.shape[0], codes.shape[0]), dtype=torch.int32)
+    with torch.autocast(x.codes.device.type, enabled=False):
         for left, right in zip(centered.split(_MAX_EXACT_K, 1), codes.split(_MAX_EXACT_K, 1), strict=True):
             sums += (left @ right.float().T).int()
-    output = sums.float() * (x_scale[:, None] * scale)
+    output = sums.float() * (x.scale[:, None] * scale)
     return (output if bias is None else output + bias.float()).to(dtype)
 
 

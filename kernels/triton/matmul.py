@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .. import reference
+from ..activations import Int8Input
 from .floats import load_floats, narrow
 from .runtime import ceil_div, launch, target_of
 from .tiles import choose_tile, count_tiles, has_int8_cores
@@ -22,19 +23,12 @@ _ROW_SUMS_HEIGHT, _ROW_SUMS_WIDTH = 8, 1024
 _GROUP_M = tl.constexpr(8)  # rows of tiles that advance together, so that their operands stay in the L2 cache
 
 
-def int8_matmul(
-    x_codes: Tensor,
-    x_scale: Tensor,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
+def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    x_codes, x_scale, zero_point = x
     (M, K), N, device = x_codes.shape, codes.shape[0], x_codes.device
     target = target_of(device)
     if not has_int8_cores(target):
-        return reference.int8_matmul(x_codes, x_scale, zero_point, codes, scale, bias, dtype)
+        return reference.int8_matmul(x, codes, scale, bias, dtype)
     x_codes, codes = _k_major(x_codes), _k_major(codes)
     row_sums = None
     if zero_point is not None and M > _MAX_M_FOR_FUSED_ROW_SUMS:

@@ -63,9 +63,9 @@ class Int8ColwiseParallel(_Int8Style):
     """`ColwiseParallel` for an `nn.Linear`, which all-gathers a sharded input as int8.
 
     Args:
-        input_layouts: the input's placement: `Shard(1)` under sequence parallelism. By default, replicated.
-        output_layouts: the output's placement. By default it is sharded on the last dimension.
-        use_local_output: whether to return the local tensor, and not a DTensor.
+        input_layouts: The input's placement: `Shard(1)` under sequence parallelism. By default, replicated.
+        output_layouts: The output's placement. By default it is sharded on the last dimension.
+        use_local_output: Whether to return the local tensor, and not a DTensor.
     """
 
     _weight, _bias, _input = Shard(0), Shard(0), Replicate()
@@ -84,9 +84,9 @@ class Int8RowwiseParallel(_Int8Style):
     """`RowwiseParallel` for an `nn.Linear`, which reshards an input from tokens to channels by an int8 all-to-all.
 
     Args:
-        input_layouts: the input's placement. By default it is sharded on the last dimension.
-        output_layouts: the output's placement. By default, replicated.
-        use_local_output: whether to return the local tensor, and not a DTensor.
+        input_layouts: The input's placement. By default it is sharded on the last dimension.
+        output_layouts: The output's placement. By default, replicated.
+        use_local_output: Whether to return the local tensor, and not a DTensor.
     """
 
     _weight, _bias, _input = Shard(1), Replicate(), Shard(-1)
@@ -107,9 +107,9 @@ class Int8SequenceParallel(_Int8Style):
     It suits an attention output projection, whose input is sharded by head.
 
     Args:
-        sequence_dim: the dimension of the input and the output that holds the sequence.
-        input_layouts: the input's placement. By default it is sharded on the last dimension.
-        use_local_output: whether to return the local tensor, and not a DTensor.
+        sequence_dim: The dimension of the input and the output that holds the sequence.
+        input_layouts: The input's placement. By default it is sharded on the last dimension.
+        use_local_output: Whether to return the local tensor, and not a DTensor.
     """
 
     _weight, _bias = Replicate(), Replicate()

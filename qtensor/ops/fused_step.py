@@ -22,9 +22,9 @@ class FusedStep:
     """Defines `torch.ops.qtensor.<name>`, which runs the kernel of that name.
 
     Args:
-        name: the kernel, a function of a list of `StepOperands` and the options.
-        options: the named tuple of hyperparameters, with a `block_size`. Its annotations give the op's schema.
-        moment_counts: how many moments a parameter may have.
+        name: The kernel, a function of a list of `StepOperands` and the options.
+        options: The named tuple of hyperparameters, with a `block_size`. Its annotations give the op's schema.
+        moment_counts: How many moments a parameter may have.
     """
 
     def __init__(self, name: str, options: Any, moment_counts: Sequence[int]) -> None:

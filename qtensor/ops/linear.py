@@ -1,4 +1,4 @@
-"""The ops of the int8 linear layer. A schema has no structs, so it lists the fields of an `ActivationQuantizer`."""
+"""The ops of the int8 linear layer. A schema has no structs, so it lists the fields of each named tuple."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backend import kernel, planner
-from ..kernels.activations import ActivationQuantizer
+from ..kernels.activations import ActivationQuantizer, Int8Input
 from ..kernels.hadamard import MAX_ROTATION
 from .library import FLOAT_DTYPES, FP32, INT8, INT32, PLAIN_TYPES, check_has_storage, check_power_of_two, define, expect
 
@@ -63,7 +63,9 @@ def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"An int8 matmul outputs fp32, bf16 or fp16, not {dtype}.")
     with torch.no_grad():
-        return kernel("int8_matmul", x_codes.device.type)(x_codes, *operands)
+        return kernel("int8_matmul", x_codes.device.type)(
+            Int8Input(x_codes, x_scale, zero_point), codes, scale, bias, dtype
+        )
 
 
 @define(

@@ -18,21 +18,21 @@ class Adam8bit(Optimizer8bit):
     Vectors and parameters of under 4,096 elements keep fp32 moments, as does a group with `"state_bits": 32`.
 
     Args:
-        params: the fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.
-        lr: the learning rate.
-        betas: the decay rates of the running averages of the gradient and of its square.
-        eps: added to the denominator for numerical stability.
-        weight_decay: the L2 penalty.
-        amsgrad: whether to use the AMSGrad variant.
-        maximize: whether to maximize the objective instead of minimizing it.
-        block_size: how many consecutive elements of a row share a scale. A power of two up to 2,048.
-        bf16_stochastic_round: whether to round bf16 parameters stochastically, so that small updates accumulate.
+        params: The fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the running averages of the gradient and of its square.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The L2 penalty.
+        amsgrad: Whether to use the AMSGrad variant.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
+        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
-        foreach: ignored. The step is always fused.
-        fused: ignored too.
-        capturable: whether to keep step counts on the device, so that a CUDA graph can capture the step.
-        differentiable: must be False.
-        decoupled_weight_decay: whether to decay the weights as `AdamW8bit` does.
+        foreach: Ignored. The step is always fused.
+        fused: Ignored too.
+        capturable: Whether to keep step counts on the device, so that a CUDA graph can capture the step.
+        differentiable: Must be False.
+        decoupled_weight_decay: Whether to decay the weights as `AdamW8bit` does.
     """
 
     _slots = (
@@ -102,20 +102,20 @@ class AdamW8bit(Adam8bit):
     Vectors and parameters of under 4,096 elements keep fp32 moments, as does a group with `"state_bits": 32`.
 
     Args:
-        params: the fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.
-        lr: the learning rate.
-        betas: the decay rates of the running averages of the gradient and of its square.
-        eps: added to the denominator for numerical stability.
-        weight_decay: the coefficient of decoupled weight decay.
-        amsgrad: whether to use the AMSGrad variant.
-        maximize: whether to maximize the objective instead of minimizing it.
-        block_size: how many consecutive elements of a row share a scale. A power of two up to 2,048.
-        bf16_stochastic_round: whether to round bf16 parameters stochastically, so that small updates accumulate.
+        params: The fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the running averages of the gradient and of its square.
+        eps: Added to the denominator for numerical stability.
+        weight_decay: The coefficient of decoupled weight decay.
+        amsgrad: Whether to use the AMSGrad variant.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
+        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
-        foreach: ignored. The step is always fused.
-        fused: ignored too.
-        capturable: whether to keep step counts on the device, so that a CUDA graph can capture the step.
-        differentiable: must be False.
+        foreach: Ignored. The step is always fused.
+        fused: Ignored too.
+        capturable: Whether to keep step counts on the device, so that a CUDA graph can capture the step.
+        differentiable: Must be False.
     """
 
     def __init__(

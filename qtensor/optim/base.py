@@ -64,7 +64,7 @@ class Optimizer8bit(Optimizer):
         """Add a parameter group, as `torch.optim.Optimizer.add_param_group` does.
 
         Args:
-            param_group: the parameters and their options. `"state_bits": 32` keeps the group's state in fp32.
+            param_group: The parameters and their options. `"state_bits": 32` keeps the group's state in fp32.
         """
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}.")
@@ -88,8 +88,8 @@ class Optimizer8bit(Optimizer):
         """Perform one optimization step. Every parameter is checked before any is changed.
 
         Args:
-            closure: reevaluates the model and returns the loss.
-            _subset: internal. Steps only the parameters with these indices, as `state_dict` numbers them. Each gets
+            closure: Reevaluates the model and returns the loss.
+            _subset: Internal. Steps only the parameters with these indices, as `state_dict` numbers them. Each gets
                 the bits that a full step would give it, and step hooks run as usual.
 
         Returns:
@@ -130,7 +130,7 @@ class Optimizer8bit(Optimizer):
         """Check a state dict, and then copy it into this optimizer's own format and memory.
 
         Args:
-            state_dict: from this class, its `torch.optim` counterpart, or torchao's or bitsandbytes' 8-bit one.
+            state_dict: From this class, its `torch.optim` counterpart, or torchao's or bitsandbytes' 8-bit one.
         """
         own_state, checked = self.state, []
 

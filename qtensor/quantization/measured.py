@@ -4,7 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors
 import safetensors.torch
@@ -53,8 +53,8 @@ class Int8MeasuredConfig(TorchaoConfig):
         with replacing(Path(path)) as staged:
             safetensors.torch.save_file(tensors, staged, {_FORMAT: description})
 
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Int8MeasuredConfig":
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read the scales that `save` wrote.
 
         Args:
@@ -67,9 +67,10 @@ class Int8MeasuredConfig(TorchaoConfig):
             with safetensors.safe_open(os.fspath(path), "pt") as file:
                 if (description := (file.metadata() or {}).get(_FORMAT)) is None:
                     raise ValueError("it is a safetensors file of another kind")
-                return rebuild({key: file.get_tensor(key) for key in file.keys()}, description)  # noqa: SIM118
+                loaded = rebuild({key: file.get_tensor(key) for key in file.keys()}, description)  # noqa: SIM118
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as measured scales: {error}. Run calibrate again.") from error
+        return cls(loaded._layers, loaded._attention, loaded._skipped)
 
     def _stored(self) -> tuple[dict[str, Tensor], str]:
         """The tensors and the JSON description. Scales that layers share are stored once."""

@@ -60,10 +60,10 @@ class FlatView(TensorSubclass):
         """Make a contiguous view on some bytes of a buffer.
 
         Args:
-            buffer: a contiguous uint8 vector.
-            offset: where the view starts, in bytes. It must be aligned for `dtype`.
-            shape: the view's shape.
-            dtype: the view's dtype.
+            buffer: A contiguous uint8 vector.
+            offset: Where the view starts, in bytes. It must be aligned for `dtype`.
+            shape: The view's shape.
+            dtype: The view's dtype.
 
         Returns:
             A `FlatView` that shares memory with `buffer`.

@@ -251,22 +251,19 @@ def clone(tensor: QuantizedTensor, memory_format: torch.memory_format | None = N
 
 
 @QuantizedTensor.implements(_compat.TO_COPY)
-def to_copy(
-    tensor: QuantizedTensor,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-    non_blocking: bool = False,
-    pin_memory: bool | None = None,
-    **layout: Any,
-) -> Tensor:
-    if (dtype or tensor.dtype) not in tensor._dtypes:
+def to_copy(tensor: QuantizedTensor, non_blocking: bool = False, **options: Any) -> Tensor:
+    dtype, device = _dtype_and_device(tensor, options)
+    if dtype not in tensor._dtypes:
         return NotImplemented
-    stays = device in (None, tensor.device)
-    source = tensor._compact() if stays or tensor._view is not None else tensor
+    source = tensor._compact() if device == tensor.device or tensor._view is not None else tensor
     if not isinstance(source, QuantizedTensor):
         return NotImplemented
     moved = source._map_inner(lambda inner: inner.to(device=device, non_blocking=non_blocking), dtype)
-    return pin(moved) if pin_memory else moved
+    return pin(moved) if options.get("pin_memory") else moved
+
+
+def _dtype_and_device(tensor: Tensor, options: dict[str, Any]) -> tuple[torch.dtype, torch.device]:
+    return options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
 
 
 @QuantizedTensor.implements(_compat.PIN_MEMORY)
@@ -292,16 +289,9 @@ def is_same_size(tensor: Tensor, other: Tensor) -> bool:
 
 # dcp.async_save fills in the attributes of what new_empty returns: given a plain tensor, it would save garbage.
 @QuantizedTensor.implements(aten.new_empty.default, aten.new_zeros.default)
-def new_zeros(
-    tensor: QuantizedTensor,
-    size: Sequence[int],
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-    pin_memory: bool | None = None,
-    **layout: Any,
-) -> Tensor:
-    zeros = tensor._zeros(size, dtype or tensor.dtype, device or tensor.device)
-    return zeros.pin_memory() if pin_memory else zeros
+def new_zeros(tensor: QuantizedTensor, size: Sequence[int], **options: Any) -> Tensor:
+    zeros = tensor._zeros(size, *_dtype_and_device(tensor, options))
+    return zeros.pin_memory() if options.get("pin_memory") else zeros
 
 
 @QuantizedTensor.implements(aten.empty_like.default, aten.zeros_like.default)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from qtensor.kernels import reference
-from qtensor.kernels.activations import ActivationQuantizer
+from qtensor.kernels.activations import ActivationQuantizer, Int8Input
 from tests.kernels import cases
 
 sizes = st.tuples(st.integers(0, 5) | cases.lengths(140), st.just(0) | cases.lengths(140), cases.lengths(600))
@@ -23,7 +23,7 @@ def assert_sums_are_exact(backend, size, zero_point, generator, layouts=("contig
     M, N, K = size
     x_codes = cases.with_layout(cases.random_codes((M, K), generator), layouts[0])
     codes = cases.with_layout(cases.random_codes((N, K), generator), layouts[1])
-    arguments = x_codes, torch.ones(1).expand(M), zero_point, codes, torch.ones(N), None, torch.float32
+    arguments = Int8Input(x_codes, torch.ones(1).expand(M), zero_point), codes, torch.ones(N), None, torch.float32
     output = backend.run("int8_matmul", *arguments, misalignment=misalignment)
     assert torch.equal(output, integer_matmul(x_codes, zero_point, codes).float())
 
@@ -47,7 +47,7 @@ def test_the_largest_sums_do_not_saturate(backend, M):
     K = 65_536
     x_codes = torch.full((M, K), 127, dtype=torch.int8)
     codes = torch.tensor([[-128], [127]], dtype=torch.int8).repeat(1, K)
-    arguments = x_codes, torch.ones(M), torch.tensor([-128], dtype=torch.int32), codes, torch.ones(2), None
+    arguments = Int8Input(x_codes, torch.ones(M), torch.tensor([-128], dtype=torch.int32)), codes, torch.ones(2), None
     output = backend.run("int8_matmul", *arguments, torch.float32)
     assert output.tolist() == [[255 * -128 * K, 255 * 127 * K]] * M
 
@@ -60,7 +60,7 @@ def test_no_pair_of_codes_saturates(backend, others):
     x_codes = F.pad(F.pad(pairs, (0, -len(pairs) % 256)).view(-1, 64), (0, 960), value=others)
     codes = torch.tensor([[127, 127], [127, -128], [-128, 127], [-128, -128]], dtype=torch.int8).repeat(1, 512)
     output = backend.run(
-        "int8_matmul", x_codes, torch.ones(len(x_codes)), None, codes, torch.ones(4), None, torch.float32
+        "int8_matmul", Int8Input(x_codes, torch.ones(len(x_codes)), None), codes, torch.ones(4), None, torch.float32
     )
     assert torch.equal(output, integer_matmul(x_codes, None, codes).float())
 
@@ -68,7 +68,9 @@ def test_no_pair_of_codes_saturates(backend, others):
 def test_sums_are_exact_where_every_pair_is_far_from_the_mean(backend):
     x_codes = torch.tensor([127, 127, -128, -128], dtype=torch.int8).repeat(5, 16_384)
     codes = cases.random_codes((3, 65_536), torch.Generator().manual_seed(0))
-    output = backend.run("int8_matmul", x_codes, torch.ones(5), None, codes, torch.ones(3), None, torch.float32)
+    output = backend.run(
+        "int8_matmul", Int8Input(x_codes, torch.ones(5), None), codes, torch.ones(3), None, torch.float32
+    )
     assert torch.equal(output, integer_matmul(x_codes, None, codes).float())
 
 
@@ -76,7 +78,7 @@ def test_sums_are_exact_where_every_pair_is_far_from_the_mean(backend):
 def test_fp16_output_is_right_where_the_unscaled_sums_overflow_it(backend, M):
     x_codes, codes = torch.full((M, 512), 100, dtype=torch.int8), torch.full((3, 512), -100, dtype=torch.int8)
     scales = torch.full((M,), 2.0**-14), torch.full((3,), 2.0**-12)  # and their product underflows it
-    output = backend.run("int8_matmul", x_codes, scales[0], None, codes, scales[1], None, torch.float16)
+    output = backend.run("int8_matmul", Int8Input(x_codes, scales[0], None), codes, scales[1], None, torch.float16)
     assert output.tolist() == [[-100 * 100 * 512 * 2.0**-26] * 3] * M
 
 
@@ -87,7 +89,7 @@ def test_scales_and_bias_are_applied_in_fp32(backend, size, zero_point, dtype, b
     x_codes, codes = cases.random_codes((M, K), generator), cases.random_codes((N, K), generator)
     x_scale, scale = (cases.with_layout(torch.rand(n, generator=generator) / 100, layout) for n in (M, N))
     bias = bias_dtype and cases.with_layout(torch.randn(N, generator=generator).to(bias_dtype), layout)
-    output = backend.run("int8_matmul", x_codes, x_scale, zero_point, codes, scale, bias, dtype)
+    output = backend.run("int8_matmul", Int8Input(x_codes, x_scale, zero_point), codes, scale, bias, dtype)
     expected = integer_matmul(x_codes, zero_point, codes).float() * (x_scale[:, None] * scale)
     assert_close(output, (expected if bias is None else expected + bias).to(dtype), rtol=0, atol=0)
 

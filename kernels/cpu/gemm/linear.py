@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...activations import ActivationQuantizer, unfused_linear
+from ...activations import ActivationQuantizer, Int8Input, unfused_linear
 from ..simd.memory import DTYPE_IDS, address_of
 from ..simd.runtime import Kernel
 from ..simd.target import AVX512, LANES, VNNI, X86
@@ -74,15 +74,8 @@ def plan_int8_linear(
     return _plan_gemm(template, x.shape[:-1], codes, scale, bias, x.dtype)
 
 
-def int8_matmul(
-    x_codes: Tensor,
-    x_scale: Tensor,
-    zero_point: Tensor | None,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
+def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    x_codes, x_scale, zero_point = x
     if padding := -codes.shape[1] % 4:
         x_codes, codes = F.pad(x_codes, (0, padding)), F.pad(codes, (0, padding))
     x_codes, x_scale, codes, scale = x_codes.contiguous(), x_scale.contiguous(), codes.contiguous(), scale.contiguous()

@@ -45,11 +45,11 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
         """Make a tensor of zeros.
 
         Args:
-            shape: its shape.
-            signed: whether it can hold negative values.
-            qmap: the code table: "power", or "dynamic" for the map of arXiv 2110.02861.
-            block_size: how many consecutive elements of a row share a scale. A power of two up to 2,048.
-            device: where to make it. By default, PyTorch's default device.
+            shape: Its shape.
+            signed: Whether it can hold negative values.
+            qmap: The code table: "power", or "dynamic" for the map of arXiv 2110.02861.
+            block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
+            device: Where to make it. By default, PyTorch's default device.
 
         Returns:
             An `OptimState8bit`, which reports fp32.
@@ -64,10 +64,10 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
         """Quantize a float tensor, rounding to nearest.
 
         Args:
-            values: the tensor to quantize.
-            signed: as in `zeros`.
-            qmap: as in `zeros`.
-            block_size: as in `zeros`.
+            values: The tensor to quantize.
+            signed: As in `zeros`.
+            qmap: As in `zeros`.
+            block_size: As in `zeros`.
 
         Returns:
             An `OptimState8bit` with the shape and device of `values`.

@@ -32,8 +32,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         codes: int8 `[out, in]`.
         scale: fp32 `[out]`.
         smoothing: fp32 `[in]`.
-        input_scale: the input's fp32 scale, or None if each token gets a symmetric scale of its own.
-        zero_point: the input's int32 zero point, or None if `input_scale` is.
+        input_scale: The input's fp32 scale, or None if each token gets a symmetric scale of its own.
+        zero_point: The input's int32 zero point, or None if `input_scale` is.
     """
 
     _dtypes = ops.FLOAT_DTYPES
@@ -66,12 +66,12 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         """Quantize a float weight, with a symmetric scale for each output channel.
 
         Args:
-            weight: an fp32, bf16 or fp16 `[out, in]` matrix.
-            input_scale: the static scale of the layer's input. By default each token gets its own.
-            zero_point: the input's zero point, from −128 to 127. It is used only with `input_scale`.
+            weight: An fp32, bf16 or fp16 `[out, in]` matrix.
+            input_scale: The static scale of the layer's input. By default each token gets its own.
+            zero_point: The input's zero point, from −128 to 127. It is used only with `input_scale`.
             smoothing: `[in]` factors that multiply the input and divide the weight. By default, ones.
-            rotation: the block size of a Hadamard rotation of the input channels: a power of two, or 1 for none.
-            transposed: whether `weight` is `[in, out]`.
+            rotation: The block size of a Hadamard rotation of the input channels: a power of two, or 1 for none.
+            transposed: Whether `weight` is `[in, out]`.
 
         Returns:
             An `Int8Weight` with the shape and dtype of `weight`.
@@ -112,12 +112,12 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         Args:
             codes: int8 `[out, in]`.
             scale: fp32 `[out]`.
-            input_scale: as in `from_float`.
-            zero_point: as in `from_float`.
-            smoothing: the fp32 `[in]` factors that the weight was divided by. By default, ones.
-            rotation: the block size of the Hadamard rotation that was applied to the weight, or 1 for none.
-            transposed: whether the result is `[in, out]`. The codes are `[out, in]` either way.
-            dtype: the float dtype that the result reports.
+            input_scale: As in `from_float`.
+            zero_point: As in `from_float`.
+            smoothing: The fp32 `[in]` factors that the weight was divided by. By default, ones.
+            rotation: The block size of the Hadamard rotation that was applied to the weight, or 1 for none.
+            transposed: Whether the result is `[in, out]`. The codes are `[out, in]` either way.
+            dtype: The float dtype that the result reports.
 
         Returns:
             An `Int8Weight` that shares memory with `codes` and `scale`.
@@ -152,7 +152,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         """Quantize a static layer's input ahead of the layer, for example to send it between ranks.
 
         Args:
-            x: the float input, `[..., in]`.
+            x: The float input, `[..., in]`.
 
         Returns:
             int8 codes of the same shape. The layer takes them in place of `x`, and gives the same output.

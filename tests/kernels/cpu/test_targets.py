@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from qtensor.kernels.activations import Int8Input
 from qtensor.kernels.cpu.gemm import linear
 from qtensor.kernels.cpu.simd import target
 from tests.kernels.cpu.assembly import FEATURES
@@ -38,7 +39,9 @@ def test_the_avx512_gemms_are_exact_on_any_machine(patch_gemm, vnni):
     codes, zero_point = torch.randint(-128, 128, (53, 1100), dtype=torch.int8), torch.tensor([-77], dtype=torch.int32)
     for tokens in (3, 16, 30, 300):
         x = torch.randint(-128, 128, (tokens, 1100), dtype=torch.int8)
-        output = linear.int8_matmul(x, torch.ones(tokens), zero_point, codes, torch.ones(53), None, torch.float32)
+        output = linear.int8_matmul(
+            Int8Input(x, torch.ones(tokens), zero_point), codes, torch.ones(53), None, torch.float32
+        )
         assert torch.equal(output, ((x.long() + 77) @ codes.long().T).float())
 
 

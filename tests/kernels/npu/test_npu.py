@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import qtensor
 from qtensor import Int8Weight, backend, ops
 from qtensor.kernels import reference
-from qtensor.kernels.activations import ActivationQuantizer
+from qtensor.kernels.activations import ActivationQuantizer, Int8Input
 from tests.kernels import cases
 from tests.kernels.npu import npu_mock
 from tests.kernels.npu.npu_mock import A2, P310
@@ -102,7 +102,7 @@ def test_per_token_scales_combine_with_a_zero_point_and_a_bias(device_and_dtype)
     zero_point = torch.tensor([-100], dtype=torch.int32)
     arguments = x_codes, torch.rand(5) / 100, zero_point, codes, torch.rand(7) / 1000, torch.randn(7)
     output = ops.int8_matmul(*(tensor.to(device) for tensor in arguments), dtype)
-    assert_near(output, reference.int8_matmul(*arguments, dtype))
+    assert_near(output, reference.int8_matmul(Int8Input(*arguments[:3]), *arguments[3:], dtype))
 
 
 def test_input_that_is_already_quantized_gives_the_same_output(device_and_dtype):

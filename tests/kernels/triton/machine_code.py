@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qtensor.kernels import triton as kernels
-from qtensor.kernels.activations import ActivationQuantizer
+from qtensor.kernels.activations import ActivationQuantizer, Int8Input
 from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors, with_scalars_on_device
 
 K = 4096
@@ -29,7 +29,7 @@ ZERO_POINT = torch.empty(1, dtype=torch.int32)
 def matmul(M, zero_point, N=4096, K=K, dtype=torch.bfloat16):
     x, codes = torch.empty(M, K, dtype=torch.int8), torch.empty(N, K, dtype=torch.int8)
     scale, bias = torch.empty(N), torch.empty(N, dtype=dtype)
-    return kernels.int8_matmul, x, torch.empty(M), zero_point, codes, scale, bias, dtype
+    return kernels.int8_matmul, Int8Input(x, torch.empty(M), zero_point), codes, scale, bias, dtype
 
 
 def adam(variant, columns):
