@@ -69,6 +69,10 @@ def called_under(transform, probe):
     return seen[0]
 
 
+def trace(function):
+    return lambda x: torch.jit.trace(function, x)
+
+
 def takes(function, *parameters):
     return tuple(inspect.signature(function).parameters)[: len(parameters)] == parameters
 
@@ -81,6 +85,10 @@ def guards_work():
     x = torch.ones(2, 2)
     check = _compat.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     others = x.T, x[:1], x.half(), torch._neg_view(x), nn.Parameter(x, False), x.to("meta")
+    if called_under(torch.vmap, lambda: check(x)) or called_under(trace, lambda: check(x)):
+        return False
+    if any(inside(mode, lambda: check(x)) for mode in (counting_flops(), torch._subclasses.FakeTensorMode())):
+        return False
     return check(x.clone()) and not any(map(check, others)) and not inside(torch.autocast("cpu"), lambda: check(x))
 
 
@@ -131,7 +139,7 @@ CHECKS = {
     "disable_dynamo": lambda: (
         not torch.compile(c.disable_dynamo(torch.compiler.is_dynamo_compiling), backend="eager")()
     ),
-    "is_jit_tracing": lambda: called_under(lambda f: lambda x: torch.jit.trace(f, x), c.is_jit_tracing),
+    "is_jit_tracing": lambda: called_under(trace, c.is_jit_tracing),
     "is_autocast_enabled": lambda: inside(torch.autocast("cpu"), c.is_autocast_enabled) and not c.is_autocast_enabled(),
     "is_functorch_active": lambda: called_under(torch.vmap, c.is_functorch_active) and not c.is_functorch_active(),
     "rebuild_parameter": lambda: nn.Parameter(torch.ones(1)).__reduce_ex__(2)[0] is c.rebuild_parameter,

@@ -1,11 +1,10 @@
 """Launch plans, and the one rule for when a launch may be repeated.
 
 Checking operands and describing them to a kernel takes longer than a small kernel runs. So callers plan a launch once,
-and repeat it while nothing that it relies on has changed. No tensor is kept alive: offloaded state really is freed.
+and repeat it while nothing that it relies on has changed. The cache keeps no tensor alive.
 """
 
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from .. import _compat, backend
 
 _ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boundary.
-_is_nested = attrgetter("is_nested")
 
 
 def is_traced() -> bool:
@@ -25,7 +23,7 @@ def is_traced() -> bool:
 
 class _Plan(NamedTuple):
     fingerprint: tuple[Any, ...]
-    guards: Any  # of each operand's type, dispatch keys, dtype, device, shape, strides and requires_grad
+    guards: Any  # of each operand's type, dtype, device, shape, strides and requires_grad, and of the dispatch keys
     launch: Any
 
 
@@ -42,7 +40,7 @@ class LaunchCache:
         self._plans: dict[Hashable, _Plan] = {}
 
     def get(self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> Any:
-        """Return the launch if it may be repeated, or else None."""
+        """Return the launch if it may be repeated, or else None. Tracing and autocast show in the dispatch keys."""
         plan = self._plans.get(key)
         if plan and plan.fingerprint == _fingerprint(settings, bound, passed) and plan.guards.check(*bound, *passed):
             return plan.launch
@@ -51,7 +49,7 @@ class LaunchCache:
     def put(
         self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor], launch: Any
     ) -> None:
-        if fingerprint := _fingerprint(settings, bound, passed):
+        if not is_traced() and (fingerprint := _fingerprint(settings, bound, passed)):
             guards = _compat.TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._plans[key] = _Plan(fingerprint, guards, launch)
 
@@ -61,13 +59,10 @@ class LaunchCache:
 
 def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> tuple[Any, ...] | None:
     """What the guards do not cover, or None if no launch may be repeated on these operands."""
-    if is_traced():
-        return None
     try:
         addresses = [*map(Tensor.data_ptr, bound)]
-        alignments = [address % _ALIGNMENT if address else None for address in map(Tensor.data_ptr, passed)]
-    except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all
-        return None
-    if any(map(_is_nested, (*bound, *passed))):  # the guards would abort the process
+        # The guards would abort the process on a nested tensor.
+        alignments = [None if each.is_nested or not (at := each.data_ptr()) else at % _ALIGNMENT for each in passed]
+    except (RuntimeError, TypeError, AttributeError):  # a sparse tensor, or no tensor at all
         return None
     return settings, addresses, alignments, backend.override(), torch.is_grad_enabled(), torch.get_num_threads()

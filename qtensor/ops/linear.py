@@ -83,7 +83,7 @@ def int8_linear(x: Tensor, *operands: Any) -> Tensor:
 def plan_int8_linear(
     x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
-    """Return the kernel to call directly on these operands, or None if the call must go through the op.
+    """Return the layer as a function of the input and the bias, or None if the call must go through the op.
 
     The weight and the shape of the bias must have been checked. A backend may specialize its kernel for the operands.
     """
@@ -94,5 +94,5 @@ def plan_int8_linear(
             return None
     if not (x.ndim and x.shape[-1] == codes.shape[1] <= MAX_IN_FEATURES and codes.data_ptr()):
         return None
-    plan = planner("int8_linear", x.device.type)
-    return (plan and plan(x, quantizer, codes, scale, bias)) or kernel("int8_linear", x.device.type)
+    plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
+    return (plan and plan(x, quantizer, codes, scale, bias)) or (lambda x, bias: run(x, quantizer, codes, scale, bias))

@@ -31,40 +31,43 @@ def linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
     return output.view(*x.shape[:-1], outputs)
 
 
-def _fast_linear(x: Any, weight: Any, bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
+def _fast_linear(x: Any, weight: Any, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor | None:
     """Run the layer without dispatching `t` and `addmm`, which take longer than a token's arithmetic.
 
     Return None where autograd or dispatch must see the call.
     """
     if not isinstance(weight, Int8Weight) or weight._view is not None or weight._format.transposed != transposed:
         return None
-    with _compat.no_torch_function():
+    operands = weight.codes, weight.scale, weight.smoothing, weight.input_scale, weight.zero_point, bias
+    bound = [tensor for tensor in operands if tensor is not None]
+    launch = None if torch.compiler.is_compiling() else weight._launches.get(None, weight._format, bound, (x,))
+    if launch is not None and not torch.is_grad_enabled():
+        return launch(x, bias)
+    with _compat.no_torch_function():  # or reading requires_grad would come back here
         if weight.requires_grad or (bias is not None and bias.shape != weight.scale.shape):
             return None
-        if _compat.is_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            return None if is_traced() else _FrozenLinear.apply(x, weight, bias)
-        if torch.compiler.is_compiling() or weight._format.is_cut:
-            return linear(x, weight, bias)
-        operands = x, weight._quantizer, weight.codes, weight.scale, bias
-        bound = [tensor for tensor in (*operands[1], *operands[2:]) if isinstance(tensor, Tensor)]
-        if (launch := weight._launches.get(None, weight._format, bound, [x])) is None:
-            if is_traced() or (launch := plan_int8_linear(*operands)) is None:
-                return linear(x, weight, bias)
-            weight._launches.put(None, weight._format, bound, [x], launch)
-        return launch(*operands)
+        return launch(x, bias) if launch else _plan_and_run(x, weight, bias, bound)
 
 
-def _from_linear(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    return _fast_linear(*args, **kwargs) if len(args) > 1 else None
+def _plan_and_run(x: Tensor, weight: Int8Weight, bias: Tensor | None, bound: list[Tensor]) -> Tensor | None:
+    autocasts = _compat.is_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
+    if autocasts:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None if is_traced() else _FrozenLinear.apply(x, weight, bias)
+    needs_op = is_traced() or weight._format.is_cut
+    if needs_op or (launch := plan_int8_linear(x, weight._quantizer, weight.codes, weight.scale, bias)) is None:
+        return linear(x, weight, bias)
+    if not autocasts:  # a repeated launch would skip the cast
+        weight._launches.put(None, weight._format, bound, (x,), launch)
+    return launch(x, bias)
 
 
-def _from_addmm(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:  # GPT-2's Conv1D
-    return _fast_linear(args[1], args[2], args[0], transposed=True) if len(args) == 3 and not kwargs else None
+def _fast_addmm(bias: Tensor, x: Tensor, weight: Any = None, *scalars: Any, **options: Any) -> Tensor | None:
+    return None if scalars or options else _fast_linear(x, weight, bias, transposed=True)  # GPT-2's Conv1D
 
 
-Int8Weight._fast_paths |= {F.linear: _from_linear, torch.addmm: _from_addmm}
+Int8Weight._fast_paths |= {F.linear: _fast_linear, torch.addmm: _fast_addmm}
 
 
 class _FrozenLinear(torch.autograd.Function):

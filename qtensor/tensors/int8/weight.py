@@ -257,11 +257,11 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fast_path = cls._fast_paths.get(function)
-        if fast_path is not None and (result := fast_path(args, kwargs or {})) is not None:
+        fast_path, kwargs = cls._fast_paths.get(function), kwargs or {}
+        if fast_path is not None and len(args) > 1 and (result := fast_path(*args, **kwargs)) is not None:
             return result
         with _compat.no_torch_function():
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
 
     def _stable_hash_for_caching(self) -> str:
         """Return torch.compile's cache key: everything about this tensor but its values."""
