@@ -33,7 +33,8 @@ def unfused_linear(quantize_activations: Callable, int8_matmul: Callable) -> Cal
     """Build a backend's `int8_linear` from its two kernels."""
 
     def linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-        rows = Int8Input(*quantize_activations(x.reshape(-1, x.shape[-1]), quantizer), quantizer.zero_point)
+        x_codes, x_scale = quantize_activations(x.reshape(-1, x.shape[-1]), quantizer)
+        rows = Int8Input(x_codes, x_scale, quantizer.zero_point)
         return int8_matmul(rows, codes, scale, bias, x.dtype).view(*x.shape[:-1], codes.shape[0])
 
     return linear
