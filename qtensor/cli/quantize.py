@@ -28,7 +28,7 @@ from ..quantization.selection import select
 from . import options
 from .half_precision import fast_matmuls
 from .models import load_model, load_tokenizer, open_model
-from .samples import Samples, make_samples, perplexity
+from .samples import Samples, make_samples, perplexity, preview
 from .terminal import print_table, readable_size
 from .text_files import read_documents
 
@@ -38,7 +38,7 @@ _STATIC_OPTIONS = ("smooth", "symmetric", "dynamic_fraction", "kv_cache")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
-    add("--calibration", type=options.path, required=True, metavar="FILE", help="text, JSON Lines or CSV")
+    add("--calibration", type=options.path, required=True, metavar="FILE", help="text, JSON, CSV or Parquet")
     add("--format", choices=(native.FORMAT, *exporting.FORMATS), default=native.FORMAT, help="(default: qtensor)")
     options.add_output_arguments(parser)
     add("--device", type=_device, default="cpu", help="where to run the model (default: cpu)")
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("calibration text").add_argument
     add("--samples", type=options.positive, default=32, metavar="N", help="sequences to calibrate on (default: 32)")
     add("--sequence-length", type=options.positive, default=256, metavar="N", help="tokens in each (default: 256)")
-    add("--text-column", default="text", metavar="NAME", help="the CSV column or JSON key (default: text)")
+    add("--text-column", default="text", metavar="NAME", help="the column or JSON key (default: text)")
 
     add = parser.add_argument_group("recipe").add_argument
     add("--skip", action="append", default=[], metavar="GLOB", help="keep these modules float; may be repeated")
@@ -80,6 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
         length = _sequence_length(arguments.sequence_length, source)
         tokenizer = load_tokenizer(source.folder)
         samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
+        print(f"The first sample begins: {preview(samples, tokenizer)}", flush=True)
         if len(samples.calibration) < arguments.samples and not arguments.dynamic:
             message = f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples."
             warnings.warn(f"{message} More text gives safer scales.", stacklevel=1)

@@ -10,10 +10,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..attention.scales import KEY_SCALE
-from .text_files import Document
+from .chats import render
+from .documents import Document
 
 _CALIBRATED_PER_HELD_OUT = 4
 _MIN_SEQUENCE_LENGTH = 8
+_PREVIEW_CHARS = 300
 _MAX_TOKEN_CHARS = 32  # a generous bound, which limits how much of a long text is tokenized
 
 
@@ -58,14 +60,12 @@ def perplexity(model: Any, sequences: list[Tensor], description: str) -> float:
     return float(torch.stack(losses).mean().exp())
 
 
+def preview(samples: Samples, tokenizer: Any) -> str:
+    """Return the start of the first sample as the model sees it, with line breaks and control codes escaped."""
+    text = tokenizer.decode(samples.calibration[0][0])
+    return repr(text[:_PREVIEW_CHARS]) + "..." * (len(text) > _PREVIEW_CHARS)
+
+
 def _text(document: Document, tokenizer: Any, source: Path) -> str:
-    if isinstance(document, str):
-        text = document
-    elif not tokenizer.chat_template:
-        text = "\n".join(message["content"] for message in document)
-    else:
-        try:
-            text = tokenizer.apply_chat_template(document, tokenize=False)
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"The model's chat template refuses a chat in {source}: {error}") from error
+    text = document if isinstance(document, str) else render(document, tokenizer, source)
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair, which tokenizers refuse

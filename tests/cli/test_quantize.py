@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtensor
 from qtensor.cli import main
+from qtensor.cli.documents import Chat
 from qtensor.cli.half_precision import fast_matmuls
 from qtensor.cli.samples import make_samples
 from tests.formats.helpers import edit_json, edit_tensors, logits
@@ -34,6 +35,7 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
     assert list(map(float, perplexities)) == pytest.approx(expected, abs=0.01)
     sizes = [next(folder.glob("*.safetensors")).stat().st_size / 1000 for folder in (model_folder, tmp_path / "out")]
     assert "{:.1f} kB -> {:.1f} kB".format(*sizes) in printed
+    assert f"The first sample begins: '<s> w{TOKENS[0]} w{TOKENS[1]} " in printed
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("w9").input_ids == [1, 9]
 
 
@@ -162,7 +164,7 @@ def test_little_text_gives_shorter_sequences_with_some_held_out(tokenizer):
 
 
 def test_chats_go_through_the_template_with_one_first_token(tokenizer, monkeypatch):
-    chats = [[{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]] * 9
+    chats = [Chat([{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}], {})] * 9
     assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 5, 6, 7, 2, 5, 6, 7]]
     monkeypatch.setattr(tokenizer, "chat_template", "<s>{% for turn in messages %} w99 {{ turn.content }}{% endfor %}")
     assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 99, 5, 6, 99, 7, 2, 99]]
