@@ -39,7 +39,8 @@ def make_samples(documents: list[Document], tokenizer: Any, count: int, length: 
         tokens += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if len(tokens) < 2 * _MIN_SEQUENCE_LENGTH:
         raise ValueError(f"{source} has {len(tokens)} tokens, too few to calibrate on. Give some thousands of words.")
-    width = min(length - len(bos), max(_MIN_SEQUENCE_LENGTH, len(tokens) // (_CALIBRATED_PER_HELD_OUT + 1)))
+    fewest = min(wanted, _CALIBRATED_PER_HELD_OUT + 1)
+    width = min(length - len(bos), max(_MIN_SEQUENCE_LENGTH, len(tokens) // fewest))
     starts = range(0, len(tokens) - width + 1, width)[:wanted]
     sequences = [torch.tensor([bos + tokens[start : start + width]]) for start in starts]
     calibrated = min(count, len(sequences) - math.ceil(len(sequences) / (_CALIBRATED_PER_HELD_OUT + 1)))
