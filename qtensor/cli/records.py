@@ -89,8 +89,8 @@ def _find_header(path: Path, text: str, column: str) -> tuple[str, list[str], in
             continue
         sample = (line + ("".join(lines[number:]) + following)[:_SNIFFED_CHARS]).replace("\0", "")
         # A delimiter that the header lacks is only the punctuation of the rows.
-        dialect = clevercsv.Sniffer().sniff(sample, [each for each in _DELIMITERS if each in line] or [","])
-        delimiter = getattr(dialect, "delimiter", "") or ","
+        candidates = [each for each in _DELIMITERS if each in line] or [","]
+        delimiter = getattr(clevercsv.Sniffer().sniff(sample, candidates), "delimiter", "") or candidates[0]
         header = list(map(folded, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
         if has_document(header, column):
             return delimiter, header, number
