@@ -31,16 +31,26 @@ class Int8KVCache(DynamicCache):
                 "Several attention layers share an index in the cache, as an encoder's and a decoder's do, and "
                 "Int8KVCache serves decoder-only models. Use the stock cache."
             )
+        # Such a layer reads what an earlier one stored.
+        layers = {name: each for name, each in layers.items() if not getattr(each, "is_kv_shared_layer", False)}
+        if latent := [name for name, each in layers.items() if hasattr(each, "expand_kv")]:
+            raise ValueError(
+                f"Int8KVCache cannot serve multi-head latent attention (MLA), which {', '.join(latent)} use: they "
+                "cache a compressed latent, and the scales are for the expanded keys and values. Use the stock cache."
+            )
         super().__init__(config=next(iter(layers.values())).config)
+        stock = {name: self.layers[attention.layer_idx] for name, attention in layers.items()}
+        kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+        if others := {name: type(layer).__name__ for name, layer in stock.items() if type(layer) not in kinds}:
+            raise ValueError(
+                f"Int8KVCache has no int8 form of {' or '.join(sorted(set(others.values())))}, the kind of cache "
+                f"that {', '.join(others)} need. Use the stock cache."
+            )
         for name, attention in layers.items():
-            stock = self.layers[attention.layer_idx]
-            if type(stock) is DynamicLayer:
-                layer = _Int8Layer()
-            elif type(stock) is DynamicSlidingWindowLayer:
-                layer = _Int8SlidingLayer(stock.sliding_window)
-            else:
-                raise ValueError(f"{name} needs a {type(stock).__name__}, which has no int8 form. Use the stock cache.")
+            is_full = type(stock[name]) is DynamicLayer
+            layer = _Int8Layer() if is_full else _Int8SlidingLayer(stock[name].sliding_window)
             layer.scales = [_local_scale(attention, scale) for scale in (KEY_SCALE, VALUE_SCALE)]
+            layer.owner = f"{name}, like any {type(attention).__name__},"
             self.layers[attention.layer_idx] = layer
 
     @property
@@ -67,9 +77,16 @@ class _Int8Layer(DynamicLayer):
     """A cache layer that holds int8 codes. The base class concatenates, crops and reorders any dtype."""
 
     scales: list[Tensor]  # of keys and of values: [heads, 1, head dim]
+    owner: str  # for errors
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         key_scale, value_scale = self.scales
+        cached = [list(states.shape[1::2]) for states in (key_states, value_states)]
+        if cached != (measured := [list(scale.shape[::2]) for scale in self.scales]):
+            raise ValueError(
+                f"{self.owner} reshapes its keys and values after the cache: their [heads, head size] are {cached} "
+                f"there, and {measured} in attention, where the scales were measured. Use the stock cache."
+            )
         codes = _quantize(key_states, key_scale), _quantize(value_states, value_scale)
         keys, values = super().update(*codes, *args, **kwargs)
         return (keys * key_scale).to(key_states.dtype), (values * value_scale).to(value_states.dtype)

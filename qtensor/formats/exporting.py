@@ -79,11 +79,12 @@ class ExportWriter:
                 f"export needs a transformers model, not a {type(model).__name__}. Merge any adapters into it, "
                 "or use qtensor.save."
             )
+        self._config: dict[str, Any] = {"architectures": [type(model).__name__]}
+        config = model.config.to_dict() | self._config
+        DecoderSpec(config, "The model").check_servable()  # other models may have no token embedding to ask about
         dtype = served_dtype(format, dtype, model.dtype)
-        is_tied = has_tied_head(model)
-        self._config = {"architectures": [type(model).__name__], "tie_word_embeddings": is_tied, "dtype": dtype}
-        decoder = DecoderSpec(model.config.to_dict() | self._config, "The model")
-        decoder.check_servable()
+        self._config |= {"tie_word_embeddings": has_tied_head(model), "dtype": dtype}
+        decoder = DecoderSpec(config | self._config, "The model")
         state, head = _served_state(model, decoder, dtype), decoder.family.head
         self._description: dict[str, Any] | None = None
         if format == ascend.FORMAT:

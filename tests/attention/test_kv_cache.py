@@ -73,3 +73,60 @@ def test_an_encoder_decoder_model_is_refused_with_the_reason():
     model = with_cache_scales(T5ForConditionalGeneration(config), [{"input_ids": x, "labels": x} for x in tokens(1)])
     with pytest.raises(ValueError, match="decoder-only"):
         qtensor.Int8KVCache(model)
+
+
+EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARED |= {
+    "vocab_size_per_layer_input": 128,
+    "hidden_size_per_layer_input": 8,
+    "activation_sparsity_pattern": [0.0] * 4,
+}
+
+
+def of_type(kind, **options):
+    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 16, "num_hidden_layers": 2, "vocab_size": 128, "pad_token_id": 0}
+    torch.manual_seed(0)
+    return with_cache_scales(AutoModelForCausalLM.from_config(CONFIG_MAPPING[kind](**sizes | options)).eval())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("mimo_v2_flash", {"head_dim": 24, "v_head_dim": 8} | EXPERTS),
+        ("gemma3n_text", SHARED),
+    ],
+)
+def test_hybrid_models_unequal_head_sizes_and_shared_layers_follow_the_float_cache(kind, options):
+    model, ids = of_type(kind, **options), tokens()[0]
+    cache = {cache_keyword(model): qtensor.Int8KVCache(model)}
+    model(ids[:, :-1], **cache)
+    assert 0 < relative_error(model(ids[:, -1:], **cache).logits, model(ids).logits[:, -1:]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (
+            "deepseek_v3",
+            {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 16},
+            r"MLA.*0\.self_attn.*1\.self_attn",
+        ),
+        ("jetmoe", {"kv_channels": 16, "num_local_experts": 2}, "JetMoeAttention, reshapes its keys and values"),
+        (
+            "falcon_h1",
+            {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+            r"no int8 form.*0\.self_attn.*1\.self_attn",
+        ),
+    ],
+)
+def test_layers_that_cache_something_else_are_named(kind, options, message):
+    model = of_type(kind, **options)
+    with pytest.raises(ValueError, match=message):
+        model(tokens()[0], **{cache_keyword(model): qtensor.Int8KVCache(model)})
