@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..attention.scales import SCALE_NAMES, SMALLEST_SCALE
 from ..integrations.transformers import is_pretrained, write_configs
-from ..io.atomic import replacing_folder
+from ..io.atomic import write_folder
 from ..io.folders import write_json
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
 from ..models.config_view import DecoderSpec
@@ -52,8 +52,9 @@ def export(
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
     writer = ExportWriter(model, format, dtype)
-    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as staged:
-        writer.write(staged, max_part_size)
+    write_folder(
+        Path(folder), lambda staged: writer.write(staged, max_part_size), overwrite=overwrite, size=writer.size
+    )
 
 
 def served_dtype(format: str, dtype: torch.dtype | None, model_dtype: torch.dtype) -> torch.dtype:

@@ -9,7 +9,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -78,15 +79,37 @@ def check_output_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs:
         )
 
 
-@contextlib.contextmanager
-def replacing_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs: Sequence[Path] = ()) -> Iterator[Path]:
+def write_folder(folder: Path, write: Callable[[Path], None], *, overwrite: bool, size: int = 0) -> None:
+    """Call `write` on an empty folder, and commit that as `folder`.
+
+    Unlike a `with replacing_folder` block, whose exit Ctrl-C can skip, this never leaves the lock to the garbage
+    collector. So a handler of the interrupt can save again.
+    """
+    steps = _replace_folder(folder, overwrite=overwrite, size=size)
+    try:
+        write(next(steps))
+        next(steps, None)
+    finally:
+        steps.close()
+
+
+def _replace_folder(
+    folder: Path, *, overwrite: bool, size: int = 0, inputs: Sequence[Path] = ()
+) -> Generator[Path, None, None]:
     """Yield an empty folder to fill, then commit it as `folder`. The arguments are those of `check_output_folder`."""
     check_output_folder(folder, overwrite=overwrite, inputs=inputs)
-    target = folder.resolve()
-    with staging_folder(target, exclusive=True) as staged:
+    area = _StagingArea(folder.resolve(), exclusive=True)
+    try:
+        staged = area.open()
         check_output_folder(folder, overwrite=overwrite, size=size)  # now that a killed run's files are gone
         yield staged
-        commit(staged, target, overwrite=overwrite)
+        commit(staged, area.target, overwrite=overwrite)
+        area.close()  # if this call is interrupted, the next finishes it
+    finally:
+        area.close()
+
+
+replacing_folder = contextlib.contextmanager(_replace_folder)
 
 
 @contextlib.contextmanager
@@ -99,28 +122,50 @@ def staging_folder(target: Path, *, exclusive: bool) -> Iterator[Path]:
             interrupted overwrite. If False, name it uniquely, and delete the areas that killed writers left in the
             same parent. That suits targets that are written once, and also works on file systems without locks.
     """
-    area = target.with_name(f".{target.name}.partial") if exclusive else _temporary_sibling(target)
-    if area.is_symlink():
-        raise FileExistsError(f"{area} is a link, where {target.name} is to be built. Remove it.")
-    area.parent.mkdir(parents=True, exist_ok=True)
-    if not exclusive:
-        _delete_abandoned(area.parent)
-    area.mkdir(exist_ok=True)
-    with contextlib.ExitStack() as stack:
+    area = _StagingArea(target, exclusive)
+    try:
+        yield area.open()
+    finally:
+        area.close()
+
+
+class _StagingArea:
+    """The area of `staging_folder`. `close` may be called at any point of `open`, or of an earlier `close`."""
+
+    def __init__(self, target: Path, exclusive: bool) -> None:
+        self.target, self._exclusive = target, exclusive
+        self._path = _exclusive_area(target) if exclusive else _temporary_sibling(target)
+        self._lock = filelock.FileLock(self._path / "lock", thread_local=False)
+
+    def open(self) -> Path:
+        if self._path.is_symlink():
+            raise FileExistsError(f"{self._path} is a link, where {self.target.name} is to be built. Remove it.")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._exclusive:
+            _delete_abandoned(self._path.parent)
+        self._path.mkdir(exist_ok=True)
         try:
-            stack.enter_context(_lock(area))
+            self._lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise FileExistsError(f"Another process is writing {target}. Let it finish, or write elsewhere.") from None
+            raise FileExistsError(
+                f"Another process is writing {self.target}. Let it finish, or write elsewhere."
+            ) from None
         except _NO_LOCK:
-            if exclusive:
+            if self._exclusive:
                 raise
-        _roll_back(area, target)
-        try:
-            (area / "new").mkdir()
-            yield area / "new"
-        finally:
-            _roll_back(area, target)
-            shutil.rmtree(area, ignore_errors=True)
+        _roll_back(self._path, self.target)
+        (self._path / "new").mkdir()
+        return self._path / "new"
+
+    def close(self) -> None:
+        if self._lock.is_locked or not self._exclusive:
+            try:
+                _roll_back(self._path, self.target)
+                shutil.rmtree(self._path, ignore_errors=True)
+            except OSError:
+                self._lock.release()
+                raise
+            self._lock.release()
 
 
 def commit(staged: Path, target: Path, *, overwrite: bool = False) -> None:
@@ -143,6 +188,26 @@ def is_temporary(path: Path) -> bool:
     return bool(_TEMPORARY_NAME.fullmatch(path.name))
 
 
+def set_aside(folder: Path, beside: Path, label: str) -> Path:
+    """Move a folder that must not be deleted to an unused name beside another."""
+    return folder.rename(beside.with_name(f"{beside.name}.{label}-{uuid.uuid4().hex[:8]}"))
+
+
+def displaced_folder(target: Path) -> Path | None:
+    """Where the former `target` is, if a commit stopped between its two renames."""
+    area = _exclusive_area(target)
+    return area / "old" if os.path.exists(area / "old") and os.path.exists(area / "new") else None
+
+
+def has_content(path: Path) -> bool:
+    """Whether `path` is anything but absent or an empty folder."""
+    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
+
+
+def _exclusive_area(target: Path) -> Path:
+    return target.parent / f".{target.name}.partial"
+
+
 def _temporary_sibling(path: Path) -> Path:
     return path.parent / f".qtensor-partial-{uuid.uuid4().hex}"
 
@@ -154,8 +219,17 @@ def _lock(area: Path) -> contextlib.AbstractContextManager:
 def _roll_back(area: Path, target: Path) -> None:
     """Empty a staging area, first restoring `target` if a commit stopped between its two renames."""
     new, old = area / "new", area / "old"
-    if new.exists() and old.exists() and not target.exists():
-        old.rename(target)
+    if new.exists() and old.exists():
+        if has_content(target):
+            warnings.warn(
+                f"A save was killed while it replaced {target}, and other files have been put there since. "
+                f"The earlier folder is now {set_aside(old, target, 'recovered')}.",
+                stacklevel=2,
+            )
+        else:
+            if target.exists():  # a restarted script has made it again
+                target.rmdir()
+            old.rename(target)
     for leftover in (old, new):
         for weights in leftover.glob("*.safetensors"):  # first, so that a half-deleted folder never loads
             weights.unlink()

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from qtensor.io.atomic import commit, replacing_folder, staging_folder
+from qtensor.io.atomic import commit, replacing_folder, staging_folder, write_folder
+from qtensor.io.folders import existing_folder
 
 ABANDONED = f".qtensor-partial-{'0' * 32}"
 
@@ -17,6 +18,35 @@ def test_an_overwrite_that_was_killed_between_its_renames_is_undone(tmp_path):
     with pytest.raises(FileExistsError, match="is not empty"), replacing_folder(tmp_path / "out", overwrite=False):
         pass
     assert os.listdir(tmp_path) == ["out"] and (tmp_path / "out" / "file").read_text() == "old"
+
+
+def kill_between_renames(parent):
+    for name in ("old", "new"):
+        (parent / ".out.partial" / name).mkdir(parents=True)
+        (parent / ".out.partial" / name / "file").write_text(name)
+    (parent / "out").mkdir()  # as a restarted script does
+
+
+def fail_to_save(folder):
+    with pytest.raises(ZeroDivisionError):
+        write_folder(folder, lambda _: 1 / 0, overwrite=True)
+
+
+def test_the_old_folder_comes_back_over_an_empty_one(tmp_path):
+    kill_between_renames(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"earlier folder is intact: move .*\.out\.partial/old back"):
+        existing_folder(tmp_path / "out")
+    fail_to_save(tmp_path / "out")
+    assert os.listdir(tmp_path) == ["out"] and (tmp_path / "out" / "file").read_text() == "old"
+
+
+def test_the_old_folder_is_kept_beside_one_that_has_new_files(tmp_path):
+    kill_between_renames(tmp_path)
+    (tmp_path / "out" / "log").touch()
+    with pytest.warns(UserWarning, match=r"earlier folder is now .*out\.recovered-"):
+        fail_to_save(tmp_path / "out")
+    assert [path.read_text() for path in tmp_path.glob("out.recovered-*/file")] == ["old"]
+    assert os.listdir(tmp_path / "out") == ["log"]
 
 
 @pytest.mark.parametrize("exclusive", [True, False])
