@@ -6,7 +6,7 @@ from .attention.recorder import ScaleRecorder
 from .attention.scale_files import load_scales
 from .backend import backends
 from .checkpoint.async_save.checkpointer import AsyncCheckpointer
-from .checkpoint.async_save.manifest import latest_checkpoint
+from .checkpoint.async_save.history import latest_checkpoint
 from .checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from .checkpoint.buffer.mirror import HostMirror
 from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import zipfile
 from pathlib import Path
 
 import safetensors
@@ -11,9 +12,12 @@ import torch
 from torch import Tensor
 
 from ..io.atomic import replacing
+from ..io.checksums import tensors_checksum
+from ..io.dcp_reader import is_intact_archive
 from ..io.safetensors_reader import are_scales
 
-_FORMAT, _VERSION = "qtensor.attention_scales", "1"
+_FORMAT, _VERSION = "qtensor.attention_scales", "2"
+_CHECKSUM = "qtensor.checksum"
 _KEY = re.compile(r"(?:layer_)?([0-9]{1,9})")
 
 
@@ -31,7 +35,7 @@ def write_scales(path: Path, scales: dict[int, Tensor]) -> None:
     named = {f"layer_{layer}": scale.contiguous() for layer, scale in scales.items()}
     with replacing(path) as staged:
         if path.suffix.lower() == ".safetensors":
-            safetensors.torch.save_file(named, staged, {_FORMAT: _VERSION})
+            safetensors.torch.save_file(named, staged, {_FORMAT: _VERSION, _CHECKSUM: tensors_checksum(named)})
         else:
             torch.save(named, staged)  # no version key: this format's readers take every key for a layer
 
@@ -64,17 +68,32 @@ def load_scales(
     return scales
 
 
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    """Version 1 and other tools' files have no checksum. One that is there is verified, whatever the version says."""
+    with safetensors.safe_open(path, "pt") as stored:
+        metadata = stored.metadata() or {}
+    if (version := metadata.get(_FORMAT, "1")) not in ("1", _VERSION):
+        raise ValueError(f"{path} has format version {version}, not {_VERSION}. Upgrade qtensor.")
+    scales = safetensors.torch.load_file(path)
+    if (version != "1" or _CHECKSUM in metadata) and metadata.get(_CHECKSUM) != tensors_checksum(scales):
+        raise _checksum_error(path)
+    return scales
+
+
+def _checksum_error(path: Path) -> ValueError:
+    return ValueError(f"{path} does not match its checksum, so it is damaged. Copy it again, or record again.")
+
+
 def _read(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
+        if not is_safetensors and zipfile.is_zipfile(file) and not is_intact_archive(file):
+            raise _checksum_error(path)
     try:
         if not is_safetensors:
             scales = torch.load(path, map_location="cpu", weights_only=True)
         else:
-            with safetensors.safe_open(path, "pt") as stored:
-                if (version := (stored.metadata() or {}).get(_FORMAT, _VERSION)) != _VERSION:
-                    raise ValueError(f"{path} has format version {version}, not {_VERSION}. Upgrade qtensor.")
-            scales = safetensors.torch.load_file(path)
+            scales = _read_safetensors(path)
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
         raise ValueError(f"{path} is truncated, or is not a file of scales. Delete it and record again.") from error
     if not isinstance(scales, dict) or not scales:

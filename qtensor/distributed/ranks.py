@@ -35,8 +35,8 @@ class RankFailure(Exception):
         return (base if issubclass(base, OSError) else RuntimeError)(*self._arguments)
 
 
-def on_every_rank(function: Callable[[], T], group: dist.ProcessGroup | None) -> list[T]:
-    """Run a calibration step and gather its results. A rank that fails raises its own error, and the others name it."""
+def on_every_rank(function: Callable[[], T], group: dist.ProcessGroup | None, task: str = "Calibration") -> list[T]:
+    """Run a step of `task` and gather its results. A rank that fails raises its own error, and the others name it."""
     try:
         result = function()
     except Exception as error:
@@ -46,7 +46,7 @@ def on_every_rank(function: Callable[[], T], group: dist.ProcessGroup | None) ->
     try:
         return gather_results(result, group)
     except RankFailure as failure:
-        raise RuntimeError(f"Calibration failed on {failure}") from None
+        raise RuntimeError(f"{task} failed on {failure}") from None
 
 
 def gather_results(result: T | Exception, group: dist.ProcessGroup | None = None) -> list[T]:

@@ -11,6 +11,7 @@ import safetensors
 from torch import Tensor
 
 from ..attention.scale_files import load_scales
+from ..checkpoint.async_save import manifest as async_manifest
 from ..io import dcp_reader
 from ..io.folders import CONFIG, DAMAGE_HINT, existing_folder, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
@@ -76,8 +77,9 @@ def inspect(path: Path) -> Inspection:
 
 
 def _native(folder: Path) -> Inspection:
+    native.verify_configs(folder)
     saved = native.read(folder, copy=False)
-    summary = Inspection(str(folder), native.FORMAT, native.VERSION, verified=["checksums", "scales"])
+    summary = Inspection(str(folder), native.FORMAT, saved.version, verified=["checksums", "scales"])
     summary.add_files(saved.files.paths)
     summary.add_tensors(_leaves(saved.state))
     return summary
@@ -85,7 +87,8 @@ def _native(folder: Path) -> Inspection:
 
 def _shards(folder: Path) -> Inspection:
     shards = shard_folder.ShardFolder(folder)
-    summary = Inspection(str(folder), f"{shards.source} shards", shard_folder.VERSION, verified=["checksums"])
+    shards.verify_configs()
+    summary = Inspection(str(folder), f"{shards.source} shards", shards.version, verified=["checksums"])
     summary.tensor_parallel_size, summary.int8_layers = shards.world_size, shards.schemes
     for rank in range(shards.world_size):
         files = shards.files_of(rank)
@@ -95,6 +98,8 @@ def _shards(folder: Path) -> Inspection:
 
 
 def _dcp(folder: Path) -> Inspection:
+    if (folder / async_manifest.MANIFEST).exists():
+        async_manifest.verify_folder(folder)
     checkpoint = dcp_reader.DcpFolder(folder)
     summary = Inspection(str(folder), "torch.distributed.checkpoint", verified=["checksums", "shapes", "scales"])
     summary.add_files(checkpoint.paths)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ..integrations.transformers import empty_model
 from ..io.folders import CONFIG, existing_folder, read_json
+from ..io.gc_pause import gc_paused
 from ..models.module_view import unwrap
 from .ascend.reader import AscendCheckpoint
 from .ascend.schema import description_name
@@ -20,11 +21,13 @@ from .native import reader as native
 from .vllm_shards import shard_folder
 
 
+@gc_paused
 def load(
     model: nn.Module | Optimizer, folder: str | os.PathLike[str], *, device: torch.device | str | None = None
 ) -> None:
     """Load a folder into a model or an optimizer, in place. If this raises, the model is unchanged.
 
+    The one exception is an interrupt that arrives as the call returns, when everything has been loaded.
     Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype.
 
     Args:
@@ -34,7 +37,7 @@ def load(
     """
     kind, path = native.kind_of(model), existing_folder(folder)
     if (path / native.MANIFEST).exists():
-        saved_kind, state, buffers, _ = native.read(path)
+        saved_kind, state, buffers, *_ = native.read(path)
     else:
         saved_kind, state, buffers = "model", open_checkpoint(path).state_dict(), {}
     if saved_kind != kind:
@@ -45,12 +48,16 @@ def load(
         load_state(unwrap(model), state, buffers, path, None if device is None else torch.device(device))
 
 
-def from_pretrained(folder: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Any:
+@gc_paused
+def from_pretrained(
+    folder: str | os.PathLike[str], *, device: torch.device | str | None = None, verify_config: bool = True
+) -> Any:
     """Build the transformers model that a folder describes, and load it without float copies of its int8 weights.
 
     Args:
         folder: A folder that `save`, `export` or another W8A8 tool wrote. No code in it is run.
         device: The device to load to. Defaults to the CPU.
+        verify_config: If False, accept config files that were edited after `save`. The weights are still verified.
 
     Returns:
         The model, in eval mode.
@@ -60,6 +67,8 @@ def from_pretrained(folder: str | os.PathLike[str], *, device: torch.device | st
         raise ValueError(
             f"{path} has no {CONFIG}, so it is not a transformers model. Build the model, and pass it to qtensor.load."
         )
+    if verify_config and (path / native.MANIFEST).exists():
+        native.verify_configs(path)
     model = empty_model(path, None if (path / native.MANIFEST).exists() else open_checkpoint(path).dtype)
     load(model, path, device=device)
     return model if device is None else model.to(device)  # the buffers that were computed rather than loaded

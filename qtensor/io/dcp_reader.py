@@ -4,6 +4,7 @@ import io
 import math
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
@@ -58,6 +59,12 @@ class DcpFolder:
                 for chunk in entry.chunks:
                     yield name, self._load(name, infos[name, tuple(chunk.offsets)], chunk.sizes)
 
+    def verify(self, share: slice) -> None:
+        """Verify a share of the stored values against their archives' own checksums."""
+        with parsing(self.folder / METADATA):
+            for index, info in list(self._metadata.storage_data.items())[share]:
+                self._read(index.fqn, info)
+
     def _read(self, name: str, info: Any) -> io.BytesIO:
         path = self.folder / info.relative_path
         if info.transform_descriptors:
@@ -85,7 +92,7 @@ def is_intact_archive(file: Any) -> bool:
         with zipfile.ZipFile(file) as archive:
             has_checksums = any(member.CRC for member in archive.infolist())  # they can be turned off
             return not has_checksums or archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, RuntimeError, ValueError):
         return False
     finally:
         file.seek(0)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .atomic import displaced_folder, has_content
+
 CONFIG = "config.json"
 DAMAGE_HINT = "Copy or write the checkpoint again."
 
@@ -18,6 +20,10 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msg
 
 def existing_folder(folder: str | os.PathLike[str]) -> Path:
     path = Path(folder)
+    if (displaced := displaced_folder(path.resolve())) and not has_content(path):
+        raise FileNotFoundError(
+            f"A save was killed while it replaced {path}. The earlier folder is intact: move {displaced} back."
+        )
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give the folder of a checkpoint on this machine.")
     if not path.is_dir():
@@ -64,18 +70,6 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def read_manifest(folder: Path, name: str, version: int) -> dict[str, Any]:
-    """Read one of qtensor's versioned JSON files."""
-    manifest = read_json(folder, name)
-    if manifest.get("version") != version:
-        raise version_error(folder / name, manifest.get("version"), version)
-    return manifest
-
-
-def version_error(path: Path, found: Any, known: int) -> ValueError:
-    return ValueError(f"{path} has format version {found!r}, and this qtensor reads version {known}. Upgrade qtensor.")
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """Reading a checkpoint's safetensors files, one tensor at a time."""
 
 import contextlib
+import ctypes
+import json
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,6 +12,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from .checksums import checksum_error, file_checksum, file_of_size
 from .folders import DAMAGE_HINT, file_in, parsing, read_json
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -34,8 +36,6 @@ DTYPES = {
 }
 
 FileRecords = dict[str, dict[str, Any]]  # the "size" and the "crc32" of each file, by its name
-
-_CHUNK_BYTES = 4 * 2**20
 
 
 class TensorSpec(NamedTuple):
@@ -66,10 +66,12 @@ class TensorFiles:
         self.paths = [file_in(folder, name) for name in names]
         self.specs: dict[str, TensorSpec] = {}
         self._path_by_key: dict[str, Path] = {}
+        self._offsets: dict[str, int] = {}
         for path in self.paths:
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     self._add(key, file.get_slice(key), path)
+            self._offsets |= _data_offsets(path)
 
     @classmethod
     def find(cls, folder: Path, patterns: Sequence[str]) -> Self:
@@ -94,22 +96,29 @@ class TensorFiles:
     def verified(cls, folder: Path, records: FileRecords) -> Self:
         """Open the files in `records`, after checking their sizes and checksums."""
         for name, record in records.items():
-            path = file_in(folder, name)
-            if (size := path.stat().st_size) != record["size"]:
-                raise ValueError(f"{path} has {size} bytes, and was written with {record['size']}. {DAMAGE_HINT}")
-            if f"{_crc32(path):08x}" != record["crc32"]:
-                raise ValueError(f"{path} does not match its checksum, so it is damaged. {DAMAGE_HINT}")
+            if file_checksum(path := file_of_size(folder, name, record)) != record["crc32"]:
+                raise checksum_error(path)
         return cls(folder, records)
 
     def view(self, key: str) -> Tensor:
         """Memory-map a tensor. It is unmapped when dropped, so a pass over all tensors holds one at a time."""
-        self.spec(key)
-        with _open(self._path_by_key[key]) as file:
-            return file.get_tensor(key)
+        spec, path, start = self.spec(key), self._path_by_key[key], self._offsets[key]
+        if not spec.nbytes or start % spec.dtype.itemsize:
+            return self.read(key)
+        storage = torch.UntypedStorage.from_file(str(path), False, start + spec.nbytes)[start:]
+        return torch.empty(0, dtype=spec.dtype, device="cpu").set_(storage).view(spec.shape)
 
     def read(self, key: str) -> Tensor:
         """Copy a tensor into memory that outlives the file."""
-        return self.view(key).clone()
+        spec = self.spec(key)
+        tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+        # Not through NumPy, which would make the storage unresizable.
+        memory = (ctypes.c_char * spec.nbytes).from_address(tensor.data_ptr())
+        with self._path_by_key[key].open("rb") as file:
+            file.seek(self._offsets[key])
+            if file.readinto(memory) != spec.nbytes:
+                raise self.error(key, "is cut short")
+        return tensor
 
     def spec(self, key: str) -> TensorSpec:
         if key not in self.specs:
@@ -159,9 +168,12 @@ def _open(path: Path) -> Iterator[Any]:
         raise ValueError(f"{path} is cut short, or is not a safetensors file ({error}). {DAMAGE_HINT}") from None
 
 
-def _crc32(path: Path) -> int:
-    checksum = 0
+def _data_offsets(path: Path) -> dict[str, int]:
+    """Where each tensor of a valid file starts.
+
+    The library does not tell. Its handle keeps every page that was read mapped, and a new one parses the header again.
+    """
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    return {key: start + entry["data_offsets"][0] for key, entry in header.items() if key != "__metadata__"}

@@ -15,10 +15,11 @@ from .. import ops
 from ..attention.scales import SCALE_NAMES, AttentionScales
 from ..integrations.torchao import TorchaoConfig
 from ..io.atomic import replacing
+from ..io.checksums import check_manifest, tensors_checksum, with_checksum
 from ..io.safetensors_reader import are_scales
 from .layer_scales import LayerScales
 
-_FORMAT, _VERSION = "qtensor.calibration", 1
+_FORMAT, _VERSION = "qtensor.calibration", 2
 _ATTENTION_NDIMS = dict(zip(SCALE_NAMES, (1, 2, 2), strict=True))
 
 
@@ -69,7 +70,9 @@ class Int8MeasuredConfig(TorchaoConfig):
                     raise ValueError("it is a safetensors file of another kind")
                 loaded = rebuild({key: file.get_tensor(key) for key in file.keys()}, description)  # noqa: SIM118
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{path} cannot be read as measured scales: {error}. Run calibrate again.") from error
+            raise ValueError(
+                f"{path} cannot be read as measured scales: {str(error).rstrip('.')}. Run calibrate again."
+            ) from error
         return cls(loaded._layers, loaded._attention, loaded._skipped)
 
     def _stored(self) -> tuple[dict[str, Tensor], str]:
@@ -84,7 +87,8 @@ class Int8MeasuredConfig(TorchaoConfig):
             tensors |= {f"attention.{name}.{field}": scale.clone() for field, scale in vars(attention).items()}
         layers = {name: numbers[scales] for name, scales in self._layers.items()}
         names = {"layers": layers, "attention": list(self._attention), "skipped": self._skipped}
-        return tensors, json.dumps({"version": _VERSION, "inputs": inputs} | names)
+        fields = {"version": _VERSION, "tensors": tensors_checksum(tensors), "inputs": inputs} | names
+        return tensors, json.dumps(with_checksum(fields))
 
     def __reduce__(self) -> Any:
         return rebuild, self._stored()
@@ -96,8 +100,9 @@ class Int8MeasuredConfig(TorchaoConfig):
 def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
     """Decode a stored config. Pickles name this function, so its path and arguments are a stored format."""
     fields = json.loads(description)
-    if fields["version"] != _VERSION:
-        raise ValueError(f"its format version is {fields['version']!r}, and this qtensor reads up to {_VERSION}")
+    check_manifest(fields, _VERSION, "its description", hint="Copy the file again.")
+    if fields["version"] > 1 and fields["tensors"] != tensors_checksum(tensors):
+        raise ValueError("its tensors do not match their checksum")
 
     def positive(key: str, ndim: int) -> Tensor:
         tensor = tensors[key]

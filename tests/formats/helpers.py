@@ -1,4 +1,5 @@
 import json
+import zlib
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -40,6 +41,21 @@ def edit_json(path, change):
     content = read_json(path)
     change(content)
     path.write_text(json.dumps(content))
+
+
+def edit_manifest(path, change):
+    """Edit a manifest as a faulty writer would, with a checksum that fits."""
+    content = read_json(path)
+    del content["checksum"]
+    change(content)
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    path.write_text(json.dumps(content | {"checksum": f"{zlib.crc32(text.encode()):08x}"}))
+
+
+def flip_bit(path, bit):
+    content = bytearray(path.read_bytes())
+    content[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(content)
 
 
 def edit_tensors(folder, change):

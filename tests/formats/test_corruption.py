@@ -9,7 +9,7 @@ import torch
 import qtensor
 from qtensor.cli import main
 from qtensor.formats.vllm_shards.writer import shard
-from tests.formats.helpers import edit_json, edit_tensors, logits, quantized
+from tests.formats.helpers import edit_json, edit_manifest, edit_tensors, logits, quantized
 from tests.tiny_models import llama
 
 LAYER, INDEX = "model.layers.0.mlp.up_proj", "model.safetensors.index.json"
@@ -68,6 +68,10 @@ def change_json(name, **fields):
     return lambda folder: edit_json(folder / name, lambda content: content.update(fields))
 
 
+def change_manifest(**fields):
+    return lambda folder: edit_manifest(folder / NATIVE, lambda content: content.update(fields))
+
+
 CT, NATIVE = "compressed-tensors", "qtensor_state.json"
 DAMAGE = [
     (CT, truncate, "model.safetensors is cut short"),
@@ -97,9 +101,12 @@ DAMAGE = [
     ("ascend", change_tensor("input_offset", lambda offset: offset + 0.5), "must be an integer"),
     ("qtensor", truncate, "bytes, and was written with"),
     ("qtensor", flip_a_bit, "qtensor_state.safetensors does not match its checksum"),
-    ("qtensor", change_json(NATIVE, version=2), "format version 2"),
-    ("qtensor", change_json(NATIVE, state={"dict": {"a": {"pickle": 1}}}), f"{NATIVE} is damaged"),
-    ("qtensor", change_json(NATIVE, files={"../outside": {}}), "points out of"),
+    ("qtensor", change_manifest(version=3), "format version 3"),
+    ("qtensor", change_json(NATIVE, version=1), f"{NATIVE} is damaged: it does not match its checksum"),
+    ("qtensor", change_json("config.json", rms_norm_eps=1), "config.json does not match its checksum"),
+    ("qtensor", write("generation_config.json", "{}"), "generation_config.json does not match its checksum"),
+    ("qtensor", change_manifest(state={"dict": {"a": {"pickle": 1}}}), f"{NATIVE} is damaged"),
+    ("qtensor", change_manifest(files={"../outside": {}}), "points out of"),
     ("parts", remove_part, ".safetensors is missing"),
 ]
 
@@ -133,7 +140,7 @@ def test_code_in_the_folder_is_not_run(copy_of):
     (folder / "custom.py").write_text("raise SystemExit")
     change_json("config.json", architectures=["Custom"], auto_map={"AutoConfig": "custom.Config"})(folder)
     with pytest.raises(ValueError, match=r"\['Custom'\], which transformers does not have"):
-        qtensor.from_pretrained(folder)
+        qtensor.from_pretrained(folder, verify_config=False)
 
 
 def test_side_file_that_links_out_of_the_folder_is_not_copied(copy_of, tmp_path):

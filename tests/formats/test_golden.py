@@ -31,6 +31,11 @@ def test_model_v1_loads():
     assert (dynamic.is_static, dynamic.rotation, dynamic.dtype) == (False, 4, torch.bfloat16)
 
 
+def test_model_v2_loads():
+    weight = qtensor.from_pretrained(GOLDEN / "model-v2").get_submodule(LAYER).weight
+    assert torch.equal(weight.dequantize(), (ramp(8, 8) / 128).half())
+
+
 def test_optimizer_v1_loads():
     """The saved optimizer took one step, on gradients of 2."""
     parameter = nn.Parameter(torch.zeros(16, 256))
@@ -56,8 +61,9 @@ def test_export_loads_and_is_written_the_same_today(format, tmp_path):
     assert today.get(key, today) == then.get(key, then)
 
 
-def test_shards_v1_load_and_are_written_the_same_today(tmp_path):
-    own = qtensor.load_shard(GOLDEN / "shards-v1", 1, 2)
+@pytest.mark.parametrize("name", ["shards-v1", "shards-v2"])
+def test_shards_load_and_are_written_the_same_today(name, tmp_path):
+    own = qtensor.load_shard(GOLDEN / name, 1, 2)
     assert torch.equal(own[f"{LAYER}.weight"], ramp(8, 8)[:, 4:])
     assert torch.equal(own[f"{LAYER}.quant_bias"], -5 * ramp(8, 8).sum(dim=1).int())
     assert own[f"{LAYER}.deq_scale"].tolist() == [0x3A000000] * 8  # 2⁻¹¹

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ...io.atomic import check_local
 from ..buffer.flat_buffer import FlatBuffer
-from .snapshot import SaveJob, Snapshotter
+from .snapshot import AbandonedSave, SaveJob, Snapshotter
 from .worker import Rendezvous, Worker
 
 logger = logging.getLogger("qtensor")
@@ -19,7 +19,15 @@ logger = logging.getLogger("qtensor")
 class _SaveFuture(concurrent.futures.Future[Path]):
     """A future that records whether its result or exception was retrieved."""
 
-    retrieved = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self.retrieved = False
+        self._owners: dict[str, str] = {}
+
+    def claim(self, owner: str) -> bool:
+        """Whether `owner` was the first to ask, and so is the one that must complete this future."""
+        return self._owners.setdefault("first", owner) == owner
 
     @property
     def has_unreported_error(self) -> bool:
@@ -67,7 +75,8 @@ class AsyncCheckpointer:
         """Snapshot the state, and write it to the new `folder` in the background.
 
         This first waits for the previous save. If that failed and its error was never retrieved, the error is
-        raised here, after the new save has been started.
+        raised here, after the new save has been started. If this call is interrupted, `folder` is either written
+        in full or not at all.
 
         Args:
             folder: A local path that does not exist yet, or an empty folder.
@@ -78,27 +87,28 @@ class AsyncCheckpointer:
         """
         if not self._shut_down.alive:
             raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
-        concurrent.futures.wait(self._saves)
-        self._saves[:] = [save for save in self._saves if save.has_unreported_error]
+        path, save = Path(os.path.abspath(folder)), _SaveFuture()
         try:
+            concurrent.futures.wait(self._saves)
+            self._saves[:] = [earlier for earlier in self._saves if earlier.has_unreported_error]
             check_local(folder)
-            job = self._snapshotter.take(Path(os.path.abspath(folder)), self._keep, extra)
-        except Exception as error:
-            if self._rendezvous:  # the other ranks must not wait for this save
-                self._submit(RuntimeError(f"Cannot save {folder}: {error}")).retrieved = True
+            self._submit(self._snapshotter.take(path, self._keep, extra), save)
+        except BaseException as error:
+            self._abandon(save, path, error)
             raise
-        save = self._submit(job)
         _raise_unreported(self._saves[:-1])
         return save
 
     def close(self) -> None:
-        """Wait for the last save, stop the worker and free the mirror. Raise any error that was never retrieved."""
-        if not self._shut_down.alive:
-            return
+        """Wait for the last save, stop the worker and free the mirror. Raise any error that was never retrieved.
+
+        If the wait is interrupted, the save goes on, and `close` can be called again.
+        """
+        concurrent.futures.wait(self._saves)
         try:
-            concurrent.futures.wait(self._saves)
             _raise_unreported(self._saves)
         finally:
+            self._worker.stop()  # the finalizer runs only once, even if it is interrupted
             self._shut_down()
             self._snapshotter.close()
 
@@ -108,19 +118,31 @@ class AsyncCheckpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, job: SaveJob | Exception) -> _SaveFuture:
-        save = _SaveFuture()
-        save.set_running_or_notify_cancel()
+    def _submit(self, job: SaveJob | AbandonedSave, save: _SaveFuture) -> None:
+        earlier = list(self._saves)
+        self._saves.append(save)  # first: no snapshot may begin while a thread that is not listed writes the last
         # Not a daemon, so that a script that ends without closing still finishes its checkpoint.
-        threading.Thread(target=self._write, args=(job, save), name="qtensor-save", daemon=False).start()
-        self._saves.append(save)
-        return save
+        threading.Thread(target=self._write, args=(job, save, earlier), name="qtensor-save", daemon=False).start()
 
-    def _write(self, job: SaveJob | Exception, save: _SaveFuture) -> None:
+    def _abandon(self, save: _SaveFuture, folder: Path, error: BaseException) -> None:
+        """End a save that failed or was interrupted, unless its thread has taken it over."""
+        if not save.claim("caller"):
+            return
+        save.retrieved = True
+        save.set_exception(concurrent.futures.CancelledError())  # not `error`, whose frames would form a cycle
+        if self._rendezvous:
+            notice = _SaveFuture()
+            notice.retrieved = True
+            reason = f"Cannot save {folder}: {str(error) or type(error).__name__}"
+            self._submit(AbandonedSave(folder, self._snapshotter.steps, reason), notice)
+
+    def _write(self, job: SaveJob | AbandonedSave, save: _SaveFuture, earlier: list[_SaveFuture]) -> None:
+        if not save.claim("writer"):
+            return
+        concurrent.futures.wait(earlier)
         try:
             self._snapshotter.mirror.wait()
             self._worker.write(job)
-            assert isinstance(job, SaveJob)  # the worker reports an exception as a failure
         except BaseException as error:
             save.set_exception(error)
         else:

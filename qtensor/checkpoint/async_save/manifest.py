@@ -1,15 +1,18 @@
-"""The manifest that marks a folder as a checkpoint, and finding and pruning checkpoints by it."""
+"""The manifest that marks a folder as a checkpoint, and verifying a folder against it."""
 
-import json
-import os
+import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...io.atomic import check_local, delete_folder, is_temporary
-from ...io.folders import version_error
+from ...io import checksums
+from ...io.atomic import is_temporary
+from ...io.dcp_reader import DcpFolder
+from ...io.folders import parsing
+from ...io.safetensors_reader import FileRecords
 
 MANIFEST = "qtensor.json"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
+BLOCK_BYTES = 64 * 2**20  # each has a checksum, so that ranks can share the one large file of a DDP run
 
 
 class CheckpointInfo(NamedTuple):
@@ -18,73 +21,84 @@ class CheckpointInfo(NamedTuple):
     sequence: int  # counts up within the parent folder, independent of names and clocks
     is_original: bool  # not renamed, a copy or a symlink
     folder: Path
-    file_sizes: dict[str, int]
+    version: int
+    files: FileRecords
 
-    @property
-    def is_complete(self) -> bool:
-        try:
-            return all((self.folder / name).stat().st_size == size for name, size in self.file_sizes.items())
-        except FileNotFoundError:
-            return False
+    def check_sizes(self) -> None:
+        with parsing(self.folder / MANIFEST):
+            for name, record in self.files.items():
+                checksums.file_of_size(self.folder, name, record)
 
-
-def latest_checkpoint(parent_folder: str | os.PathLike[str]) -> Path | None:
-    """Find the most recent complete checkpoint that `AsyncCheckpointer` wrote into a folder.
-
-    Checkpoints are ordered by the sequence number in their manifests, not by name or time. One is complete if every
-    file has its recorded size.
-
-    Args:
-        parent_folder: The local folder that holds the checkpoint folders. It need not exist.
-
-    Returns:
-        The checkpoint's folder, or None if there is none.
-
-    Raises:
-        ValueError: If `parent_folder` is a URL, or holds a checkpoint of a later format version.
-    """
-    check_local(parent_folder)
-    return next((info.folder for info in _newest_first(Path(parent_folder)) if info.is_complete), None)
+    def check_contents(self, share: slice = slice(None), *, cached: bool = False) -> None:
+        """Verify a share of the blocks. With `cached`, each is read only once while its file is not modified."""
+        self.check_sizes()
+        if self.version == 1:
+            DcpFolder(self.folder).verify(share)
+            return
+        with parsing(self.folder / MANIFEST):
+            blocks = [
+                (self.folder / name, index * record["block_size"], (index + 1) * record["block_size"], expected)
+                for name, record in self.files.items()
+                for index, expected in enumerate(record["crc32"])
+            ]
+            for path, start, stop, expected in blocks[share]:
+                checksum = _cached_checksum(path, start, stop) if cached else checksums.file_checksum(path, start, stop)
+                if checksum != expected:
+                    raise checksums.checksum_error(path)
 
 
-def write_manifest(staged: Path, folder: Path) -> None:
-    """Record the files in `staged`, which is about to be committed as `folder`."""
+def file_record(path: Path) -> dict[str, Any]:
+    size = path.stat().st_size
+    blocks = [checksums.file_checksum(path, start, start + BLOCK_BYTES) for start in range(0, size, BLOCK_BYTES)]
+    return {"size": size, "block_size": BLOCK_BYTES, "crc32": blocks}
+
+
+def write_manifest(staged: Path, folder: Path, known: FileRecords | None = None) -> None:
+    """Record the files in `staged`, which is about to be committed as `folder`. Those in `known` are not read."""
+    checkpoints, _ = list_checkpoints(folder.parent)
     manifest = {
         "version": MANIFEST_VERSION,
         "name": folder.name,
-        "sequence": 1 + max((info.sequence for info in _newest_first(folder.parent)), default=0),
-        "files": {path.name: path.stat().st_size for path in sorted(staged.iterdir())},
+        "sequence": 1 + max((info.sequence for info in checkpoints), default=0),
+        "files": {path.name: (known or {}).get(path.name) or file_record(path) for path in sorted(staged.iterdir())},
     }
-    (staged / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    checksums.write_manifest(staged / MANIFEST, manifest)
 
 
-def prune(parent: Path, keep: int) -> None:
-    """Delete all but the last `keep` checkpoints, sparing whatever a user has copied, renamed or added."""
-    originals = [info for info in _newest_first(parent) if info.is_original and info.is_complete]
-    for _, _, folder, files in originals[keep:]:
-        present = set(os.listdir(folder))
-        if present <= {MANIFEST, *files}:
-            delete_folder(folder)
-        else:
-            for name in [*sorted(present & files.keys()), MANIFEST]:  # .metadata first: nothing loads without it
-                (folder / name).unlink()
+def read_manifest(folder: Path) -> CheckpointInfo:
+    manifest = checksums.read_manifest(folder, MANIFEST, MANIFEST_VERSION)
+    with parsing(folder / MANIFEST):
+        version, files = manifest["version"], {**manifest["files"]}
+        records = {name: {"size": size} for name, size in files.items()} if version == 1 else files
+        is_original = manifest["name"] == folder.name and not folder.is_symlink()
+        return CheckpointInfo(int(manifest["sequence"]), is_original, folder, version, records)
 
 
-def _newest_first(parent: Path) -> list[CheckpointInfo]:
-    try:
-        folders = [path for path in parent.iterdir() if not is_temporary(path)]
-    except FileNotFoundError:
-        return []
-    return sorted(filter(None, map(_read_manifest, folders)), reverse=True)
+def verify_folder(folder: Path) -> None:
+    read_manifest(folder).check_contents()
 
 
-def _read_manifest(folder: Path) -> CheckpointInfo | None:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_text())
-        name, sequence, version = manifest["name"], int(manifest["sequence"]), manifest["version"]
-        if version == MANIFEST_VERSION:
-            is_original = name == folder.name and not folder.is_symlink()
-            return CheckpointInfo(sequence, is_original, folder, {**manifest["files"]})
-    except (FileNotFoundError, NotADirectoryError, PermissionError, KeyError, TypeError, ValueError):
-        return None
-    raise version_error(folder, version, MANIFEST_VERSION)  # skipping it would silently resume from an older one
+def list_checkpoints(parent: Path) -> tuple[list[CheckpointInfo], dict[str, str]]:
+    """Return a folder's checkpoints from newest to oldest, and the error of each damaged manifest by folder name."""
+    checkpoints, damaged = [], {}
+    for folder in sorted(parent.iterdir()) if parent.exists() else ():
+        try:
+            if not is_temporary(folder):
+                checkpoints.append(read_manifest(folder))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            continue
+        except checksums.LaterVersionError:  # passing over it would resume from an older one
+            raise
+        except ValueError as error:
+            damaged[folder.name] = str(error)
+    return sorted(checkpoints, reverse=True), damaged
+
+
+def _cached_checksum(path: Path, start: int, stop: int) -> str:
+    status = path.stat()
+    return _checksum_as_of(path, start, stop, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _checksum_as_of(path: Path, start: int, stop: int, _stamp: tuple[int, ...]) -> str:
+    return checksums.file_checksum(path, start, stop)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
@@ -27,10 +28,20 @@ class SaveJob(NamedTuple):
     """Everything that the worker needs to write one checkpoint. Each dict is keyed by DCP's fully qualified names."""
 
     folder: Path
+    steps: int  # of the optimizers, since they were fused
     keep: int | None
+    must_agree: frozenset[str]  # the names for which a difference between ranks is an error
     keys: dict[str, StateKey]
     tensors: list[tuple[SharedMemoryHandle, dict[str, TensorMetadata]]]
     values: dict[str, Any]  # simple ones, or bytes from torch.save: the worker never imports the caller's classes
+
+
+class AbandonedSave(NamedTuple):
+    """Sent in place of a job that this rank could not make, so that the other ranks do not wait for it."""
+
+    folder: Path
+    steps: int
+    reason: str
 
 
 class Snapshotter:
@@ -44,6 +55,7 @@ class Snapshotter:
     def take(self, folder: Path, keep: int | None, extra: Any) -> SaveJob:
         """Start a snapshot. Its job may be written once `mirror.wait()` has returned."""
         buffer = self._buffer
+        self.mirror.wait()  # an interrupted snapshot's copies must not land on top of this one's
         buffer._refresh(before_rebuild=self.mirror.close)  # to make room for the new buffer beside the old
         if self.mirror._metadata is not buffer._storage.metadata:
             self.mirror.attach(buffer._storage.handle())
@@ -57,6 +69,10 @@ class Snapshotter:
         for extent in extents:
             self.mirror._start(_blocking_stop(extent), extent.stop)
         return job
+
+    @property
+    def steps(self) -> int:
+        return self._buffer._steps.total()
 
     def close(self) -> None:
         self._overflow = None
@@ -77,7 +93,8 @@ class Snapshotter:
             else:
                 serialized[name] = _serialize(name, value)
         tensors = [(self.mirror._memory_handle, fused), *([self._copy_unfused(unfused)] if unfused else [])]
-        return SaveJob(folder, keep, keys, tensors, simple | serialized)
+        must_agree = self._buffer._state.names_that_must_agree() if dist.is_initialized() else frozenset()
+        return SaveJob(folder, self.steps, keep, must_agree, keys, tensors, simple | serialized)
 
     @torch.no_grad()
     def _copy_unfused(self, tensors: dict[str, Tensor]) -> tuple[SharedMemoryHandle, dict[str, TensorMetadata]]:

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from ..._compat import default_store
 from ...distributed.ranks import gather_results
 from . import writer
-from .snapshot import SaveJob
+from .snapshot import AbandonedSave, SaveJob
 
 _PROGRAM = f"""
 import signal, sys
@@ -74,7 +74,7 @@ class Worker:
         self._rendezvous, self._trainer = rendezvous, os.getpid()
         self._start()
 
-    def write(self, job: SaveJob | Exception) -> None:
+    def write(self, job: SaveJob | AbandonedSave) -> None:
         if self._rendezvous is None and self.process.poll() is not None:
             self.stop()
             self._start()
@@ -85,11 +85,13 @@ class Worker:
     def wait(self) -> None:
         """Wait for the worker to finish its rendezvous or its job, and raise its error if it failed."""
         try:
-            failure = self._pipe.recv()
+            failure, messages = self._pipe.recv()
         except (EOFError, OSError):
             hint = _START_OVER if self._rendezvous else "The next save starts a new worker."
             cause = f"The checkpoint worker died with exit code {self.process.wait()}."
-            failure = RuntimeError(f"{cause} Earlier checkpoints are intact. {hint}")
+            failure, messages = RuntimeError(f"{cause} Earlier checkpoints are intact. {hint}"), []
+        for message in messages:
+            warnings.warn(message, stacklevel=1)
         if failure is not None:
             raise failure
 
@@ -113,7 +115,7 @@ class Worker:
 
 
 def serve(descriptor: int, trainer: int) -> None:
-    """Run the worker: write each job that arrives on the pipe, and reply with its error or None."""
+    """Run the worker: write each job that arrives on the pipe, and reply with its error or None, and its warnings."""
     threading.Thread(target=_watch_trainer, args=(trainer,), daemon=True).start()
     warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
@@ -121,15 +123,17 @@ def serve(descriptor: int, trainer: int) -> None:
         try:
             if rendezvous:
                 rendezvous.join()
-                pipe.send(None)
+                pipe.send((None, []))
             os.nice(_NICENESS)
             while True:
-                pipe.send(writer.write(pipe.recv()))
+                with warnings.catch_warnings(record=True) as caught:
+                    failure = writer.write(pipe.recv())
+                pipe.send((failure, [str(warning.message) for warning in caught]))
         except RuntimeError as error:  # exiting fails the collectives of the ranks that have not noticed yet
             if not rendezvous:
                 raise
             cause = "The checkpoint worker lost contact with another rank, which has died or closed its checkpointer."
-            pipe.send(RuntimeError(f"{cause} Earlier checkpoints are intact. {_START_OVER}\n{error}"))
+            pipe.send((RuntimeError(f"{cause} Earlier checkpoints are intact. {_START_OVER}\n{error}"), []))
     os._exit(0)
 
 

@@ -1,7 +1,9 @@
 """Writing a job as a DCP folder. This runs in the worker, whose process group holds the workers of all ranks."""
 
+import dataclasses
 import os
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,34 +14,41 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX
-from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ..._compat import StorageInfo
 from ...distributed.ranks import RankFailure, gather_results
-from ...io.atomic import commit, staging_folder
+from ...io.atomic import commit, has_content, set_aside, staging_folder
+from ...io.safetensors_reader import FileRecords
 from ..buffer.tensor_metadata import DTensorMetadata, TensorMetadata, view_from_metadata
-from .manifest import prune, write_manifest
-from .snapshot import SaveJob
+from .conflicts import Fingerprints, KeyConflictError, describe_conflicts, fingerprint
+from .history import find_damage, prune
+from .manifest import MANIFEST, file_record, list_checkpoints, write_manifest
+from .param_groups import separate_stages
+from .snapshot import AbandonedSave, SaveJob
 
 
-def write(job: SaveJob | Exception) -> Exception | None:
-    """Write a checkpoint, and return the error of the lowest rank that failed. Raise only if a collective fails.
-
-    A rank that could not take its snapshot passes the reason, so that the others do not pair up with its next job.
-    """
+def write(job: SaveJob | AbandonedSave) -> Exception | None:
+    """Write a checkpoint, and return the error of the lowest rank that failed. Raise only if a collective fails."""
+    folder = job.folder
     try:
-        names = gather_results(job if isinstance(job, Exception) else job.folder.name)
-        if len(set(names)) > 1:
-            return ValueError(f"The ranks were given different folders, {names}. Call save with the same one on all.")
+        if mismatch := _pair_up(job):
+            return mismatch
+        gather_results(RuntimeError(job.reason) if isinstance(job, AbandonedSave) else None)
         assert isinstance(job, SaveJob)
-        folder = job.folder
+        planner = _JobPlanner(job)
         with ExitStack() as stack:
             staged = folder.parent / _on_rank_0(folder, lambda: _stage(folder, stack))
             writer = _MirrorWriter(staged, folder)
-            dcp.save({}, storage_writer=writer, planner=_JobPlanner(job), no_dist=not dist.is_initialized())
-            _on_rank_0(folder, lambda: _publish(staged, job))
+            dcp.save({}, storage_writer=writer, planner=planner, no_dist=not dist.is_initialized())
+            records = {name: record for rank in gather_results(writer.records) for name, record in rank.items()}
+            _on_rank_0(folder, lambda: _publish(staged, folder, records))
+        if conflicts := _on_rank_0(folder, lambda: planner.conflicts):
+            warnings.warn(conflicts, stacklevel=1)
+        if job.keep is not None:
+            gather_results(_prune(folder, job.keep))
         return None
     except RankFailure as failure:
         rank, error = failure.rank, failure.rebuild()
@@ -49,6 +58,23 @@ def write(job: SaveJob | Exception) -> Exception | None:
     if dist.is_initialized():
         error.add_note(f"This happened on rank {rank}.")
     return error
+
+
+def _pair_up(job: SaveJob | AbandonedSave) -> Exception | None:
+    """Wait until all ranks offer a job for the same folder, or return the reason that this one has no partners.
+
+    An interrupt can make some ranks miss a save. The others' jobs for it are then the older ones, and are dropped.
+    """
+    own = job.steps, isinstance(job, SaveJob)
+    while True:
+        names, ages = zip(*gather_results((job.folder.name, own)), strict=True)
+        if len(set(names)) == 1:
+            return None
+        if own == min(ages):
+            return ValueError(
+                f"The ranks were given different folders, {list(names)}, so {job.folder} is not saved. "
+                "Call save with the same one on all."
+            )
 
 
 def _on_rank_0(folder: Path, action: Callable[[], Any]) -> Any:
@@ -62,37 +88,81 @@ def _on_rank_0(folder: Path, action: Callable[[], Any]) -> Any:
 
 def _stage(folder: Path, stack: ExitStack) -> str:
     """Make the staging folder. Its path is returned relative to the parent, which ranks may mount differently."""
-    if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+    if not folder.is_symlink() and (folder / MANIFEST).exists():
+        list_checkpoints(folder.parent)  # raises for a later version, which would look damaged
+        if find_damage(folder):  # a run that resumed from the checkpoint before it has come to its name again
+            warnings.warn(f"{folder} was damaged, and is now {set_aside(folder, folder, 'damaged')}.", stacklevel=1)
+    if folder.is_symlink() or has_content(folder):
         raise FileExistsError(f"{folder} exists, and a save never overwrites. Choose a new name, or remove it.")
     return str(stack.enter_context(staging_folder(folder, exclusive=False)).relative_to(folder.parent))
 
 
-def _publish(staged: Path, job: SaveJob) -> None:
-    write_manifest(staged, job.folder)
-    commit(staged, job.folder)
-    if job.keep is not None:
-        try:
-            prune(job.folder.parent, job.keep)
-        except OSError as error:
-            raise OSError(f"{job.folder} is saved, but an older checkpoint cannot be deleted: {error}.") from None
+def _publish(staged: Path, folder: Path, records: FileRecords) -> None:
+    write_manifest(staged, folder, records)
+    commit(staged, folder)
+
+
+def _prune(folder: Path, keep: int) -> OSError | None:
+    try:
+        prune(folder.parent, keep, dist.group.WORLD)
+    except (OSError, RuntimeError, ValueError) as error:  # if a rank is lost, the next collective raises again
+        return OSError(f"{folder} is saved, but an older checkpoint cannot be deleted: {error}.")
+    return None
 
 
 class _JobPlanner(dcp.DefaultSavePlanner):
-    """A planner for a job's items. The lowest rank writes a replicated value, as DDP's buffers require."""
+    """A planner for a job's items. The lowest rank writes a replicated value, as DDP's buffers require.
+
+    The constructor is a collective. After planning, `conflicts` on rank 0 warns of replicas that differ.
+    """
 
     def __init__(self, job: SaveJob) -> None:
         super().__init__(dedup_save_to_lowest_rank=True)
-        self._job = job
+        self._job, self._keys = job, job.keys.copy()
+        self.conflicts: str | None = None
+        self.values: dict[str, Any] = job.values.copy()
+        self._metadata: dict[str, TensorMetadata] = {}
+        gather_results(self._open_tensors())
+        for name, source in separate_stages(self.values, self._keys).items():
+            if source is None:
+                del self.values[name], self._keys[name]
+            else:
+                self.values[name] = self.values[source]
+                if source in self._metadata:
+                    self._metadata[name] = self._metadata[source]
 
     def create_local_plan(self) -> SavePlan:
-        self.values: dict[str, Any] = self._job.values.copy()
-        items = [WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO) for name in self.values]
-        for handle, tensors in self._job.tensors:
-            memory = handle.open()
-            for name, metadata in tensors.items():
-                self.values[name] = view_from_metadata(metadata, memory)
-                items.append(_write_item(name, metadata, self.values[name]))
-        return SavePlan(items, planner_data=self._job.keys)
+        items = [
+            _write_item(name, self._metadata[name], value)
+            if name in self._metadata
+            else WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)
+            for name, value in self.values.items()
+        ]
+        fingerprints = self._fingerprints(items) if dist.is_initialized() else {}
+        return SavePlan(items, planner_data=(self._keys, fingerprints, self._job.must_agree))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        keys, fingerprints, must_agree = zip(*(plan.planner_data for plan in all_plans), strict=True)
+        self.conflicts = describe_conflicts(fingerprints, frozenset().union(*must_agree))
+        plans = [dataclasses.replace(plan, planner_data=own) for plan, own in zip(all_plans, keys, strict=True)]
+        return super().create_global_plan(plans)
+
+    def _open_tensors(self) -> Exception | None:
+        try:
+            for handle, tensors in self._job.tensors:
+                memory = handle.open()
+                self.values |= {name: view_from_metadata(metadata, memory) for name, metadata in tensors.items()}
+                self._metadata |= tensors
+        except Exception as error:
+            return _explain(self._job.folder, error)
+        return None
+
+    def _fingerprints(self, items: list[WriteItem]) -> Fingerprints:
+        return {
+            (item.index.fqn, tuple(item.index.offset or ())): fingerprint(self.values[item.index.fqn])
+            for item in items
+            if item.tensor_data is None or item.tensor_data.chunk.sizes.numel()  # an empty shard shares its offset
+        }
 
 
 def _write_item(name: str, metadata: TensorMetadata, tensor: Tensor) -> WriteItem:
@@ -111,6 +181,7 @@ class _MirrorWriter(dcp.FileSystemWriter):
     def __init__(self, staged: Path, folder: Path) -> None:
         super().__init__(staged)
         self._staged, self._folder = staged, folder
+        self.records: FileRecords = {}
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         if not self._staged.is_dir():
@@ -130,6 +201,7 @@ class _MirrorWriter(dcp.FileSystemWriter):
                 results.append(WriteResult(item.index, length, StorageInfo(name, start, length)))
             file.flush()
             os.fsync(file.fileno())
+        self.records[name] = file_record(self._staged / name)
         future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         future.set_result(results)
         return future
@@ -150,6 +222,8 @@ def _dump(value: Any, file: IO[bytes]) -> None:
 
 def _explain(folder: Path, error: BaseException) -> Exception:
     """Turn an error into one that names the checkpoint, and keeps the errno or the traceback."""
+    if isinstance(error, KeyConflictError):
+        return ValueError(f"Cannot save {folder}: {error}")
     if not isinstance(error, OSError):
         return RuntimeError(f"Cannot save {folder}:\n{''.join(traceback.format_exception(error))}")
     if error.errno is None:  # raised by qtensor, with a full message

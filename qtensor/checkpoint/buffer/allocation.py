@@ -119,9 +119,19 @@ def _copy_views(views: Sequence[_ViewInRegion], destination: UntypedStorage) -> 
 
 def _rebind(views: Sequence[_ViewInRegion], storage: UntypedStorage) -> None:
     """Point tensors at `storage`. Assigning `.data` keeps ties, hooks, gradients and the optimizer's references."""
-    for tensor, offset, shape, stride in views:
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor_on(storage, shape, stride, tensor.dtype, offset)
+
+    def assign(tensor: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> None:
+        tensor.data = tensor_on(storage, shape, stride, tensor.dtype, offset)
+
+    def assign_all() -> None:
+        for view in views:  # one line, so that no interrupt falls between the block and its exit
+            with torch.inference_mode(view.tensor.is_inference()): assign(*view)  # noqa: E701  # fmt: skip
+
+    try:
+        assign_all()
+    except KeyboardInterrupt:  # views that overlap must not end up in different memory
+        assign_all()
+        raise
 
 
 def _return_freed_memory() -> None:

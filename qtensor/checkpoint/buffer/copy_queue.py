@@ -33,21 +33,26 @@ class CopyQueue:
             stream = self._side_stream(source.device)
             stream.wait_stream(torch.accelerator.current_stream(source.device))
             copy = functools.partial(_copy_from_accelerator, stream, pinned)
-        with self._lock:
-            for pair in zip(destination.split(CHUNK_BYTES), source.split(CHUNK_BYTES), strict=True):
-                chunk = functools.partial(copy, *pair)
-                self._chunks.append((self._threads.submit(chunk), chunk))
+        pairs = zip(destination.split(CHUNK_BYTES), source.split(CHUNK_BYTES), strict=True)
+        chunks = [functools.partial(copy, *pair) for pair in pairs]
+        self._with_lock(lambda: self._chunks.extend((self._threads.submit(chunk), chunk) for chunk in chunks))
 
     def wait(self) -> None:
         """Finish all chunks, from the back while the threads work from the front. A failed one fails every wait."""
-        with self._lock:
-            while self._chunks:
-                future, chunk = self._chunks[-1]
-                if future.cancel():
-                    chunk()
-                else:
-                    future.result()
-                self._chunks.pop()
+        self._with_lock(self._drain)
+
+    def _drain(self) -> None:
+        while self._chunks:
+            future, chunk = self._chunks[-1]
+            if future.cancel():
+                chunk()
+            else:
+                future.result()
+            self._chunks.pop()
+
+    def _with_lock(self, action: Callable[[], None]) -> None:
+        # On one line: an interrupt that a debugger or tracer raises between a block and its exit would keep the lock.
+        with self._lock: action()  # noqa: E701  # fmt: skip
 
 
 def _copy_on_host(destination: Tensor, source: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...io.gc_pause import gc_paused
 from ...io.safetensors_reader import dtype_name
 from ...tensors.flat_view import FlatView, carve
 from .copy_queue import CopyQueue
@@ -29,7 +31,8 @@ def fuse_(model: nn.Module, *optimizers: Optimizer, include_model: bool = True) 
 
     Args:
         model: The model, which may be wrapped in DDP or sharded with `fully_shard`.
-        *optimizers: Its optimizers. Each of their parameters must be in `model`, and in one optimizer only.
+        *optimizers: Its optimizers. Each of their parameters must be in `model`, and in one optimizer only. A
+            wrapper that only forwards to an optimizer, as Accelerate's does, stands for that optimizer.
         include_model: If False, leave the model's tensors where they are. Checkpoints still hold them.
 
     Returns:
@@ -49,6 +52,7 @@ class FlatBuffer:
 
     _metadata_by_id: dict[int, TensorMetadata]  # of each state tensor, as of the last refresh
 
+    @gc_paused
     @torch.inference_mode(False)
     def __init__(self, model: nn.Module, *optimizers: Optimizer, include_model: bool = True) -> None:
         self._state = TrainingState(model, optimizers, include_model)
@@ -57,7 +61,9 @@ class FlatBuffer:
         self._record_metadata()
         # No hook refers to the buffer: the cycle would keep all training state alive until a garbage collection.
         hooks, wait = ExitStack(), functools.partial(_wait_for, self._queues)
-        for optimizer in optimizers:
+        steps = self._steps = Counter[str]()
+        for optimizer in self._state.optimizers:
+            hooks.enter_context(optimizer.register_step_post_hook(lambda *_: steps.update(taken=1)))
             hooks.enter_context(optimizer.register_step_pre_hook(wait))
             hooks.enter_context(optimizer.register_load_state_dict_pre_hook(wait))
             register_in_place_load(optimizer, hooks)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..._compat import detach_fsdp2_shards, get_fqns, is_fsdp1, non_persistent_buffers, own_buffers, own_parameters
 from .optimizer_state import create_state, needs_state
 from .tensor_metadata import StateKey, fqn, plain_tensors
+from .wrapped_optimizers import unwrap_optimizer
 
 
 class StateTensor(NamedTuple):
@@ -27,12 +29,8 @@ class TrainingState:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], include_model: bool) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"The first argument must be the model, but is a {type(model).__name__}.")
-        for optimizer in optimizers:
-            if not isinstance(optimizer, Optimizer):
-                raise TypeError(
-                    f"A {type(optimizer).__name__} is not a torch.optim.Optimizer. Call fuse_(model, *optimizers)."
-                )
-        self.model, self.optimizers, self._include_model = model, optimizers, include_model
+        self.model, self._include_model = model, include_model
+        self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
         # Strips the prefixes that DDP, torch.compile and activation checkpointing add to a name.
         self._canonical = functools.cache(lambda name: min(get_fqns(model, name)))
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
@@ -63,13 +61,24 @@ class TrainingState:
         """Build what `get_state_dict` returns, in a fraction of its time, and with the live tensors in it."""
         model = {self._canonical(key): value for key, value in self.model.state_dict(keep_vars=True).items()}
         state: dict[str, Any] = {}
+        others: dict[str, Any] = {}
         groups = []
         for optimizer in self.optimizers:
             saved = optimizer.state_dict()
             names = [self._parameter_names[id(param)] for param in _parameters(optimizer)]
-            state |= {names[key] if isinstance(key, int) else key: value for key, value in saved["state"].items()}
+            named = {names[key] if isinstance(key, int) else key: value for key, value in saved["state"].items()}
+            _merge(state, named)
+            _merge(others, {key: value for key, value in saved.items() if key not in ("state", "param_groups")})
             groups += [group | {"params": [names[key] for key in group["params"]]} for group in saved["param_groups"]]
-        return {"model": model} | ({"optim": {"state": state, "param_groups": groups}} if self.optimizers else {})
+        return {"model": model} | (
+            {"optim": {"state": state, "param_groups": groups} | others} if self.optimizers else {}
+        )
+
+    def names_that_must_agree(self) -> frozenset[str]:
+        """The parameters for which ranks that differ cannot be replicas. DDP's may differ, as in local SGD."""
+        if any(isinstance(module, DistributedDataParallel) for module in self.model.modules()):
+            return frozenset()
+        return frozenset(f"model.{self._canonical(name)}" for name, _ in self.model.named_parameters())
 
     def padded_shards(self) -> list[Tensor]:
         """Return the aliases of the parameters that FSDP2 all-gathers from, which must move with them."""
@@ -133,6 +142,16 @@ def _why_not_fusable(tensor: Tensor) -> str | None:
         if not is_dense or leaf.is_conj() or leaf.is_neg() or (leaf.numel() and not leaf.data_ptr()):
             return "is not stored as plain dense memory. Convert it, or keep it out of the state dict"
     return None
+
+
+def _merge(merged: dict[str, Any], entries: dict[str, Any]) -> None:
+    for key, value in entries.items():
+        known = merged.setdefault(key, value)
+        if known is not value and not (isinstance(known, int | float | str) and known == value):
+            raise ValueError(
+                f"Two optimizers keep different state under the key {key!r}, and a checkpoint holds one. "
+                "Fuse one of them, and pass the other's state_dict() in extra."
+            )
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...io.folders import parsing, read_manifest
+from ...io.checksums import check_configs, read_manifest
+from ...io.folders import parsing
 from ...io.safetensors_reader import TensorFiles
 from .state_tree import StateDecoder
 
-FORMAT, VERSION = "qtensor", 1
+FORMAT, VERSION = "qtensor", 2
 STEM = "qtensor_state"  # not "model": other loaders must fail on it, rather than start from random weights
 MANIFEST = f"{STEM}.json"
 
@@ -20,6 +21,7 @@ class NativeCheckpoint(NamedTuple):
     state: dict[str, Any]
     buffers: dict[str, Tensor]  # the non-persistent ones, which a model on the meta device needs too
     files: TensorFiles
+    version: int
 
 
 def read(folder: Path, *, copy: bool = True) -> NativeCheckpoint:
@@ -28,7 +30,16 @@ def read(folder: Path, *, copy: bool = True) -> NativeCheckpoint:
     with parsing(folder / MANIFEST):
         files = TensorFiles.verified(folder, manifest["files"])
         decode = StateDecoder(files, copy=copy).decode
-        return NativeCheckpoint(manifest["kind"], {**decode(manifest["state"])}, {**decode(manifest["buffers"])}, files)
+        state, buffers = {**decode(manifest["state"])}, {**decode(manifest["buffers"])}
+        return NativeCheckpoint(manifest["kind"], state, buffers, files, manifest["version"])
+
+
+def verify_configs(folder: Path) -> None:
+    """Verify the files that `from_pretrained` builds the model from. Version 1 has no checksums of them."""
+    manifest = read_manifest(folder, MANIFEST, VERSION)
+    if_edited = "open the folder with qtensor.from_pretrained(folder, verify_config=False), and save it again"
+    with parsing(folder / MANIFEST):
+        check_configs(folder, manifest.get("configs", {}), if_edited)
 
 
 def kind_of(model: object) -> str:

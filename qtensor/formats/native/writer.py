@@ -6,9 +6,10 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from ...integrations.transformers import is_pretrained, write_configs
-from ...io.atomic import replacing_folder
-from ...io.folders import write_json
+from ...integrations.transformers import GENERATION_CONFIG, is_pretrained, write_configs
+from ...io.atomic import write_folder
+from ...io.checksums import config_checksums, write_manifest
+from ...io.folders import CONFIG
 from ...io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
 from ...models.module_view import unwrap
 from .reader import FORMAT, MANIFEST, STEM, VERSION, kind_of
@@ -31,8 +32,9 @@ def save(
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
     writer = NativeWriter(model)
-    with replacing_folder(Path(folder), overwrite=overwrite, size=writer.size) as staged:
-        writer.write(staged, max_part_size)
+    write_folder(
+        Path(folder), lambda staged: writer.write(staged, max_part_size), overwrite=overwrite, size=writer.size
+    )
 
 
 class NativeWriter:
@@ -55,4 +57,5 @@ class NativeWriter:
         records = write_tensors(folder, STEM, self._tensors, max_part_size)
         if is_pretrained(self._model):
             write_configs(self._model, folder)
-        write_json(folder / MANIFEST, {"format": FORMAT, "version": VERSION, "files": records} | self._contents)
+        checksums = {"files": records, "configs": config_checksums(folder, (CONFIG, GENERATION_CONFIG))}
+        write_manifest(folder / MANIFEST, {"format": FORMAT, "version": VERSION} | checksums | self._contents)

@@ -2,14 +2,16 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from ...io.folders import DAMAGE_HINT, existing_folder, parsing, read_manifest, write_json
+from ...io import checksums
+from ...io.folders import DAMAGE_HINT, existing_folder, parsing, write_json
 from ...io.safetensors_reader import FileRecords, TensorFiles, TensorSpec
 from ...io.safetensors_writer import PartWriter
 
-FORMAT, VERSION, MANIFEST = "qtensor.shards", 1, "qtensor_shards.json"
+FORMAT, VERSION, MANIFEST = "qtensor.shards", 2, "qtensor_shards.json"
 
 
 def part_name(rank: int | str, part: int | str) -> str:
@@ -48,14 +50,20 @@ class ShardFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        manifest = read_manifest(folder, MANIFEST, VERSION)
+        manifest = checksums.read_manifest(folder, MANIFEST, VERSION)
         with parsing(folder / MANIFEST):
+            self.version: int = manifest["version"]
+            self._configs: dict[str, str] = {**manifest.get("configs", {})}
             self.source: str = manifest["source_format"]
             self.schemes: dict[str, int] = {**manifest["int8_layers"]}
             self._ranks: list[FileRecords] = [{**records} for records in manifest["ranks"]]
         if not self._ranks:
             raise ValueError(f"{folder / MANIFEST} lists no ranks. {DAMAGE_HINT}")
         self.world_size = len(self._ranks)
+
+    def verify_configs(self) -> None:
+        """Verify the files that an engine builds the model from. Version 1 has no checksums of them."""
+        checksums.check_configs(self.folder, self._configs, "edit the unsharded checkpoint, and shard it again")
 
     def files_of(self, rank: int) -> TensorFiles:
         for path in self.folder.glob(part_name(rank, "*")):
@@ -65,6 +73,12 @@ class ShardFolder:
             return TensorFiles.verified(self.folder, self._ranks[rank])
 
 
-def write_manifest(folder: Path, source: str, schemes: dict[str, int], ranks: list[FileRecords]) -> None:
+def write_manifest(
+    folder: Path, source: str, schemes: dict[str, int], ranks: list[FileRecords], configs: dict[str, dict[str, Any]]
+) -> None:
+    """Write the manifest, and then the JSON files in `configs`."""
     contents = {"format": FORMAT, "version": VERSION, "source_format": source, "int8_layers": schemes, "ranks": ranks}
-    write_json(folder / MANIFEST, contents)
+    contents["configs"] = {name: checksums.json_checksum(config) for name, config in configs.items()}
+    checksums.write_manifest(folder / MANIFEST, contents)
+    for name, config in configs.items():
+        write_json(folder / name, config)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...io.atomic import check_output_folder, replacing_folder
-from ...io.folders import CONFIG, auxiliary_files, copy_files, existing_folder, write_json
+from ...io.folders import CONFIG, auxiliary_files, copy_files, existing_folder
 from ...io.safetensors_reader import FileRecords, dtype_name
 from ...io.safetensors_writer import MAX_PART_SIZE, PartWriter, size_of
 from ..ascend import schema as ascend
@@ -54,14 +54,14 @@ def shard(
             sparse = [f"{name}.weight" for name, scheme in partition.schemes.items() if scheme == ascend.SPARSE]
             ranks = compression.compress(staged, ranks, sparse, compress_processes, max_part_size)
             schemes[ascend.COMPRESSED] = schemes.pop(ascend.SPARSE)
+        configs = {}
         if isinstance(checkpoint, AscendCheckpoint):
             description = {f"{checkpoint.family.head}.weight": ascend.UNQUANTIZED} | checkpoint.description
-            description = compression.relabel(description) if compress_processes else description
-            write_json(staged / ascend.DESCRIPTION, description)
-        shard_folder.write_manifest(staged, checkpoint.format, dict(schemes), ranks)
+            configs[ascend.DESCRIPTION] = compression.relabel(description) if compress_processes else description
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
         # Last, since no loader accepts a folder without it.
-        write_json(staged / CONFIG, checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype)))
+        configs[CONFIG] = checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype))
+        shard_folder.write_manifest(staged, checkpoint.format, dict(schemes), ranks, configs)
 
 
 def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[FileRecords]:

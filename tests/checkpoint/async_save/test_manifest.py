@@ -1,18 +1,24 @@
+import contextlib
 import errno
 import itertools
-import json
 import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 from qtensor import fuse_, latest_checkpoint
-from qtensor.checkpoint.async_save.manifest import prune, write_manifest
+from qtensor.checkpoint.async_save.history import prune
+from qtensor.checkpoint.async_save.manifest import write_manifest
 from qtensor.io.atomic import commit, staging_folder
 from tests.checkpoint.helpers import build, names_in, save_in_process
+from tests.formats.helpers import edit_manifest, flip_bit
 
+GOLDEN = Path(__file__).parent.parent / "golden"
 CONTENT = {".metadata": b"meta", "__0_0.distcp": b"data"}
 
 
@@ -41,14 +47,75 @@ def test_the_latest_is_the_last_written_whatever_the_names_and_the_clock_say(tmp
 def test_a_damaged_checkpoint_is_not_the_latest(name, damage, tmp_path):
     publish(tmp_path / "a")
     damage(publish(tmp_path / "b") / name)
-    assert latest_checkpoint(tmp_path) == tmp_path / "a"
+    expect = (
+        contextlib.nullcontext()
+        if not (tmp_path / "b" / "qtensor.json").exists()
+        else pytest.warns(match="Passing over")
+    )
+    with expect:
+        assert latest_checkpoint(tmp_path, verify=False) == tmp_path / "a"
+
+
+def test_a_flipped_bit_is_passed_over_unless_verification_is_skipped(tmp_path):
+    publish(tmp_path / "a")
+    flip_bit(publish(tmp_path / "b") / "__0_0.distcp", 3)
+    with pytest.warns(UserWarning, match=r"b/__0_0\.distcp does not match its checksum"):
+        assert latest_checkpoint(tmp_path) == tmp_path / "a"
+    assert latest_checkpoint(tmp_path, verify=False) == tmp_path / "b"
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_no_flip_in_the_manifest_turns_checking_off_or_stops_the_search(tmp_path):
+    publish(tmp_path / "a")
+    flip_bit(publish(tmp_path / "b") / "__0_0.distcp", 3)
+    manifest = tmp_path / "b" / "qtensor.json"
+    text = manifest.read_text()
+    for field in ('"version": 2', '"checksum"', '"crc32"', '"block_size"'):
+        for bit in range(8 * text.rindex(field), 8 * (text.rindex(field) + len(field))):
+            flip_bit(manifest, bit)
+            assert latest_checkpoint(tmp_path) == tmp_path / "a"
+            flip_bit(manifest, bit)
+
+
+def test_a_released_checkpoint_is_verified_by_its_archives_checksums(tmp_path):
+    folder = shutil.copytree(GOLDEN / "checkpoint-v1", tmp_path / "a")
+    assert latest_checkpoint(tmp_path) == folder
+    flip_bit(folder / "__0_0.distcp", 8 * (folder / "__0_0.distcp").read_bytes().index(b"_rebuild_tensor"))
+    with pytest.warns(UserWarning, match="does not match its checksum"):
+        assert latest_checkpoint(tmp_path) is None
+
+
+def test_checkpoint_v2_is_found_and_loads(tmp_path):
+    shutil.copytree(GOLDEN / "checkpoint-v2", tmp_path / "a")
+    state = {"model": {"weight": torch.zeros(1, 2)}, "extra": {"step": 0}}
+    dcp.load(state, checkpoint_id=latest_checkpoint(tmp_path))
+    assert (state["model"]["weight"].tolist(), state["extra"]) == ([[0.5, -2]], {"step": 7})
+
+
+def test_keep_counts_only_intact_checkpoints(tmp_path):
+    publish(tmp_path / "1")
+    flip_bit(publish(tmp_path / "2") / "__0_0.distcp", 3)
+    with pytest.warns(UserWarning, match="2 does not count towards keep"):
+        prune(tmp_path, 1)
+        publish(tmp_path / "3", keep=2)
+        assert names_in(tmp_path) == ["1", "2", "3"]
+    publish(tmp_path / "4", keep=2)
+    assert names_in(tmp_path) == ["3", "4"]
+
+
+def test_a_resumed_run_can_save_under_the_name_of_the_checkpoint_that_it_passed_over(tmp_path):
+    buffer = fuse_(*build())
+    flip_bit(save_in_process(buffer, tmp_path / "a") / "__0_0.distcp", 3)
+    with pytest.warns(UserWarning, match=r"a was damaged, and is now .*a\.damaged-"):
+        save_in_process(buffer, tmp_path / "a")
+    assert latest_checkpoint(tmp_path) == tmp_path / "a" and len(names_in(tmp_path)) == 2
 
 
 def test_a_checkpoint_from_a_later_version_is_not_passed_over(tmp_path):
     publish(tmp_path / "a")
     manifest = publish(tmp_path / "b") / "qtensor.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade qtensor"):
+    edit_manifest(manifest, lambda content: content.update(version=3))
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade qtensor"):
         latest_checkpoint(tmp_path)
 
 
@@ -65,10 +132,11 @@ def test_keep_deletes_only_what_is_ours(tmp_path):
     assert names_in(tmp_path / "3") == ["notes.txt"]
 
 
-def test_a_damaged_checkpoint_does_not_count_towards_keep(tmp_path):
+def test_an_incomplete_checkpoint_does_not_count_towards_keep(tmp_path):
     publish(tmp_path / "1")
     (publish(tmp_path / "2") / ".metadata").unlink()
-    publish(tmp_path / "3", keep=2)
+    with pytest.warns(UserWarning, match="is missing"):
+        publish(tmp_path / "3", keep=2)
     assert "1" in names_in(tmp_path)
 
 

@@ -169,7 +169,7 @@ def test_scales_of_another_model_or_a_damaged_file_are_refused(tmp_path):
     whole = path.read_bytes()
     for damaged, message in [
         (whole[:-9], "cannot be read"),
-        (whole.replace(b'version\\": 1', b'version\\": 7'), "version is 7"),
+        (whole.replace(b'version\\": 2', b'version\\": 7'), "format version 7"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=message):
