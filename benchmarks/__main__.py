@@ -16,7 +16,18 @@ from matplotlib.figure import Figure
 from . import common
 from .common import Row
 
-NAMES = ("optimizer", "sharded_step", "linear", "forward", "memory", "accuracy", "convergence", "snapshot", "shard")
+NAMES = (
+    "optimizer",
+    "sharded_step",
+    "linear",
+    "forward",
+    "memory",
+    "accuracy",
+    "convergence",
+    "snapshot",
+    "shard",
+    "loading",
+)
 
 # The benchmark, the start of its row's name, and the chart's title.
 SUBPLOTS = [

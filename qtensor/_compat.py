@@ -41,6 +41,8 @@ SHARD_DIM_ALLTOALL = torch.ops._dtensor.shard_dim_alltoall.default
 # Modules and optimizers.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
 non_persistent_buffers = attrgetter("_non_persistent_buffers_set")
+own_modules, load_post_hooks = attrgetter("_modules"), attrgetter("_load_state_dict_post_hooks")
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
 STATE_DICT_METADATA = "_metadata"  # the attribute that holds each module's version
 check_graph_capture = torch.optim.Optimizer._accelerator_graph_capture_health_check
 init_adam_state = torch.optim.Adam._init_group
@@ -77,6 +79,14 @@ def has_native_cpu_matmul(dtype: torch.dtype) -> bool:
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
     return module._modules.get("_orig_mod")
+
+
+def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict, keys: Any) -> list[str]:
+    """Run one module's part of `load_state_dict(assign=True)`. Add to the `IncompatibleKeys`, and return the errors."""
+    errors: list[str] = []
+    options = metadata | {"assign_to_params_buffers": True}
+    module._load_from_state_dict(state, prefix, options, True, keys.missing_keys, keys.unexpected_keys, errors)
+    return errors
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

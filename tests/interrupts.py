@@ -27,10 +27,10 @@ def _run_traced(action, on_line):
         sys.settrace(previous)
 
 
-def count_lines(action):
-    """Run `action`, and return how many of qtensor's lines it executed."""
+def count_lines(action, on_line=lambda: None):
+    """Run `action`, and return how many of qtensor's lines it executed. `on_line` is called before each."""
     lines = itertools.count()
-    _run_traced(action, lambda: next(lines))
+    _run_traced(action, lambda: (next(lines), on_line()))
     return next(lines)
 
 

@@ -119,6 +119,19 @@ def counting_flops():
 
 
 c = _compat
+
+
+def lists_the_post_hooks():
+    (module := nn.ReLU()).register_load_state_dict_post_hook(print)
+    return list(c.load_post_hooks(module).values()) == [print]
+
+
+def assigns_one_modules_state():
+    layer, weight, keys = nn.Linear(1, 1), nn.Parameter(torch.ones(1, 1)), c.IncompatibleKeys([], [])
+    errors = c.load_own_state(layer, {"a.weight": weight, "a.other": weight}, "a.", {}, keys)
+    return layer.weight is weight and not errors and keys == (["a.bias"], ["a.other"])
+
+
 CHECKS = {
     "TensorGuards": guards_work,
     "OpOverload": lambda: isinstance(torch.ops.aten.t.default, c.OpOverload),
@@ -159,6 +172,10 @@ CHECKS = {
     "SHARD_DIM_ALLTOALL": lambda: arguments_of(c.SHARD_DIM_ALLTOALL)[1:3] == ["gather_dim", "shard_dim"],
     "own_parameters": lambda: c.own_parameters(nn.Linear(1, 1, bias=False))["bias"] is None,
     "own_buffers": lambda: list(c.own_buffers(module_with_a_buffer())) == ["cache"],
+    "own_modules": lambda: list(c.own_modules(nn.Sequential(nn.ReLU()))) == ["0"],
+    "load_post_hooks": lists_the_post_hooks,
+    "IncompatibleKeys": lambda: nn.ReLU().load_state_dict({}) == c.IncompatibleKeys([], []),
+    "load_own_state": assigns_one_modules_state,
     "non_persistent_buffers": lambda: c.non_persistent_buffers(module_with_a_buffer()) == {"cache"},
     "STATE_DICT_METADATA": lambda: getattr(nn.BatchNorm1d(1).state_dict(), c.STATE_DICT_METADATA)[""]["version"] > 1,
     "check_graph_capture": lambda: c.check_graph_capture(torch.optim.AdamW(nn.Linear(1, 1).parameters())) is None,

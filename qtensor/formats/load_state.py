@@ -14,15 +14,20 @@ from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
+from .assign_state import assign_state
+from .undo_log import UndoLog
 
 
 @torch.no_grad()
 def load_state(
     model: nn.Module, state: dict[str, Any], buffers: dict[str, Tensor], source: Path, device: torch.device | None
 ) -> None:
-    """Load a state dict and non-persistent buffers. All are validated and moved before the model is changed."""
+    """Load a state dict and non-persistent buffers. If this raises, the model is as it was.
+
+    `state` is emptied, so that each tensor's memory is free to back up the next one that is overwritten.
+    """
     own = model.state_dict(keep_vars=True)
-    state = _with_ties(own, state)
+    state |= _implied_ties(own, state)
     scales = _attention_scales(model, state, source)
     _check(own, {name: value for name, value in state.items() if name in own or name not in scales}, source)
     own_buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in own}
@@ -39,31 +44,44 @@ def load_state(
             placed[id(new)], copies[id(old)] = old, (old, new)
         else:
             placed[id(new)] = _replacement(old, new, device)
+    loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items() if name in own)
     for name in sorted(scales - own.keys()):
-        attention, _, attribute = name.rpartition(".")
-        target = next(placed[id(state[key])].device for key in own if key.startswith(f"{attention}."))
-        placed[id(state[name])] = buffer = state[name].to(target)
-        model.get_submodule(attention).register_buffer(attribute, buffer)
-
-    for old, new in copies.values():
-        if old.dtype == new.dtype:
-            old.copy_(new)
-        else:
-            old.data, old.grad = new.to(old.device), None
-    for name, buffer in new_buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer)
-    loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items())
+        attention = name.rpartition(".")[0]
+        weight = next(name for name, _ in model.get_submodule(attention).named_parameters(attention))
+        loaded[name] = new_buffers[name] = state[name].to(loaded[weight].device)
     # Without its version, a module would migrate the state as if an old release had saved it.
     setattr(loaded, STATE_DICT_METADATA, getattr(own, STATE_DICT_METADATA, None))
-    model.load_state_dict(loaded, assign=True)
+    state.clear()
+
+    undo = UndoLog(model, own)
+    try:
+        _apply(model, loaded, new_buffers, copies, undo)
+    except BaseException:
+        undo.roll_back()
+        raise
+
+
+def _apply(
+    model: nn.Module,
+    loaded: dict[str, Any],
+    buffers: dict[str, Tensor],
+    copies: dict[int, tuple[Tensor, Tensor]],
+    undo: UndoLog,
+) -> None:
+    kept = set(copies)
+    while copies:
+        undo.overwrite(*copies.popitem()[1])
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        model.get_submodule(owner).register_buffer(attribute, buffer, persistent=name in loaded)
+    assign_state(model, loaded)
     for parameter in model.parameters():
-        if isinstance(parameter, Int8Weight) and id(parameter) not in copies:
+        if isinstance(parameter, Int8Weight) and id(parameter) not in kept:
             parameter.requires_grad_(False)  # load_state_dict has passed on the float weight's flag
 
 
-def _with_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Add the other names of each tied weight, which Hugging Face checkpoints store under one name only."""
+def _implied_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """The other names of each tied weight, which Hugging Face checkpoints store under one name only."""
     ties = defaultdict(list)
     for name, tensor in own.items():
         if isinstance(tensor, Tensor):
@@ -71,8 +89,8 @@ def _with_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     for names in ties.values():
         if stored := next((name for name in names if name in state), None):
-            implied |= dict.fromkeys(names, state[stored])
-    return implied | state
+            implied |= {name: state[stored] for name in names if name not in state}
+    return implied
 
 
 def _attention_scales(model: nn.Module, state: dict[str, Any], source: Path) -> set[str]:
