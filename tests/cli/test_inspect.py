@@ -21,7 +21,7 @@ TESTS = Path(__file__).parents[1]
     [
         (
             "formats/golden/model-v1",
-            {"format": "qtensor", "format_version": 2, "int8_layers": {"dynamic": 1, "static": 1}},
+            {"format": "qtensor", "format_version": 1, "int8_layers": {"dynamic": 1, "static": 1}},
         ),
         ("formats/golden/optimizer-v1", {"tensors": {"OptimState8bit": 2, "float32": 1}}),
         ("formats/golden/ascend", {"format": "ascend", "int8_layers": {"W8A8": 6, "W8A8_DYNAMIC": 1}}),
