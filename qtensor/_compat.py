@@ -93,6 +93,11 @@ def is_fsdp1(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
 
+def state_dict_hooks(module: Any) -> tuple[dict, dict]:
+    """The hooks that run after `state_dict`, and before `load_state_dict`, which a key of one's own sets only once."""
+    return module._state_dict_hooks, module._load_state_dict_pre_hooks
+
+
 def detach_fsdp2_shards(module: Any) -> list[Tensor]:
     """The padded shards that an `FSDPModule` all-gathers from, detached in place so that they keep no base alive."""
     state = module._get_fsdp_state()

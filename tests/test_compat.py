@@ -109,6 +109,13 @@ def creates_adam_state():
     return optimizer.state[param]["step"] == 0
 
 
+def runs_state_dict_hooks():
+    after_saving, before_loading = _compat.state_dict_hooks(module := nn.Module())
+    after_saving["ours"] = lambda module, state, prefix, metadata: state.update(extra=1)
+    before_loading["ours"] = lambda state, prefix, *_: state.pop("extra")
+    return not module.load_state_dict(module.state_dict()).unexpected_keys
+
+
 def module_with_a_buffer():
     (module := nn.Module()).register_buffer("cache", torch.ones(1), persistent=False)
     return module
@@ -133,6 +140,7 @@ def assigns_one_modules_state():
 
 
 CHECKS = {
+    "state_dict_hooks": runs_state_dict_hooks,
     "TensorGuards": guards_work,
     "OpOverload": lambda: isinstance(torch.ops.aten.t.default, c.OpOverload),
     "flatten_state_dict": lambda: c.flatten_state_dict({"a": {"b": 1}}) == ({"a.b": 1}, {"a.b": ("a", "b")}),

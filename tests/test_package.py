@@ -26,7 +26,7 @@ FILE_ENDS = (".py", "/__init__.py")
 USE = """
 import sys
 import qtensor, torch
-print(qtensor.__file__, *[name for name in ("torchao", "numba", "triton", "transformers") if name in sys.modules])
+print(qtensor.__file__, *{"torchao", "numba", "triton", "transformers", "accelerate"} & set(sys.modules))
 sys.modules["torchao"] = None
 model = torch.nn.Linear(128, 128)
 optimizer, x = qtensor.AdamW8bit(model.parameters()), torch.randn(2, 128)
@@ -124,6 +124,8 @@ def test_a_class_name_has_one_meaning():
     [
         "qtensor.tensors.pickling:rebuild",
         "qtensor.quantization.measured:rebuild",
+        "qtensor.integrations.accelerate:pack",
+        "qtensor.integrations.accelerate:unpack",
         "qtensor.backend:forget",
         "qtensor.cli:main",
     ],

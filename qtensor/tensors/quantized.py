@@ -17,6 +17,7 @@ from .. import _compat
 from ..kernels.blocks import matrix_shape, row_chunks
 from . import pickling
 from .base import TensorSubclass, aten
+from .callers import is_called_by
 from .geometry import ViewGeometry
 
 
@@ -45,8 +46,10 @@ class QuantizedTensor(TensorSubclass):
 
     @staticmethod
     def __new__(
-        cls: Any, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, view: ViewGeometry | None = None
+        cls: Any, inner: Any, format: Any = None, dtype: Any = None, view: ViewGeometry | None = None, **attributes: Any
     ) -> Any:
+        if isinstance(inner, Tensor):
+            return cls._as_parameter(inner, attributes.get("requires_grad", False))
         size, stride, offset = view or ViewGeometry.contiguous(format.base_shape(inner["codes"]))
         # dcp.save clones every tensor whose storage is not `nbytes` long, and keeps all the clones until it is done.
         is_real = view is None and type(inner["codes"]) is Tensor
@@ -56,9 +59,20 @@ class QuantizedTensor(TensorSubclass):
         )
 
     def __init__(
-        self, inner: dict[str, Tensor], format: Any, dtype: torch.dtype, view: ViewGeometry | None = None
+        self, inner: Any, format: Any = None, dtype: Any = None, view: ViewGeometry | None = None, **attributes: Any
     ) -> None:
-        vars(self).update(inner, _inner_names=tuple(inner), _format=format, _view=view)
+        if not isinstance(inner, Tensor):
+            vars(self).update(inner, _inner_names=tuple(inner), _format=format, _view=view)
+
+    @classmethod
+    def _as_parameter(cls, value: Tensor, requires_grad: bool) -> Tensor:
+        """Accelerate moves a parameter with `type(parameter)(value, requires_grad=..., **vars(parameter))`."""
+        if not isinstance(value, cls):
+            raise TypeError(
+                f"A {value.dtype} tensor of shape {list(value.shape)} cannot take the place of an {cls.__name__}: it "
+                "has no codes or scales. Offload or load the quantized model's own state dict, or quantize afterwards."
+            )
+        return torch.nn.Parameter(value, requires_grad)
 
     # What a subclass defines, beside registering with `write` below.
 
@@ -167,6 +181,8 @@ class QuantizedTensor(TensorSubclass):
         views = [result] if isinstance(result, Tensor) else result
         rows, columns = self._base_matrix
         for view in views:
+            if view.dtype != self.dtype:
+                self._check_not_offloading()
             if view.dtype != self.dtype or view.is_neg() or ViewGeometry.of(view).end > rows * columns:
                 raise NotImplementedError(
                     f"{op} asks for memory that a {type(self).__name__} does not have: it stores codes, "
@@ -188,8 +204,24 @@ class QuantizedTensor(TensorSubclass):
         """Raise. safetensors calls this once it finds no data pointer, and would fail without saying why."""
         raise RuntimeError(
             f"An {type(self).__name__} has no single storage, so safetensors and save_pretrained cannot write it. "
-            "Use qtensor.save or qtensor.export for a model, or torch.save."
+            "Use qtensor.save or qtensor.export for a model, or torch.save (safe_serialization=False in Accelerate)."
         )
+
+    def data_ptr(self) -> int:
+        """Return 0, since no address holds these floats. Accelerate would take all such weights to be tied."""
+        return self.codes.data_ptr() if is_called_by("accelerate.") else super().data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        self._check_not_offloading()
+        return super().numpy(force=force)
+
+    def _check_not_offloading(self) -> None:
+        if is_called_by("accelerate.utils.offload."):
+            raise NotImplementedError(
+                f"Accelerate's disk offload (disk_offload, or 'disk' in a device_map) would write an "
+                f"{type(self).__name__} as floats, without its scales. To keep it on disk, torch.save the state dict, "
+                "and call cpu_offload(model, state_dict=torch.load(path, mmap=True))."
+            )
 
     def is_shared(self) -> bool:
         return self.codes.is_shared()

@@ -46,7 +46,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
     _fast_paths: ClassVar[dict[Callable, Callable]] = {}  # by torch function. Each gives its result, or None.
     _creation_hooks: ClassVar[list[Callable[[], None]]] = []
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, **attributes: Any) -> None:
         super().__init__(*args)
         self._launches = LaunchCache()
         for hook in self._creation_hooks:

@@ -1,0 +1,76 @@
+"""Int8 weights in the safetensors files of Accelerate's `save_state` and `save_model`. Accelerate is not imported.
+
+Those pass a state dict straight to safetensors, which takes only plain tensors. So for them alone, a module's state
+dict holds each int8 weight as the bytes of its `torch.save`, and its `load_state_dict` turns these back. The key stays
+the same, so that any other reader fails on the shape, and does not pass over the weight.
+
+Pickles of whole modules name `pack` and `unpack`, which therefore never move.
+"""
+
+import functools
+import io
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import state_dict_hooks
+from ..tensors.callers import callers
+from ..tensors.int8.weight import Int8Weight
+
+_MAGIC = b"qtensor weight 1"  # with the version of this layout
+_SAFETENSORS_CALLS = ("safetensors.torch.save_model", "safetensors.torch.load_model")  # load_state calls the latter
+_ACCELERATE_CALLS = ("accelerate.accelerator.save_state", "accelerate.accelerator.save_model")
+
+
+def pack(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if not _is_for_safetensors():
+        return
+    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+        if isinstance(state.get(key := prefix + name), Int8Weight):
+            state[key] = _to_bytes(state[key])
+
+
+def unpack(state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for key, value in list(state.items()):
+        if key.startswith(prefix) and _is_packed(value):
+            file = io.BytesIO(value[len(_MAGIC) :].cpu().numpy())
+            try:
+                state[key] = torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:  # unpickling can raise anything
+                raise ValueError(f"{key} is damaged ({error}). Load an earlier checkpoint.") from error
+
+
+def _is_packed(value: Any) -> bool:
+    is_bytes = type(value) is Tensor and value.dtype == torch.uint8 and value.ndim == 1 and not value.is_meta
+    return is_bytes and bytes(value[: len(_MAGIC)].tolist()) == _MAGIC
+
+
+def _to_bytes(weight: Int8Weight) -> Tensor:
+    if weight.is_meta:  # offloaded: Accelerate asks again once it has brought the weight back
+        return torch.empty(0, dtype=torch.uint8, device="meta")
+    torch.save(weight, file := io.BytesIO())
+    return torch.frombuffer(bytearray(_MAGIC) + file.getbuffer(), dtype=torch.uint8)
+
+
+def _is_for_safetensors() -> bool:
+    for name, frame in callers():
+        if not name.endswith((".state_dict", ".get_state_dict", ".get_state_dict_offloaded_model")):
+            return name in _SAFETENSORS_CALLS or (name in _ACCELERATE_CALLS and frame.f_locals["safe_serialization"])
+    return False
+
+
+def _add_hooks(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+    if isinstance(parameter, Int8Weight):
+        after_saving, before_loading = state_dict_hooks(module)
+        after_saving[__name__], before_loading[__name__] = pack, unpack
+
+
+@functools.cache
+def _watch_parameters() -> None:
+    """A weight can reach a module by plain assignment. Programs that make no Int8Weight are left alone."""
+    nn.modules.module.register_module_parameter_registration_hook(_add_hooks)
+
+
+Int8Weight._creation_hooks.append(_watch_parameters)
+torch.serialization.add_safe_globals([pack, unpack])

@@ -1,0 +1,19 @@
+"""Who is calling. Accelerate and safetensors give a tensor subclass no other way to learn what is being done to it."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+from types import FrameType
+
+
+def callers() -> Iterator[tuple[str, FrameType]]:
+    """Yield the frames outside qtensor, innermost first, each with its function's name as `module.function`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if not (module := str(frame.f_globals.get("__name__"))).startswith("qtensor."):
+            yield f"{module}.{frame.f_code.co_name}", frame
+        frame = frame.f_back
+
+
+def is_called_by(prefix: str) -> bool:
+    return any(name.startswith(prefix) for name, _ in itertools.islice(callers(), 1))
