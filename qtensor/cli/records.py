@@ -49,21 +49,22 @@ def json_records(path: Path, text: str, is_whole: bool) -> Iterator[Record]:
                 raise ValueError(f"{place} begins a record that is too long to read. Give shorter records.") from None
             gap, position = _BETWEEN_ITEMS, start + 1  # the array was cut, so take its items one by one
             continue
-        is_array = isinstance(value, list) and not (value and is_message(value[0]))
+        is_array = isinstance(value, list) and value and not is_message(value[0])
         yield from (Record(place, item) for item in (value if is_array else [value]))
         line, has_record = line + text.count("\n", start, position), True
 
 
-def table_records(path: Path, text: str, column: str, is_whole: bool) -> Iterator[Record]:
+def table_records(path: Path, text: str, column: str, is_whole: bool, max_rows: int) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiter, header, skipped = _find_header(path, text, column)
     body = "".join((text if is_whole else text.rpartition("\n")[0]).split("\n", skipped)[skipped:])
     # Tab-separated files often quote nothing. If each line is a full row, a quotation mark must not join lines.
-    if delimiter == "\t" and all(line[0].count("\t") == len(header) - 1 for line in re.finditer(r"(?m)^.*\S.*", body)):
+    lines = filter(str.strip, itertools.islice(io.StringIO(body), max_rows))
+    if delimiter == "\t" and all(line.count("\t") == len(header) - 1 for line in lines):
         rows = _tab_separated_rows(body)
     else:
         rows = _quoted_rows(path, body, skipped, is_whole, delimiter=delimiter, skipinitialspace=len(header) > 1)
-    for number, row in rows:
+    for number, row in itertools.islice(rows, max_rows):
         place = f"Line {skipped + number} of {path}"
         if len(header) == 1:  # typed by hand, with commas unquoted
             row = [delimiter.join(row)]
@@ -113,8 +114,7 @@ def _quoted_rows(
     number = 1
     try:
         for _, row in zip(checked, rows, strict=False):
-            if row:
-                yield number, row
+            yield number, row
             number = rows.line_num + 1
     except csv.Error as error:
         is_open = "end of data" in str(error)
@@ -130,7 +130,7 @@ def parquet_records(path: Path, columns: Collection[str], max_bytes: int) -> Ite
     """Yield rows until they hold `max_bytes`. Other columns, which may hold images, are not read."""
     import pyarrow.parquet
 
-    count = size = 0
+    size = 0
     try:
         with (
             path.open("rb") as source,
@@ -138,14 +138,13 @@ def parquet_records(path: Path, columns: Collection[str], max_bytes: int) -> Ite
         ):
             names = file.schema_arrow.names
             wanted = [name for name in names if folded(name) in columns]
-            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted, use_threads=False):
-                for index in range(len(batch)):
-                    row, count = batch.slice(index, 1), count + 1
-                    if (size := size + row.nbytes) > max_bytes:
-                        if count == 1:
-                            raise ValueError(f"Row 1 of {path} is too long to read. Give shorter records.")
-                        return
-                    yield Record(f"Row {count} of {path}", dict.fromkeys(names) | _without_nulls(row.to_pylist()[0]))
+            batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted, use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                if (size := size + len(str(row))) > max_bytes:  # Arrow's nbytes counts a whole dictionary for each row
+                    if number == 1:
+                        raise ValueError(f"Row 1 of {path} is too long to read. Give shorter records.")
+                    return
+                yield Record(f"Row {number} of {path}", dict.fromkeys(names) | _without_nulls(row))
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet ({error}). Check its suffix, or fetch it again.") from None
 

@@ -53,7 +53,7 @@ def _records(path: Path, column: str) -> Iterator[Record]:
     text = _decode(path, content, is_whole).replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\ufeff", "").rstrip("\x1a\0")  # joined files have byte order marks in the middle
     if suffix in (".csv", ".tsv"):
-        return table_records(path, text, column, is_whole)
+        return table_records(path, text, column, is_whole, MAX_RECORDS)
     if suffix in (".jsonl", ".ndjson", ".json") or is_json(text):
         return json_records(path, text, is_whole)
     return iter([Record(str(path), "\n".join(filter(str.strip, re.findall(".+", text))))])
