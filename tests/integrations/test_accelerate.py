@@ -6,7 +6,7 @@ import accelerate
 import pytest
 import safetensors.torch
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
+from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
@@ -64,9 +64,7 @@ OFFLOADS = {
     "cpu_offload": lambda model, _: accelerate.cpu_offload(model),
     "mmap": lambda model, folder: accelerate.cpu_offload(model, state_dict=memory_mapped(model, folder)),
     "dispatch": dispatch,
-    "hook": lambda model, _: add_hook_to_module(
-        model, AlignDevicesHook("cpu", offload=True, weights_map=model.state_dict(), place_submodules=True)
-    ),
+    "hooks": lambda model, _: attach_align_device_hook(model, "cpu", offload=True),
 }
 
 
