@@ -14,7 +14,6 @@ from .formats.exporting import export
 from .formats.loading import from_pretrained, load
 from .formats.native.writer import save
 from .formats.vllm_shards.shard_folder import load_shard
-from .integrations import accelerate as _accelerate
 from .optim.adam import Adam8bit, AdamW8bit
 from .quantization.api import quantize_
 from .quantization.calibration.pipeline import calibrate

@@ -35,9 +35,7 @@ def _route(module: nn.Module, name: str, parameter: Tensor | None) -> None:
 def _install_hook_if_distributed() -> None:
     """Wrapping a weight in a DTensor, or that in a Parameter, makes a new Int8Weight, so this always runs in time."""
     if dist.is_initialized():
-        Int8Weight._creation_hooks = [
-            hook for hook in Int8Weight._creation_hooks if hook is not _install_hook_if_distributed
-        ]
+        Int8Weight._creation_hooks = []
         nn.modules.module.register_module_parameter_registration_hook(_route)
 
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat import STATE_DICT_METADATA
 from ..attention.scales import QUERY_SCALE, SCALE_NAMES
+from ..integrations.accelerate import add_state_dict_hooks
 from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
 from ..tensors.geometry import ViewGeometry
@@ -78,6 +79,7 @@ def _apply(
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in kept:
             parameter.requires_grad_(False)  # load_state_dict has passed on the float weight's flag
+    add_state_dict_hooks(model)
 
 
 def _implied_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:

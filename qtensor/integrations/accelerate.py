@@ -7,7 +7,6 @@ the same, so that any other reader fails on the shape, and does not pass over th
 Pickles of whole modules name `pack` and `unpack`, which therefore never move.
 """
 
-import functools
 import io
 from typing import Any
 
@@ -21,6 +20,14 @@ from ..tensors.int8.weight import Int8Weight
 _MAGIC = b"qtensor weight 1"  # with the version of this layout
 _SAFETENSORS_CALLS = ("safetensors.torch.save_model", "safetensors.torch.load_model")  # load_state calls the latter
 _ACCELERATE_CALLS = ("accelerate.accelerator.save_state", "accelerate.accelerator.save_model")
+
+
+def add_state_dict_hooks(model: nn.Module) -> None:
+    """Give `pack` and `unpack` to each module that has an int8 weight."""
+    for module in model.modules():
+        if any(isinstance(parameter, Int8Weight) for parameter in module.parameters(recurse=False)):
+            after_saving, before_loading = state_dict_hooks(module)
+            after_saving[__name__], before_loading[__name__] = pack, unpack
 
 
 def pack(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -60,17 +67,4 @@ def _is_for_safetensors() -> bool:
     return False
 
 
-def _add_hooks(module: nn.Module, name: str, parameter: Tensor | None) -> None:
-    if isinstance(parameter, Int8Weight):
-        after_saving, before_loading = state_dict_hooks(module)
-        after_saving[__name__], before_loading[__name__] = pack, unpack
-
-
-@functools.cache
-def _watch_parameters() -> None:
-    """A weight can reach a module by plain assignment. Programs that make no Int8Weight are left alone."""
-    nn.modules.module.register_module_parameter_registration_hook(_add_hooks)
-
-
-Int8Weight._creation_hooks.append(_watch_parameters)
 torch.serialization.add_safe_globals([pack, unpack])

@@ -3,6 +3,7 @@
 from torch import nn
 
 from ..distributed.dtensor import local
+from ..integrations.accelerate import add_state_dict_hooks
 from ..models.module_view import attention_layers, is_linear
 from .calibration.apply import apply
 from .calibration.evaluate import evaluate
@@ -40,6 +41,7 @@ def quantize_(
         rollback.pop_all()
     for name, attention in measured._attention.items():
         attention._apply_to(model.get_submodule(name))
+    add_state_dict_hooks(model)
 
     rows = [
         LayerReport(name, scales[layer.name].input_scale is not None, *metrics.get(layer.name, ()))

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.dtensor import local, shard_like, wrap_like
+from ..integrations.accelerate import add_state_dict_hooks
 from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import rotate
 from ..models.module_view import is_conv1d
@@ -69,6 +70,7 @@ class LayerScales(TorchaoConfig):
         if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
             _last_results[weight] = result
         module.weight = _last_results[weight]
+        add_state_dict_hooks(module)
 
 
 def full_weight(name: str, weight: Tensor) -> Tensor:

@@ -153,6 +153,16 @@ def test_reader_that_cannot_unpack_fails_and_does_not_skip_weights(device_map, a
         accelerate.load_checkpoint_in_model(mlp(), tmp_path, device_map=device_map)
 
 
+def test_loaded_model_can_be_saved_and_resumed(accelerator, tmp_path):
+    qtensor.save(MODELS["static"](), tmp_path / "model")
+    model = (run := accelerator()).prepare(qtensor.from_pretrained(tmp_path / "model"))
+    expected = logits(model)
+    run.save_state(tmp_path / "state")
+    model.get_parameter(int8_names(model)[0]).codes.zero_()
+    run.load_state(tmp_path / "state")
+    assert torch.equal(logits(model), expected)
+
+
 def test_other_state_dicts_hold_the_weights_themselves(accelerator):
     model, run, seen = quantized(mlp(), Int8DynamicConfig()), accelerator(), []
     torch.save(model, file := io.BytesIO())
@@ -164,7 +174,7 @@ def test_other_state_dicts_hold_the_weights_themselves(accelerator):
 
 def test_golden_file_loads_and_a_damaged_one_is_named():
     state, layer = safetensors.torch.load_file(GOLDEN), nn.Linear(3, 2, bias=False)
-    layer.weight = nn.Parameter(Int8Weight.from_float(torch.ones(2, 3), input_scale=1.0), requires_grad=False)
+    quantize_(layer, Int8StaticConfig([torch.ones(4, 3)]))
     layer.load_state_dict(state)
     assert layer.weight.tolist() == [[0.5, 1, 1.5], [8, 10, -12]] and layer.weight.input_scale == 0.25
     with pytest.raises(ValueError, match="weight is damaged"):
