@@ -20,6 +20,8 @@ import torch
 from numba.extending import intrinsic, register_jitable
 
 from ...._compat import EXTENSION_PATH, NUMBA_WITHOUT_RUNTIME
+from ... import forks
+from ...commands import Command, NativeCall
 from .target import CPU_NAME, FEATURES
 from .vectors import I8, I32, I64, call
 
@@ -97,27 +99,38 @@ class Kernel:
         self.run(min(threads, torch.get_num_threads()), self._job(*arguments))
 
     def run(self, threads: int, job: ctypes.Structure) -> None:
-        compiled, address = self._compiled or self._compile(), ctypes.addressof(job)
-        if threads < 2 or _forked:
-            compiled(address)
-        elif _openmp_parallel is None:
-            _run_on_new_threads(compiled, address, threads)
-        else:
-            _openmp_parallel(compiled, address, threads, 0)
+        self.command(threads, job)()
+
+    def command(self, threads: int, job: ctypes.Structure) -> Command:
+        """Compile the kernel if need be, and return a call that runs the job and keeps it alive."""
+        compiled, pointer = self._compiled or self._compile(), ctypes.byref(job)
+        if threads < 2 or forks.is_forked:
+            return NativeCall(compiled, pointer)
+        if _openmp_parallel is None:
+            return functools.partial(_run_on_new_threads, compiled, pointer, threads)
+        return NativeCall(_openmp_parallel, compiled, pointer, threads, 0)
 
     def _compile(self) -> Any:
-        with _compile_lock:
+        with forks.compile_lock:
             if self._compiled is None:
                 # numba names cache files after the function, and watches only the file that defines it.
                 self._function.__qualname__ = f"{self._function.__name__}{self._variant}_{_build_id()}"
                 signature = numba.void(numba.from_dtype(np.dtype(self._job)))
                 try:
-                    compiler = numba.cfunc(signature, cache=True, **_OPTIONS)
-                    self._owner = compiler(self._function)
+                    self._owner = _compile_with_cache(self._function, signature)
                 except (RuntimeError, OSError):  # nowhere to write the cache
                     self._owner = numba.cfunc(signature, **_OPTIONS)(self._function)
                 self._compiled = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._owner.address)
         return self._compiled
+
+
+def _compile_with_cache(function: Callable[[Any], None], signature: Any) -> Any:
+    compiler = numba.cfunc(signature, cache=True, **_OPTIONS)
+    try:
+        return compiler(function)
+    except Exception:  # a damaged pickle in the cache can raise anything
+        numba.njit(cache=True)(function).recompile()  # with no signatures yet, this only empties the cache's index
+        return compiler(function)
 
 
 @functools.cache
@@ -139,7 +152,7 @@ def _find_openmp() -> Any:
     return parallel
 
 
-def _run_on_new_threads(compiled: Any, job: int, threads: int) -> None:
+def _run_on_new_threads(compiled: Any, job: Any, threads: int) -> None:
     workers = [threading.Thread(target=compiled, args=(job,)) for _ in range(threads - 1)]
     for worker in workers:
         worker.start()
@@ -150,14 +163,4 @@ def _run_on_new_threads(compiled: Any, job: int, threads: int) -> None:
             worker.join()
 
 
-def _disable_threads_after_fork() -> None:
-    """Run single-threaded: the child inherits OpenMP's pool without its threads, and would wait for them forever."""
-    global _forked
-    _forked = True
-
-
-_compile_lock = threading.Lock()
 _openmp_parallel = _find_openmp()
-_forked = False
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disable_threads_after_fork)
