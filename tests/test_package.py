@@ -91,7 +91,7 @@ def syntax_trees():
 
 
 def imported_files(path, tree):
-    """Wherever the import stands: in a function, or under TYPE_CHECKING."""
+    """Yield the files that a file imports, even inside a function or under TYPE_CHECKING."""
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.level:
             module = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))

@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 
 def test_the_snippets_run_as_printed(tmp_path, monkeypatch):
-    """With a tiny model under the hub model's name, which transformers looks for on disk first."""
+    """They run on a tiny model under the hub model's name, which transformers looks for on disk first."""
     from tokenizers import Tokenizer, models
 
     monkeypatch.chdir(tmp_path)
