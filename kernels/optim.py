@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .blocks import matrix_shape, row_chunks
+from .commands import Command, NativeCall
 
 # Rounding noise is seed × SEED_STRIDE + element index × INDEX_STRIDE + step × STEP_STRIDE, modulo 2³². As a signed
 # fraction it dithers the state, and its low 16 bits round the parameter. Each half of each stride is an irrational
@@ -37,6 +38,12 @@ class StepOperands(NamedTuple):
     first_index: int  # the index of this shard's first element in the full parameter
     index_stride: int  # the row length of the full parameter
 
+    def written(self) -> list[Tensor]:
+        return [self.param, self.step, *self.moments, *self.scales, *self.corrections]
+
+    def is_contiguous(self) -> bool:
+        return self.param.is_contiguous() and self.grad.is_contiguous()
+
     def chunks(self) -> list["StepOperands"]:
         """Split into views of a few rows each. Stepping them is bitwise identical to stepping the whole."""
         if self.param.ndim < 2:
@@ -64,9 +71,10 @@ class StepOperands(NamedTuple):
         return [state[i].data_ptr() if i < len(state) else 0 for state, count in slots for i in range(count)]
 
 
-# A planned step on contiguous tensors. It takes the gradients' addresses and has captured all others. It keeps no
-# tensor alive, so it may be repeated only while no tensor has moved and no gradient is less aligned.
-Launch = Callable[[np.ndarray, Any], None]
+# A planned step on contiguous tensors. It takes the gradients' addresses, has captured all others, and returns the
+# commands to run. It keeps no tensor alive, so it may be repeated only while no tensor has moved and no gradient is
+# less aligned.
+Launch = Callable[[np.ndarray, Any], list[Command]]
 Planner = Callable[[Sequence[StepOperands], Any], Launch]
 Variant = TypeVar("Variant", bound=Hashable)
 
@@ -80,20 +88,26 @@ def group_by_variant(batch: Sequence[StepOperands], key: Callable[[StepOperands]
     return groups
 
 
-def step_contiguously(plan: Planner, batch: Sequence[StepOperands], options: Any) -> None:
-    """Run a kernel that needs contiguous memory. Other tensors are copied, one chunk at a time."""
+def contiguous_commands(plan: Planner, batch: Sequence[StepOperands], options: Any) -> list[Command]:
+    """Return the commands of a kernel that needs contiguous memory. Other tensors pass through a buffer, in chunks."""
 
-    def step(batch: Sequence[StepOperands]) -> None:
-        plan(batch, options)(np.array([tensors.grad.data_ptr() for tensors in batch]), options)
+    def step(batch: Sequence[StepOperands]) -> list[Command]:
+        # The last command does nothing but keep the operands alive until the others have run.
+        return [
+            *plan(batch, options)(np.array([each.grad.data_ptr() for each in batch]), options),
+            NativeCall(len, batch),
+        ]
 
-    contiguous = []
-    for tensors in batch:
-        if tensors.param.is_contiguous() and tensors.grad.is_contiguous():
-            contiguous.append(tensors)
-            continue
-        for chunk in tensors.chunks():
-            param = chunk.param.contiguous()
-            step([chunk._replace(param=param, grad=chunk.grad.contiguous())])
-            chunk.param.copy_(param)
-    if contiguous:
-        step(contiguous)
+    contiguous = [each for each in batch if each.is_contiguous()]
+    chunks = [chunk for each in batch if not each.is_contiguous() for chunk in each.chunks()]
+    commands = step(contiguous) if contiguous else []
+    size = max((chunk.param.numel() for chunk in chunks), default=0)
+    buffers = [torch.empty(size, dtype=torch.float32, device=batch[0].param.device) for _ in range(2)]
+    for chunk in chunks:
+        param, grad = (
+            buffer.view(like.dtype)[: like.numel()].view(like.shape)
+            for buffer, like in zip(buffers, chunk[:2], strict=True)
+        )
+        commands += NativeCall(param.copy_, chunk.param), NativeCall(grad.copy_, chunk.grad)
+        commands += *step([chunk._replace(param=param, grad=grad)]), NativeCall(chunk.param.copy_, param)
+    return commands

@@ -1,6 +1,8 @@
 """Every private name of PyTorch, numba or CPython that qtensor uses. tests/test_compat.py checks each one."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch.distributed.checkpoint.state_dict as dcp_state_dict
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards as TensorGuards
 from torch._ops import OpOverload as OpOverload
+from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor as AsyncCollectiveTensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict as flatten_state_dict
@@ -27,6 +30,7 @@ dispatch_mode_count, is_jit_tracing = torch._C._len_torch_dispatch_stack, torch.
 is_autocast_enabled = torch._C._is_any_autocast_enabled
 is_functorch_active = torch._C._are_functorch_transforms_active
 rebuild_parameter, foreach_add_ = torch._utils._rebuild_parameter, torch._foreach_add_
+is_zero_tensor = Tensor._is_zerotensor
 version_of, schema_of = attrgetter("_version"), attrgetter("_schema")
 tree_leaves, tree_map_only, PYTREE_LOGGER = _pytree.tree_leaves, _pytree.tree_map_only, _pytree.__name__
 EXTENSION_PATH = torch._C.__file__
@@ -62,6 +66,21 @@ DCP_METADATA_GLOBALS = {  # the private ones that a checkpoint's pickled metadat
 PATHLIB_MODULES = ("pathlib", "pathlib._local")  # CPython 3.13 pickles paths under the second
 
 NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
+
+
+def is_forward_ad_active() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def no_jit_tracing() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
 
 
 def numba_internals() -> tuple[Any, tuple[str, str, str]]:

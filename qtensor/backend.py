@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .kernels import reference
+from .kernels import forks, reference
 
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
 # prove that it works, it also has a check_machine() that raises. Beside a kernel it may have plan_<kernel>, which
@@ -59,7 +59,9 @@ def forget(tensors: Iterable[Tensor]) -> None:
 def _kernel(function: str, device_type: str, variable: str) -> Callable[..., Any]:
     forced = variable.strip().lower()
     module = _forced(forced, device_type) if forced else _preferred(device_type)
-    return getattr(module, function, getattr(reference, function, None))  # type: ignore[return-value]
+    if function.startswith("plan_"):
+        return getattr(module, function, None)  # type: ignore[return-value]
+    return getattr(module, function, None) or getattr(reference, function)
 
 
 @functools.cache
@@ -99,7 +101,8 @@ def _runs_on(module: ModuleType, device_type: str) -> bool:
 @functools.cache
 def _load(name: str) -> tuple[ModuleType | None, str | None]:
     try:
-        module = importlib.import_module(f".kernels.{name}", __package__)
+        with forks.compile_lock:
+            module = importlib.import_module(f".kernels.{name}", __package__)
         if hasattr(module, "check_machine"):
             module.check_machine()
     except Exception as error:  # a broken install of a compiler or a driver can raise anything

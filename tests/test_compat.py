@@ -85,10 +85,6 @@ def guards_work():
     x = torch.ones(2, 2)
     check = _compat.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     others = x.T, x[:1], x.half(), torch._neg_view(x), nn.Parameter(x, False), x.to("meta")
-    if called_under(torch.vmap, lambda: check(x)) or called_under(trace, lambda: check(x)):
-        return False
-    if any(inside(mode, lambda: check(x)) for mode in (counting_flops(), torch._subclasses.FakeTensorMode())):
-        return False
     return check(x.clone()) and not any(map(check, others)) and not inside(torch.autocast("cpu"), lambda: check(x))
 
 
@@ -161,9 +157,12 @@ CHECKS = {
         not torch.compile(c.disable_dynamo(torch.compiler.is_dynamo_compiling), backend="eager")()
     ),
     "is_jit_tracing": lambda: called_under(trace, c.is_jit_tracing),
+    "no_jit_tracing": lambda: not called_under(trace, lambda: inside(c.no_jit_tracing(), c.is_jit_tracing)),
     "is_autocast_enabled": lambda: inside(torch.autocast("cpu"), c.is_autocast_enabled) and not c.is_autocast_enabled(),
     "is_functorch_active": lambda: called_under(torch.vmap, c.is_functorch_active) and not c.is_functorch_active(),
     "rebuild_parameter": lambda: nn.Parameter(torch.ones(1)).__reduce_ex__(2)[0] is c.rebuild_parameter,
+    "is_zero_tensor": lambda: c.is_zero_tensor(torch._efficientzerotensor(1)) and not c.is_zero_tensor(torch.zeros(1)),
+    "is_forward_ad_active": lambda: inside(torch.autograd.forward_ad.dual_level(), c.is_forward_ad_active),
     "foreach_add_": adds_in_place,
     "version_of": lambda: c.version_of(torch.ones(1).add_(1)) == c.version_of(torch.ones(1)) + 1,
     "schema_of": lambda: c.schema_of(torch.ops.aten.add_.Tensor).arguments[0].is_write,

@@ -7,7 +7,7 @@ VOCABULARY = 128
 
 
 def llama(kind="Llama", **options):
-    """With a few large channels, as trained models have."""
+    """A decoder with a few large channels, as trained models have."""
     import transformers
 
     sizes = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}

@@ -4,7 +4,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class Traffic(TorchDispatchMode):
-    """The plain tensors that reach a collective, once every subclass has had its say."""
+    """The plain tensors that reach a collective, after every subclass has handled it."""
 
     def __init__(self):
         super().__init__()

@@ -1,5 +1,6 @@
 """The fused Adam step: one launch for all tensors of a kernel variant, and one pass over memory."""
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ import triton.language as tl
 
 from .. import optim
 from ..adam import AdamOptions
-from ..optim import Launch, StepOperands, group_by_variant, step_contiguously
+from ..commands import run_whole
+from ..optim import Launch, StepOperands, contiguous_commands, group_by_variant
 from .adam_table import (
     BLOCKS,
     COLUMNS,
@@ -59,7 +61,7 @@ class _AdamVariant(NamedTuple):
 
 
 def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
-    step_contiguously(plan_adam_step, batch, options)
+    run_whole(contiguous_commands(plan_adam_step, batch, options))
 
 
 def _variant_of(tensors: StepOperands, options: AdamOptions) -> _AdamVariant:
@@ -94,7 +96,7 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
             arguments = table.send(grads[indices]), len(indices), *hyperparameters, *variant, height
             launch(_kernel, table.programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
 
-    return launch_all
+    return lambda grads, options: [functools.partial(launch_all, grads, options)]
 
 
 def _hyperparameters(options: AdamOptions, device: torch.device) -> list[object]:

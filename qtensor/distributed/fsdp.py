@@ -17,7 +17,7 @@ def pre_all_gather(shard: Int8Weight, mesh: Any, size: torch.Size, stride: Any, 
     if shard.shape[1:] != size[1:]:
         raise NotImplementedError("FSDP2 can shard an Int8Weight on dim 0 only. Return None from shard_placement_fn.")
     missing = -(-size[0] // mesh.size()) - len(shard)
-    padded: Any = F.pad(shard, (0, 0, 0, missing)) if missing else shard._as_base()
+    padded: Any = F.pad(shard, (0, 0) * (shard.ndim - 1) + (0, missing)) if missing else shard._as_base()
     scales = padded._inner
     codes = scales.pop("codes").permute(padded._format.axes).contiguous()
     packed = packing.pack(scales.values()).view(torch.int8)

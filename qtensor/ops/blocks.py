@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..backend import kernel
 from ..kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
-from .library import FLOAT_DTYPES, FP32, UINT8, check_power_of_two, define, expect
+from .gate import readable
+from .library import FLOAT_DTYPES, FP32, UINT8, check_power_of_two, define
 
 
 def check_block_format(qmap: str, block_size: int) -> None:
@@ -25,8 +26,8 @@ def _fake_quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: i
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
     check_block_format(qmap, block_size)
     rows, columns = values.shape
-    expect("values", values, (rows, columns), FLOAT_DTYPES, values.device)
-    return kernel("quantize_blocks", values.device.type)(values.detach(), qmap, signed, block_size)
+    values = readable("values", values.detach(), (rows, columns), FLOAT_DTYPES, values.device)
+    return kernel("quantize_blocks", values.device.type)(values, qmap, signed, block_size)
 
 
 @define(
@@ -36,6 +37,6 @@ def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) ->
 def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
     check_block_format(qmap, block_size)
     rows, columns = codes.shape
-    expect("codes", codes, (rows, columns), UINT8, codes.device)
-    expect("scale", scale, scale_shape(codes.shape, block_size), FP32, codes.device)
+    codes = readable("codes", codes, (rows, columns), UINT8, codes.device)
+    scale = readable("scale", scale, scale_shape(codes.shape, block_size), FP32, codes.device)
     return kernel("dequantize_blocks", codes.device.type)(codes, scale, qmap, signed, block_size)

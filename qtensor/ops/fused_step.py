@@ -1,15 +1,21 @@
 """The op of a fused optimizer step, for any optimizer."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..backend import kernel, planner
 from ..kernels.blocks import scale_shape
-from ..kernels.optim import Launch, StepOperands
+from ..kernels.commands import Command
+from ..kernels.optim import Launch, StepOperands, contiguous_commands
 from .blocks import check_block_format
-from .library import FLOAT_DTYPES, FP32, INT8, UINT8, check_has_storage, define, expect
+from .gate import Footprint, check_writable, readable
+from .launch_cache import is_traced
+from .library import FLOAT_DTYPES, FP32, INT8, UINT8, define
 
 # Each list holds one field of `StepOperands` for all parameters, then the next: all first moments, all second.
 _OPERANDS = (
@@ -34,22 +40,40 @@ class FusedStep:
         register = define(f"{name}({_OPERANDS}, {scalars}) -> ()", lambda *_: None, torch.Tag.cudagraph_unsafe)
         self._op = register(self._run)
 
-    def __call__(self, batch: Sequence[StepOperands], options: Any) -> None:
-        """Step parameters that are on one device and have the same kinds of state."""
+    def admit_options(self, options: Any) -> Any:
+        """Pass the learning rate through the gate. A kernel reads it by its address if it is on the device."""
+        lr = options.lr
+        return options._replace(lr=readable("lr", lr, (1,) * lr.ndim, (lr.dtype,), lr.device))
+
+    def admit(self, batch: Sequence[StepOperands], options: Any) -> list[list[StepOperands]]:
+        """Pass the operands through the gate, and split them into stages whose members may be stepped at once.
+
+        A parameter that shares memory with another gets a stage of its own, as in `torch.optim`'s loop.
+        """
+        batch = [_admit(operands, options.block_size) for operands in batch]
+        owners = np.array([position for position, each in enumerate(batch) for _ in each.written()])
+        written = Footprint.of(tensor for each in batch for tensor in each.written())
+        grads = Footprint.of(each.grad for each in batch)
+        is_shared = grads.count_overlaps(written.sorted()) > 0
+        is_shared[owners[written.count_overlaps(written.sorted()) + written.count_overlaps(grads.sorted()) > 1]] = True
+        alone = [[_separate(each)] for each in itertools.compress(batch, is_shared)]
+        return [stage for stage in ([*itertools.compress(batch, ~is_shared)], *alone) if stage]
+
+    def commands(self, batch: Sequence[StepOperands], options: Any) -> list[Command]:
+        """Return the commands that step admitted parameters, on one device and with the same kinds of state."""
+        if not is_traced() and (plan := planner(self._name, batch[0].param.device.type)):
+            return contiguous_commands(plan, batch, options)
         params, grads, steps, moments, scales, corrections, *noise_keys = zip(*batch, strict=True)
         state = [
             [each for field in zip(*kind, strict=True) for each in field] for kind in (moments, scales, corrections)
         ]
-        self._op(params, grads, steps, *state, [key for field in noise_keys for key in field], *options)
+        keys = [key for field in noise_keys for key in field]
+        return [functools.partial(self._op, params, grads, steps, *state, keys, *options)]
 
     def plan(self, batch: Sequence[StepOperands], options: Any) -> Launch | None:
-        """Check parameters on one device once for many steps. Return None if their backend or strides forbid that."""
+        """Plan many steps of admitted parameters on one device. Return None if their backend or strides forbid that."""
         plan = planner(self._name, batch[0].param.device.type)
-        if plan is None or not all(each.param.is_contiguous() and each.grad.is_contiguous() for each in batch):
-            return None
-        for operands in batch:
-            _check(operands, options.block_size)
-        return plan(batch, options)
+        return plan(batch, options) if plan and all(each.is_contiguous() for each in batch) else None
 
     def _run(self, *arguments: Any) -> None:
         params, grads, steps, moments, scales, corrections, noise_keys, *scalars = arguments
@@ -69,27 +93,36 @@ class FusedStep:
         for i in range(count):
             state = moments[i::count], scales[i::count], corrections[i::count]
             batch.append(StepOperands(params[i], grads[i], steps[i], *state, *noise_keys[i::count]))
-            _check(batch[-1], options.block_size)
         with torch.no_grad():
-            kernel(self._name, params[0].device.type)(batch, options)
+            for stage in self.admit(batch, options):
+                kernel(self._name, params[0].device.type)(stage, self.admit_options(options))
         torch.autograd.graph.increment_version([*params, *moments, *scales, *corrections])
 
 
-def _check(operands: StepOperands, block_size: int) -> None:
+def _admit(operands: StepOperands, block_size: int) -> StepOperands:
     param, grad, step, moments, scales, corrections, *_ = operands
     shape, device = param.shape, param.device
-    expect("a parameter", param, shape, FLOAT_DTYPES[1:] if corrections else FLOAT_DTYPES, device)
-    expect("a gradient", grad, shape, FLOAT_DTYPES, device)
-    expect("a step count", step, (), FP32, step.device if step.is_cpu else device)
-    check_has_storage("a parameter", param)
-    check_has_storage("a gradient", grad)
+    check_writable("a parameter", param, shape, FLOAT_DTYPES[1:] if corrections else FLOAT_DTYPES, device)
+    check_writable("a step count", step, (), FP32, step.device if step.is_cpu else device)
     for name, state, state_shape, dtypes in (
         ("a moment", moments, shape, UINT8 if scales else FP32),
         ("a moment's scale", scales, scale_shape(shape, block_size), FP32),
         ("a correction", corrections, shape, INT8),
     ):
         for tensor in state:
-            check_has_storage(name, tensor)
-            expect(name, tensor, state_shape, dtypes, device)
+            check_writable(name, tensor, state_shape, dtypes, device)
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} of shape {list(tensor.shape)} must be contiguous.")
+    return operands._replace(grad=readable("a gradient", grad, shape, FLOAT_DTYPES, device))
+
+
+def _separate(operands: StepOperands) -> StepOperands:
+    """Return operands that share no memory among themselves, by copying the gradient if need be."""
+    written = Footprint.of(operands.written())
+    if (written.count_overlaps(written.sorted()) > 1).any():
+        raise ValueError(
+            f"A parameter of shape {list(operands.param.shape)} and its optimizer state share memory. "
+            "Give each entry of the state a tensor of its own, with clone()."
+        )
+    is_aliased = Footprint.of([operands.grad]).count_overlaps(written.sorted()).any()
+    return operands._replace(grad=operands.grad.clone()) if is_aliased else operands

@@ -1,14 +1,15 @@
 """Launch plans, and the one rule for when a launch may be repeated.
 
-Checking operands and describing them to a kernel takes longer than a small kernel runs. So callers plan a launch once,
-and repeat it while nothing that it relies on has changed. The cache keeps no tensor alive.
+Checking operands and describing them to a kernel takes longer than a small kernel runs. So callers pass operands
+through the gate once, plan a launch, and repeat it while nothing that it relies on has changed. The cache keeps no
+tensor alive.
 """
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .. import _compat, backend
 
@@ -40,7 +41,7 @@ class LaunchCache:
         self._plans: dict[Hashable, _Plan] = {}
 
     def get(self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> Any:
-        """Return the launch if it may be repeated, or else None. Tracing and autocast show in the dispatch keys."""
+        """Return the launch if it may be repeated, or else None. The caller must have ruled out `is_traced()`."""
         plan = self._plans.get(key)
         if plan and plan.fingerprint == _fingerprint(settings, bound, passed) and plan.guards.check(*bound, *passed):
             return plan.launch
@@ -61,8 +62,11 @@ def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Ten
     """What the guards do not cover, or None if no launch may be repeated on these operands."""
     try:
         addresses = [*map(Tensor.data_ptr, bound)]
+        # A storage can shrink and keep its address.
+        sizes = [*map(UntypedStorage.nbytes, map(Tensor.untyped_storage, (*bound, *passed)))]
         # The guards would abort the process on a nested tensor.
-        alignments = [None if each.is_nested or not (at := each.data_ptr()) else at % _ALIGNMENT for each in passed]
-    except (RuntimeError, TypeError, AttributeError):  # a sparse tensor, or no tensor at all
+        offsets = [None if each.is_nested else (each.storage_offset(), each.data_ptr() % _ALIGNMENT) for each in passed]
+    except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all
         return None
-    return settings, addresses, alignments, backend.override(), torch.is_grad_enabled(), torch.get_num_threads()
+    modes = backend.override(), torch.is_grad_enabled(), _compat.is_forward_ad_active(), torch.get_num_threads()
+    return settings, addresses, sizes, offsets, modes

@@ -1,14 +1,18 @@
-"""Defining ops, and checking their operands. Kernels work on raw pointers, so they check nothing themselves."""
+"""Defining ops, and the constants that their checks share."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import schema_of, tree_leaves
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 FP32, INT32, INT8, UINT8 = (torch.float32,), (torch.int32,), (torch.int8,), (torch.uint8,)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HOST_OPERANDS = ("steps", "lr")  # scalars, which may stay on the CPU
 
 # torch.library.custom_op would add about 15 µs a call, as long as a small layer takes.
 _library = torch.library.Library("qtensor", "DEF")
@@ -21,25 +25,23 @@ def define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable[
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         _library.impl(name, implementation, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"qtensor::{name}", fake, lib=_library)
-        return getattr(torch.ops.qtensor, name).default
+        op = getattr(torch.ops.qtensor, name).default
+        torch.library.register_fake(op, functools.partial(_checked_fake, op, fake), lib=_library)
+        return op
 
     return register
 
 
-def expect(
-    name: str, tensor: Tensor | None, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
-) -> None:
-    if tensor is not None and (tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != device):
-        raise ValueError(
-            f"{name} is {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}, "
-            f"but must be {' or '.join(map(str, dtypes))} of shape {list(shape)} on {device}."
-        )
-
-
-def check_has_storage(name: str, tensor: Tensor) -> None:
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError(f"The storage of {name} of shape {list(tensor.shape)} has been freed. Reallocate it first.")
+def _checked_fake(op: Any, fake: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a fake kernel. It also gets each call with one meta operand, which must not return uninitialized memory."""
+    operands = zip(schema_of(op).arguments, arguments, strict=True)
+    tensors = [(each.name, leaf) for each, value in operands for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    for name, tensor in tensors:
+        if tensor.device != (device := tensors[0][1].device) and not (tensor.is_cpu and name in _HOST_OPERANDS):
+            raise ValueError(
+                f"{name} is on {tensor.device}, but must be on {device}. Move it, or load its values first."
+            )
+    return fake(*arguments)
 
 
 def check_power_of_two(name: str, value: int, largest: int) -> None:

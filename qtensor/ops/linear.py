@@ -1,5 +1,6 @@
 """The ops of the int8 linear layer. A schema has no structs, so it lists the fields of each named tuple."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from ..backend import kernel, planner
 from ..kernels.activations import ActivationQuantizer, Int8Input
 from ..kernels.hadamard import MAX_ROTATION
-from .library import FLOAT_DTYPES, FP32, INT8, INT32, PLAIN_TYPES, check_has_storage, check_power_of_two, define, expect
+from .gate import readable
+from .library import FLOAT_DTYPES, FP32, INT8, INT32, PLAIN_TYPES, check_power_of_two, define
 
 MAX_IN_FEATURES = 65_536  # this many terms of 255 × 128 still fit in int32
 
@@ -21,22 +23,30 @@ def check_rotation(rotation: int) -> None:
     check_power_of_two("rotation", rotation, MAX_ROTATION)
 
 
-def _check_input(x: Tensor, quantizer: ActivationQuantizer) -> None:
-    check_rotation(quantizer.rotation)
-    device = quantizer.smoothing.device
-    expect("the input", x, (*x.shape[:-1], quantizer.smoothing.numel()), FLOAT_DTYPES, device)
-    expect("smoothing", quantizer.smoothing, x.shape[-1:], FP32, device)
-    expect("input_scale", quantizer.input_scale, (1,), FP32, device)
-    expect("zero_point", quantizer.zero_point, (1,), INT32, device)
+def _admit_input(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, ActivationQuantizer]:
+    smoothing, rotation, input_scale, zero_point = quantizer
+    check_rotation(rotation)
+    x = readable("the input", x, (*x.shape[:-1], smoothing.numel()), FLOAT_DTYPES, smoothing.device)
+    return x, ActivationQuantizer(
+        readable("smoothing", smoothing, x.shape[-1:], FP32, x.device),
+        rotation,
+        _optional("input_scale", input_scale, (1,), FP32, x.device),
+        _optional("zero_point", zero_point, (1,), INT32, x.device),
+    )
 
 
-def _check_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> None:
+def _admit_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     if not 0 < x.shape[-1] <= MAX_IN_FEATURES:
         raise ValueError(f"An int8 matmul takes 1 to {MAX_IN_FEATURES} input features, not {x.shape[-1]}.")
-    expect("the weight", codes, (scale.numel(), x.shape[-1]), INT8, x.device)
-    check_has_storage("the weight", codes)
-    expect("the weight's scale", scale, codes.shape[:1], FP32, x.device)
-    expect("the bias", bias, codes.shape[:1], FLOAT_DTYPES, x.device)
+    return (
+        readable("the weight", codes, (scale.numel(), x.shape[-1]), INT8, x.device),
+        readable("the weight's scale", scale, codes.shape[:1], FP32, x.device),
+        _optional("the bias", bias, codes.shape[:1], FLOAT_DTYPES, x.device),
+    )
+
+
+def _optional(name: str, tensor: Tensor | None, *expected: Any) -> Tensor | None:
+    return None if tensor is None else readable(name, tensor, *expected)
 
 
 @define(
@@ -44,7 +54,7 @@ def _check_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) 
     lambda x, smoothing, *_: (x.new_empty(x.shape, dtype=torch.int8), smoothing.new_empty(x.shape[0])),
 )
 def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
-    _check_input(x, quantizer := ActivationQuantizer(*fields))
+    x, quantizer = _admit_input(x, ActivationQuantizer(*fields))
     if x.ndim != 2 or not x.shape[1]:
         raise ValueError(f"quantize_activations takes a matrix with at least one column, not {list(x.shape)}.")
     return kernel("quantize_activations", x.device.type)(x.detach(), quantizer)
@@ -56,16 +66,15 @@ def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
 )
 def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
     (x_scale, zero_point, codes, scale, bias, dtype), (m, k) = operands, x_codes.shape
-    expect("the input", x_codes, (m, k), INT8, x_codes.device)
-    expect("the input's scale", x_scale, (m,), FP32, x_codes.device)
-    expect("zero_point", zero_point, (1,), INT32, x_codes.device)
-    _check_weight(x_codes, codes, scale, bias)
+    x = Int8Input(
+        readable("the input", x_codes, (m, k), INT8, x_codes.device),
+        readable("the input's scale", x_scale, (m,), FP32, x_codes.device),
+        _optional("zero_point", zero_point, (1,), INT32, x_codes.device),
+    )
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"An int8 matmul outputs fp32, bf16 or fp16, not {dtype}.")
     with torch.no_grad():
-        return kernel("int8_matmul", x_codes.device.type)(
-            Int8Input(x_codes, x_scale, zero_point), codes, scale, bias, dtype
-        )
+        return kernel("int8_matmul", x_codes.device.type)(x, *_admit_weight(x_codes, codes, scale, bias), dtype)
 
 
 @define(
@@ -74,25 +83,28 @@ def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
 )
 def int8_linear(x: Tensor, *operands: Any) -> Tensor:
     *fields, codes, scale, bias = operands
-    _check_input(x, quantizer := ActivationQuantizer(*fields))
-    _check_weight(x, codes, scale, bias)
+    x, quantizer = _admit_input(x, ActivationQuantizer(*fields))
     with torch.no_grad():
-        return kernel("int8_linear", x.device.type)(x, quantizer, codes, scale, bias)
+        return kernel("int8_linear", x.device.type)(x, quantizer, *_admit_weight(x, codes, scale, bias))
 
 
 def plan_int8_linear(
     x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
-    """Return the layer as a function of the input and the bias, or None if the call must go through the op.
+    """Return the layer as a function of input, Int8Weight and bias, or None if the call must go through the op.
 
-    The weight and the shape of the bias must have been checked. A backend may specialize its kernel for the operands.
+    A backend may specialize its kernel for the operands. The function keeps none of them alive.
     """
-    for tensor in (x,) if bias is None else (x, bias):
-        if type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES or tensor.device != codes.device:
-            return None
-        if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_neg() or not tensor.data_ptr():
-            return None
-    if not (x.ndim and x.shape[-1] == codes.shape[1] <= MAX_IN_FEATURES and codes.data_ptr()):
+    operands = [each for each in (x, *quantizer, codes, scale, bias) if isinstance(each, Tensor)]
+    if any(type(each) not in PLAIN_TYPES or each.is_nested or each.is_meta for each in operands) or not x.ndim:
+        return None
+    if x.dtype not in FLOAT_DTYPES or not 0 < x.shape[-1] == codes.shape[1]:
+        return None
+    admitted_x, admitted = _admit_input(x, quantizer)
+    admitted_all = (admitted_x, *admitted, *_admit_weight(x, codes, scale, bias))
+    if not all(map(operator.is_, admitted_all, (x, *quantizer, codes, scale, bias))):  # a launch could not find a copy
         return None
     plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
-    return (plan and plan(x, quantizer, codes, scale, bias)) or (lambda x, bias: run(x, quantizer, codes, scale, bias))
+    return (plan and plan(x, quantizer, codes, scale, bias)) or (
+        lambda x, weight, bias: run(x, weight._quantizer, weight.codes, weight.scale, bias)
+    )

@@ -90,7 +90,7 @@ class Adam8bit(Optimizer8bit):
             beta2=float(group["betas"][1]),
             eps=float(group["eps"]),
             weight_decay=float(group["weight_decay"]),
-            decoupled_weight_decay=isinstance(self, AdamW8bit) or bool(group["decoupled_weight_decay"]),
+            decoupled_weight_decay=bool(group["decoupled_weight_decay"]),
             maximize=bool(group["maximize"]),
             **common,
         )
@@ -148,6 +148,9 @@ class AdamW8bit(Adam8bit):
             differentiable=differentiable,
             decoupled_weight_decay=True,
         )
+
+    def _kernel_options(self, group: dict[str, Any], **common: Any) -> AdamOptions:
+        return super()._kernel_options(group, **common)._replace(decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # load_state_dict calls it too
         super().__setstate__(state)

@@ -1,15 +1,16 @@
 """The base class of the 8-bit optimizers."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .. import _compat, ops
+from .. import _compat
 from ..distributed.dtensor import local, wrap_like
+from ..kernels.commands import run_whole
 from ..ops.fused_step import FusedStep
 from ..ops.launch_cache import LaunchCache
 from ..tensors.base import as_dense
@@ -36,11 +37,9 @@ class Optimizer8bit(Optimizer):
         stochastic_round: bool,
         master_bits: int | None,
     ) -> None:
-        ops.check_block_format("power", block_size)
-        if master_bits not in (None, 24, 32):
-            raise ValueError(f"master_weight_bits={master_bits!r} is not supported. Use 24, 32 or None.")
-        # Groups have exactly torch.optim's keys, because torch.distributed.checkpoint fails on a key that the
-        # checkpoint lacks. Our own options live here instead.
+        checks.check_state_options({"block_size": block_size, "master_weight_bits": master_bits})
+        # By default, groups have exactly torch.optim's keys, because torch.distributed.checkpoint fails on a key that
+        # the checkpoint lacks. So the defaults of our own options live here.
         self._block_size, self._stochastic_round = block_size, stochastic_round
         self._master_weight_bits = master_bits and int(master_bits)
         self._state_bits: dict[int, int] = {}  # by group index
@@ -54,7 +53,7 @@ class Optimizer8bit(Optimizer):
 
     def _check_options(self, group: dict[str, Any]) -> None:
         checks.check_range("lr", "learning rate", group["lr"])
-        checks.check_range("weight_decay", "weight_decay value", group["weight_decay"])
+        checks.check_range("weight_decay", "weight_decay value", group.get("weight_decay", 0))
         if group.get("differentiable"):
             raise ValueError(
                 "differentiable=True is not supported: rounding has no gradient. Use torch.optim for that."
@@ -64,13 +63,13 @@ class Optimizer8bit(Optimizer):
         """Add a parameter group, as `torch.optim.Optimizer.add_param_group` does.
 
         Args:
-            param_group: The parameters and their options. `"state_bits": 32` keeps the group's state in fp32.
+            param_group: The parameters and any of the constructor's options. `"state_bits": 32` keeps the group's
+                state in fp32.
         """
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}.")
+        checks.check_state_options(param_group)
         state_bits = param_group.get("state_bits", 8)
-        if state_bits not in (8, 32):
-            raise ValueError(f"state_bits={state_bits!r} is not supported. Use 8 or 32.")
         self._check_options(self.defaults | param_group)
         if "state_bits" in param_group:  # the caller's dict keeps it, for the next optimizer that is built from it
             param_group = {key: value for key, value in param_group.items() if key != "state_bits"}
@@ -84,8 +83,8 @@ class Optimizer8bit(Optimizer):
         self._state_bits[len(self.param_groups) - 1] = state_bits
 
     @_compat.disable_dynamo  # the step is one fused kernel already
-    def step(self, closure: Callable[[], Any] | None = None, *, _subset: Collection[int] | None = None) -> Any:
-        """Perform one optimization step. Every parameter is checked before any is changed.
+    def step(self, closure: Callable[[], Any] | None = None, *, _subset: Iterable[int] | None = None) -> Any:
+        """Perform one optimization step. An error or an interrupt leaves it either complete or not begun.
 
         Args:
             closure: Reevaluates the model and returns the loss.
@@ -99,23 +98,30 @@ class Optimizer8bit(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            steps, indices = [], range(0)
+            commands, indices = [], range(0)
+            subset = None if _subset is None else checks.check_subset(_subset, self.param_groups)
             for number, group in enumerate(self.param_groups):
                 indices = range(indices.stop, indices.stop + len(group["params"]))
-                chosen = indices if _subset is None else sorted({index for index in _subset if index in indices})
-                lr = group["lr"]
+                chosen = indices if subset is None else [index for index in subset if index in indices]
+                spec, lr = self._state_spec(number), group["lr"]
                 lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
-                rounds = bool(self._stochastic_round)
-                options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=self._block_size)
-                steps.append(prepare_step(self, group, indices.start, chosen, self._state_spec(number), options))
-            for step in steps:
-                step()
+                rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
+                options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
+                commands += prepare_step(self, group, indices.start, chosen, spec, options)
+            run_whole(commands)
         return loss
 
     def _state_spec(self, number: int) -> StateSpec:
-        group, state_bits = self.param_groups[number], self._state_bits.get(number, 8)
-        slots = tuple(slot for slot in self._slots if slot.enabled_by is None or group[slot.enabled_by])
-        return StateSpec(slots, state_bits, self._block_size, self._master_weight_bits, group.get("capturable", False))
+        group = self.param_groups[number]
+        checks.check_state_options(group)  # they may have been edited or loaded since the group was added
+        master_bits = group.get("master_weight_bits", self._master_weight_bits)
+        return StateSpec(
+            slots=tuple(slot for slot in self._slots if slot.enabled_by is None or group[slot.enabled_by]),
+            state_bits=group.get("state_bits", self._state_bits.get(number, 8)),
+            block_size=group.get("block_size", self._block_size),
+            master_weight_bits=master_bits and int(master_bits),
+            capturable=group.get("capturable", False),
+        )
 
     @torch.no_grad()
     def _initialize_state(self) -> None:
@@ -137,7 +143,9 @@ class Optimizer8bit(Optimizer):
         # The stock method would cast state to each parameter's dtype, and share memory with `state_dict`. So it is
         # given the groups alone, between two hooks.
         def check(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-            checked.append(loading.check(state_dict, self.param_groups, list(self.defaults), self._slots))
+            checked.append(
+                loading.check(state_dict, self.param_groups, [*self.defaults, *checks.GROUP_OPTIONS], self._slots)
+            )
             return {"state": checked[0].others, "param_groups": checked[0].groups}
 
         @torch.no_grad()

@@ -1,5 +1,6 @@
 """Checks of hyperparameters, parameters and gradients, which run before anything changes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,18 @@ from torch import Tensor
 
 from .._compat import is_fsdp1, is_wrapper_subclass
 from ..distributed.dtensor import local
-from ..ops import FLOAT_DTYPES
+from ..ops import FLOAT_DTYPES, check_block_format
+
+GROUP_OPTIONS = ("state_bits", "block_size", "master_weight_bits", "bf16_stochastic_round")  # beside torch.optim's
+
+
+def check_state_options(options: dict[str, Any]) -> None:
+    """Check whichever options of the state's format a group sets."""
+    check_block_format("power", options.get("block_size", 1))
+    if (bits := options.get("state_bits", 8)) not in (8, 32):
+        raise ValueError(f"state_bits={bits!r} is not supported. Use 8 or 32.")
+    if (bits := options.get("master_weight_bits")) not in (None, 24, 32):
+        raise ValueError(f"master_weight_bits={bits!r} is not supported. Use 24, 32 or None.")
 
 
 def check_range(name: str, description: str, value: Any, below: float | None = None) -> None:
@@ -17,6 +29,14 @@ def check_range(name: str, description: str, value: Any, below: float | None = N
     if not value >= 0 or (below is not None and value >= below):
         limit = "" if below is None else f" and less than {below}"
         raise ValueError(f"Invalid {description}: {value}. Use at least 0{limit}.")
+
+
+def check_subset(indices: Iterable[int], groups: list[dict[str, Any]]) -> list[int]:
+    """Return the distinct indices of parameters, in order."""
+    subset, count = sorted(set(indices)), sum(len(group["params"]) for group in groups)
+    if subset and not 0 <= subset[0] <= subset[-1] < count:
+        raise IndexError(f"The subset {subset} is not among the optimizer's parameters. Use 0 to {count - 1}.")
+    return subset
 
 
 def check_not_fsdp1(param: Tensor) -> None:

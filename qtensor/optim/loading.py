@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..distributed.dtensor import local
 from . import foreign
+from .checks import check_state_options
 from .state import CORRECTIONS, Slot, State, StateSpec, lookup, store
 
 
@@ -38,7 +39,8 @@ def check(
     saved = CheckedStateDict([], {}, dict(state_dict["state"]))
     for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
         kept = {key: value for key, value in saved_group.items() if key not in foreign.FOREIGN_GROUP_KEYS}
-        saved.groups.append({key: group[key] for key in options} | kept)
+        check_state_options(kept)
+        saved.groups.append({key: group[key] for key in options if key in group} | kept)
         for name, param in zip(saved_group["params"], group["params"], strict=True):
             try:
                 if state := saved.others.pop(name, None):

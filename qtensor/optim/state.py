@@ -74,6 +74,7 @@ class StateSpec(NamedTuple):
 
     def conform(self, state: State, param: Tensor) -> None:
         """Add missing entries, and convert those that other code assigned or that `model.to` left behind."""
+        new = {}
         for key, slot in self.keys(param).items():
             if not self.matches(key, slot, state.get(key), param):
                 if key != "step" and key in state and state[key].shape != param.shape:
@@ -81,10 +82,10 @@ class StateSpec(NamedTuple):
                         f"The {key} of shape {list(state[key].shape)} no longer fits its parameter of shape "
                         f"{list(param.shape)}. Delete the parameter's entry in optimizer.state to reset it."
                     )
-                stored = self.zeros(key, slot, param)
-                if key in state or (slot and slot.starts_as):
-                    store(stored, lookup(state, key, slot))
-                state[key] = stored
+                new[key] = self.zeros(key, slot, param)
+                if key in state or (slot and slot.starts_as in state):
+                    store(new[key], lookup(state, key, slot))
+        state.update(new)  # at once, so that an interrupt leaves no half-made state to be saved
 
     def operands(self, param: Tensor, grad: Tensor, state: State, seed: int) -> StepOperands:
         """The plain local tensors of a conforming state."""

@@ -1,8 +1,9 @@
-"""Stepping some parameters of one group, by a cached launch plan where possible."""
+"""Turning the step of some parameters of one group into commands, by a cached launch plan where possible."""
 
 import ctypes
-import functools
-from collections import defaultdict
+import itertools
+import operator
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from .._compat import dtensor_spec, foreach_add_, local_tensor
 from ..distributed.dtensor import shard_like
+from ..kernels.commands import Command, NativeCall
 from ..kernels.optim import Launch, StepOperands
 from ..ops.fused_step import FusedStep
+from ..ops.gate import Footprint
 from ..ops.launch_cache import is_traced
 from ..tensors.blockwise.state import OptimState8bit
 from . import checks
@@ -24,21 +27,47 @@ from .state import State, StateSpec
 class _GroupLaunch(NamedTuple):
     by_device: list[tuple[np.ndarray, Launch]]  # each with the positions of its gradients
     host_counts: list[ctypes.c_float]  # adding to a scalar tensor takes 20 times as long
+    written: Footprint  # sorted
+    grads: Footprint
+
+    def commands(
+        self, params: list[Tensor], state: dict[Tensor, State], grads: list[Tensor], options: Any
+    ) -> list[Command] | None:
+        """Return the commands for these gradients, or None if one of them lies in memory that the step writes."""
+        addresses, counts = np.array([*map(Tensor.data_ptr, grads)]), self.host_counts
+        if self.grads.moved_to(addresses).count_overlaps(self.written).any():
+            return None
+        if counts:
+            increments = map(operator.add, map(operator.attrgetter("value"), counts), itertools.repeat(1))
+            count = NativeCall(deque, map(setattr, counts, itertools.repeat("value"), increments), 0)
+        else:
+            count = NativeCall(foreach_add_, [state[param]["step"] for param in params], 1)
+        return [
+            count,
+            *(each for positions, launch in self.by_device for each in launch(addresses[positions], options)),
+        ]
 
 
 def prepare_step(
     optimizer: Any, group: dict[str, Any], first_index: int, chosen: Sequence[int], spec: StateSpec, options: Any
-) -> Callable[[], None]:
-    """Check the chosen parameters that have gradients, create their state, and return a function that steps them.
+) -> list[Command]:
+    """Check the chosen parameters that have gradients, create their state, and return the commands that step them.
 
     A parameter's index in the optimizer seeds its rounding noise. `first_index` is that of the group's first one.
     """
     indices = [index for index in chosen if group["params"][index - first_index].grad is not None]
     if not indices:
-        return lambda: None
-    params, state = [group["params"][index - first_index] for index in indices], optimizer.state
-    settings, written, grads = _dependencies(params, state, (spec, indices))
-    if (launch := optimizer._launches.get(chosen[0], settings, written, grads)) is None:
+        return []
+    params, state, op = (
+        [group["params"][index - first_index] for index in indices],
+        optimizer.state,
+        optimizer._fused_step,
+    )
+    options = options if is_traced() else op.admit_options(options)  # fake tensors have no memory to check
+    key = spec, indices, options.stochastic_round
+    settings, written, grads = _dependencies(params, state, key)
+    launch = None if is_traced() else optimizer._launches.get(chosen[0], settings, written, grads)
+    if (commands := launch and launch.commands(params, state, grads, options)) is None:
         names, batch = group.get("param_names"), []
         for index, param in zip(indices, params, strict=True):
             name = names[index - first_index] if names else index
@@ -46,49 +75,47 @@ def prepare_step(
             checks.check_gradient(param.grad, name)
             spec.conform(state[param], param)
             batch.append(spec.operands(param, shard_like(param.grad, param), state[param], seed=index))
-        settings, written, grads = _dependencies(params, state, (spec, indices))
-        if (launch := _plan(optimizer._fused_step, batch, grads, options)) is None:
-            return functools.partial(_step_through_the_op, optimizer._fused_step, params, batch, options)
-        optimizer._launches.put(chosen[0], settings, written, grads, launch)
-
-    def step() -> None:
-        for count in launch.host_counts:
-            count.value += 1
-        if not launch.host_counts:
-            foreach_add_([state[param]["step"] for param in params], 1)
-        addresses = np.array([*map(Tensor.data_ptr, grads)])
-        for positions, device_launch in launch.by_device:
-            device_launch(addresses[positions], options)
-        torch.autograd.graph.increment_version([*written, *(param for param in params if type(param) is DTensor)])
-
-    return step
+        settings, written, grads = _dependencies(params, state, key)
+        stages = [batch] if is_traced() else op.admit(batch, options)
+        if launch := _plan(op, stages, grads, options):
+            optimizer._launches.put(chosen[0], settings, written, grads, launch)
+            commands = launch.commands(params, state, grads, options)
+        else:
+            commands = [command for stage in stages for command in _unplanned(op, stage, options)]
+    torch.autograd.graph.increment_version([*written, *(param for param in params if type(param) is DTensor)])
+    return commands
 
 
-def _step_through_the_op(op: FusedStep, params: list[Tensor], batch: Sequence[StepOperands], options: Any) -> None:
-    kinds = defaultdict(list)
-    for operands in batch:
-        kinds[operands.param.device, len(operands.scales), len(operands.corrections)].append(operands)
-    for alike in kinds.values():
-        foreach_add_([operands.step for operands in alike], 1)
-        op(alike, options)
-    torch.autograd.graph.increment_version(params)
+def _unplanned(op: FusedStep, batch: Sequence[StepOperands], options: Any) -> list[Command]:
+    commands: list[Command] = []
+    for positions in _group(batch, lambda each: (each.param.device, len(each.scales), len(each.corrections))):
+        alike = [batch[position] for position in positions]
+        commands += NativeCall(foreach_add_, [each.step for each in alike], 1), *op.commands(alike, options)
+    return commands
 
 
-def _plan(op: FusedStep, batch: Sequence[StepOperands], grads: list[Tensor], options: Any) -> _GroupLaunch | None:
-    # A gradient that had to be redistributed or waited for cannot be found by its address.
-    if is_traced() or any(
-        type(grad) is not Tensor or each.grad is not grad for each, grad in zip(batch, grads, strict=True)
-    ):
+def _plan(op: FusedStep, stages: list[list[StepOperands]], grads: list[Tensor], options: Any) -> _GroupLaunch | None:
+    if is_traced() or len(stages) > 1:
         return None
-    by_device, launches = defaultdict(list), []
-    for position, operands in enumerate(batch):
-        by_device[operands.param.device].append(position)
-    for positions in by_device.values():
+    # A gradient that had to be redistributed, waited for or copied cannot be found by its address.
+    batch, launches = stages[0], []
+    if any(type(grad) is not Tensor or each.grad is not grad for each, grad in zip(batch, grads, strict=True)):
+        return None
+    for positions in _group(batch, lambda each: each.param.device):
         if (launch := op.plan([batch[position] for position in positions], options)) is None:
             return None
         launches.append((np.array(positions), launch))
-    on_host = all(operands.step.is_cpu for operands in batch)
-    return _GroupLaunch(launches, [ctypes.c_float.from_address(each.step.data_ptr()) for each in batch if on_host])
+    on_host = all(each.step.is_cpu for each in batch)
+    counts = [ctypes.c_float.from_address(each.step.data_ptr()) for each in batch if on_host]
+    footprint = Footprint.of(tensor for each in batch for tensor in each.written()).sorted()
+    return _GroupLaunch(launches, counts, footprint, Footprint.of(grads))
+
+
+def _group(batch: Sequence[StepOperands], key: Callable[[StepOperands], object]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for position, operands in enumerate(batch):
+        groups[key(operands)].append(position)
+    return list(groups.values())
 
 
 def _dependencies(

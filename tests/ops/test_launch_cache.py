@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.autograd import forward_ad
 
 from qtensor.ops.launch_cache import LaunchCache
 
@@ -68,9 +68,7 @@ def one_more_thread():
     torch.set_num_threads(torch.get_num_threads() - 1)
 
 
-@pytest.mark.parametrize(
-    "mode", [torch.no_grad, lambda: torch.autocast("cpu"), lambda: FlopCounterMode(display=False), one_more_thread]
-)
+@pytest.mark.parametrize("mode", [torch.no_grad, lambda: torch.autocast("cpu"), forward_ad.dual_level, one_more_thread])
 def test_another_mode_ends_the_plan(planned, mode):
     (cache, bound), passed = planned, torch.ones(4, 4)
     with mode():

@@ -13,7 +13,7 @@ def parameters(*shapes, dtype=torch.float32, seed=0):
 
 
 def gradient(param, index, step):
-    """The same for a parameter whatever its layout, and with a trend, so that momentum matters."""
+    """A gradient that is independent of sharding, and has a trend, so that momentum matters."""
     trend = torch.randn(param.shape, generator=torch.Generator().manual_seed(index))
     noise = torch.randn(param.shape, generator=torch.Generator().manual_seed(1000 * step + index + 1000))
     return (trend + noise).to(param.dtype)

@@ -38,7 +38,7 @@ class Adagrad8bit(Optimizer8bit):
     _fused_step = FusedStep("adagrad_step", AdagradOptions, moment_counts=(1,))
 
     def __init__(self, params, lr=1e-2):
-        super().__init__(params, {"lr": lr, "weight_decay": 0}, 256, True, None)
+        super().__init__(params, {"lr": lr}, 256, True, None)
 
     def _kernel_options(self, group, **common):
         return AdagradOptions(**common)
@@ -86,6 +86,11 @@ def test_stepping_subsets_gives_the_bits_of_a_full_step(monkeypatch, backend, su
     train(full, range(4))
     assert_same_bits(in_parts, whole)
     torch.testing.assert_close(optimizer.state_dict()["state"], full.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_a_subset_outside_the_optimizer_is_refused():
+    with pytest.raises(IndexError, match="Use 0 to 3"):
+        AdamW8bit(parameters(*SHAPES)).step(_subset=iter([1, 4]))
 
 
 def test_each_subset_is_planned_once(monkeypatch):

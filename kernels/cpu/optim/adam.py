@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from ...adam import AdamOptions
-from ...optim import Launch, StepOperands, group_by_variant, step_contiguously
+from ...commands import Command, run_whole
+from ...optim import Launch, StepOperands, contiguous_commands, group_by_variant
 from ..simd.memory import DTYPE_IDS
-from .adam_kernel import TensorEntry, kernel
+from .adam_kernel import AdamJob, TensorEntry, kernel
 
 _TASK_ELEMENTS = 1 << 16
 
 
 def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
-    step_contiguously(plan_adam_step, batch, options)
+    run_whole(contiguous_commands(plan_adam_step, batch, options))
 
 
 def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launch:
@@ -22,16 +24,20 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
         for variant, indices in group_by_variant(batch, _variant_of).items()
     ]
 
-    def launch(grads: np.ndarray, options: AdamOptions) -> None:
-        lr, rate = float(options.lr), options.weight_decay
+    def launch(grads: np.ndarray, options: AdamOptions) -> list[Command]:
+        lr, rate, commands = float(options.lr), options.weight_decay, []
         decay, l2 = (1 - lr * rate, 0.0) if options.decoupled_weight_decay else (1.0, rate)
         for variant, indices, table, tasks, elements in plans:
             table["grad"] = grads[indices]
-            kernel(*variant, l2 != 0)(
-                elements // _TASK_ELEMENTS,
+            job = AdamJob(
                 *(table.ctypes.data, tasks, options.block_size, options.stochastic_round),
                 *(lr, options.beta1, options.beta2, options.eps, decay, l2, -1.0 if options.maximize else 1.0),
             )
+            job.table = table  # the job holds only its address
+            commands.append(
+                kernel(*variant, l2 != 0).command(min(elements // _TASK_ELEMENTS, torch.get_num_threads()), job)
+            )
+        return commands
 
     return launch
 

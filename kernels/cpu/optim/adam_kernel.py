@@ -49,7 +49,7 @@ TensorEntry = struct(
     *("first", "second", "largest", "first_scale", "second_scale", "largest_scale", "high", "low"),
 )
 _entry_at = struct_reader(TensorEntry)
-_AdamJob = job_type(
+AdamJob = job_type(
     *("entries", "tasks", "block_size", "stochastic_round"),
     doubles=("lr", "beta1", "beta2", "eps", "decay", "l2", "sign"),
 )
@@ -247,4 +247,4 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
                 if column == entry.columns:
                     row, column = row + 1, 0
 
-    return Kernel(adam, _AdamJob, f"_{param_dtype}{grad_dtype}{quantized:d}{amsgrad:d}{master:d}{coupled:d}")
+    return Kernel(adam, AdamJob, f"_{param_dtype}{grad_dtype}{quantized:d}{amsgrad:d}{master:d}{coupled:d}")

@@ -9,11 +9,13 @@ from torch import Tensor
 from ... import _compat, ops
 from ...ops.launch_cache import is_traced
 from ...ops.linear import plan_int8_linear
+from . import exporters
 from .weight import Int8Weight
 
 
 def linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
     """Multiply `x`, in float or already in int8, by a weight that is a base tensor."""
+    exporters.check_not_onnx()
     outputs, inputs = weight.codes.shape
     if not x.ndim or x.shape[-1] != inputs:
         raise RuntimeError(f"An input of shape {list(x.shape)} does not fit an int8 layer of {inputs} input features.")
@@ -31,36 +33,51 @@ def linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
     return output.view(*x.shape[:-1], outputs)
 
 
-def _fast_linear(x: Any, weight: Any, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor | None:
+def _fast_linear(
+    x: Any, weight: Any, bias: Tensor | None = None, *, transposed: bool = False, **out: Any
+) -> Tensor | None:
     """Run the layer without dispatching `t` and `addmm`, which take longer than a token's arithmetic.
 
     Return None where autograd or dispatch must see the call.
     """
-    if not isinstance(weight, Int8Weight) or weight._view is not None or weight._format.transposed != transposed:
+    if out or not isinstance(weight, Int8Weight) or weight._view is not None or weight._format.transposed != transposed:
         return None
     operands = weight.codes, weight.scale, weight.smoothing, weight.input_scale, weight.zero_point, bias
     bound = [tensor for tensor in operands if tensor is not None]
-    launch = None if torch.compiler.is_compiling() else weight._launches.get(None, weight._format, bound, (x,))
+    launch = None if is_traced() else weight._launches.get(None, weight._format, bound, (x,))
     if launch is not None and not torch.is_grad_enabled():
-        return launch(x, bias)
+        return launch(x, weight, bias)
     with _compat.no_torch_function():  # or reading requires_grad would come back here
         if weight.requires_grad or (bias is not None and bias.shape != weight.scale.shape):
             return None
-        return launch(x, bias) if launch else _plan_and_run(x, weight, bias, bound)
+        return launch(x, weight, bias) if launch else _plan_and_run(x, weight, bias, bound)
 
 
 def _plan_and_run(x: Tensor, weight: Int8Weight, bias: Tensor | None, bound: list[Tensor]) -> Tensor | None:
     autocasts = _compat.is_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
     if autocasts:
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if _compat.is_forward_ad_active():
+        return _with_tangent(x, weight, bias)
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    exporters.check_not_onnx()
+    if not torch.compiler.is_compiling() and _compat.is_jit_tracing():
+        exporters.prepare_for_jit_trace(weight, needs_grad)
+    if needs_grad:
         return None if is_traced() else _FrozenLinear.apply(x, weight, bias)
     needs_op = is_traced() or weight._format.is_cut
     if needs_op or (launch := plan_int8_linear(x, weight._quantizer, weight.codes, weight.scale, bias)) is None:
         return linear(x, weight, bias)
     if not autocasts:  # a repeated launch would skip the cast
         weight._launches.put(None, weight._format, bound, (x,), launch)
-    return launch(x, bias)
+    return launch(x, weight, bias)
+
+
+def _with_tangent(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
+    """Return the int8 output with the derivatives of the dequantized layer. The op itself would drop tangents."""
+    values = weight.dequantize().to(x.dtype)
+    exact = F.linear(x, values.T if weight._format.transposed else values, None if bias is None else bias.to(x.dtype))
+    return linear(x.detach(), weight, None if bias is None else bias.detach()) + (exact - exact.detach())
 
 
 def _fast_addmm(bias: Tensor, x: Tensor, weight: Any = None, *scalars: Any, **options: Any) -> Tensor | None:

@@ -1,5 +1,7 @@
 """An int8 layer repeats its last launch. Nothing that changes between two calls may go unnoticed."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,6 +95,28 @@ def test_a_call_is_repeated_until_the_backend_changes(monkeypatch, backend):
     monkeypatch.setenv("QTENSOR_BACKEND", "none")
     with pytest.raises(ValueError, match="is not a backend"):
         call.run()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cached_launch_is_not_consulted_for_fake_tensors():
+    call = Call()
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert F.linear(mode.from_tensor(call.x), call.weight, call.bias).shape == (8, 8)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_cached_launch_keeps_no_operand_alive(monkeypatch, backend):
+    monkeypatch.setenv("QTENSOR_BACKEND", backend)
+    call = Call()
+    codes = weakref.ref(call.weight.codes)
+    call.weight.codes = call.weight.codes.clone()
+    assert codes() is None
+
+
+def test_an_out_argument_is_filled():
+    call = Call()
+    F.linear(call.x, call.weight, call.bias, out=(output := torch.empty(8, 8)))
+    torch.testing.assert_close(output, call.x @ call.weight.dequantize().T + call.bias, rtol=0, atol=0.3)
 
 
 def test_a_freed_weight_is_refused():

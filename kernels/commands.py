@@ -1,0 +1,48 @@
+"""Running a sequence of in-place kernels so that an interrupt cannot leave it half done.
+
+Python runs signal handlers, and so raises KeyboardInterrupt, only between bytecodes. A sequence of native calls is
+therefore run by one native loop. Any other sequence runs with the signals postponed.
+"""
+
+import functools
+import operator
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Command = Callable[[], object]
+
+# Those whose handlers usually stop a job, or save it before it is preempted. Windows has only the first two.
+_SIGNALS = [
+    getattr(signal, f"SIG{name}")
+    for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM")
+    if hasattr(signal, f"SIG{name}")
+]
+
+
+class NativeCall(functools.partial):
+    """A command that runs no Python code."""
+
+
+def run_whole(commands: Sequence[Command]) -> None:
+    """Run all of the commands in order, or none of them if an interrupt comes first."""
+    run: Command = functools.partial(deque, map(operator.call, commands), 0)
+    if (
+        all(type(command) is NativeCall for command in commands)
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        run()
+        return
+    handlers: dict[int, Any] = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+    received = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda *arguments: received.append(arguments))
+        run()
+    finally:
+        for number in reversed(handlers):  # SIGINT last, or it could interrupt this loop
+            signal.signal(number, handlers[number])
+        for number, frame in received:
+            handlers[number](number, frame)

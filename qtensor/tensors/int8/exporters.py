@@ -1,0 +1,28 @@
+"""What TorchScript's tracer and the ONNX exporter need. Neither knows about tensor subclasses."""
+
+import sys
+
+import torch
+
+from ... import _compat
+from .weight import Int8Weight
+
+
+def check_not_onnx() -> None:
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        raise NotImplementedError(
+            "torch.onnx.export cannot express an Int8Weight layer: it would leave out the quantization of its input. "
+            "Export the float model and quantize it with ONNX Runtime, or use qtensor.export or torch.export."
+        )
+
+
+def prepare_for_jit_trace(weight: Int8Weight, needs_grad: bool) -> None:
+    """Give the weight a storage that holds its float values, since `torch.jit.save` reads every parameter's memory."""
+    if needs_grad:
+        raise NotImplementedError(
+            "torch.jit.trace cannot record the gradient of an Int8Weight layer. Trace it under torch.no_grad()."
+        )
+    with _compat.no_jit_tracing(), torch.inference_mode(weight.is_inference()), torch.no_grad():
+        values = weight.dequantize()
+        with _compat.no_torch_dispatch():
+            weight.set_(values.untyped_storage(), 0, weight.shape, weight.stride())
