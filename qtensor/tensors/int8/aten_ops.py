@@ -37,6 +37,18 @@ def addmm(addend: Tensor, x: Tensor, matrix: Tensor, beta: float = 1, alpha: flo
     return output + addend * beta if beta else output
 
 
+@Int8Weight.implements(aten.matmul.default)  # an exported program may forbid decomposing this op and the next
+def matmul(x: Tensor, matrix: Tensor) -> Tensor:
+    return mm(x, matrix) if matrix.ndim == 2 else NotImplemented
+
+
+@Int8Weight.implements(aten.linear.default)
+def whole_linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    if matrix.ndim != 2:
+        return NotImplemented
+    return mm(x, matrix.t()) if bias is None else addmm(bias, x, matrix.t())
+
+
 @Int8Weight.implements(aten.bmm.default)  # linear on non-contiguous input expands the weight along the batch
 def bmm(x: Tensor, matrices: Tensor) -> Tensor:
     if not isinstance(matrices, Int8Weight) or not len(matrices) or (len(matrices) > 1 and matrices.stride(0)):
