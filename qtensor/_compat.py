@@ -75,12 +75,12 @@ def is_forward_ad_active() -> bool:
 
 @contextlib.contextmanager
 def no_jit_tracing() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        set_state(state)
 
 
 def numba_internals() -> tuple[Any, tuple[str, str, str]]:

@@ -58,16 +58,14 @@ def prepare_step(
     indices = [index for index in chosen if group["params"][index - first_index].grad is not None]
     if not indices:
         return []
-    params, state, op = (
-        [group["params"][index - first_index] for index in indices],
-        optimizer.state,
-        optimizer._fused_step,
-    )
+    params = [group["params"][index - first_index] for index in indices]
+    state, op = optimizer.state, optimizer._fused_step
     options = options if is_traced() else op.admit_options(options)  # fake tensors have no memory to check
     key = spec, indices, options.stochastic_round
     settings, written, grads = _dependencies(params, state, key)
     launch = None if is_traced() else optimizer._launches.get(chosen[0], settings, written, grads)
-    if (commands := launch and launch.commands(params, state, grads, options)) is None:
+    commands: list[Command] | None = launch.commands(params, state, grads, options) if launch else None
+    if commands is None:
         names, batch = group.get("param_names"), []
         for index, param in zip(indices, params, strict=True):
             name = names[index - first_index] if names else index
@@ -80,7 +78,7 @@ def prepare_step(
         if launch := _plan(op, stages, grads, options):
             optimizer._launches.put(chosen[0], settings, written, grads, launch)
             commands = launch.commands(params, state, grads, options)
-        else:
+        if commands is None:
             commands = [command for stage in stages for command in _unplanned(op, stage, options)]
     torch.autograd.graph.increment_version([*written, *(param for param in params if type(param) is DTensor)])
     return commands

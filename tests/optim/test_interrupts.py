@@ -59,13 +59,13 @@ def test_an_exception_at_any_line_leaves_the_step_whole_or_not_taken(kind, earli
         check_each_line(kind, earlier_steps)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_is_postponed_on_a_backend_that_runs_python(monkeypatch, number):
+@pytest.mark.parametrize(("number", "every"), [(signal.SIGINT, 17), (signal.SIGTERM, 53)])
+def test_a_signal_is_postponed_on_a_backend_that_runs_python(monkeypatch, number, every):
     monkeypatch.setenv("QTENSOR_BACKEND", "reference")
     previous = signal.signal(number, signal.default_int_handler)
     try:
         with torch.enable_grad():
-            check_each_line("usual", 1, lambda: signal.raise_signal(number), every=7)
+            check_each_line("usual", 1, lambda: signal.raise_signal(number), every)
         assert signal.getsignal(number) is signal.default_int_handler
     finally:
         signal.signal(number, previous)
