@@ -74,7 +74,10 @@ def _apply(
         undo.overwrite(*copies.popitem()[1])
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
-        model.get_submodule(owner).register_buffer(attribute, buffer, persistent=name in loaded)
+        if name in loaded:
+            model.get_submodule(owner).register_buffer(attribute, buffer)
+        else:
+            setattr(model.get_submodule(owner), attribute, buffer)
     assign_state(model, loaded)
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in kept:

@@ -27,7 +27,8 @@ def load(
 ) -> None:
     """Load a folder into a model or an optimizer, in place. If this raises, the model is unchanged.
 
-    The one exception is an interrupt that arrives as the call returns, when everything has been loaded.
+    The one exception is an interrupt that arrives as the call returns, when everything has been loaded. An
+    optimizer that has begun to load finishes before the interrupt is raised.
     Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype.
 
     Args:
@@ -43,7 +44,11 @@ def load(
     if saved_kind != kind:
         raise ValueError(f"{path} holds a saved {saved_kind}, which cannot be loaded into this {kind}.")
     if isinstance(model, Optimizer):
-        model.load_state_dict(state)
+        try:
+            model.load_state_dict(state)
+        except KeyboardInterrupt:  # part of the old state is gone
+            model.load_state_dict(state)
+            raise
     else:
         load_state(unwrap(model), state, buffers, path, None if device is None else torch.device(device))
 
