@@ -38,7 +38,8 @@ def describe_conflicts(ranks: Sequence[Fingerprints], must_agree: Collection[str
         return None
     return (
         f"The ranks hold different values for {_some(names)}, and only the lowest rank's are saved. "
-        "To keep each rank's own, put them in extra under a key that includes the rank."
+        "To keep each rank's own, give them different names: in extra, a key that includes the rank, and in pipeline "
+        "stages, the layers' names in the whole model."
     )
 
 

@@ -75,10 +75,12 @@ class TrainingState:
         )
 
     def names_that_must_agree(self) -> frozenset[str]:
-        """The parameters for which ranks that differ cannot be replicas. DDP's may differ, as in local SGD."""
-        if any(isinstance(module, DistributedDataParallel) for module in self.model.modules()):
+        """The parameters that ranks must not differ in. Declared replicas may: by rounding, or under local SGD."""
+        parameters = dict(self.model.named_parameters())
+        is_ddp = any(isinstance(module, DistributedDataParallel) for module in self.model.modules())
+        if is_ddp or any(isinstance(param, DTensor) for param in parameters.values()):
             return frozenset()
-        return frozenset(f"model.{self._canonical(name)}" for name, _ in self.model.named_parameters())
+        return frozenset(f"model.{self._canonical(name)}" for name in parameters)
 
     def padded_shards(self) -> list[Tensor]:
         """Return the aliases of the parameters that FSDP2 all-gathers from, which must move with them."""

@@ -10,17 +10,38 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"A {name} is not a torch.optim.Optimizer. Call fuse_(model, *optimizers).")
-    if not (wrapped := list(dict.fromkeys(_inner_optimizers(optimizer)))):
-        return optimizer
-    inner = wrapped[0]
-    shares_state = len(wrapped) == 1 and getattr(optimizer, "state", None) is inner.state
-    if not shares_state or optimizer.state_dict().keys() != inner.state_dict().keys():
+    wrapped = list(dict.fromkeys(_inner_optimizers(optimizer)))
+    if len(wrapped) == 1 and _only_forwards(optimizer, wrapped[0]):
+        return unwrap_optimizer(wrapped[0])
+    if wrapped and not (_takes_hooks(optimizer) and _saves_inner_state(optimizer)):
         raise TypeError(
-            f"{name} wraps {type(inner).__name__} and keeps its state apart from that optimizer's, so fuse_ cannot "
-            "capture all of it. Use a plain optimizer, with fully_shard if its state must be sharded, or save this one "
-            "through its own state_dict()."
+            f"{name} wraps {type(wrapped[0]).__name__} and keeps its state apart from that optimizer's, so fuse_ "
+            "cannot capture all of it. Use a plain optimizer, with fully_shard if its state must be sharded, or save "
+            "this one through its own state_dict()."
         )
-    return unwrap_optimizer(inner)
+    if not _takes_hooks(optimizer):
+        raise TypeError(f"{name} takes no step hooks, so its step cannot wait for a snapshot. Pass a plain optimizer.")
+    return optimizer
+
+
+def _only_forwards(wrapper: Optimizer, inner: Optimizer) -> bool:
+    return getattr(wrapper, "state", None) is inner.state and wrapper.state_dict().keys() == inner.state_dict().keys()
+
+
+def _saves_inner_state(wrapper: Optimizer) -> bool:
+    """Whether the wrapper has a `state_dict` of its own, in PyTorch's layout, that each rank can call at any time."""
+    is_zero = any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(wrapper).__mro__)  # importing it warns
+    if is_zero or type(wrapper).state_dict is Optimizer.state_dict:
+        return False
+    return {"state", "param_groups"} <= wrapper.state_dict().keys()
+
+
+def _takes_hooks(optimizer: Optimizer) -> bool:
+    try:
+        optimizer.register_step_pre_hook(lambda *_: None).remove()
+    except AttributeError:  # it never called Optimizer.__init__
+        return False
+    return True
 
 
 def _inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:

@@ -47,6 +47,19 @@ def test_a_wrapper_with_state_of_its_own_is_refused_before_anything_changes(rank
     ranks.run(2, refuse_wrappers)
 
 
+class Sharpness(torch.optim.Optimizer):
+    """As the common implementation of SAM, whose state dict lacks the inner optimizer's moments."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.base_optimizer = torch.optim.AdamW(self.param_groups)
+
+
+def test_a_wrapper_that_would_not_save_the_inner_state_is_refused():
+    with pytest.raises(TypeError, match="Sharpness wraps AdamW"):
+        fuse_(*build(Sharpness))
+
+
 def test_two_optimizers_do_not_share_a_key(tmp_path):
     model, _ = build()
     optimizers = [torch.optim.SGD(layer.parameters()) for layer in (model.hidden, model.gate)]
