@@ -1,6 +1,7 @@
 """`AsyncCheckpointer`: the trainer takes a snapshot, and a worker process writes it."""
 
 import concurrent.futures
+import functools
 import logging
 import os
 import threading
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...io.atomic import check_local
+from ...kernels.commands import run_whole
 from ..buffer.flat_buffer import FlatBuffer
 from .snapshot import AbandonedSave, SaveJob, Snapshotter
 from .worker import Rendezvous, Worker
@@ -24,6 +26,13 @@ class _SaveFuture(concurrent.futures.Future[Path]):
         self.set_running_or_notify_cancel()
         self.retrieved = False
         self._owners: dict[str, str] = {}
+        running = self._running = threading.Lock()
+        running.acquire()
+        self.add_done_callback(lambda _: running.release())
+
+    def wait(self) -> None:
+        """Wait until this is done. An interrupt inside `concurrent.futures.wait` could leave the future locked."""
+        with self._running: pass  # noqa: E701  # fmt: skip
 
     def claim(self, owner: str) -> bool:
         """Whether `owner` was the first to ask, and so is the one that must complete this future."""
@@ -88,13 +97,18 @@ class AsyncCheckpointer:
         if not self._shut_down.alive:
             raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
         path, save = Path(os.path.abspath(folder)), _SaveFuture()
-        try:
-            concurrent.futures.wait(self._saves)
+
+        def start() -> None:
+            _wait_for(self._saves)  # again, since a signal handler may have started a save
             self._saves[:] = [earlier for earlier in self._saves if earlier.has_unreported_error]
             check_local(folder)
             self._submit(self._snapshotter.take(path, self._keep, extra), save)
+
+        try:
+            _wait_for(self._saves)
+            run_whole([start])  # a signal handler may change the state, or save it
         except BaseException as error:
-            self._abandon(save, path, error)
+            run_whole([functools.partial(self._abandon, save, path, error)])
             raise
         _raise_unreported(self._saves[:-1])
         return save
@@ -104,7 +118,7 @@ class AsyncCheckpointer:
 
         If the wait is interrupted, the save goes on, and `close` can be called again.
         """
-        concurrent.futures.wait(self._saves)
+        _wait_for(self._saves)
         try:
             _raise_unreported(self._saves)
         finally:
@@ -139,7 +153,7 @@ class AsyncCheckpointer:
     def _write(self, job: SaveJob | AbandonedSave, save: _SaveFuture, earlier: list[_SaveFuture]) -> None:
         if not save.claim("writer"):
             return
-        concurrent.futures.wait(earlier)
+        _wait_for(earlier)
         try:
             self._snapshotter.mirror.wait()
             self._worker.write(job)
@@ -147,6 +161,11 @@ class AsyncCheckpointer:
             save.set_exception(error)
         else:
             save.set_result(job.folder)
+
+
+def _wait_for(saves: list[_SaveFuture]) -> None:
+    for save in list(saves):
+        save.wait()
 
 
 def _raise_unreported(saves: list[_SaveFuture]) -> None:

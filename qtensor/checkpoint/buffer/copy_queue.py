@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from ...kernels.commands import run_whole
+
 CHUNK_BYTES = 16 * 2**20
 _MAX_THREADS = 8  # enough to saturate a socket's memory bandwidth
 
@@ -39,7 +41,8 @@ class CopyQueue:
 
     def wait(self) -> None:
         """Finish all chunks, from the back while the threads work from the front. A failed one fails every wait."""
-        self._with_lock(self._drain)
+        if self._chunks:
+            self._with_lock(self._drain)
 
     def _drain(self) -> None:
         while self._chunks:
@@ -51,8 +54,10 @@ class CopyQueue:
             self._chunks.pop()
 
     def _with_lock(self, action: Callable[[], None]) -> None:
-        # On one line: an interrupt that a debugger or tracer raises between a block and its exit would keep the lock.
-        with self._lock: action()  # noqa: E701  # fmt: skip
+        def locked() -> None:  # on one line, or a debugger's interrupt could fall between the block and its exit
+            with self._lock: action()  # noqa: E701  # fmt: skip
+
+        run_whole([locked])  # an interrupt inside the executor could leave one of its own locks held
 
 
 def _copy_on_host(destination: Tensor, source: Tensor) -> None:

@@ -91,5 +91,5 @@ class BufferStorage:
 
     def retire(self) -> None:
         """Invalidate every handle, and release the memory, so that it is freed as soon as the tensors have left."""
-        self.retired.bytes.fill_(1)
         self.entries, self.extents, self.allocations, self._bounds = [], [], {}, {}
+        self.retired.bytes.fill_(1)  # last: if this is interrupted, the next refresh must still rebuild
