@@ -85,10 +85,9 @@ def test_a_released_checkpoint_is_verified_by_its_archives_checksums(tmp_path):
         assert latest_checkpoint(tmp_path) is None
 
 
-def test_checkpoint_v2_is_found_and_loads(tmp_path):
-    shutil.copytree(GOLDEN / "checkpoint-v2", tmp_path / "a")
+def test_checkpoint_v2_is_found_and_loads():
     state = {"model": {"weight": torch.zeros(1, 2)}, "extra": {"step": 0}}
-    dcp.load(state, checkpoint_id=latest_checkpoint(tmp_path))
+    dcp.load(state, checkpoint_id=latest_checkpoint(GOLDEN / "v2"))
     assert (state["model"]["weight"].tolist(), state["extra"]) == ([[0.5, -2]], {"step": 7})
 
 
