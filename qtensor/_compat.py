@@ -108,6 +108,11 @@ def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, metada
     return errors
 
 
+def accelerate_hook(module: nn.Module) -> Any:
+    """The hook that Accelerate has attached to the module, or None."""
+    return vars(module).get("_hf_hook")
+
+
 def is_fsdp1(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 

@@ -135,8 +135,14 @@ def assigns_one_modules_state():
     return layer.weight is weight and not errors and keys == (["a.bias"], ["a.other"])
 
 
+def finds_accelerates_hook():
+    hooks = pytest.importorskip("accelerate.hooks")
+    return c.accelerate_hook(hooks.add_hook_to_module(nn.ReLU(), hook := hooks.ModelHook())) is hook
+
+
 CHECKS = {
     "state_dict_hooks": runs_state_dict_hooks,
+    "accelerate_hook": finds_accelerates_hook,
     "TensorGuards": guards_work,
     "OpOverload": lambda: isinstance(torch.ops.aten.t.default, c.OpOverload),
     "flatten_state_dict": lambda: c.flatten_state_dict({"a": {"b": 1}}) == ({"a.b": 1}, {"a.b": ("a", "b")}),
