@@ -15,9 +15,10 @@ def _as_right_operand(x: Tensor, matrix: Tensor) -> Int8Weight | None:
     """Return the weight, if `x @ matrix` is a layer's forward matmul.
 
     Backward multiplies by the other orientation. That falls back to dequantized values, as gradients must: they are
-    nothing like the inputs that the scales were measured on.
+    nothing like the inputs that the scales were measured on. Nor is the rotation that OFT merges into `weight.data`.
     """
-    weight = matrix._as_base() if isinstance(matrix, Int8Weight) and not isinstance(x, Int8Weight) else None
+    is_layer = isinstance(matrix, Int8Weight) and not matrix._is_data and not isinstance(x, Int8Weight)
+    weight = matrix._as_base() if is_layer else None  # type: ignore[attr-defined]
     return weight if weight is not None and weight._format.transposed else None
 
 

@@ -5,14 +5,20 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _compat, ops
 from ...kernels.activations import ActivationQuantizer
 from ...kernels.hadamard import rotate
 from ...ops.launch_cache import LaunchCache
 from .. import pickling, strict
+from ..callers import callers
 from ..quantized import QuantizedTensor
 from .format import WeightFormat, quantize_rows
+
+# For each weight that floats have changed, how many of those edits could not be undone exactly. The key is the
+# codes, which all aliases of a weight share.
+edits = WeakIdKeyDictionary()
 
 
 class Submatrix(NamedTuple):
@@ -43,8 +49,13 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
     input_scale: Tensor | None = None
     zero_point: Tensor | None = None
 
+    # Set on `.data`, and on its views and copies. They stand for the weight's values, and not for the layer.
+    _is_data = False
+    _is_data_of_trained = False
+
     _fast_paths: ClassVar[dict[Callable, Callable]] = {}  # by torch function. Each gives its result, or None.
     _creation_hooks: ClassVar[list[Callable[[], None]]] = []
+    _unfreezing_hooks: ClassVar[list[Callable[[], None]]] = []
 
     def __init__(self, *args: Any, **attributes: Any) -> None:
         super().__init__(*args)
@@ -164,6 +175,44 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         return ops.quantize_activations(x.reshape(-1, x.shape[-1]), *weight._quantizer)[0].view(x.shape)
 
     @property
+    def data(self) -> Tensor:
+        alias: Any = super().data
+        alias._is_data, alias._is_data_of_trained = True, self._is_trained
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        QuantizedTensor.data.fset(self, value)  # type: ignore[attr-defined]
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        for hook in self._unfreezing_hooks if requires_grad else ():
+            hook()
+        return super().requires_grad_(requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Copy exactly, except that PEFT's `modules_to_save` gets floats: it copies a layer in order to train it."""
+        caller = next((name for name, _ in callers() if not name.startswith("copy.")), None)
+        if caller == "peft.utils.other.update" and isinstance(self, torch.nn.Parameter):
+            return memo.setdefault(id(self), torch.nn.Parameter(self.dequantize(), self.requires_grad))
+        return super().__deepcopy__(memo)
+
+    @property
+    def _is_trained(self) -> bool:
+        """Whether this is an unfrozen weight that holds a gradient, or the `.data` of one."""
+        return self._is_data_of_trained or (self.requires_grad and self.is_leaf and self.grad is not None)
+
+    @property
+    def _is_stale(self) -> bool:
+        """Whether the values have changed since the input's scale was measured."""
+        return self.is_static and self.codes in edits
+
+    def _map_inner(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
+        result = super()._map_inner(function, dtype)
+        if self.codes in edits:
+            edits[result.codes] = edits[self.codes]
+        return result
+
+    @property
     def _quantizer(self) -> ActivationQuantizer:
         return ActivationQuantizer(self.smoothing, self._format.rotation, self.input_scale, self.zero_point)
 
@@ -261,7 +310,11 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         if fast_path is not None and len(args) > 1 and (result := fast_path(*args, **kwargs)) is not None:
             return result
         with _compat.no_torch_function():
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        is_from_data = isinstance(result, Int8Weight) and args and isinstance(args[0], Int8Weight) and args[0]._is_data
+        if is_from_data and function is not Tensor.detach:  # nn.Parameter detaches
+            result._is_data = True
+        return result
 
     def _stable_hash_for_caching(self) -> str:
         """Return torch.compile's cache key: everything about this tensor but its values."""

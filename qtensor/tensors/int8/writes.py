@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ... import backend
 from .. import packing
-from ..base import as_dense
+from ..base import as_dense, aten
 from ..quantized import write
-from .format import quantize_rows
-from .weight import Int8Weight
+from .float_writes import add_floats, requantize, write_floats
+from .weight import Int8Weight, edits
 
 Slices = tuple[slice, slice]  # of the codes
 
@@ -41,18 +41,48 @@ def write_weight(weight: Int8Weight, source: Tensor) -> None:
     base = source._as_base() if isinstance(source, Int8Weight) else None
     if target is not None and base is not None and base._format.transposed == target.transposed:
         _write_chunk(weight, _Chunk(target.slices, base))
+        if base.codes in edits:  # PEFT's safe_merge edits a clone, and copies that back
+            edits[weight.codes] = edits[base.codes]
+        elif weight._view is None:
+            edits.pop(weight.codes, None)
     else:
-        values = as_dense(source)
-        if not values.isfinite().all():
-            raise ValueError("An Int8Weight cannot hold inf or NaN. Check the values that are being copied into it.")
-        if weight.input_scale is not None and weight.input_scale.isnan():
-            raise ValueError(
-                "This Int8Weight came from the meta device and has no input scale, which float values cannot give it. "
-                "Load Int8Weights into it, with dcp.load or qtensor.load: broadcast_from_rank0 sends only floats."
-            )
+        write_floats(weight, as_dense(source))
         _take_pending(weight)
-        _requantize(weight, values)
     backend.forget(weight._inner.values())
+
+
+@Int8Weight.implements(aten.add_.Tensor)  # PEFT merges an adapter with this
+def add_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
+    if not isinstance(weight, Int8Weight) or weight.is_meta or not weight.numel():
+        return NotImplemented
+    _check_untrained(weight)
+    add_floats(weight, as_dense(other), alpha)
+    _take_pending(weight)
+    backend.forget(weight._inner.values())
+    return weight
+
+
+@Int8Weight.implements(aten.sub_.Tensor)  # and unmerges it with this
+def sub_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
+    return add_(weight, other, -alpha)
+
+
+@Int8Weight.implements(aten.addcdiv_.default)  # the step of a hand-written Adam
+def addcdiv_(weight: Tensor, *operands: Tensor, value: float = 1) -> Tensor:
+    _check_untrained(weight)
+    return NotImplemented
+
+
+def _check_untrained(weight: Tensor) -> None:
+    if isinstance(weight, Int8Weight) and weight._is_trained:
+        raise untrainable(f"A parameter of shape {list(weight.shape)}")
+
+
+def untrainable(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is an unfrozen Int8Weight, which cannot be trained: a step is far smaller than one int8 code. Freeze "
+        "it with requires_grad_(False) and train an adapter such as LoRA, or keep its layer float with skip=."
+    )
 
 
 def _write_chunk(weight: Int8Weight, new: _Chunk) -> None:
@@ -75,9 +105,9 @@ def _write_chunk(weight: Int8Weight, new: _Chunk) -> None:
         # Column shards that were requantized, each on its own rank, have different scales for one row.
         for slices, source in chunks:
             if not torch.equal(scale[slices[0]], source.scale):
-                _requantize(_view_of(weight, slices, source._format.transposed), source.dequantize())
+                requantize(_view_of(weight, slices, source._format.transposed), source.dequantize())
     else:
-        _requantize(weight, new.source.dequantize())
+        requantize(weight, new.source.dequantize())
     if rest.any() or not _cover_their_rows(weight, chunks):
         chunks[-1] = _Chunk(new.slices, new.source._map_inner(torch.clone))
         pending = [_PendingChunk(chunk, _fingerprint(weight, chunk.slices)) for chunk in chunks]
@@ -126,15 +156,3 @@ def _copy_exactly(weight: Int8Weight, chunks: list[_Chunk]) -> None:
     for slices, source in chunks:
         for destination, values in zip(_select(weight, slices), source._inner.values(), strict=True):
             destination.copy_(values)
-
-
-def _requantize(weight: Int8Weight, values: Tensor) -> None:
-    """Quantize the output channels that change. The smoothing and the input's scale stay."""
-    old = weight._dequantize_rows(slice(None))
-    new = old.clone()
-    in_view = weight._geometry.on(new)
-    in_view.copy_(torch.where(values == in_view.to(weight.dtype), in_view, values))
-    if weight._format.transposed:
-        old, new = old.T, new.T
-    changed = (new != old).any(dim=1)
-    weight.codes[changed], weight.scale[changed] = quantize_rows(new[changed], weight.smoothing, weight.rotation)
