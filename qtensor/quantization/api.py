@@ -4,14 +4,16 @@ from torch import nn
 
 from ..distributed.dtensor import local
 from ..integrations.accelerate import add_state_dict_hooks
+from ..integrations.offloading import check_resident
 from ..models.module_view import attention_layers, is_linear
-from .calibration.apply import apply
+from . import training  # noqa: F401  (it registers hooks)
+from .calibration.apply import apply, dequantize
 from .calibration.evaluate import evaluate
 from .calibration.pipeline import run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
 from .measured import Int8MeasuredConfig
 from .report import LayerReport, Report
-from .selection import FilterFn, LayerSelection, select
+from .selection import FilterFn, LayerSelection, layers_to_recalibrate, select
 
 
 def quantize_(
@@ -33,10 +35,14 @@ def quantize_(
         measured, runner = config, None
     else:
         (measured, runner), filter_fn = run_calibration(model, config, filter_fn), None
-    layers, skipped = _match(model, measured, filter_fn)
+    again = layers_to_recalibrate(model, isinstance(config, Int8StaticConfig) and config.recalibrate)
+    layers, skipped = _match(model, measured, filter_fn, again)
+    check_resident(model, (module for layer in layers for module, _ in layer.owners))
     scales = {layer.name: measured._layers[layer.name] for layer in layers}
-    float_weights = {layer.name: layer.weight for layer in layers}
-    with apply(layers, scales) as rollback:
+    before = sum(local(layer.weight).nbytes for layer in layers)
+    with dequantize(layers) as rollback:
+        float_weights = {layer.name: layer.weight for layer in layers}
+        rollback.enter_context(apply(layers, scales))
         metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
         rollback.pop_all()
     for name, attention in measured._attention.items():
@@ -48,13 +54,14 @@ def quantize_(
         for layer in layers
         for name in layer.names
     ]
-    before = sum(local(weight).nbytes for weight in float_weights.values())
     return Report(rows, skipped, before, sum(local(layer.weight).nbytes for layer in layers), scales)
 
 
-def _match(model: nn.Module, measured: Int8MeasuredConfig, filter_fn: FilterFn | None) -> LayerSelection:
+def _match(
+    model: nn.Module, measured: Int8MeasuredConfig, filter_fn: FilterFn | None, again: set[nn.Module]
+) -> LayerSelection:
     """Select the layers that have measured scales. Raise if any scales have no layer."""
-    layers, skipped = select(model, (), True, filter_fn)
+    layers, skipped = select(model, (), True, filter_fn, quantize_adapters=True, again=again)
     modules = model.named_modules(remove_duplicate=False)
     known = {name for name, module in modules if is_linear(module) or isinstance(module, nn.Embedding)}
     missing = [name for name in measured._layers if name not in known]

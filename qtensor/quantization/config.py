@@ -38,7 +38,7 @@ class Int8DynamicConfig(_Int8Config):
 
     Args:
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
-        quantize_head: Whether to include the output head, and an embedding that is tied to it.
+        quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             Rotated models are more accurate, but cannot be exported.
     """
@@ -56,13 +56,15 @@ class Int8StaticConfig(_Int8Config):
     Args:
         calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
-        quantize_head: Whether to include the output head, and an embedding that is tied to it.
+        quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             Rotated models are the most accurate, but cannot be exported.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
         symmetric: Whether to fix the zero point at 0, as some serving engines require.
         dynamic_fraction: The largest fraction of the layers that may get per-token scales. Those that gain most do.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
+        recalibrate: Whether to calibrate the layers that are int8 already, too. Static ones are calibrated again in any
+            case if this process has changed one's values, as merging an adapter does.
         process_group: The ranks that calibrate together and agree on the scales. Defaults to all ranks.
     """
 
@@ -72,6 +74,7 @@ class Int8StaticConfig(_Int8Config):
     symmetric: bool = False
     dynamic_fraction: float = 0.0
     kv_cache: bool = False
+    recalibrate: bool = False
     process_group: ProcessGroup | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

@@ -11,11 +11,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.dtensor import local, shard_like, wrap_like
 from ..integrations.accelerate import add_state_dict_hooks
+from ..integrations.offloading import offloading_hook, replace_offloaded_weight
 from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import rotate
 from ..models.module_view import is_conv1d
+from ..tensors.base import as_dense
 from ..tensors.int8.weight import Int8Weight
-from .selection import unsupported_reason
+from .selection import is_int8, unsupported_reason
 
 _last_results = WeakIdKeyDictionary()  # of `_apply_to`, by float weight
 
@@ -64,13 +66,27 @@ class LayerScales(TorchaoConfig):
         """
         weight = module.weight
         assert isinstance(weight, Tensor)
-        if isinstance(local(weight), Int8Weight) or unsupported_reason(module):
+        if is_int8(weight) or unsupported_reason(module):
             return
-        result = self.quantize(f"A {type(module).__name__}", weight, is_conv1d(module))
+        name, transposed = f"A {type(module).__name__}", is_conv1d(module)
+        if hook := offloading_hook(module):  # a refusal would come after torchao has changed other layers
+            values = hook.weights_map["weight"].to(weight.dtype)
+            replace_offloaded_weight(module, self.quantize(name, values, transposed).detach())
+            add_state_dict_hooks(module)
+            return
+        result = self.quantize(name, weight, transposed)
         if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
             _last_results[weight] = result
         module.weight = _last_results[weight]
         add_state_dict_hooks(module)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def float_parameter(weight: Tensor) -> nn.Parameter:
+    """Return an int8 parameter's values as a frozen float one, sharded alike."""
+    values = as_dense(weight.full_tensor() if isinstance(weight, DTensor) else weight)
+    return nn.Parameter(wrap_like(shard_like(values, weight), weight), requires_grad=False)
 
 
 def full_weight(name: str, weight: Tensor) -> Tensor:

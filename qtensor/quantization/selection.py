@@ -1,19 +1,21 @@
 """Selecting the layers to quantize, with a reason for each one that is skipped."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
-from ..models.module_view import is_conv1d, is_linear, output_head
+from ..integrations.peft import adapter_modules, is_peft
+from ..models.module_view import is_conv1d, is_linear
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
+from .heads import head_modules
 
 FilterFn = Callable[[nn.Module, str], bool]
 
@@ -52,8 +54,19 @@ class LayerSelection(NamedTuple):
     skipped: dict[str, str]  # the reason, by name
 
 
-def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn: FilterFn | None) -> LayerSelection:
-    """Split a model's linear layers into those to quantize and those to skip. Tied layers go together."""
+def select(
+    model: nn.Module,
+    skip: Sequence[str],
+    quantize_head: bool,
+    filter_fn: FilterFn | None,
+    *,
+    quantize_adapters: bool = False,
+    again: Collection[nn.Module] = (),
+) -> LayerSelection:
+    """Split a model's linear layers into those to quantize and those to skip. Tied layers go together.
+
+    Layers that are int8 already are skipped, unless they are in `again`.
+    """
     _check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     if unmatched := [glob for glob in skip if not any(fnmatchcase(name, glob) for name in modules)]:
@@ -62,18 +75,22 @@ def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn
             f"skip={unmatched[0]!r} matches no module. A pattern must match a whole name such as {example!r}: "
             f"try '*{unmatched[0].strip('*')}*'."
         )
-    head = output_head(model)
+    heads, adapters = head_modules(model), set(() if quantize_adapters else adapter_modules(model))
 
     def reason(name: str, layer: LinearLayer) -> str | None:
         module = modules[name]
-        if isinstance(local(layer.weight), Int8Weight):
+        if is_int8(layer.weight) and module not in again:
             return "already quantized"
         if glob := next((glob for glob in skip if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")), None):
             return f"matches skip={glob!r}"
         if filter_fn is not None and not filter_fn(module, name):
             return "left out by filter_fn"
+        if module in again:
+            return None
+        if module in adapters:
+            return "part of a PEFT adapter"
         others = [owner for owner, _ in layer.owners if not is_linear(owner)]
-        if not quantize_head and (module is head or any(isinstance(other, nn.Embedding) for other in others)):
+        if not quantize_head and (module in heads or any(isinstance(other, nn.Embedding) for other in others)):
             return "the output head (quantize_head=True includes it)"
         if any(not isinstance(other, nn.Embedding) for other in others) or len({*map(is_conv1d, layer.modules)}) > 1:
             return "its weight is shared with a layer of another kind"
@@ -91,8 +108,26 @@ def select(model: nn.Module, skip: Sequence[str], quantize_head: bool, filter_fn
     return LayerSelection(layers, skipped)
 
 
+def is_int8(weight: Tensor) -> bool:
+    return isinstance(local(weight), Int8Weight)
+
+
+def layers_to_recalibrate(model: nn.Module, is_requested: bool) -> set[nn.Module]:
+    """All int8 layers on request. Otherwise the static ones if any has changed, since that moves the others' inputs."""
+    _check_model(model)
+    layers = (module for module in model.modules() if is_linear(module))
+    weights: dict[nn.Module, Any] = {layer: local(own_parameters(layer).get("weight")) for layer in layers}
+    int8 = {layer: weight for layer, weight in weights.items() if isinstance(weight, Int8Weight)}
+    if is_requested:
+        return set(int8)
+    is_stale = any(weight._is_stale for weight in int8.values())
+    return {layer for layer, weight in int8.items() if is_stale and weight.is_static}
+
+
 def unsupported_reason(module: nn.Module) -> str | None:
     """The reason that a linear layer cannot be quantized, or None if it can."""
+    if is_peft(module):
+        return "a PEFT wrapper, whose base layer holds the weight"
     if parametrize.is_parametrized(module, "weight") or not isinstance(module.weight, nn.Parameter):
         return "its weight is computed, by a parametrization or a hook"
     if isinstance(module.weight, nn.UninitializedParameter):
@@ -116,7 +151,7 @@ def _group_by_weight(modules: dict[str, nn.Module]) -> list[LinearLayer]:
             owners[id(parameter)].append((module, attribute))
     layers: dict[int, LinearLayer] = {}
     for name, module in modules.items():
-        if is_linear(module):
+        if is_linear(module) and not is_peft(module):  # some of PEFT's wrappers derive from nn.Linear
             key = id(own_parameters(module).get("weight", module))
             layer = layers.setdefault(key, LinearLayer([], [], owners[key]))
             layer.names.append(name)

@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Shard
+from torch.overrides import TorchFunctionMode
 
+from ..._compat import tree_leaves
 from ...distributed.ranks import on_every_rank
 from ...integrations.transformers import watch_attention
 from ...models.module_view import attention_layers, head_mesh
@@ -67,6 +70,21 @@ class _InputObserver:
         return {name: lists[id(each)] for name, each in self.statistics.items()}
 
 
+class _WeightReads(TorchFunctionMode):
+    """Records the layers whose weight goes into an op. Reading its dtype or shape does not count."""
+
+    def __init__(self, layers: Sequence[LinearLayer]) -> None:
+        self.names: set[str] = set()
+        self._watched = {id(layer.weight): layer.name for layer in layers}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        is_read = function is not F.embedding  # a lookup in a tied embedding is no use of the head
+        if is_read and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            self.names |= {self._watched[id(leaf)] for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._watched}
+        return result
+
+
 class AttentionObserver:
     """Keeps the running maxima of what each layer passes to its attention function, with or without a cache."""
 
@@ -113,7 +131,8 @@ def observe(
 ) -> list[ObservedInput]:
     """Make one pass over the batches on every rank of `group`, and merge the ranks' statistics.
 
-    `attention` observes the same pass. With `transforms`, inputs are observed after their smoothing and rotation.
+    Layers whose weight the model reads without calling them are left out. `attention` observes the same pass.
+    With `transforms`, inputs are observed after their smoothing and rotation.
     """
 
     def run() -> tuple[int, dict[str, list[Tensor]], Any]:
@@ -126,10 +145,29 @@ def observe(
     counts, by_rank, peaks = zip(*on_every_rank(run, group), strict=True)
     if not any(counts):
         raise ValueError("calibration gave no batches. If it is an exhausted generator, pass a new one, or a list.")
-    inputs = _merge_ranks(layers, by_rank)
+    if uncalled := [layer for layer in layers if not any(layer.name in rank for rank in by_rank)]:
+        _check_read(runner, uncalled, group)
+    inputs = _merge_ranks([layer for layer in layers if any(layer.name in rank for rank in by_rank)], by_rank)
     if attention:
         attention.merge(peaks)
     return inputs
+
+
+def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:
+    """Raise unless the model computes with these layers' weights, as Mamba does with `dt_proj.weight`."""
+
+    def run() -> set[str]:
+        with _WeightReads(uncalled) as reads:
+            runner.call(runner.recent)
+        return reads.names
+
+    read = set().union(*on_every_rank(run, group))
+    if unused := [layer.label for layer in uncalled if layer.name not in read]:
+        them = "it" if len(unused) == 1 else "them"
+        raise ValueError(
+            f"{', '.join(unused)} saw no input during calibration.\n"
+            f"Add batches that reach {them}, or list {them} in skip=."
+        )
 
 
 def _merge_ranks(layers: Sequence[LinearLayer], by_rank: Sequence[dict[str, list[Tensor]]]) -> list[ObservedInput]:
@@ -140,10 +178,7 @@ def _merge_ranks(layers: Sequence[LinearLayer], by_rank: Sequence[dict[str, list
     inputs: dict[bytes, ObservedInput] = {}
     non_finite = {}
     for layer in layers:
-        if not (parts := [InputStatistics(*rank[layer.name]) for rank in by_rank if layer.name in rank]):
-            raise ValueError(
-                f"{layer.label} saw no input during calibration.\nAdd batches that reach it, or list it in skip=."
-            )
+        parts = [InputStatistics(*rank[layer.name]) for rank in by_rank if layer.name in rank]
         merged = functools.reduce(InputStatistics.merge, parts)
         if not merged.is_finite:
             non_finite[layer.name] = layer

@@ -7,17 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from ...attention.scales import AttentionScales
+from ...integrations.offloading import check_resident
 from ...models.module_view import gqa_channel_maps
 from ..config import Int8DynamicConfig, Int8StaticConfig
 from ..layer_scales import LayerScales, full_weight
 from ..measured import Int8MeasuredConfig
-from ..selection import FilterFn, LinearLayer, select
+from ..selection import FilterFn, LinearLayer, layers_to_recalibrate, select
+from .apply import dequantize
 from .observe import AttentionObserver, observe
 from .runner import ModelRunner
 from .sensitivity import DynamicCandidate, most_sensitive
 from .solve import ScaleSolver, fit_rotated, solve_attention
 
 _SAMPLED_ROWS = 1024  # of the weights that read one input; bounds the time and memory of smoothing
+_NEVER_CALLED = "the model reads its weight without calling it, so its input cannot be measured"
 
 
 def calibrate(
@@ -26,7 +29,7 @@ def calibrate(
     """Choose the scales that `quantize_` would use, without changing the model.
 
     Args:
-        model: The float model.
+        model: The float model, or an int8 one that is to be calibrated again.
         config: The quantization options, with the calibration batches if it is static.
         filter_fn: Called as `filter_fn(module, name)` for each layer that the config selects. False leaves it out.
 
@@ -42,10 +45,15 @@ def run_calibration(
     """Calibrate, and also return the runner, which holds the last batches. It is None if no batches were needed."""
     if not isinstance(config, Int8StaticConfig | Int8DynamicConfig):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
-    layers, skipped = select(model, config.skip, config.quantize_head, filter_fn)
+    again = layers_to_recalibrate(model, config.recalibrate) if isinstance(config, Int8StaticConfig) else set()
+    layers, skipped = select(model, config.skip, config.quantize_head, filter_fn, again=again)
     if isinstance(config, Int8StaticConfig) and (layers or config.kv_cache):
         runner = ModelRunner(model, config.calibration, replay=config._rotation > 1)
-        scales, attention = _measure(runner, layers, config)
+        check_resident(model, model.modules())
+        with dequantize(layers):  # stale scales would clip what later layers see
+            scales, attention = _measure(runner, layers, config)
+        skipped |= {name: _NEVER_CALLED for layer in layers if layer.name not in scales for name in layer.names}
+        layers = [layer for layer in layers if layer.name in scales]
     else:
         runner, scales, attention = None, {layer.name: LayerScales(None, config._rotation) for layer in layers}, {}
     by_module = {module: scales[layer.name] for layer in layers for module, _ in layer.owners}
@@ -75,7 +83,9 @@ def _measure(
             candidates.append(DynamicCandidate(readers, dynamic, solver.noise_reduction(static, dynamic)))
 
     if config._rotation > 1:  # the range after a rotation does not follow from each channel's range
-        observed = observe(runner, layers, config.process_group, transforms=scales)
+        observed = observe(
+            runner, [layer for layer in layers if layer.name in scales], config.process_group, transforms=scales
+        )
         rotated = {layer.name: statistics for statistics, readers in observed for layer in readers}
         for _, readers in inputs:
             fitted = fit_rotated(scales[readers[-1].name], rotated[readers[-1].name], config.symmetric)

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from qtensor import Int8StaticConfig, calibrate
+from qtensor import Int8StaticConfig, calibrate, quantize_
 from qtensor.quantization.calibration.observe import observe
 from qtensor.quantization.calibration.runner import ModelRunner
 from qtensor.quantization.calibration.statistics import InputStatistics
 from qtensor.quantization.selection import select
-from tests.tiny_models import activations, llama, tokens
+from tests.tiny_models import activations, llama, relative_error, tokens
 
 
 @pytest.fixture
@@ -60,3 +60,23 @@ def test_readers_diverge_when_one_batch_is_changed_in_place_between_them(mode, c
     scaled = [batch * gain for batch, gain in zip(batches, gains, strict=True)]
     for name, seen in [("first", batches), ("second", scaled)]:
         torch.testing.assert_close(inputs[name,], InputStatistics.of(torch.cat(seen).flatten(0, 1)))
+
+
+@pytest.mark.parametrize("options", [{}, {"rotate": 16, "dynamic_fraction": 0.3}])
+def test_layers_whose_weight_is_read_without_a_call_stay_float_and_the_report_says_why(options):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MambaConfig(vocab_size=128, hidden_size=32, num_hidden_layers=2, state_size=4)
+    model, batches = transformers.MambaForCausalLM(config).eval(), tokens(2, length=8)
+    expected = model(batches[0]).logits
+    report = quantize_(model, Int8StaticConfig(batches, **options))
+    uncalled = [name for name, reason in report.skipped.items() if "without calling it" in reason]
+    assert uncalled == ["backbone.layers.0.mixer.dt_proj", "backbone.layers.1.mixer.dt_proj"]
+    assert len(report.layers) == 6 and 0 < relative_error(model(batches[0]).logits, expected) < 0.05
+
+
+def test_one_message_names_every_layer_that_no_batch_reaches():
+    model = nn.Linear(48, 8)
+    model.first, model.second = nn.Linear(4, 4), nn.Linear(4, 4)
+    model.register_forward_pre_hook(lambda module, args: args[0].to(module.first.weight.dtype))
+    with pytest.raises(ValueError, match=r"^first, second saw no input"):
+        quantize_(model, Int8StaticConfig(activations()))

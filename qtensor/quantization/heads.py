@@ -1,0 +1,43 @@
+"""Finding a model's task heads by its structure."""
+
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..integrations.transformers import is_pretrained
+from ..models.module_view import output_head
+
+
+def head_modules(model: nn.Module) -> set[nn.Module]:
+    """The output embedding, and every module of a head that stands beside a transformers backbone."""
+    heads = [*_task_heads(model, is_inside=False), output_head(model)]
+    return {module for head in heads if isinstance(head, nn.Module) for module in head.modules()}
+
+
+def _task_heads(module: nn.Module, is_inside: bool) -> Iterator[nn.Module]:
+    """`is_inside` says that a transformers model encloses the module."""
+    children = list(module.children())
+    backbones = [child for child in children if any(map(is_pretrained, child.modules()))]
+    body: list[object]
+    if is_pretrained(module) and module.base_model is not module:
+        body = [*backbones, module.base_model]
+    elif _names_a_task(module) if is_pretrained(module) else backbones and not is_inside:
+        # No `base_model` marks the body, as in T5ForQuestionAnswering or a wrapper with a value head.
+        body = [*backbones, *filter(_has_blocks, children)]
+    else:
+        body = [*children]
+    if body:
+        yield from (child for child in children if child not in body)
+    for backbone in backbones:
+        yield from _task_heads(backbone, is_inside or is_pretrained(module))
+
+
+def _names_a_task(model: nn.Module) -> bool:
+    return any(re.search("For[A-Z]", cls.__name__) for cls in type(model).__mro__)
+
+
+def _has_blocks(module: nn.Module) -> bool:
+    """Whether it holds a list of blocks that themselves have several weight matrices, unlike a list of heads."""
+    blocks = (block for each in module.modules() if isinstance(each, nn.ModuleList) for block in each)
+    return any(sum(parameter.ndim > 1 for parameter in block.parameters()) > 1 for block in blocks)

@@ -1,0 +1,161 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import qtensor
+from qtensor import Int8DynamicConfig, Int8MeasuredConfig, Int8StaticConfig, Int8Weight, quantize_
+from qtensor.quantization.layer_scales import LayerScales
+from tests.tiny_models import gpt2, llama, relative_error, tokens
+
+peft = pytest.importorskip("peft")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TARGETS = {"target_modules": ["q_proj", "down_proj"]}
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4, "encoder_hidden_size": 16}
+METHODS = {
+    "lora": lambda: peft.LoraConfig(**TARGETS),
+    "dora": lambda: peft.LoraConfig(use_dora=True, **TARGETS),
+    "ia3": lambda: peft.IA3Config(feedforward_modules=["down_proj"], **TARGETS),
+    "loha": lambda: peft.LoHaConfig(**TARGETS),
+    "oft": lambda: peft.OFTConfig(oft_block_size=16, **TARGETS),
+    "vera": lambda: peft.VeraConfig(r=8, **TARGETS),
+    "prefix": lambda: peft.PrefixTuningConfig(prefix_projection=True, **PROMPT),
+    "p-tuning": lambda: peft.PromptEncoderConfig(**PROMPT),
+    "saved modules": lambda: peft.LoraConfig(modules_to_save=["up_proj", "lm_head"], **TARGETS),
+    "tokens": lambda: peft.LoraConfig(trainable_token_indices=[1, 2], **TARGETS),
+}
+
+
+def train(model, steps, lr, labels=None):
+    ids, optimizer, losses = tokens()[0], torch.optim.AdamW(model.parameters(), lr=lr), []
+    for _ in range(steps):
+        losses.append(model(input_ids=ids, labels=ids if labels is None else labels).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in losses]
+
+
+def trainable(model):
+    return {name: type(param) for name, param in model.named_parameters() if param.requires_grad}
+
+
+def int8_weights(model):
+    return [param for param in model.parameters() if isinstance(param, Int8Weight)]
+
+
+@pytest.mark.parametrize("peft_first", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_trains_the_parameters_that_it_would_on_a_float_base(method, peft_first):
+    expected = trainable(peft.get_peft_model(llama(), METHODS[method]()))
+    model = peft.get_peft_model(llama(), METHODS[method]()) if peft_first else llama()
+    quantize_(model, Int8StaticConfig([{"input_ids": ids} for ids in tokens(1)]))
+    model = model if peft_first else peft.get_peft_model(model, METHODS[method]())
+    assert trainable(model) == expected
+    assert len(int8_weights(model)) == (12 if peft_first and method == "saved modules" else 14)
+    losses = train(model, 3, 1e-2)
+    assert losses[-1] < losses[0]
+
+
+def test_inactive_and_disabled_adapters_stay_float():
+    model = peft.get_peft_model(llama(), METHODS["lora"]())
+    model.add_adapter("other", METHODS["lora"]())
+    with model.disable_adapter():
+        report = quantize_(model, Int8StaticConfig(tokens(1), quantize_head=True))
+    assert len(report.layers) == 15 and list(report.skipped.values()) == ["part of a PEFT adapter"] * 16
+
+
+@pytest.mark.parametrize("quantize_head", [False, True])
+def test_a_classifier_head_moves_as_it_does_on_a_float_base(quantize_head):
+    def movement(config):
+        torch.manual_seed(0)
+        model = transformers.LlamaForSequenceClassification(llama(pad_token_id=0).config)
+        if config:
+            quantize_(model, config)
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+        before = model.score.weight.detach().clone()
+        train(model, 5, 2e-5, labels=torch.tensor([0, 1, 1, 0]))
+        return (model.score.weight - before).abs().max().item()
+
+    assert movement(Int8DynamicConfig(quantize_head=quantize_head)) == pytest.approx(movement(None), rel=0.05)
+
+
+def test_scales_and_folders_that_hold_int8_adapters_still_apply_and_load(tmp_path):
+    model, other = (peft.get_peft_model(llama(), METHODS["lora"]()) for _ in range(2))
+    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    quantize_(model, Int8MeasuredConfig(dict.fromkeys(names, LayerScales(None)), {}, {}))
+    qtensor.save(model, tmp_path / "model")
+    qtensor.load(other, tmp_path / "model")
+    assert len(int8_weights(model)) == len(int8_weights(other)) == 23
+
+
+def dequantized(model):
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module._parameters.get("weight"), Int8Weight):
+            module.weight = nn.Parameter(module.weight.float().dequantize(), requires_grad=False)
+    return model.float()
+
+
+def flat(model):
+    return torch.cat([param.flatten() for param in dequantized(model).parameters()])
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "loha", "oft", "conv1d", "bf16"])
+def test_a_merge_keeps_an_update_that_is_smaller_than_a_code(method, safe_merge):
+    model = gpt2() if method == "conv1d" else llama().to(torch.bfloat16 if method == "bf16" else torch.float32)
+    quantize_(model, Int8DynamicConfig())
+    before = flat(model)
+    model = peft.get_peft_model(model, METHODS.get(method, peft.LoraConfig)())
+    train(model, 1, {"ia3": 3e-3, "dora": 2e-4, "loha": 1e-2}.get(method, 4e-4))
+    update = flat(dequantized(model).merge_and_unload()) - before
+    change = flat(model.merge_and_unload(safe_merge=safe_merge)) - before
+    assert 0 < update.abs().max() < 2e-3  # about one code
+    assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+def test_merging_and_unmerging_does_not_drift():
+    quantize_(model := llama(), Int8DynamicConfig())
+    model = peft.get_peft_model(model, METHODS["lora"]())
+    train(model, 1, 1e-3)
+    rounds = [torch.cat([weight.dequantize().flatten() for weight in int8_weights(model)])]
+    with warnings.catch_warnings(action="error"):
+        for index in range(20):
+            model.base_model.merge_adapter(safe_merge=index % 2)
+            model.unmerge_adapter()
+            rounds.append(torch.cat([weight.dequantize().flatten() for weight in int8_weights(model)]))
+    assert torch.equal(rounds[-1], rounds[2]) and relative_error(rounds[-1], rounds[0]) < 1e-3
+
+
+@pytest.mark.parametrize("how", ["again", "safe merge", "measured", "reloaded"])
+def test_a_static_model_warns_at_a_merge_and_can_be_calibrated_again(how, tmp_path):
+    quantize_(model := llama(), Int8StaticConfig(tokens()))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["up_proj"], lora_alpha=64, init_lora_weights=False)
+    )
+    with pytest.warns(UserWarning, match=r"stale.*recalibrate=True"):
+        model = model.merge_and_unload(safe_merge=how == "safe merge")
+    ids = tokens(seed=1)[0]
+    expected = (fresh := dequantized(model))(ids).logits
+    quantize_(fresh, Int8StaticConfig(tokens()))
+    assert relative_error(model(ids).logits, expected) > 0.2
+    config = Int8StaticConfig(tokens(), recalibrate=how == "reloaded")
+    if how == "reloaded":
+        qtensor.save(model, tmp_path / "merged")
+        model = qtensor.from_pretrained(tmp_path / "merged")
+    report = quantize_(model, qtensor.calibrate(model, config) if how == "measured" else config)
+    assert len(report.layers) == 14 and torch.equal(model(ids).logits, fresh(ids).logits)
+    assert not quantize_(model, Int8StaticConfig(tokens())).layers
+
+
+def test_a_recalibration_that_fails_leaves_the_int8_weights():
+    quantize_(model := llama(), Int8StaticConfig(tokens(1)))
+    before = list(model.parameters())
+    with pytest.raises(TypeError, match="tokenized"):
+        quantize_(model, Int8StaticConfig(["text"], recalibrate=True))
+    assert all(now is old for now, old in zip(model.parameters(), before, strict=True))
