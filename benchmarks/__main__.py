@@ -23,6 +23,7 @@ NAMES = (
     "forward",
     "memory",
     "accuracy",
+    "lora_merge",
     "convergence",
     "snapshot",
     "shard",

@@ -20,6 +20,13 @@ def test_the_quickstart_runs_on_a_tiny_model_when_the_hub_is_out_of_reach(tmp_pa
     assert ours < start and ours == pytest.approx(fp32, rel=0.01) and int8 == pytest.approx(ours, rel=0.02)
 
 
+def test_the_lora_tutorial_keeps_its_gain_through_the_merge_and_the_export(tmp_path):
+    pytest.importorskip("peft")
+    output = subprocess.check_output([sys.executable, TUTORIALS / "lora_int8.py", tmp_path / "out", "--toy"], text=True)
+    base, tuned, merged, calibrated, exported = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert tuned < base - 0.1 and max(merged, calibrated, exported) < tuned + 0.1 * (base - tuned)
+
+
 def test_a_killed_fsdp2_job_resumes_on_three_ranks(tmp_path):
     def launch(ranks, *options):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
