@@ -53,7 +53,7 @@ def test_torchaos_live_state_is_taken_over_and_its_files_stay_its_own():
 
 
 def old_bitsandbytes_state():
-    """As it was saved before 0.44: flat keys, and blocks of 2,048."""
+    """Return a state as bitsandbytes saved it before 0.44: flat keys, and blocks of 2,048."""
     codes, table = torch.randint(256, (33, 200), dtype=torch.uint8), torch.linspace(0, 1, 256)
     state = {"step": 5, "state1": codes, "state2": codes, "qmap1": table, "qmap2": table}
     state |= {"absmax1": torch.tensor([1.0, 2, 3, 4]), "absmax2": torch.ones(4)}
