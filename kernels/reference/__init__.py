@@ -3,6 +3,7 @@
 from .adam import adam_step as adam_step
 from .blocks import dequantize_blocks as dequantize_blocks
 from .blocks import quantize_blocks as quantize_blocks
+from .linear import int8_grouped_linear as int8_grouped_linear
 from .linear import int8_linear as int8_linear
 from .linear import int8_matmul as int8_matmul
 from .linear import quantize_activations as quantize_activations

@@ -6,7 +6,7 @@ launch cache finds indistinguishable from those that passed here.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,10 @@ def readable(
         return torch.zeros(shape, dtype=tensor.dtype, device=device)
     check_storage(name, tensor)
     return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def readable_or_none(name: str, tensor: Tensor | None, *expected: Any) -> Tensor | None:
+    return None if tensor is None else readable(name, tensor, *expected)
 
 
 def check_writable(

@@ -10,17 +10,22 @@ from torch import Tensor
 from ..backend import kernel, planner
 from ..kernels.activations import ActivationQuantizer, Int8Input
 from ..kernels.hadamard import MAX_ROTATION
-from .gate import readable
+from .gate import readable, readable_or_none
 from .library import FLOAT_DTYPES, FP32, INT8, INT32, PLAIN_TYPES, check_power_of_two, define
 
 MAX_IN_FEATURES = 65_536  # this many terms of 255 × 128 still fit in int32
 
-_QUANTIZER = "Tensor smoothing, int rotation, Tensor? input_scale, Tensor? zero_point"
-_WEIGHT = "Tensor codes, Tensor scale, Tensor? bias"
+QUANTIZER_SCHEMA = "Tensor smoothing, int rotation, Tensor? input_scale, Tensor? zero_point"
+_WEIGHT_SCHEMA = "Tensor codes, Tensor scale, Tensor? bias"
 
 
 def check_rotation(rotation: int) -> None:
     check_power_of_two("rotation", rotation, MAX_ROTATION)
+
+
+def check_in_features(features: int) -> None:
+    if not 0 < features <= MAX_IN_FEATURES:
+        raise ValueError(f"An int8 matmul takes 1 to {MAX_IN_FEATURES} input features, not {features}.")
 
 
 def _admit_input(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, ActivationQuantizer]:
@@ -30,27 +35,22 @@ def _admit_input(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Act
     return x, ActivationQuantizer(
         readable("smoothing", smoothing, x.shape[-1:], FP32, x.device),
         rotation,
-        _optional("input_scale", input_scale, (1,), FP32, x.device),
-        _optional("zero_point", zero_point, (1,), INT32, x.device),
+        readable_or_none("input_scale", input_scale, (1,), FP32, x.device),
+        readable_or_none("zero_point", zero_point, (1,), INT32, x.device),
     )
 
 
 def _admit_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    if not 0 < x.shape[-1] <= MAX_IN_FEATURES:
-        raise ValueError(f"An int8 matmul takes 1 to {MAX_IN_FEATURES} input features, not {x.shape[-1]}.")
+    check_in_features(x.shape[-1])
     return (
         readable("the weight", codes, (scale.numel(), x.shape[-1]), INT8, x.device),
         readable("the weight's scale", scale, codes.shape[:1], FP32, x.device),
-        _optional("the bias", bias, codes.shape[:1], FLOAT_DTYPES, x.device),
+        readable_or_none("the bias", bias, codes.shape[:1], FLOAT_DTYPES, x.device),
     )
 
 
-def _optional(name: str, tensor: Tensor | None, *expected: Any) -> Tensor | None:
-    return None if tensor is None else readable(name, tensor, *expected)
-
-
 @define(
-    f"quantize_activations(Tensor x, {_QUANTIZER}) -> (Tensor, Tensor)",
+    f"quantize_activations(Tensor x, {QUANTIZER_SCHEMA}) -> (Tensor, Tensor)",
     lambda x, smoothing, *_: (x.new_empty(x.shape, dtype=torch.int8), smoothing.new_empty(x.shape[0])),
 )
 def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
 
 
 @define(
-    f"int8_matmul(Tensor x_codes, Tensor x_scale, Tensor? zero_point, {_WEIGHT}, ScalarType dtype) -> Tensor",
+    f"int8_matmul(Tensor x_codes, Tensor x_scale, Tensor? zero_point, {_WEIGHT_SCHEMA}, ScalarType dtype) -> Tensor",
     lambda x, x_scale, zero_point, codes, scale, bias, dtype: x.new_empty((x.shape[0], codes.shape[0]), dtype=dtype),
 )
 def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
@@ -69,7 +69,7 @@ def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
     x = Int8Input(
         readable("the input", x_codes, (m, k), INT8, x_codes.device),
         readable("the input's scale", x_scale, (m,), FP32, x_codes.device),
-        _optional("zero_point", zero_point, (1,), INT32, x_codes.device),
+        readable_or_none("zero_point", zero_point, (1,), INT32, x_codes.device),
     )
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"An int8 matmul outputs fp32, bf16 or fp16, not {dtype}.")
@@ -78,7 +78,7 @@ def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
 
 
 @define(
-    f"int8_linear(Tensor x, {_QUANTIZER}, {_WEIGHT}) -> Tensor",
+    f"int8_linear(Tensor x, {QUANTIZER_SCHEMA}, {_WEIGHT_SCHEMA}) -> Tensor",
     lambda x, *operands: x.new_empty((*x.shape[:-1], operands[-3].shape[0])),
 )
 def int8_linear(x: Tensor, *operands: Any) -> Tensor:

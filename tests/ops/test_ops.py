@@ -25,6 +25,12 @@ def input_scales():
     return torch.rand(20) + 0.5, 4, torch.tensor([0.1]), torch.tensor([3], dtype=torch.int32)
 
 
+def grouped_arguments(ends=(2, 2, 4)):
+    static = torch.rand(3) / 10, torch.tensor([3, 0, -9], dtype=torch.int32)
+    offsets = torch.tensor(ends, dtype=torch.int32)
+    return torch.randn(5, 20), offsets, torch.rand(3, 20) + 0.5, 4, *static, int8(3, 6, 20), torch.rand(3, 6)
+
+
 ARGUMENTS = {
     "quantize_blocks": lambda: (torch.randn(4, 20), "power", True, 16),
     "dequantize_blocks": lambda: (int8(4, 20).view(torch.uint8), torch.rand(4, 2), "dynamic", False, 16),
@@ -32,6 +38,7 @@ ARGUMENTS = {
     "quantize_activations": lambda: (torch.randn(5, 20), *input_scales()),
     "int8_matmul": lambda: (int8(5, 20), torch.rand(5), None, int8(6, 20), torch.rand(6), torch.rand(6), torch.half),
     "int8_linear": lambda: (torch.randn(2, 5, 20), *input_scales(), int8(6, 20), torch.rand(6), None),
+    "int8_grouped_linear": grouped_arguments,
 }
 
 
@@ -57,3 +64,9 @@ def test_a_matmul_that_could_overflow_int32_is_refused():
     k = ops.MAX_IN_FEATURES + 1
     with pytest.raises(ValueError, match="1 to 65536 input features"):
         ops.int8_matmul(int8(1, k), torch.ones(1), None, int8(1, k), torch.ones(1), None, torch.float32)
+
+
+@pytest.mark.parametrize("ends", [(2, 1, 4), (-1, 2, 4), (2, 3, 6)], ids=["decreasing", "negative", "past the end"])
+def test_bad_offsets_are_refused_where_that_needs_no_sync(ends):
+    with pytest.raises(ValueError, match="cumulative ends"):
+        ops.int8_grouped_linear(*grouped_arguments(ends))
