@@ -1,6 +1,7 @@
 """numba kernels, compiled for the host's vector units."""
 
 from .gemm.activations import quantize_activations as quantize_activations
+from .gemm.linear import int8_grouped_linear as int8_grouped_linear
 from .gemm.linear import int8_linear as int8_linear
 from .gemm.linear import int8_matmul as int8_matmul
 from .gemm.linear import plan_int8_linear as plan_int8_linear

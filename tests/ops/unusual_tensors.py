@@ -178,6 +178,24 @@ def int8_matmul(data, size):
 
 @seeded
 @given(st.data(), sizes)
+def int8_grouped_linear(data, size):
+    (m, n, k), input_scale = size, torch.full((3,), 2.0**-5)
+
+    def run(x, offsets, smoothing, *others):
+        return ops.int8_grouped_linear(x, offsets, smoothing, 1, input_scale, *others)
+
+    def oracle(x, offsets, smoothing, *others):
+        experts = zip(smoothing, input_scale, *others, strict=True)
+        outputs = [*(integer_linear(x, *expert, 0) for expert in experts), torch.zeros(m, n)]
+        return torch.stack(outputs)[torch.bucketize(torch.arange(m), offsets, right=True), torch.arange(m)]
+
+    offsets, zero_point = torch.tensor([[1, 1, m - 1], [3, 0, -8]], dtype=torch.int32)
+    operands = torch.randn(m, k), offsets.clone(), torch.rand(3, k) + 0.5, zero_point.clone(), int8(3, n, k)
+    compare(data, [*operands, torch.rand(3, n) / 100], run, oracle)
+
+
+@seeded
+@given(st.data(), sizes)
 def quantize_activations(data, size):
     x, smoothing, scale, zero_point, *_ = layer_operands(*size)
     compare(
@@ -258,6 +276,7 @@ if __name__ == "__main__":
         linear_layer,
         storage_changes_under_a_cached_launch,
         int8_matmul,
+        int8_grouped_linear,
         quantize_activations,
         blocks,
         optimizer_step,

@@ -34,7 +34,8 @@ def _accumulate_words(sums: Vec, codes: Vec, zero_point: int, weights: Vec) -> V
 
 
 @functools.cache
-def kernel(vnni: bool) -> Kernel:
+def worker(vnni: bool) -> Any:
+    """Build the function with which a thread does its share of a job."""
     accumulate = _accumulate_bytes if vnni else _accumulate_words
 
     @inline
@@ -58,9 +59,9 @@ def kernel(vnni: bool) -> Kernel:
                 write(int32, sums, top - first_row + row, reduce_add(partials[row]))
         return load(int32, sums, 0, LANES)
 
-    def gemv(job: Any) -> None:
+    def work(job: Any) -> None:
         _prepare_tokens(job)
-        wait_for_tokens(job)
+        wait_for_tokens(job, job.M)
 
         # One task for each thread, since prefetching restarts with each task.
         height = -(-job.N // (job.threads * LANES)) * LANES
@@ -71,5 +72,15 @@ def kernel(vnni: bool) -> Kernel:
             for row in range(first_row, min(first_row + height, job.N), LANES):
                 for token in range(job.M):
                     store_outputs(job, token, row, multiply_rows(job, token_at(job, token) + HEADER_BYTES, row))
+
+    return inline(work)
+
+
+@functools.cache
+def kernel(vnni: bool) -> Kernel:
+    work = worker(vnni)
+
+    def gemv(job: Any) -> None:
+        work(job)
 
     return Kernel(gemv, GemmJob, f"_{vnni:d}")

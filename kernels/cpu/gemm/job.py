@@ -70,14 +70,20 @@ def token_preparer(finish: Callable[[Any, int], None]) -> Any:
     return inline(prepare_tokens)
 
 
-@inline
-def wait_for_tokens(job: Any) -> None:
-    """Spin until all tokens are ready. Each is claimed by a running thread by now, so this cannot deadlock."""
-    spins = 0
-    while atomic_load(job, "ready_tokens") < job.M:
-        spins += 1
-        if spins > _SPINS_BEFORE_YIELD:
-            yield_core()
+def waiter(counter: str) -> Any:
+    """Build a function that spins until a job's counter reaches a count. Running threads must be about to raise it."""
+
+    def wait(job: Any, count: int) -> None:
+        spins = 0
+        while atomic_load(job, counter) < count:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELD:
+                yield_core()
+
+    return inline(wait)
+
+
+wait_for_tokens = waiter("ready_tokens")  # after the first phase, each token is claimed by a running thread
 
 
 @inline

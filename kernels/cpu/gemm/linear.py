@@ -1,5 +1,6 @@
-"""The int8 matmul, alone or as a whole linear layer: choosing its kernel, threads and workspace."""
+"""The int8 matmul, alone, as a linear layer or for groups of rows: choosing its kernel, threads and workspace."""
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -11,17 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...activations import ActivationQuantizer, Int8Input, unfused_linear
+from ...groups import looped_linear
 from ..simd.memory import DTYPE_IDS, address_of
 from ..simd.runtime import Kernel
 from ..simd.target import AVX512, LANES, VNNI, X86
-from . import gemv, tiled
+from . import gemv, grouped, tiled
 from .activations import quantize_activations, quantizer_fields
 from .job import HEADER_BYTES, VECTOR_BYTES, GemmJob, padded_k
 from .saturation import REMAINDER_BYTES_PER_CODE
 
 _SATURATES = X86 and not VNNI
 _TILE = (8, 2) if AVX512 else (4, 1)  # tokens × vectors of output channels
-_MIN_TILED_M = 4
 _BYTES_PER_THREAD = 1 << 15  # the least work that is worth another thread
 _WORKSPACE_BYTES = 1 << 22
 
@@ -84,24 +85,62 @@ def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None,
     return _plan_gemm(template, x_codes.shape[:1], codes, scale, bias, dtype)(x_codes)
 
 
+def int8_grouped_linear(
+    x: Tensor, offsets: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor
+) -> Tensor:
+    M, (E, N, K), (smoothing, rotation, *static) = x.shape[0], codes.shape, quantizer
+    if K % 4 or not M * N or codes.stride()[1:] != (K, 1):  # the loop copies only the experts that have tokens
+        return looped_linear(int8_linear)(x, offsets, quantizer, codes, scale)
+    x, offsets, smoothing, scale = x.contiguous(), offsets.contiguous(), _dense_rows(smoothing), _dense_rows(scale)
+    quantizer = ActivationQuantizer(
+        smoothing, rotation, *(each if each is None else each.contiguous() for each in static)
+    )
+    config, output = _choose_grouped_config(M, E, N, K, torch.get_num_threads()), x.new_empty((M, N))
+    workspace, _owner = _find_workspace(x, config.workspace_bytes)
+    whole = _complete(GemmJob(*quantizer_fields(x, quantizer)), config, M, codes, scale, x.dtype)
+    whole.workspace, whole.output = workspace, output.data_ptr()
+    strides = codes.stride(0), 4 * scale.stride(0), 4 * smoothing.stride(0)
+    jobs = (GemmJob * min(M, E))()
+    job = grouped.GroupedJob(ctypes.addressof(whole), offsets.data_ptr(), E, *strides, ctypes.addressof(jobs))
+    config.kernel.run(config.threads, job)
+    return output
+
+
+def _dense_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def _complete(job: Any, config: _GemmConfig, M: int, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Any:
+    """Add the weight and the configuration to a job that already describes the input."""
+    job.M, job.N, job.output_dtype_id = M, codes.shape[-2], DTYPE_IDS[dtype]
+    job.weight, job.scale = codes.data_ptr(), scale.data_ptr()
+    job.threads, job.token_bytes = config.threads, config.token_bytes
+    job.packed_offset, job.remainders_offset = config.packed_offset, config.remainders_offset
+    return job
+
+
+def _find_workspace(x: Tensor, size: int) -> tuple[int, Tensor | None]:
+    """The address of enough scratch memory, and the tensor that must live while it is in use, if any."""
+    if size <= _WORKSPACE_BYTES:
+        return _workspace.address, None
+    temporary = x.new_empty(size, dtype=torch.uint8)
+    return temporary.data_ptr(), temporary
+
+
 def _plan_gemm(
     template: Any, batch: torch.Size, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Callable[..., Tensor]:
-    """Complete a job that already describes the input, and return the function that launches it."""
+    """Return the function that launches a job, given a template that describes the input."""
     M, (N, K) = batch.numel(), codes.shape
     config, shape = _choose_config(M, N, K, torch.get_num_threads()), (*batch, N)
     kernel, threads, workspace_bytes = config.kernel, config.threads, config.workspace_bytes
-    template.M, template.N, template.output_dtype_id = M, N, DTYPE_IDS[dtype]
-    template.weight, template.scale = codes.data_ptr(), scale.data_ptr()
+    _complete(template, config, M, codes, scale, dtype)
     if bias is not None:
         template.bias, template.bias_dtype_id = bias.data_ptr(), DTYPE_IDS[bias.dtype]
-    template.threads, template.token_bytes = threads, config.token_bytes
-    template.packed_offset, template.remainders_offset = config.packed_offset, config.remainders_offset
 
     def launch(x: Tensor, *planned_operands: object) -> Tensor:
         output, job = x.new_empty(shape, dtype=dtype), GemmJob.from_buffer_copy(template)
-        temporary = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes > _WORKSPACE_BYTES else None
-        job.workspace = _workspace.address if temporary is None else temporary.data_ptr()
+        job.workspace, _owner = _find_workspace(x, workspace_bytes)
         job.x, job.output = x.data_ptr(), output.data_ptr()
         if M and N:
             kernel.run(threads, job)
@@ -112,11 +151,25 @@ def _plan_gemm(
 
 @functools.lru_cache(maxsize=1024)
 def _choose_config(M: int, N: int, K: int, max_threads: int) -> _GemmConfig:
-    threads = max(1, min(N * K * (1 + M // LANES) // _BYTES_PER_THREAD, max_threads))
-    token_bytes = HEADER_BYTES + padded_k(K)
-    if M < _MIN_TILED_M:
+    threads, token_bytes = _count_threads(N * K * (1 + M // LANES), max_threads), HEADER_BYTES + padded_k(K)
+    if M < tiled.MIN_M:
         return _GemmConfig(gemv.kernel(VNNI), threads, token_bytes, 0, 0, M * token_bytes)
+    return _with_tiled_workspace(tiled.kernel(*_TILE, _SATURATES), threads, M, K)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose_grouped_config(M: int, E: int, N: int, K: int, max_threads: int) -> _GemmConfig:
+    threads = _count_threads(N * K * (min(M, E) + M // LANES), max_threads)
+    return _with_tiled_workspace(grouped.kernel(VNNI, *_TILE, _SATURATES), threads, M, K)
+
+
+def _count_threads(work_bytes: int, max_threads: int) -> int:
+    return max(1, min(work_bytes // _BYTES_PER_THREAD, max_threads))
+
+
+def _with_tiled_workspace(kernel: Kernel, threads: int, M: int, K: int) -> _GemmConfig:
+    token_bytes = HEADER_BYTES + padded_k(K)
     packed = (M + _TILE[0]) * token_bytes
     remainders = packed + threads * tiled.BLOCK_N * padded_k(K)
     size = remainders + _SATURATES * M * token_bytes * REMAINDER_BYTES_PER_CODE
-    return _GemmConfig(tiled.kernel(*_TILE, _SATURATES), threads, token_bytes, packed, remainders, size)
+    return _GemmConfig(kernel, threads, token_bytes, packed, remainders, size)

@@ -26,6 +26,7 @@ _LINE_BYTES = 64
 _SQUARE = LANES * LANES
 _BLOCK_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
 BLOCK_N = _BLOCK_VECTORS * LANES
+MIN_M = 4  # for fewer tokens, the GEMV is faster
 _BLOCK_M = 256  # more tokens would not fit in the cache, and fewer would pack the weights more often
 
 
@@ -34,9 +35,17 @@ def _remainders_at(job: Any, token: int) -> int:
     return job.workspace + job.remainders_offset + token * job.token_bytes * saturation.REMAINDER_BYTES_PER_CODE
 
 
+@inline
+def packing_buffer(job: Any, thread: int) -> int:
+    return job.workspace + job.packed_offset + thread * BLOCK_N * padded_k(job.K)
+
+
 @functools.cache
-def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
-    """Build the kernel for a tile of `tile_m` tokens by `tile_vectors` vectors, which must fit in the registers."""
+def worker(tile_m: int, tile_vectors: int, saturates: bool) -> Any:
+    """Build the function with which a thread does its share of a job, given its `packing_buffer`.
+
+    A tile of `tile_m` tokens by `tile_vectors` vectors must fit in the registers.
+    """
     dot, tile_size, sums_size = dot4_saturating if saturates else dot4, tile_m * tile_vectors, tile_m * BLOCK_N
 
     @inline
@@ -109,10 +118,9 @@ def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
 
     prepare_tokens = token_preparer(center_token)
 
-    def tiled_gemm(job: Any) -> None:
+    def work(job: Any, packed: int) -> None:
         prepare_tokens(job)
         pitch, blocks = LANES * padded_k(job.K), -(-job.N // BLOCK_N)
-        packed = job.workspace + job.packed_offset + atomic_add(job, "claimed_buffers", 1) * _BLOCK_VECTORS * pitch
         sums, row_sums = scratch(sums_size), registers(_BLOCK_VECTORS)
         task = claim_task(job)
         while task // blocks * _BLOCK_M < job.M:
@@ -120,7 +128,7 @@ def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
             end_token = min(first_token + _BLOCK_M, job.M)
             for vector in range(_BLOCK_VECTORS):
                 row_sums[vector] = pack_rows(job, first_n + vector * LANES, packed + vector * pitch)
-            wait_for_tokens(job)
+            wait_for_tokens(job, job.M)
 
             # The next task is claimed early, so that its weights can arrive during this one's arithmetic.
             task = claim_task(job)
@@ -133,5 +141,15 @@ def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
                     ahead += stride * (job.K // 4)
                 for row in range(min(tile_m, end_token - top)):
                     finish_token(job, top + row, first_n, packed, pitch, row_sums, sums + 4 * BLOCK_N * row)
+
+    return inline(work)
+
+
+@functools.cache
+def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
+    work = worker(tile_m, tile_vectors, saturates)
+
+    def tiled_gemm(job: Any) -> None:
+        work(job, packing_buffer(job, atomic_add(job, "claimed_buffers", 1)))
 
     return Kernel(tiled_gemm, GemmJob, f"_{tile_m}x{tile_vectors}_{saturates:d}")

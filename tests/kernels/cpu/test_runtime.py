@@ -1,8 +1,11 @@
-"""The CPU kernels in forked processes, and with a damaged cache."""
+"""The CPU kernels in forked processes, on many threads, and with a damaged cache."""
 
 import pytest
+import torch
 
+from tests.kernels.backends import Backend
 from tests.kernels.processes import run_python
+from tests.kernels.test_grouped import assert_groups_are_exact
 
 _FORK = """
 import os, signal, threading, torch, qtensor
@@ -19,6 +22,8 @@ torch.ones(1 << 22).sum()  # starts OpenMP's threads
 """
 
 _WHILE_COMPILING = """
+from tests.kernels.backends import Backend
+from tests.kernels.test_grouped import assert_groups_are_exact
 from qtensor.kernels.cpu.simd import runtime
 compile, started = runtime._compile_with_cache, threading.Event()
 runtime._compile_with_cache = lambda *arguments: started.set() or compile(*arguments)
@@ -48,3 +53,9 @@ blocks._dequantize_kernel._compiled = None
     assert run_python("-c", script, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() == ["[[0.0, 0.0], [0.0, 0.0]]"] * 2 + [
         "True"
     ]
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_any_number_of_threads_share_uneven_groups(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert_groups_are_exact(Backend("cpu", "cpu"), [1, 300, 0, 2, 9, 0, 40], 3, N=200, K=512)
