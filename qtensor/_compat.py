@@ -38,6 +38,7 @@ EXTENSION_PATH = torch._C.__file__
 # Ops.
 TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
 UNSAFE_VIEW, ALLGATHER_BASE = torch.ops.aten._unsafe_view.default, torch.ops.c10d._allgather_base_.default
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 functional_collectives = torch.ops._c10d_functional
 WRAP_TENSOR_AUTOGRAD = functional_collectives._wrap_tensor_autograd.default
 SHARD_DIM_ALLTOALL = torch.ops._dtensor.shard_dim_alltoall.default

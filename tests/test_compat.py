@@ -179,6 +179,7 @@ CHECKS = {
     "TO_COPY": lambda: c.TO_COPY(torch.ones(1), dtype=torch.half).dtype == torch.half,
     "PIN_MEMORY": lambda: arguments_of(c.PIN_MEMORY) == ["self", "device"],
     "UNSAFE_VIEW": lambda: c.UNSAFE_VIEW(torch.ones(2, 2), [4]).shape == (4,),
+    "GROUPED_MM": lambda: arguments_of(c.GROUPED_MM) == ["self", "mat2", "offs", "bias", "out_dtype"],
     "ALLGATHER_BASE": lambda: arguments_of(c.ALLGATHER_BASE)[:3] == ["output_tensor", "input_tensor", "process_group"],
     "functional_collectives": lambda: len(arguments_of(c.functional_collectives.all_gather_into_tensor.default)) == 3,
     "WRAP_TENSOR_AUTOGRAD": lambda: len(arguments_of(c.WRAP_TENSOR_AUTOGRAD)) == 1,

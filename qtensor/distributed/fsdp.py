@@ -19,7 +19,9 @@ def pre_all_gather(shard: Int8Weight, mesh: Any, size: torch.Size, stride: Any, 
     missing = -(-size[0] // mesh.size()) - len(shard)
     padded: Any = F.pad(shard, (0, 0) * (shard.ndim - 1) + (0, missing)) if missing else shard._as_base()
     scales = padded._inner
-    codes = scales.pop("codes").permute(padded._format.axes).contiguous()
+    # FSDP2 joins along dim 0 of the weight's own shape. Experts lie along it already, however each is laid out.
+    codes = scales.pop("codes")
+    codes = (codes if padded._format.grouped else codes.permute(padded._format.axes)).contiguous().view(padded.shape)
     packed = packing.pack(scales.values()).view(torch.int8)
     metadata = mesh.size(), {name: tensor.to("meta") for name, tensor in scales.items()}
     if size[0] % mesh.size() == 0:
@@ -33,11 +35,14 @@ def post_all_gather(
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     (codes, *packed), (world_size, like), format = gathered, metadata, shard._format
     by_rank = torch.cat([part.view(world_size, -1) for part in packed], dim=1).view(torch.uint8)
-    ranks = [packing.unpack(data, like) for data in by_rank]
     # What is not sharded comes from rank 0. An empty shard reads nothing from a checkpoint, so its copy is stale.
-    scales = format.inner.join(ranks, format.axes[0], shared=ranks[0])
+    scales = {
+        name: stacked.flatten(0, 1) if format.axes[0] in format.inner[name].axes else stacked[0].clone()
+        for name, stacked in packing.unpack(by_rank, like).items()
+    }
     if out is None:
-        return Int8Weight({"codes": codes.permute(format.axes)} | scales, format, dtype), ()
+        codes = codes.view(format.permute(codes.shape)) if format.grouped else codes.permute(format.axes)
+        return Int8Weight({"codes": codes} | scales, format, dtype), ()
     weight: Any = local(out)
     for name, tensor in scales.items():
         weight._inner[name].data.copy_(tensor)

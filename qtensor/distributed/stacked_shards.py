@@ -20,7 +20,7 @@ class StackedShards(TensorSubclass):
 
     @staticmethod
     def __new__(cls: Any, shards: Sequence[Tensor]) -> Any:
-        size = sum(len(shard) for shard in shards), shards[0].shape[1]
+        size = sum(len(shard) for shard in shards), *shards[0].shape[1:]
         return make_wrapper_subclass(cls, size, dtype=shards[0].dtype, device=shards[0].device)
 
     def __init__(self, shards: Sequence[Tensor]) -> None:

@@ -17,7 +17,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 class TensorSubclass(Tensor):
     """A wrapper around plain tensors that stands for dense values."""
 
-    _handlers: ClassVar[dict[OpOverload, Callable[..., Any]]] = {}
+    _handlers: ClassVar[dict[OpOverload | str, Callable[..., Any]]] = {}
     _dequantizes_everything: Any = False  # whether `dense` does, which strict mode forbids
 
     __torch_function__: Any = disabled_torch_function
@@ -26,8 +26,11 @@ class TensorSubclass(Tensor):
         cls._handlers = {}
 
     @classmethod
-    def implements(cls, *ops: OpOverload) -> Callable[[Handler], Handler]:
-        """Handle ops for this class and its subclasses. A handler may pass a call on by returning NotImplemented."""
+    def implements(cls, *ops: OpOverload | str) -> Callable[[Handler], Handler]:
+        """Handle ops for this class and its subclasses. A handler may pass a call on by returning NotImplemented.
+
+        Another library's op is given by name, since that library may not be imported yet.
+        """
 
         def register(handler: Handler) -> Handler:
             cls._handlers.update(dict.fromkeys(ops, handler))
@@ -46,8 +49,9 @@ class TensorSubclass(Tensor):
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         for owner in cls.__mro__:
-            handler = vars(owner).get("_handlers", {}).get(op)
-            if handler is not None and (result := handler(*args, **kwargs)) is not NotImplemented:
+            handlers = vars(owner).get("_handlers", {})
+            handler = handlers and (handlers.get(op) or handlers.get(op.name()))
+            if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
                 return result
         # inference_mode delivers ops such as linear and reshape undecomposed.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:

@@ -1,7 +1,7 @@
 """Declarations of a quantized tensor's inner tensors, and the slicing, joining and padding that follow from them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ class InnerSpec(NamedTuple):
 class InnerSpecs(dict[str, InnerSpec]):
     """The inner tensors of one format, by name. Each method takes any subset of them."""
 
-    def select(self, tensors: InnerTensors, index: Sequence[slice]) -> dict[str, Tensor]:
+    def select(self, tensors: InnerTensors, index: Sequence[Any]) -> dict[str, Tensor]:
         """Return the views that belong to `codes[index]`."""
         return {
             name: tensor[tuple(index[axis] for axis in self[name].axes)] if self[name].axes else tensor

@@ -13,11 +13,14 @@ def pack(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def unpack(data: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return new tensors with the names, shapes and dtypes of those in `like`."""
-    tensors, start = {}, 0
+    """Return new tensors with the names, shapes and dtypes of those in `like`.
+
+    If `data` is a stack of packed vectors, each tensor gets the same leading dimensions.
+    """
+    tensors, start, stack = {}, 0, data.shape[:-1]
     for name, template in like.items():
-        tensors[name] = data.new_empty(template.shape, dtype=template.dtype)
+        tensors[name] = data.new_empty(stack + template.shape, dtype=template.dtype)
         if template.numel():
-            tensors[name].view(-1).view(torch.uint8).copy_(data[start : start + template.nbytes])
+            tensors[name].view(*stack, -1).view(torch.uint8).copy_(data[..., start : start + template.nbytes])
         start += template.nbytes
     return tensors

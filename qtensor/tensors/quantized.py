@@ -92,6 +92,11 @@ class QuantizedTensor(TensorSubclass):
         """Return these values, for reading, with the inner shapes that `_zeros` gives, which a receiver can predict."""
         raise NotImplementedError
 
+    @property
+    def _stored_version(self) -> int:
+        """The oldest version that can hold this tensor, so that as many releases as possible read it."""
+        return self._format_version
+
     def _stored_fields(self) -> dict[str, Any]:
         """Return plain tensors, numbers and strings, for `_from_stored_fields`."""
         return self._inner | self._format._asdict()
@@ -252,7 +257,7 @@ class QuantizedTensor(TensorSubclass):
         stored = self if is_compact else self.detach().clone()
         if not isinstance(stored, QuantizedTensor):
             return stored.__reduce_ex__(protocol)
-        return pickling.rebuild, (self._kind, self._format_version, stored._stored_fields())
+        return pickling.rebuild, (self._kind, stored._stored_version, stored._stored_fields())
 
     def __repr__(self) -> str:  # type: ignore[override]
         settings = "".join(f", {name}={value!r}" for name, value in self._format._asdict().items())

@@ -10,7 +10,7 @@ from qtensor.tensors import pickling
 @pytest.fixture
 def renamed_scale(monkeypatch):
     """As if version 2 of Int8Weight had renamed `step` to `scale`."""
-    monkeypatch.setattr(Int8Weight, "_format_version", 2)
+    monkeypatch.setattr(Int8Weight, "_stored_version", 2)
     monkeypatch.setattr(Int8Weight, "_upgrades", {1: lambda fields: fields | {"scale": fields["step"]}})
 
 

@@ -56,7 +56,7 @@ class StateEncoder:
         inner = {name: field for name, field in fields.items() if isinstance(field, Tensor)}
         return {
             "quantized": tensor._kind,
-            "version": tensor._format_version,
+            "version": tensor._stored_version,
             "tensors": {name: self._store(field, f"{path}.{name}") for name, field in inner.items()},
             "settings": {name: field for name, field in fields.items() if name not in inner},
         }
@@ -125,7 +125,7 @@ def check_scales(name: str, tensor: Tensor) -> None:
     """Raise if a quantized tensor has an invalid scale or zero point."""
     if isinstance(tensor, Int8Weight):
         scales = [tensor.scale, tensor.smoothing, tensor.input_scale]
-        if tensor.zero_point is not None and not -128 <= int(tensor.zero_point) <= 127:
+        if tensor.zero_point is not None and ((tensor.zero_point < -128) | (tensor.zero_point > 127)).any():
             raise ValueError(f"{name} has a zero point that is not an int8. {DAMAGE_HINT}")
     else:
         scales = [tensor.scale] if isinstance(tensor, QuantizedTensor) else []  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ def add_floats(weight: Int8Weight, other: Tensor | float, alpha: float) -> None:
     weight._check_uncut()
     update = weight.codes.new_zeros(weight._format.base_shape(weight.codes), dtype=weight.dtype)
     weight._geometry.on(update).add_(other, alpha=alpha)  # PEFT merges in fp32, but unmerges in this dtype
-    _check_writable(weight, update)
+    check_writable(weight, update)
     steps = _steps(weight, update.T if weight._format.transposed else update, slice(None))
     codes, scale = add_steps(weight.codes, weight.scale, steps)
     shrinks = bool((scale < weight.scale / 2).any())  # scales that only grow soon settle
@@ -31,7 +31,7 @@ def add_floats(weight: Int8Weight, other: Tensor | float, alpha: float) -> None:
 
 def write_floats(weight: Int8Weight, values: Tensor) -> None:
     """Store values that may have been computed from the weight's own, as `weight.data = weight + delta` does."""
-    _check_writable(weight, values)
+    check_writable(weight, values)
     rows, old, new = _changed_rows(weight, values)
     if not len(new):
         return
@@ -52,10 +52,11 @@ def requantize(weight: Int8Weight, values: Tensor) -> None:
     weight.codes[rows], weight.scale[rows] = quantize_rows(new, weight.smoothing, weight.rotation)
 
 
-def _check_writable(weight: Int8Weight, values: Tensor) -> None:
+def check_writable(weight: Int8Weight, values: Tensor) -> None:
     if not values.isfinite().all():
         raise ValueError("An Int8Weight cannot hold inf or NaN. Check the values that are being copied into it.")
-    if weight.input_scale is not None and weight.input_scale.isnan():
+    touched = weight._geometry.rows(weight._base_matrix[1]) if weight._format.grouped else slice(None)
+    if weight.input_scale is not None and weight.input_scale[touched].isnan().any():
         raise ValueError(
             "This Int8Weight came from the meta device and has no input scale, which float values cannot give it. "
             "Load Int8Weights into it, with dcp.load or qtensor.load: broadcast_from_rank0 sends only floats."

@@ -1,5 +1,7 @@
 """How an Int8Weight encodes its values."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from ...kernels.blocks import MIN_SCALE, row_chunks
 from ...kernels.hadamard import rotate
 from ..inner import InnerSpec, InnerSpecs
 
-OUT, IN = 0, 1  # the axes of the codes
+EXPERT, OUT, IN = -3, -2, -1  # the axes of the codes
 
 _INNER = InnerSpecs(
     codes=InnerSpec(torch.int8, axes=(OUT, IN), padding=0),
@@ -18,6 +20,7 @@ _INNER = InnerSpecs(
     input_scale=InnerSpec(torch.float32, axes=(), padding=1),  # only a static layer has these two
     zero_point=InnerSpec(torch.int32, axes=(), padding=0),
 )
+_GROUPED_INNER = InnerSpecs({name: spec._replace(axes=(EXPERT, *spec.axes)) for name, spec in _INNER.items()})
 
 
 class WeightFormat(NamedTuple):
@@ -27,18 +30,23 @@ class WeightFormat(NamedTuple):
     # other shards, in order, and is as wide again as the weight that was rotated.
     rotated_width: int = 0
     is_cut: bool = False
+    grouped: bool = False  # a stack of experts, each with scales of its own
 
     @property
     def inner(self) -> InnerSpecs:
-        return _INNER
+        return _GROUPED_INNER if self.grouped else _INNER
 
     def base_shape(self, codes: Tensor) -> torch.Size:
-        return codes.shape[::-1] if self.transposed else codes.shape
+        return self.permute(codes.shape) if self.transposed else codes.shape
+
+    def permute(self, shape: Sequence[int]) -> torch.Size:
+        """Turn the codes' shape into the tensor's, or back."""
+        return torch.Size(shape[axis] for axis in self.axes)
 
     @property
-    def axes(self) -> tuple[int, int]:
+    def axes(self) -> tuple[int, ...]:
         """The axis of the codes that each dimension of the tensor stands for."""
-        return (IN, OUT) if self.transposed else (OUT, IN)
+        return (EXPERT,) * self.grouped + ((IN, OUT) if self.transposed else (OUT, IN))
 
     def of_columns(self, start: int, stop: int, width: int) -> "WeightFormat":
         """The format of some of the input channels, of which there are `width`."""
@@ -49,10 +57,12 @@ class WeightFormat(NamedTuple):
 
 
 def quantize_rows(matrix: Tensor, smoothing: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
-    """Return symmetric codes for a float matrix, and a scale for each row."""
-    codes, scale = matrix.new_empty(matrix.shape, dtype=torch.int8), smoothing.new_empty(len(matrix))
-    for rows in row_chunks(*matrix.shape):
-        values = rotate(matrix[rows] / smoothing, rotation)
-        scale[rows] = (values.abs().amax(dim=1) / 127).clamp(min=MIN_SCALE)
-        codes[rows] = (values / scale[rows, None]).round_()
+    """Return symmetric codes for a float matrix or a stack of them, and a scale for each row."""
+    codes, scale = matrix.new_empty(matrix.shape, dtype=torch.int8), smoothing.new_empty(matrix.shape[:-1])
+    if matrix.is_meta:
+        return codes, scale
+    for *expert, rows in itertools.product(*map(range, matrix.shape[:OUT]), row_chunks(*matrix.shape[OUT:])):
+        values = rotate(matrix[*expert, rows] / smoothing[*expert, :], rotation)
+        scale[*expert, rows] = (values.abs().amax(dim=1) / 127).clamp(min=MIN_SCALE)
+        codes[*expert, rows] = (values / scale[*expert, rows, None]).round_()
     return codes, scale

@@ -42,6 +42,8 @@ def _fast_linear(
     """
     if out or not isinstance(weight, Int8Weight) or weight._view is not None or weight._format.transposed != transposed:
         return None
+    if weight._format.grouped:
+        return None
     operands = weight.codes, weight.scale, weight.smoothing, weight.input_scale, weight.zero_point, bias
     bound = [tensor for tensor in operands if tensor is not None]
     launch = None if is_traced() else weight._launches.get(None, weight._format, bound, (x,))

@@ -1,7 +1,7 @@
 """The weight of an int8 linear layer, with all that is needed to quantize the layer's input."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -9,30 +9,28 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _compat, ops
 from ...kernels.activations import ActivationQuantizer
+from ...kernels.blocks import row_chunks
 from ...kernels.hadamard import rotate
-from ...ops.launch_cache import LaunchCache
+from ...ops.launch_cache import LaunchCache, is_traced
 from .. import pickling, strict
 from ..callers import callers
 from ..quantized import QuantizedTensor
-from .format import WeightFormat, quantize_rows
+from .format import IN, WeightFormat, quantize_rows
+from .submatrix import Submatrix, find_submatrix
 
 # For each weight that floats have changed, how many of those edits could not be undone exactly. The key is the
 # codes, which all aliases of a weight share.
 edits = WeakIdKeyDictionary()
 
 
-class Submatrix(NamedTuple):
-    """A view that is a range of output channels by a range of input channels."""
-
-    slices: tuple[slice, slice]  # of the codes
-    transposed: bool
-
-
-class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
+class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dict}):
     """A float matrix stored as int8: `weight[out, in] = codes[out, in] × scale[out] × smoothing[in]`.
 
     A linear layer quantizes `x × smoothing` to int8, and multiplies that by the codes in int32.
     Make one with `from_float` or `from_codes`, or let `quantize_` do it.
+
+    A 3-D weight `[experts, out, in]` stacks the matrices of a mixture-of-experts layer. Each attribute then has a
+    leading dimension of experts, and `weight[e]` is an ordinary 2-D view.
 
     Attributes:
         codes: int8 `[out, in]`.
@@ -77,24 +75,26 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         """Quantize a float weight, with a symmetric scale for each output channel.
 
         Args:
-            weight: An fp32, bf16 or fp16 `[out, in]` matrix.
+            weight: An fp32, bf16 or fp16 `[out, in]` matrix, or `[experts, out, in]`. Experts share a scale, zero point
+                or smoothing that has no dimension for them.
             input_scale: The static scale of the layer's input. By default each token gets its own.
             zero_point: The input's zero point, from −128 to 127. It is used only with `input_scale`.
             smoothing: `[in]` factors that multiply the input and divide the weight. By default, ones.
             rotation: The block size of a Hadamard rotation of the input channels: a power of two, or 1 for none.
-            transposed: Whether `weight` is `[in, out]`.
+            transposed: Whether the last two dimensions of `weight` are `[in, out]`.
 
         Returns:
             An `Int8Weight` with the shape and dtype of `weight`.
         """
-        if weight.ndim != 2 or weight.dtype not in ops.FLOAT_DTYPES or not weight.numel():
+        if weight.ndim not in (2, 3) or weight.dtype not in ops.FLOAT_DTYPES or not weight.numel():
             raise ValueError(
-                f"An Int8Weight is made from an fp32, bf16 or fp16 matrix, not {weight.dtype} {list(weight.shape)}."
+                "An Int8Weight is made from an fp32, bf16 or fp16 matrix, or a stack of them, "
+                f"not {weight.dtype} {list(weight.shape)}."
             )
         ops.check_rotation(rotation)
-        matrix = weight.detach().T if transposed else weight.detach()
-        smoothing = torch.ones(matrix.shape[1]) if smoothing is None else smoothing
-        smoothing = smoothing.to(weight.device, torch.float32)
+        matrix = weight.detach().mT if transposed else weight.detach()
+        smoothing = torch.ones(matrix.shape[IN]) if smoothing is None else smoothing
+        smoothing = _for_each_expert(smoothing.to(weight.device, torch.float32), matrix)
         return cls.from_codes(
             *quantize_rows(matrix, smoothing, rotation),
             input_scale=input_scale,
@@ -121,8 +121,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         """Wrap a weight that is quantized already.
 
         Args:
-            codes: int8 `[out, in]`.
-            scale: fp32 `[out]`.
+            codes: int8 `[out, in]` or `[experts, out, in]`.
+            scale: fp32 `[out]` or `[experts, out]`.
             input_scale: As in `from_float`.
             zero_point: As in `from_float`.
             smoothing: The fp32 `[in]` factors that the weight was divided by. By default, ones.
@@ -135,13 +135,13 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         """
         format = WeightFormat(transposed, rotation, codes.shape[-1] if rotation > 1 else 0)
         fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch.")} | format._asdict()
-        fields["smoothing"] = scale.new_ones(codes.shape[1:]) if smoothing is None else smoothing.clone()
+        smoothing = scale.new_ones(codes.shape[IN:]) if smoothing is None else smoothing
+        fields["smoothing"] = _for_each_expert(smoothing, codes).clone(memory_format=torch.contiguous_format)
         if input_scale is not None:
-            is_known = not isinstance(zero_point, Tensor) or (type(zero_point) is Tensor and not zero_point.is_meta)
-            if is_known and not -128 <= int(zero_point) <= 127:
-                raise ValueError(f"zero_point={int(zero_point)} is not an int8. Subtract 128 from one made for uint8.")
-            fields["input_scale"] = torch.as_tensor(input_scale).to(codes.device, torch.float32, copy=True).reshape(1)
-            fields["zero_point"] = torch.as_tensor(zero_point).to(codes.device, torch.int32, copy=True).reshape(1)
+            _check_zero_point(zero_point)
+            for name, value in {"input_scale": input_scale, "zero_point": zero_point}.items():
+                vector = torch.as_tensor(value).to(codes.device, format.inner[name].dtype).reshape(-1)
+                fields[name] = vector.repeat(len(codes) if codes.ndim == 3 and len(vector) == 1 else 1)
         return cls._from_stored_fields(fields)
 
     @property
@@ -171,8 +171,22 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         weight = self._as_base()
         if weight is None or not self.is_static:
             raise ValueError("quantize_input needs a static input scale. Quantize the model with Int8StaticConfig.")
+        if weight._format.grouped:
+            raise ValueError("Each expert quantizes its input differently. Call quantize_input on one: weight[index].")
         weight._check_uncut()
         return ops.quantize_activations(x.reshape(-1, x.shape[-1]), *weight._quantizer)[0].view(x.shape)
+
+    def dequantize(self) -> Tensor:
+        """Return the values as a new plain tensor of this one's shape and dtype."""
+        weight = self._as_base() if self._format.grouped and self.ndim == 3 and not is_traced() else None
+        if weight is None or weight._format.is_cut:
+            return super().dequantize()
+        values = self.codes.new_empty(self.shape, dtype=self.dtype)  # all experts in fp32 would take gigabytes
+        for experts in row_chunks(*weight._base_matrix):
+            values[experts].flatten(1).copy_(weight._dequantize_rows(experts))
+        return values
+
+    dense = dequantize
 
     @property
     def data(self) -> Tensor:
@@ -219,24 +233,23 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
     def _check_uncut(self) -> None:
         if self._format.is_cut:
             raise ValueError(
-                f"These {self.codes.shape[1]} input channels of a rotated Int8Weight cut through a block of "
+                f"These {self.codes.shape[IN]} input channels of a rotated Int8Weight cut through a block of "
                 f"{self.rotation}, so they have no values on their own. Use the whole weight, or cut between blocks."
             )
 
     def _submatrix(self) -> Submatrix | None:
-        (size, stride, offset), (rows, columns) = self._geometry, self._base_matrix
-        if len(size) != 2:
-            return None
-        top, left = divmod(offset, columns) if size[0] * size[1] else (0, 0)
-        for flipped in (stride[0] < stride[1], stride[0] >= stride[1]):
-            (height, width), (down, across) = (size[::-1], stride[::-1]) if flipped else (size, stride)
-            is_dense = (height < 2 or down == max(columns, 1)) and (width < 2 or across == 1)
-            if is_dense and top + height <= rows and left + width <= columns:
-                slices = slice(top, top + height), slice(left, left + width)
-                return Submatrix(
-                    slices[::-1] if self._format.transposed else slices, self._format.transposed != flipped
-                )
-        return None
+        return find_submatrix(self._geometry, self._format.base_shape(self.codes), self._format.transposed)
+
+    def _view_of(self, slices: tuple[slice, slice], transposed: bool) -> Any:
+        """Return a submatrix of a 2-D base tensor, given by slices of its codes."""
+        base = self._view_at(None)
+        view = (base.T if base._format.transposed else base)[slices]
+        return view.T if transposed else view
+
+    def _expert(self, index: int) -> Self:
+        """Return one matrix of the base tensor as a base tensor on the same memory."""
+        inner = {name: torch.atleast_1d(tensor[index]) for name, tensor in self._inner.items()}
+        return type(self)(inner, self._format._replace(grouped=False), self.dtype)
 
     def _as_base(self) -> Self | None:
         """Return this view as a base tensor on the same memory, for reading, or None if it is not a submatrix."""
@@ -244,12 +257,19 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
             return self
         if (submatrix := self._submatrix()) is None:
             return None
-        (outputs, inputs), transposed = submatrix
-        format = self._format.of_columns(inputs.start, inputs.stop, self.codes.shape[1])._replace(transposed=transposed)
-        return type(self)(format.inner.select(self._inner, (outputs, inputs)), format, self.dtype)
+        (outputs, inputs), transposed, experts = submatrix
+        whole = self._expert(experts) if isinstance(experts, int) else self
+        format = whole._format.of_columns(inputs.start, inputs.stop, self.codes.shape[IN])
+        inner = whole._inner
+        if self.numel() != whole.codes.numel() or not self.numel():
+            inner = format.inner.select(inner, (experts, outputs, inputs))
+        return type(self)(inner, format._replace(transposed=transposed), self.dtype)
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
         self._check_uncut()
+        if self._format.grouped:
+            values = rotate(self.codes[rows] * self.scale[rows, :, None], self.rotation) * self.smoothing[rows, None]
+            return values.permute(self._format.axes).flatten(1).contiguous()
         outputs, inputs = (slice(None), rows) if self._format.transposed else (rows, slice(None))
         if self.rotation == 1:
             values = self.codes[outputs, inputs] * self.scale[outputs, None]
@@ -275,31 +295,41 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """The zeros keep the scales that fit their size, so that a slice of this weight can fill them."""
-        if len(size) != 2 or dtype not in self._dtypes:
-            return torch.zeros(size, dtype=dtype, device=device)
         like = self._canonical() if self._is_packable else self
-        inner, codes_shape = {}, size[::-1] if like._format.transposed else size
+        if len(size) != like.codes.ndim or dtype not in self._dtypes:
+            return torch.zeros(size, dtype=dtype, device=device)
+        inner, codes_shape = {}, like._format.permute(size)
         for name, tensor in like._inner.items():
             spec = like._format.inner[name]
             if name != "codes" and tensor.shape == spec.shape(codes_shape) and not tensor.is_meta:
                 inner[name] = tensor.to(device, copy=True)
             else:
                 inner[name] = tensor.new_full(spec.shape(codes_shape), spec.padding, device=device)
-        if like.is_meta and like.is_static:
+        if like.input_scale is not None and (like.is_meta or like.input_scale.shape != inner["input_scale"].shape):
             inner["input_scale"].fill_(torch.nan)  # unknown, and no guess would be safe
         return type(self)(inner, like._format, dtype)
 
+    @property
+    def _stored_version(self) -> int:
+        return 2 if self._format.grouped else 1  # version 2 only added experts
+
     def _stored_fields(self) -> dict[str, Any]:
-        return super()._stored_fields() | {"dtype": str(self.dtype).removeprefix("torch.")}
+        fields = super()._stored_fields() | {"dtype": str(self.dtype).removeprefix("torch.")}
+        del fields["grouped"]  # the codes show it
+        return fields
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
         codes, dtype = fields["codes"], getattr(torch, fields["dtype"])
-        if codes.ndim != 2 or dtype not in ops.FLOAT_DTYPES:
-            raise ValueError(f"An Int8Weight is an fp32, bf16 or fp16 matrix, not {dtype} {list(codes.shape)}.")
+        if codes.ndim not in (2, 3) or dtype not in ops.FLOAT_DTYPES:
+            raise ValueError(
+                f"An Int8Weight is an fp32, bf16 or fp16 matrix, or a stack of them, not {dtype} {list(codes.shape)}."
+            )
+        fields = fields | {"grouped": codes.ndim == 3}
         format = WeightFormat(*(fields[name] for name in WeightFormat._fields))
         ops.check_rotation(format.rotation)
-        specs = {name: spec for name, spec in format.inner.items() if spec.axes or "input_scale" in fields}
+        absent = () if "input_scale" in fields else ("input_scale", "zero_point")
+        specs = {name: spec for name, spec in format.inner.items() if name not in absent}
         for name, spec in specs.items():
             pickling.check_tensor(name, fields[name], spec.shape(codes.shape), spec.dtype, codes.device)
         return cls({name: fields[name] for name in specs}, format, dtype)
@@ -320,3 +350,15 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=1):
         """Return torch.compile's cache key: everything about this tensor but its values."""
         inner = [(name, tensor.shape, tensor.stride()) for name, tensor in self._inner.items()]
         return repr((self._kind, inner, self._format, self._view, self.dtype, self.device, self.requires_grad))
+
+
+def _for_each_expert(smoothing: Tensor, weight: Tensor) -> Tensor:
+    return smoothing.expand(len(weight), -1) if weight.ndim == 3 and smoothing.ndim == 1 else smoothing
+
+
+def _check_zero_point(zero_point: Tensor | int) -> None:
+    if isinstance(zero_point, Tensor) and (type(zero_point) is not Tensor or zero_point.is_meta):
+        return
+    for value in zero_point.flatten().tolist() if isinstance(zero_point, Tensor) else [zero_point]:
+        if not -128 <= int(value) <= 127:
+            raise ValueError(f"zero_point={int(value)} is not an int8. Subtract 128 from one made for uint8.")

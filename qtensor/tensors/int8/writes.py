@@ -5,6 +5,7 @@ may still need the old scales. It is then requantized, and also kept. When the o
 from a checkpoint that was sharded differently, all are copied in exactly.
 """
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from ... import backend
 from .. import packing
 from ..base import as_dense, aten
 from ..quantized import write
+from .expert_writes import for_each_expert
 from .float_writes import add_floats, requantize, write_floats
+from .format import OUT
 from .weight import Int8Weight, edits
 
 Slices = tuple[slice, slice]  # of the codes
@@ -40,11 +43,20 @@ def write_weight(weight: Int8Weight, source: Tensor) -> None:
     target = weight._submatrix()
     base = source._as_base() if isinstance(source, Int8Weight) else None
     if target is not None and base is not None and base._format.transposed == target.transposed:
-        _write_chunk(weight, _Chunk(target.slices, base))
+        _check_same_scheme(weight, base)
+        if not weight._format.grouped:
+            _write_chunk(weight, _Chunk(target.slices, base))
+        elif base._format.grouped and base.codes.shape[OUT:] == weight.codes.shape[OUT:]:
+            for name, inner in weight._canonical()._inner.items():
+                inner.copy_(base._inner[name])
+        else:
+            for_each_expert(weight, base, write_weight)
         if base.codes in edits:  # PEFT's safe_merge edits a clone, and copies that back
             edits[weight.codes] = edits[base.codes]
         elif weight._view is None:
             edits.pop(weight.codes, None)
+    elif weight._format.grouped:
+        for_each_expert(weight, as_dense(source), write_weight)
     else:
         write_floats(weight, as_dense(source))
         _take_pending(weight)
@@ -56,8 +68,12 @@ def add_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
     if not isinstance(weight, Int8Weight) or weight.is_meta or not weight.numel():
         return NotImplemented
     _check_untrained(weight)
-    add_floats(weight, as_dense(other), alpha)
-    _take_pending(weight)
+    if weight._format.grouped:
+        update = torch.as_tensor(as_dense(other), device=weight.device).expand(weight.shape)
+        for_each_expert(weight, update, functools.partial(add_, alpha=alpha), is_update=True)
+    else:
+        add_floats(weight, as_dense(other), alpha)
+        _take_pending(weight)
     backend.forget(weight._inner.values())
     return weight
 
@@ -85,12 +101,15 @@ def untrainable(name: str) -> ValueError:
     )
 
 
-def _write_chunk(weight: Int8Weight, new: _Chunk) -> None:
-    if _scheme(new.source) != _scheme(weight):
+def _check_same_scheme(weight: Int8Weight, source: Int8Weight) -> None:
+    if _scheme(source) != _scheme(weight):
         raise ValueError(
-            f"An Int8Weight with {_scheme(new.source)} cannot be copied into one with {_scheme(weight)}. "
+            f"An Int8Weight with {_scheme(source)} cannot be copied into one with {_scheme(weight)}. "
             "Quantize both models with the same config, or load the state dict with assign=True."
         )
+
+
+def _write_chunk(weight: Int8Weight, new: _Chunk) -> None:
     chunks = [chunk for chunk in _take_pending(weight) if not _overlap(chunk.slices, new.slices)] + [new]
     if weight._view is None or any(each._format.is_cut for each in (new.source, weight, weight._canonical())):
         _copy_exactly(weight, chunks)
@@ -105,7 +124,7 @@ def _write_chunk(weight: Int8Weight, new: _Chunk) -> None:
         # Column shards that were requantized, each on its own rank, have different scales for one row.
         for slices, source in chunks:
             if not torch.equal(scale[slices[0]], source.scale):
-                requantize(_view_of(weight, slices, source._format.transposed), source.dequantize())
+                requantize(weight._view_of(slices, source._format.transposed), source.dequantize())
     else:
         requantize(weight, new.source.dequantize())
     if rest.any() or not _cover_their_rows(weight, chunks):
@@ -122,11 +141,11 @@ def _take_pending(weight: Int8Weight) -> list[_Chunk]:
 
 def _fingerprint(weight: Int8Weight, slices: Slices) -> Tensor:
     """Copy a part of the inner tensors as bytes, in which NaN, an unknown input scale, equals itself."""
-    return packing.pack(_select(weight, slices))
+    return packing.pack(_select(weight, slices).values())
 
 
-def _select(weight: Int8Weight, slices: Slices) -> list[Tensor]:
-    return list(weight._format.inner.select(weight._inner, slices).values())
+def _select(weight: Int8Weight, slices: Slices) -> dict[str, Tensor]:
+    return weight._format.inner.select(weight._inner, slices)
 
 
 def _scheme(weight: Int8Weight) -> str:
@@ -146,13 +165,7 @@ def _cover_their_rows(weight: Int8Weight, chunks: list[_Chunk]) -> bool:
     return bool(((widths == 0) | (widths == weight.codes.shape[1])).all())
 
 
-def _view_of(weight: Int8Weight, slices: Slices, transposed: bool) -> Any:
-    base = weight._view_at(None)
-    view = (base.T if base._format.transposed else base)[slices]
-    return view.T if transposed else view
-
-
 def _copy_exactly(weight: Int8Weight, chunks: list[_Chunk]) -> None:
     for slices, source in chunks:
-        for destination, values in zip(_select(weight, slices), source._inner.values(), strict=True):
-            destination.copy_(values)
+        for name, destination in _select(weight, slices).items():
+            destination.copy_(source._inner[name])

@@ -27,15 +27,16 @@ class WeightBesidePlain(BesidePlain):
 
     def make(self, data):
         shape = data.draw(st.tuples(st.integers(1, 12), st.integers(1, 12)))
+        shape = (*data.draw(st.lists(st.integers(1, 4), max_size=1)), *shape)
         transposed, input_scale = data.draw(st.booleans()), data.draw(st.sampled_from([None, 0.1]))
-        smoothing = torch.rand(shape[0 if transposed else 1]) + 0.5
+        smoothing = torch.rand(*shape[:-2], shape[-2 if transposed else -1]) + 0.5
         return Int8Weight.from_float(
             torch.randn(shape), input_scale=input_scale, smoothing=smoothing, transposed=transposed
         )
 
 
 TestBesideAPlainTensor = WeightBesidePlain.TestCase
-TestBesideAPlainTensor.settings = settings(max_examples=60, stateful_step_count=15)
+TestBesideAPlainTensor.settings = settings(max_examples=100, stateful_step_count=15)
 
 MATMULS = {
     "linear": F.linear,

@@ -1,0 +1,77 @@
+"""The ops with which a mixture-of-experts layer multiplies by a 3-D Int8Weight."""
+
+import torch
+from torch import Tensor
+
+from ... import _compat, ops
+from ..base import aten
+from . import exporters
+from .aten_ops import as_right_operand, mm
+from .weight import Int8Weight
+
+
+def grouped_linear(x: Tensor, offsets: Tensor, weight: Int8Weight) -> Tensor:
+    """Multiply the rows of `x` up to each offset by the next expert of a weight that is a base tensor."""
+    exporters.check_not_onnx()
+    experts, outputs, inputs = weight.codes.shape
+    if x.shape[-1] != inputs or offsets.shape != (experts,):
+        raise RuntimeError(
+            f"An input of shape {list(x.shape)} with offsets of shape {list(offsets.shape)} does not fit "
+            f"{experts} int8 experts of {inputs} input features."
+        )
+    if not weight.codes.numel():  # an empty shard
+        return x.new_zeros(x.shape[0], outputs)
+    weight._check_uncut()
+    return ops.int8_grouped_linear(x, offsets.to(torch.int32), *weight._quantizer, weight.codes, weight.scale)
+
+
+def _batched_linear(x: Tensor, matrices: Tensor) -> Tensor:
+    weight = as_right_operand(x, matrices)
+    if weight is None or x.ndim != 3 or x.shape[0] != weight.shape[0]:
+        return NotImplemented
+    experts, tokens, inputs = x.shape
+    offsets = torch.arange(1, experts + 1, dtype=torch.int32, device=x.device) * tokens
+    return grouped_linear(x.reshape(experts * tokens, inputs), offsets, weight).view(experts, tokens, weight.shape[2])
+
+
+@Int8Weight.implements(aten.bmm.default)  # Llama 4, and transformers' batched_mm
+def bmm(left: Tensor, right: Tensor) -> Tensor:
+    if isinstance(right, Int8Weight):
+        is_one_matrix = len(right) == 1 or (len(right) and not right.stride(0))  # linear may expand its weight
+        return mm(left, right[0]) if is_one_matrix else _batched_linear(left, right)
+    assert isinstance(left, Int8Weight)
+    output = bmm(right.mT, left.mT) if left._format.grouped and not left._is_data else NotImplemented
+    return output if output is NotImplemented else output.mT.contiguous()
+
+
+# transformers calls its own op where PyTorch's is missing, and under torch.compile unless the dtype is bf16.
+@Int8Weight.implements(_compat.GROUPED_MM, "transformers::grouped_mm_fallback")
+def grouped_mm(
+    x: Tensor,
+    matrices: Tensor,
+    offsets: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if bias is not None or out_dtype not in (None, x.dtype) or matrices.ndim != 3:
+        return NotImplemented
+    if offsets is None:
+        return _batched_linear(x, matrices)
+    weight = as_right_operand(x, matrices)
+    return NotImplemented if weight is None or x.ndim != 2 else grouped_linear(x, offsets, weight)
+
+
+@Int8Weight.implements(aten.index.Tensor)  # batched_mm gathers one expert for each token
+def index(experts: Tensor, indices: list[Tensor | None]) -> Tensor:
+    weight = experts._as_base() if isinstance(experts, Int8Weight) and experts.ndim == 3 else None
+    if weight is None or len(indices) != 1 or (ids := indices[0]) is None or ids.ndim != 1:
+        return NotImplemented
+    return weight._map_inner(lambda inner: inner[ids])
+
+
+@Int8Weight.implements(aten.index_select.default)
+def index_select(experts: Tensor, dim: int, ids: Tensor) -> Tensor:
+    weight = experts._as_base() if isinstance(experts, Int8Weight) and experts.ndim == 3 else None
+    if weight is None or dim not in (0, -3):
+        return NotImplemented
+    return weight._map_inner(lambda inner: inner.index_select(0, ids))
