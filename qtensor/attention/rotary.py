@@ -1,0 +1,98 @@
+"""Finding the pairs of key channels that an attention layer's rotary embedding rotates together.
+
+Llama pairs a head's two halves, and GLM, Cohere and Llama 4 pair neighbours. Some layers rotate only part of a head, or
+none of it. No config says which, so each layer is run at an angle of 0° and of 90°: the second swaps each pair.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ..integrations.transformers import watch_attention
+
+_ANGLES = "position_embeddings"  # transformers' name for (cos, sin), a complex tensor, or the angles
+_LEAST_SIMILARITY = 0.99  # of two channels that hold the same values, up to a factor
+
+
+class _Attended(Exception):
+    """Carries the keys out of a layer, whose remaining work is not needed."""
+
+
+@contextlib.contextmanager
+def watch_rotary(layers: Mapping[str, nn.Module], partners: dict[str, Tensor]) -> Iterator[None]:
+    """On exit, add to `partners` each of these named layers that was called, and that it lacks.
+
+    A layer's entry gives, for each channel of a key head, the channel that it is rotated with, or else itself. The
+    layers run again on exit, so enter this before any other hook on them is installed.
+    """
+    calls: dict[str, inspect.BoundArguments] = {}
+
+    def remember(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name not in partners and name not in calls:
+            args, kwargs = tuple(map(_unless_cache, args)), {key: _unless_cache(each) for key, each in kwargs.items()}
+            calls[name] = call = inspect.signature(layer.forward).bind(*args, **kwargs)
+            first, hidden = next(iter(call.arguments.items()))
+            call.arguments[first] = hidden[:1, :1].clone().expand_as(hidden)  # the shape alone is needed
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(remember, name), with_kwargs=True))
+        yield
+    partners |= {name: _find_partners(layers[name], call) for name, call in calls.items()}
+
+
+def _unless_cache(argument: Any) -> Any:
+    return None if hasattr(argument, "get_seq_length") else argument
+
+
+@torch.no_grad()
+def _find_partners(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
+    first, hidden = next(iter(call.arguments.items()))
+    noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    call.arguments[first] = noise.to(hidden.device, hidden.dtype)
+    if call.arguments.get(_ANGLES) is None:
+        return _partners_by_config(layer, _keys(layer, call).shape[1], rotates=_ANGLES not in call.arguments)
+    like, keys = call.arguments[_ANGLES], []
+    for cos, sin in ((1, 0), (0, 1)):
+        if not isinstance(like, Tensor):
+            call.arguments[_ANGLES] = torch.full_like(like[0], cos), torch.full_like(like[1], sin)
+        else:
+            call.arguments[_ANGLES] = torch.full_like(
+                like, complex(cos, sin) if like.is_complex() else sin * math.pi / 2
+            )
+        keys.append(F.normalize(_keys(layer, call), dim=0))
+    if not keys[0].numel():
+        return torch.arange(0)
+    similarity, partners = (keys[1].T @ keys[0]).abs().max(dim=1)
+    return torch.where(similarity > _LEAST_SIMILARITY, partners, torch.arange(len(partners)))
+
+
+def _keys(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
+    """The layer's keys as fp32 `[samples, head dim]`, centred so that channels with large biases do not look alike."""
+
+    def stop(name: str, query: Tensor, key: Tensor, value: Tensor) -> None:
+        raise _Attended(key.full_tensor() if isinstance(key, DTensor) else key)
+
+    try:
+        with watch_attention({"": layer}, stop):
+            layer.forward(*call.args, **call.kwargs)
+    except _Attended as attended:
+        keys = attended.args[0].to("cpu", torch.float32)  # [batch, heads, tokens, head dim]
+        return (keys - keys.mean(dim=(0, 2), keepdim=True)).flatten(0, 2)
+    return torch.empty(0, 0)  # calibration names a layer that never attends
+
+
+def _partners_by_config(layer: Any, head_dim: int, rotates: bool) -> Tensor:
+    """For a layer that computes its own angles. It is taken to pair halves, as most do."""
+    rope = rotates and getattr(layer.config, "rope_parameters", None)
+    half = int(head_dim * rope.get("partial_rotary_factor", 1.0)) // 2 if rope else 0
+    channels = torch.arange(head_dim)
+    return torch.cat([channels[half : 2 * half], channels[:half], channels[2 * half :]])
