@@ -31,6 +31,13 @@ def test_pickled_tensors():
         torch.testing.assert_close(tensor.dequantize(), EXPECTED["tensors"][name], rtol=1e-6, atol=0)
 
 
+def test_pickled_experts():
+    stored = torch.load(GOLDEN.with_name("v2") / "experts.pt", weights_only=True)
+    weights, static = stored["weights"], stored["weights"]["static"]
+    torch.testing.assert_close({name: weight.dequantize() for name, weight in weights.items()}, stored["values"])
+    torch.testing.assert_close((static.input_scale, static.zero_point), stored["input scales"])
+
+
 def from_torch_save(optimizer):
     return torch.load(GOLDEN / "optimizer.pt", weights_only=True)
 
