@@ -1,0 +1,245 @@
+"""Finding the layers that can absorb the smoothing of each matmul's input, by experiment on a `Replica`.
+
+A fold holds if multiplying a producer's output channels multiplies the input channels of some weights alike, and
+changes nothing else. Dividing those weights by the same factors then leaves the module's function as it was.
+
+1. A backward pass tells, for all producers at once, which of their channels do nothing but scale an input's channels.
+2. Giving each such channel a factor of its own shows which weights read it, and where.
+3. Fresh factors, large enough to reach any clamp, prove all folds together. Those that fail are found by bisection.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .module_view import output_head
+from .replica import Replica, Trace
+
+_TOKENS = torch.arange(3, 11)
+_SEQUENCES_FOR_ALL_EXPERTS = 128
+_NORM_OFFSETS = (0.0, 1.0)
+_TOLERANCE = 1e-4
+_BACKWARD_PASSES = 3  # so that no channel passes by chance
+_PROOF_EXPONENTS = (-2, 14)
+
+
+class Fold(NamedTuple):
+    """An input, the weights that read it, and the parameter that can scale its channels. Names are of parameters.
+
+    Attributes:
+        producer: A norm's weight, or the weight of a linear layer or of experts.
+        readers: Every weight that reads the input, with its input dimension: -1 or -2.
+        channels: The producer's output channel for each channel of the input. Grouped-query attention repeats them.
+        bias: The producer's bias, if it has one.
+        offset: What a norm adds to its weight before it multiplies.
+        output_dim: The dimension of the producer that has its output channels: -1 or -2.
+    """
+
+    producer: str
+    readers: dict[str, int]
+    channels: Tensor
+    bias: str | None = None
+    offset: float = 0.0
+    output_dim: int = -1
+
+
+@torch.inference_mode(False)
+def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> list[Fold]:
+    """Find and prove the folds of a model, or of a part of one. No weight is read, and nothing is changed.
+
+    Args:
+        module: A module on any device, in any dtype, quantized or not.
+        args: Positional arguments to call it with. A few tokens suffice, and are the default for a language model.
+        kwargs: Keyword arguments to call it with. They must not hold a KV cache.
+
+    Returns:
+        The folds. No weight is a reader in two of them.
+
+    Raises:
+        ValueError: If the module cannot run on the CPU with these arguments.
+    """
+    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        search = _Search(module, args, kwargs or {} if args or kwargs else {"input_ids": _TOKENS[None]})
+        if not (args or kwargs) and search.misses_experts():
+            search = _Search(module, (), {"input_ids": _TOKENS.repeat(_SEQUENCES_FOR_ALL_EXPERTS, 1)})
+        proved = search.proved([fold for fold in search.hypotheses() if not search.may_miss_readers(fold)])
+    folds, taken = [], set[str]()
+    for fold in sorted(proved, key=lambda fold: -len(fold.channels.unique())):  # the most freedom for smoothing
+        if taken.isdisjoint(fold.readers):
+            folds.append(fold)
+            taken.update(fold.readers)
+    return folds
+
+
+class _Search:
+    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._replica = replica = Replica(module, tuple(args), kwargs)
+        self._generator = torch.Generator().manual_seed(0)
+        try:
+            self._baseline = replica.run({}, {})
+        except Exception as error:  # each model checks its arguments in its own way
+            raise ValueError(
+                f"A copy of {type(module).__name__} cannot run on the CPU, so it is unknown what its smoothing can be "
+                f"folded into: {error!r}"
+            ) from error
+        self._weights = {name: dim for name, dim in replica.input_dims.items() if name not in replica.opaque}
+        used = replica.input_dims.keys() | replica.opaque
+        self._unused = [name for name, value in replica.parameters.items() if value.ndim > 1 and name not in used]
+        head = output_head(module)
+        self._head = {f"{name}.weight" for name, layer in module.named_modules() if layer is head}
+
+    def misses_experts(self) -> bool:
+        """Whether no token reached some experts that are modules of their own."""
+        used = {re.sub(r"\d+", "", name) for name in self._weights}
+        return any(re.sub(r"\d+", "", name) in used for name in self._unused)
+
+    def may_miss_readers(self, fold: Fold) -> bool:
+        """Whether a weight beside the fold's did not run, and could read the same input, as another modality's may."""
+        paths = [name.split(".")[:-1] for name in (fold.producer, *fold.readers)]
+        shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+        parent = "".join(f"{parts[0]}." for parts in shared)
+        shapes = (self._replica.parameters[name].shape for name in self._unused if name.startswith(parent))
+        return fold.readers.keys() != self._head and any(len(fold.channels) in shape[-2:] for shape in shapes)
+
+    def hypotheses(self) -> Iterator[Fold]:
+        """Yield the folds that one experiment suggests. Each run tries one producer in every block."""
+        by_depth: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for fold, is_linear in self._linear_channels():
+            block = _block_of(fold.producer)
+            factors = torch.ones(len(is_linear))
+            factors[is_linear] = torch.logspace(0.5, 2.5, int(is_linear.sum()), base=2)
+            by_depth[block.count(".")][block].append((fold, factors))
+        for blocks in by_depth.values():
+            for row in itertools.zip_longest(*blocks.values()):
+                trials = [trial for trial in row if trial is not None]
+                changed = defaultdict(dict)
+                for name, x in self._run(trials).inputs.items():
+                    if not _agree(x, self._baseline.inputs.get(name)):
+                        for block in _blocks_around(name):
+                            changed[block][name] = x
+                found = (self._explain(fold, factors, changed[_block_of(fold.producer)]) for fold, factors in trials)
+                yield from filter(None, found)
+
+    def proved(self, folds: list[Fold]) -> list[Fold]:
+        if not folds or self._hold(folds):
+            return folds
+        half = len(folds) // 2
+        return self.proved(folds[:half]) + self.proved(folds[half:]) if half else []
+
+    def _producers(self) -> Iterator[Fold]:
+        """Yield a fold without readers for each parameter that might scale an input."""
+        parameters = self._replica.parameters
+        for name, value in parameters.items():
+            bias = next(
+                (key for key in (name.removesuffix("weight") + "bias", f"{name}_bias") if key in parameters), None
+            )
+            fold = Fold(name, {}, torch.arange(0), bias)
+            if name in self._weights:
+                fold = fold._replace(output_dim=-3 - self._weights[name])
+                if bias is None or parameters[bias].shape[-1:] == (self._width(fold),):
+                    yield fold
+            elif (
+                value.ndim == 1 and name.endswith("weight") and (bias is None or parameters[bias].shape == value.shape)
+            ):
+                yield from (fold._replace(offset=offset) for offset in _NORM_OFFSETS)
+
+    def _linear_channels(self) -> Iterator[tuple[Fold, Tensor]]:
+        """Yield each producer that has some, with a mask of the channels that can only scale an input's channels.
+
+        The cotangent of each input channel is orthogonal to that channel, so scaling it has a gradient of zero.
+        """
+        trials = [(fold, torch.ones(self._width(fold), requires_grad=True)) for fold in self._producers()]
+        with torch.enable_grad():
+            trace = self._run(trials)
+        inputs = [x for x in trace.inputs.values() if x.requires_grad]
+        outputs = [y for y in trace.outputs if y.requires_grad]
+        if not inputs:
+            return
+        gains, passes = [gain for _, gain in trials], []
+        for _ in range(_BACKWARD_PASSES):
+            cotangents = [self._cotangent(x, orthogonal=True) for x in inputs]
+            cotangents += [
+                self._cotangent(y.reshape(-1, *y.shape[-1:]), orthogonal=False).view(y.shape) for y in outputs
+            ]
+            passes.append(
+                torch.autograd.grad(inputs + outputs, gains, cotangents, retain_graph=True, allow_unused=True)
+            )
+        for (fold, _), gradients in zip(trials, zip(*passes, strict=True), strict=True):
+            if gradients[0] is not None and (is_linear := torch.stack(gradients).abs().amax(0) < _TOLERANCE).any():
+                yield fold, is_linear
+
+    def _cotangent(self, x: Tensor, *, orthogonal: bool) -> Tensor:
+        norms = x.norm(dim=0).clamp(min=_TOLERANCE)
+        noise, unit = torch.randn(x.shape, generator=self._generator), x / norms
+        return (noise - unit * (noise * unit).sum(0) if orthogonal else noise) / norms
+
+    def _explain(self, fold: Fold, factors: Tensor, changed: dict[str, Tensor]) -> Fold | None:
+        """Complete the fold, if every changed input has had each channel multiplied by the same one of `factors`."""
+        if not changed or not changed.keys() <= self._weights.keys():
+            return None
+        before, after = self._baseline.inputs[first := next(iter(changed))].double(), changed[first]
+        if before.shape != after.shape:
+            return None
+        ratios, (ordered, order) = (before * after).sum(0) / before.square().sum(0), factors.double().sort()
+        channels = order[torch.bucketize(ratios, (ordered[1:] + ordered[:-1]) / 2)]
+        scaled = factors[channels]
+        fits = all(
+            x.shape[1] == len(scaled) and _agree(x / scaled, self._baseline.inputs[n]) for n, x in changed.items()
+        )
+        producer, *readers = (self._replica.parameters[name] for name in (fold.producer, *changed))
+        are_same_experts = producer.ndim < 3 or all(reader.shape[:-2] == producer.shape[:-2] for reader in readers)
+        if not (fits and are_same_experts and (scaled != 1).all()):
+            return None
+        return fold._replace(readers={name: self._weights[name] for name in changed}, channels=channels)
+
+    def _hold(self, folds: list[Fold]) -> bool:
+        trials, expected = [], dict[str, Tensor]()
+        for fold in folds:
+            factors = torch.ones(self._width(fold))
+            exponents = torch.empty(len(factors)).uniform_(*_PROOF_EXPONENTS, generator=self._generator)
+            factors[fold.channels] = exponents.exp2()[fold.channels]
+            trials.append((fold, factors))
+            expected |= {name: expected.get(name, 1) * factors[fold.channels] for name in fold.readers}
+        (inputs, outputs), baseline = self._run(trials), self._baseline
+        return (
+            inputs.keys() == baseline.inputs.keys()
+            and all(_agree(x / expected.get(name, 1), baseline.inputs[name]) for name, x in inputs.items())
+            and all(itertools.starmap(_agree, zip(outputs, baseline.outputs, strict=True)))
+        )
+
+    def _run(self, trials: Sequence[tuple[Fold, Tensor]]) -> Trace:
+        """Run with each fold's producer changed so as to multiply its output channels by the given factors."""
+        parameters, gains = dict(self._replica.parameters), dict[str, Tensor]()
+        for fold, factors in trials:
+            if fold.producer in self._weights:
+                gains[fold.producer] = gains.get(fold.producer, 1) * factors
+            else:
+                parameters[fold.producer] = (parameters[fold.producer] + fold.offset) * factors - fold.offset
+            if fold.bias:
+                parameters[fold.bias] = parameters[fold.bias] * factors
+        return self._replica.run(parameters, gains)
+
+    def _width(self, fold: Fold) -> int:
+        return self._replica.parameters[fold.producer].shape[fold.output_dim]
+
+
+def _blocks_around(name: str) -> list[str]:
+    """The prefixes of a parameter's name that end in an index and hold more than its own layer, after the empty one."""
+    parts = name.split(".")[:-2]
+    return ["", *(".".join(parts[: end + 1]) + "." for end, part in enumerate(parts) if part.isdigit())]
+
+
+def _block_of(name: str) -> str:
+    return _blocks_around(name)[-1]
+
+
+def _agree(actual: Tensor, expected: Tensor | None) -> bool:
+    if expected is None or actual.shape != expected.shape:
+        return False
+    size = expected.nan_to_num(0, 0, 0).abs().mean()
+    return torch.allclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE * float(size.nan_to_num()))
