@@ -25,6 +25,7 @@ make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapp
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 disabled_torch_function = torch._C._disabled_torch_function_impl
 no_torch_function, no_torch_dispatch = torch._C.DisableTorchFunctionSubclass, torch._C._DisableTorchDispatch
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_dispatch_modes, disable_dynamo = _python_dispatch._disable_current_modes, torch._disable_dynamo
 dispatch_mode_count, is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 is_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -158,6 +158,7 @@ CHECKS = {
     "no_dispatch_modes": lambda: (
         not inside(counting_flops(), lambda: inside(c.no_dispatch_modes(), c.dispatch_mode_count))
     ),
+    "TorchDispatchMode": lambda: inside(c.TorchDispatchMode(), c.dispatch_mode_count) == 1,
     "dispatch_mode_count": lambda: inside(counting_flops(), c.dispatch_mode_count) == 1,
     "disable_dynamo": lambda: (
         not torch.compile(c.disable_dynamo(torch.compiler.is_dynamo_compiling), backend="eager")()

@@ -61,9 +61,10 @@ def _match(
     model: nn.Module, measured: Int8MeasuredConfig, filter_fn: FilterFn | None, again: set[nn.Module]
 ) -> LayerSelection:
     """Select the layers that have measured scales. Raise if any scales have no layer."""
-    layers, skipped = select(model, (), True, filter_fn, quantize_adapters=True, again=again)
+    layers, skipped = select(model, (), True, filter_fn, quantize_vision=True, everything=True, again=again)
     modules = model.named_modules(remove_duplicate=False)
     known = {name for name, module in modules if is_linear(module) or isinstance(module, nn.Embedding)}
+    known |= {*skipped, *(name for layer in layers for name in layer.names)}
     missing = [name for name in measured._layers if name not in known]
     if missing := missing + sorted(measured._attention.keys() - attention_layers(model).keys()):
         raise ValueError(

@@ -18,6 +18,7 @@ _ROTATION = 128
 class _Int8Config(TorchaoConfig):
     skip: Sequence[str] = ()
     quantize_head: bool = False
+    quantize_vision: bool = False
     rotate: bool | int = False
 
     def __post_init__(self) -> None:
@@ -39,6 +40,7 @@ class Int8DynamicConfig(_Int8Config):
     Args:
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
+        quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             Rotated models are more accurate, but cannot be exported.
     """
@@ -57,6 +59,7 @@ class Int8StaticConfig(_Int8Config):
         calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
+        quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             Rotated models are the most accurate, but cannot be exported.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.

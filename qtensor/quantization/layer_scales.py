@@ -39,7 +39,7 @@ class LayerScales(TorchaoConfig):
     @torch.no_grad()
     def quantize(self, name: str, weight: Tensor, transposed: bool) -> nn.Parameter:
         """Return the int8 parameter. A DTensor is gathered first, so that the result is independent of its sharding."""
-        width = weight.shape[0 if transposed else 1]
+        width = weight.shape[-2 if transposed else -1]
         if self.smoothing is not None and len(self.smoothing) != width:
             raise ValueError(
                 f"{name} has {width} input features, but its scales were measured for {len(self.smoothing)}. "

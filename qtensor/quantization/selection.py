@@ -1,9 +1,9 @@
 """Selecting the layers to quantize, with a reason for each one that is skipped."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -11,21 +11,32 @@ from torch.nn.utils import parametrize
 from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
 from ..integrations.peft import adapter_modules, is_peft
+from ..models.experts import StackedExperts, StackedWeight, find_stacked_experts
 from ..models.module_view import is_conv1d, is_linear
+from ..models.routing import expert_lists, router_modules
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
 from .heads import head_modules
+from .towers import tower_modules
 
 FilterFn = Callable[[nn.Module, str], bool]
 
+ROUTER = "a router or gate, whose rounding would change the choice of experts"
+TOWER = "part of a vision or audio tower (quantize_vision=True includes it)"
+
 
 class LinearLayer(NamedTuple):
-    """One weight, and every module that refers to it. There are several if it is tied."""
+    """One weight, and every module that refers to it. There are several if it is tied.
+
+    The weight is a linear layer's matrix, or a 3-D stack of experts. A stack goes by its parameter's name.
+    """
 
     names: list[str]  # of the linear layers that use it
     modules: list[nn.Module]  # those linear layers
     owners: list[tuple[nn.Module, str]]  # each module and attribute, embeddings included
+    experts: StackedExperts | None = None  # the module that runs a stack
+    path: str = "weight"  # the weight's name within that module
 
     @property
     def name(self) -> str:
@@ -37,16 +48,29 @@ class LinearLayer(NamedTuple):
         return self.name or "The layer"
 
     @property
+    def attribute(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def keys(self) -> list[str]:
+        """The parameter's name for each of `names`."""
+        return self.names if self.experts else [f"{name}.weight".removeprefix(".") for name in self.names]
+
+    @property
     def weight(self) -> Tensor:
-        return self.modules[0].weight  # type: ignore[return-value]
+        return getattr(self.modules[0], self.attribute)
+
+    @property
+    def stack(self) -> StackedWeight | None:
+        return self.experts and self.experts.weights[self.path]
 
     @property
     def transposed(self) -> bool:
-        return is_conv1d(self.modules[0])
+        return self.stack.transposed if self.stack else is_conv1d(self.modules[0])
 
     @property
     def in_features(self) -> int:
-        return self.weight.shape[0 if self.transposed else 1]
+        return self.weight.shape[-2 if self.transposed else -1]
 
 
 class LayerSelection(NamedTuple):
@@ -60,46 +84,61 @@ def select(
     quantize_head: bool,
     filter_fn: FilterFn | None,
     *,
-    quantize_adapters: bool = False,
+    quantize_vision: bool = False,
+    everything: bool = False,
     again: Collection[nn.Module] = (),
 ) -> LayerSelection:
-    """Split a model's linear layers into those to quantize and those to skip. Tied layers go together.
+    """Split a model's linear layers and stacked experts into those to quantize and those to skip.
 
-    Layers that are int8 already are skipped, unless they are in `again`.
+    Tied layers go together. Layers that are int8 already are skipped, unless they are in `again`. With `everything`,
+    adapters and routers are selected too. No weight is read, so the model may be on the meta device.
     """
     _check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    if unmatched := [glob for glob in skip if not any(fnmatchcase(name, glob) for name in modules)]:
+    stacks, skipped = _group_stacks(model, modules)
+    names = [*modules, *skipped, *(name for layer in stacks for name in layer.names)]
+    if unmatched := [glob for glob in skip if not any(fnmatchcase(name, glob) for name in names)]:
         example = next((name for name, module in modules.items() if is_linear(module)), "")
         raise ValueError(
             f"skip={unmatched[0]!r} matches no module. A pattern must match a whole name such as {example!r}: "
             f"try '*{unmatched[0].strip('*')}*'."
         )
-    heads, adapters = head_modules(model), set(() if quantize_adapters else adapter_modules(model))
+    heads, adapters = head_modules(model), set(() if everything else adapter_modules(model))
+    towers = set() if quantize_vision else tower_modules(model)
+    experts = [layer.experts for layer in stacks if layer.experts]
+    routers = set() if everything else router_modules(model, experts, expert_lists(model))
 
     def reason(name: str, layer: LinearLayer) -> str | None:
-        module = modules[name]
+        module_name = name.rpartition(".")[0] if layer.experts else name
+        module = modules[module_name]
         if is_int8(layer.weight) and module not in again:
             return "already quantized"
         if glob := next((glob for glob in skip if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")), None):
             return f"matches skip={glob!r}"
-        if filter_fn is not None and not filter_fn(module, name):
-            return "left out by filter_fn"
+        if filter_fn is not None and (why := _filtered(filter_fn, module, module_name)):
+            return why
         if module in again:
             return None
         if module in adapters:
             return "part of a PEFT adapter"
-        others = [owner for owner, _ in layer.owners if not is_linear(owner)]
+        if module in routers:
+            return ROUTER
+        if module in towers:
+            return TOWER
+        others = [] if layer.experts else [owner for owner, _ in layer.owners if not is_linear(owner)]
         if not quantize_head and (module in heads or any(isinstance(other, nn.Embedding) for other in others)):
             return "the output head (quantize_head=True includes it)"
+        if layer.experts:
+            is_shared = len(layer.owners) > 1
+            return "its weight is shared" if is_shared else _unsupported_weight(layer.weight, layer.in_features)
         if any(not isinstance(other, nn.Embedding) for other in others) or len({*map(is_conv1d, layer.modules)}) > 1:
             return "its weight is shared with a layer of another kind"
         if name.endswith("out_proj") and isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention):
             return "nn.MultiheadAttention reads its weight without calling it"
         return unsupported_reason(module)
 
-    layers, skipped = LayerSelection([], {})
-    for layer in _group_by_weight(modules):
+    layers, order = [], {module: index for index, module in enumerate(model.modules())}
+    for layer in sorted(_group_by_weight(modules) + stacks, key=lambda layer: order[layer.modules[0]]):
         reasons = {name: reason(name, layer) for name in layer.names}
         if tied := next((name for name, why in reasons.items() if why), None):
             skipped |= {name: why or f"tied to {tied}, which is skipped" for name, why in reasons.items()}
@@ -115,13 +154,11 @@ def is_int8(weight: Tensor) -> bool:
 def layers_to_recalibrate(model: nn.Module, is_requested: bool) -> set[nn.Module]:
     """All int8 layers on request. Otherwise the static ones if any has changed, since that moves the others' inputs."""
     _check_model(model)
-    layers = (module for module in model.modules() if is_linear(module))
-    weights: dict[nn.Module, Any] = {layer: local(own_parameters(layer).get("weight")) for layer in layers}
-    int8 = {layer: weight for layer, weight in weights.items() if isinstance(weight, Int8Weight)}
-    if is_requested:
-        return set(int8)
-    is_stale = any(weight._is_stale for weight in int8.values())
-    return {layer for layer, weight in int8.items() if is_stale and weight.is_static}
+    owners = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+    weights = [(module, local(weight)) for module in owners for weight in module.parameters(recurse=False)]
+    int8 = [(module, weight) for module, weight in weights if isinstance(weight, Int8Weight)]
+    is_stale = any(weight._is_stale for _, weight in int8)
+    return {module for module, weight in int8 if is_requested or (is_stale and weight.is_static)}
 
 
 def unsupported_reason(module: nn.Module) -> str | None:
@@ -132,23 +169,55 @@ def unsupported_reason(module: nn.Module) -> str | None:
         return "its weight is computed, by a parametrization or a hook"
     if isinstance(module.weight, nn.UninitializedParameter):
         return "a lazy layer that has not run yet"
-    weight = module.weight
+    if (weight := module.weight).ndim != 2 or not weight.numel():
+        return f"its weight has shape {list(weight.shape)}"
+    return _unsupported_weight(weight, weight.shape[0 if is_conv1d(module) else 1])
+
+
+def _unsupported_weight(weight: Tensor, in_features: int) -> str | None:
     if isinstance(local(weight), TensorSubclass) or hasattr(local(weight), "__tensor_flatten__"):
         return f"its weight is a {type(local(weight)).__name__}"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}, not fp32, bf16 or fp16"
-    if weight.ndim != 2 or not weight.numel():
-        return f"its weight has shape {list(weight.shape)}"
-    if weight.shape[0 if is_conv1d(module) else 1] > MAX_IN_FEATURES:
+    if in_features > MAX_IN_FEATURES:
         return f"over {MAX_IN_FEATURES:,} input features would overflow int32"
     return None
 
 
-def _group_by_weight(modules: dict[str, nn.Module]) -> list[LinearLayer]:
+def _filtered(filter_fn: FilterFn, module: nn.Module, name: str) -> str | None:
+    try:
+        return None if filter_fn(module, name) else "left out by filter_fn"
+    except AttributeError as error:  # it was written for linear layers, and reads `in_features` or the like
+        if is_linear(module) or f"'{type(module).__name__}'" not in str(error):
+            raise
+        return f"filter_fn does not take a module of experts: {error}"
+
+
+def _owners(modules: Iterable[nn.Module]) -> dict[int, list[tuple[nn.Module, str]]]:
     owners = defaultdict(list)
-    for module in dict.fromkeys(modules.values()):
+    for module in dict.fromkeys(modules):
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             owners[id(parameter)].append((module, attribute))
+    return owners
+
+
+def _group_stacks(model: nn.Module, modules: dict[str, nn.Module]) -> LayerSelection:
+    """The stacks of experts, and the reason for each other 3-D parameter that might have been one."""
+    layers, skipped = LayerSelection([], {})
+    owners, prefixes = _owners(modules.values()), defaultdict(list)
+    for name, module in modules.items():
+        prefixes[module].append(f"{name}." if name else "")
+    for (module, attribute), found in find_stacked_experts(model).items():
+        names = [prefix + attribute for prefix in prefixes[module]]
+        if isinstance(found, str):
+            skipped |= dict.fromkeys(names, found)
+        else:
+            layers.append(LinearLayer(names, [module], owners[id(getattr(module, attribute))], *found))
+    return LayerSelection(layers, skipped)
+
+
+def _group_by_weight(modules: dict[str, nn.Module]) -> list[LinearLayer]:
+    owners = _owners(modules.values())
     layers: dict[int, LinearLayer] = {}
     for name, module in modules.items():
         if is_linear(module) and not is_peft(module):  # some of PEFT's wrappers derive from nn.Linear

@@ -46,8 +46,17 @@ def run_calibration(
     if not isinstance(config, Int8StaticConfig | Int8DynamicConfig):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
     again = layers_to_recalibrate(model, config.recalibrate) if isinstance(config, Int8StaticConfig) else set()
-    layers, skipped = select(model, config.skip, config.quantize_head, filter_fn, again=again)
+    layers, skipped = select(
+        model, config.skip, config.quantize_head, filter_fn, quantize_vision=config.quantize_vision, again=again
+    )
     if isinstance(config, Int8StaticConfig) and (layers or config.kv_cache):
+        skipped |= {
+            name: "stacked experts take only Int8DynamicConfig"
+            for layer in layers
+            if layer.experts
+            for name in layer.names
+        }
+        layers = [layer for layer in layers if not layer.experts]
         runner = ModelRunner(model, config.calibration, replay=config._rotation > 1)
         check_resident(model, model.modules())
         with dequantize(layers):  # stale scales would clip what later layers see
@@ -56,9 +65,10 @@ def run_calibration(
         layers = [layer for layer in layers if layer.name in scales]
     else:
         runner, scales, attention = None, {layer.name: LayerScales(None, config._rotation) for layer in layers}, {}
-    by_module = {module: scales[layer.name] for layer in layers for module, _ in layer.owners}
+    by_module = {module: scales[layer.name] for layer in layers if not layer.experts for module, _ in layer.owners}
     modules = model.named_modules(remove_duplicate=False)
     by_name = {name: by_module[module] for name, module in modules if module in by_module}
+    by_name |= {name: scales[layer.name] for layer in layers for name in layer.names}
     return Int8MeasuredConfig(by_name, attention, skipped), runner
 
 

@@ -1,0 +1,184 @@
+"""Finding the experts that a model stacks in 3-D weights.
+
+Shapes cannot tell `[E, out, in]` from `[E, in, out]`, nor an expert from any other 3-D parameter. So the module is
+run on a few made-up tokens, without its weights, to see what it does with them.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import own_buffers, own_modules, own_parameters
+from ..distributed.dtensor import local
+from .expert_matmuls import ExpertMatmul, ExpertMatmuls, UnsupportedUse
+
+_NOT_MATMULS = (nn.Conv1d, nn.ConvTranspose1d, nn.Bilinear)
+
+
+class Convention(NamedTuple):
+    """One way in which modules take their tokens."""
+
+    arguments: Callable[[Tensor, int], tuple[Any, ...]]  # from `[tokens, hidden]` rows and the number of experts
+    is_per_token: bool  # the arguments' leading dimensions are the batch's tokens
+
+
+def _ids(rows: Tensor) -> Tensor:
+    return rows.new_zeros((len(rows), 1), dtype=torch.int64)
+
+
+def _counts(rows: Tensor, experts: int) -> list[int]:
+    return [len(rows)] + [0] * (experts - 1)
+
+
+_ROUTED = (
+    Convention(lambda x, _: (x, _ids(x), torch.ones_like(x[:, :1])), True),  # transformers'
+    Convention(lambda x, _: (x, torch.ones_like(x[:, :1]), _ids(x)), True),
+    Convention(lambda x, _: (x, _ids(x)), True),
+    Convention(lambda x, _: (x, _ids(x)[:, 0]), True),
+)
+_UNROUTED = (
+    Convention(lambda x, _: (x[None],), True),  # a block with its own router
+    Convention(lambda x, _: (x,), True),
+    Convention(lambda x, experts: (x.repeat(experts, 1, 1),), False),  # Llama 4's
+)
+_SORTED = (
+    Convention(lambda x, experts: (x, _counts(x, experts)), False),
+    Convention(lambda x, experts: (x, torch.tensor(_counts(x, experts), device=x.device)), False),
+    Convention(lambda x, experts: (x, x.new_full((experts,), len(x), dtype=torch.int32)), False),  # offsets
+)
+
+
+class StackedWeight(NamedTuple):
+    transposed: bool  # it is [E, in, out]
+    reads_tokens: bool  # its input is the tokens, and not the output of another of the experts' matmuls
+
+
+@dataclass(eq=False)
+class StackedExperts:
+    """A module that runs experts from 3-D weights, which are its own or its children's.
+
+    Attributes:
+        module: The module.
+        convention: How it can be called.
+        count: The number of experts.
+        weights: Its expert weights, by name within it.
+    """
+
+    module: nn.Module = field(repr=False)
+    convention: Convention
+    count: int
+    weights: dict[str, StackedWeight]
+
+    def stand_in(self, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+        """A copy of the module in eval mode, without hooks, and with each tensor replaced by a plain, whole one."""
+        return _stand_in(self.module, replace)
+
+
+def find_stacked_experts(model: nn.Module) -> dict[tuple[nn.Module, str], tuple[StackedExperts, str] | str]:
+    """Examine each 3-D parameter that might hold experts. This reads no weight, so the model may be on meta.
+
+    Returns:
+        By module and attribute: the experts and the weight's name among them, or why it is no expert weight.
+    """
+    parents = {child: module for module in model.modules() for child in module.children()}
+    found: dict[tuple[nn.Module, str], tuple[StackedExperts, str] | str] = {}
+    for owner in model.modules():
+        if not (attributes := [name for name in _stacks(owner) if (owner, name) not in found]):
+            continue
+        reason = "3-D, and its module could not be run on made-up tokens to see whether it holds experts"
+        for module, convention in _callers(owner, parents.get(owner)):
+            try:
+                experts = _probe(module, convention)
+            except UnsupportedUse as use:
+                reason = f"3-D, and goes into {use}, which is no matmul of one expert"
+                continue
+            if experts:
+                for name in experts.weights:
+                    path, _, attribute = name.rpartition(".")
+                    found.setdefault((module.get_submodule(path), attribute), (experts, name))
+                reason = "3-D, but its module ran without it"
+                break
+        found |= {(owner, name): reason for name in attributes if (owner, name) not in found}
+    return found
+
+
+def _stacks(module: nn.Module) -> dict[str, Tensor]:
+    parameters = {} if isinstance(module, _NOT_MATMULS) else own_parameters(module)
+    tensors = {name: each for name, each in parameters.items() if each is not None and not nn.parameter.is_lazy(each)}
+    return {name: each for name, each in tensors.items() if each.ndim == 3 and min(each.shape) > 1}
+
+
+def _callers(owner: nn.Module, parent: nn.Module | None) -> Iterator[tuple[nn.Module, Convention]]:
+    """The ways to reach a module's weights. One that holds a single matmul is best run together with its siblings."""
+    yield from ((owner, convention) for convention in _ROUTED + _UNROUTED)
+    if parent is not None:
+        yield from ((parent, convention) for convention in _ROUTED + _UNROUTED + _SORTED)
+    yield from ((owner, convention) for convention in _SORTED)
+
+
+def _probe(module: nn.Module, convention: Convention) -> StackedExperts | None:
+    """Run the module dry, at each width that its tokens might have."""
+    owners = {"": module} | {f"{name}.": child for name, child in module.named_children()}
+    weights = {prefix + name: weight for prefix, owner in owners.items() for name, weight in _stacks(owner).items()}
+    first = next(iter(weights.values()))
+    count, dtype = len(first), first.dtype
+    names = [name for name, weight in weights.items() if len(weight) == count]
+    for width in dict.fromkeys(size for name in names for size in weights[name].shape[1:]):
+        matmuls: list[ExpertMatmul] = []
+        try:
+            with torch.device("cpu"), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                # An odd number of tokens that the experts do not divide, so that no convention fits by chance.
+                arguments = convention.arguments(torch.ones(5 if count == 3 else 3, width, dtype=dtype), count)
+                inspect.signature(type(module).forward).bind(module, *arguments)
+                stand_in = _stand_in(module, _without_values)
+                watching = ExpertMatmuls(
+                    {name: stand_in.get_parameter(name) for name in names}, matmuls.append, dry=True
+                )
+                with warnings.catch_warnings(action="ignore"), watching:
+                    stand_in.forward(*arguments)
+        except UnsupportedUse:
+            raise
+        except Exception:  # whatever a module raises on arguments that are not its own
+            continue
+        if matmuls:
+            return StackedExperts(module, convention, count, _stacked_weights(matmuls, weights))
+    return None
+
+
+def _stacked_weights(matmuls: list[ExpertMatmul], weights: dict[str, Tensor]) -> dict[str, StackedWeight]:
+    found: dict[str, StackedWeight] = {}
+    for name, _, rows, transposed in matmuls:
+        seen = found.setdefault(name, StackedWeight(transposed, not rows.isnan().any()))
+        if seen.transposed != transposed or rows.shape[1] != weights[name].shape[1 if transposed else 2]:
+            raise UnsupportedUse("a matmul over its other dimension, or over part of one")
+    return found
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    """A tensor of this shape that costs no memory. A stack keeps its matrices' strides, and is never read."""
+    if tensor.ndim == 3 and min(tensor.shape) > 1:
+        return torch.empty(tensor.shape[1:], dtype=tensor.dtype).expand(tensor.shape)
+    return torch.zeros(tensor.shape if tensor.ndim < 2 else (), dtype=tensor.dtype).expand(tensor.shape)
+
+
+def _stand_in(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+    copy = object.__new__(type(module))
+    nn.Module.__init__(copy)
+    # Accelerate and expert parallelism wrap `forward` in the instance, around the original module.
+    vars(copy).update({key: value for key, value in vars(module).items() if key not in vars(copy) and key != "forward"})
+    copy.training = False
+    for name, tensor in own_parameters(module).items():
+        own_parameters(copy)[name] = None if tensor is None else nn.Parameter(replace(tensor), requires_grad=False)
+    for name, tensor in own_buffers(module).items():
+        own_buffers(copy)[name] = None if tensor is None else replace(tensor).clone()  # it may count tokens
+    for name, child in own_modules(module).items():
+        own_modules(copy)[name] = None if child is None else _stand_in(child, replace)
+    for weight in _stacks(module).values():
+        if getattr(module, "num_experts", None) == len(local(weight)):  # expert parallelism counts this rank's
+            vars(copy)["num_experts"] = len(weight)
+    return copy

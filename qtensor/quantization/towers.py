@@ -1,0 +1,39 @@
+"""Finding the parts of a multimodal language model that text does not pass through."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..integrations.transformers import is_pretrained
+
+
+def tower_modules(model: nn.Module) -> set[nn.Module]:
+    """Every module of the vision and audio towers, and of the projectors that join them to a language model."""
+    towers = (tower for module in model.modules() if is_pretrained(module) for tower in _towers(module))
+    return {module for tower in towers for module in tower.modules()}
+
+
+def _towers(model: Any) -> Iterator[nn.Module]:
+    config, language_model = model.config, getattr(model, "language_model", None)
+    if not isinstance(language_model, nn.Module):
+        if (
+            config.is_encoder_decoder or not model.can_generate()
+        ):  # such as TrOCR or CLIP, where both parts are the model
+            return
+        text = config.get_text_config()
+        language_model = next((each for each in model.modules() if getattr(each, "config", None) is text), model)
+    if language_model is model:  # one config describes all, so only a tower's own config gives it away
+        configs = [getattr(config, name, None) for name in ("vision_config", "audio_config")]
+        for module in model.modules():
+            towers = [each for each in module.children() if any(getattr(each, "config", 0) is own for own in configs)]
+            yield from towers if module is model.base_model else [module] if towers else []
+    else:
+        yield from _beside(model, language_model, model.get_output_embeddings())
+
+
+def _beside(module: nn.Module, language_model: nn.Module, head: nn.Module | None) -> Iterator[nn.Module]:
+    for child in module.children():
+        if child is not language_model and child is not head:
+            holds_it = any(each is language_model or each is head for each in child.modules())
+            yield from _beside(child, language_model, head) if holds_it else [child]
