@@ -5,11 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .documents import Chat, text_parts
+from .documents import Chat, text_parts, with_parsed_arguments
 
 
 def render(chat: Chat, tokenizer: Any, source: Path) -> str:
-    """Pass the whole chat to the model's template. A template that takes only strings gets each content as one."""
+    """Pass the whole chat to the model's template, in another form only if the template cannot take the given one."""
     flat = [message | {"content": "".join(text_parts(message.get("content")))} for message in chat.messages]
     if not tokenizer.chat_template:
         if chat.options or any(message.keys() - {"role", "content"} for message in flat):
@@ -21,7 +21,8 @@ def render(chat: Chat, tokenizer: Any, source: Path) -> str:
     reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
     options = {name: value for name, value in chat.options.items() if name not in reserved}
     texts, errors = [], []
-    for messages in [chat.messages] if flat == chat.messages else [chat.messages, flat]:
+    forms = [chat.messages, flat, with_parsed_arguments(chat.messages), with_parsed_arguments(flat)]
+    for messages in (form for index, form in enumerate(forms) if form not in forms[:index]):
         try:
             texts.append(tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything

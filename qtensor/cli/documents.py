@@ -1,4 +1,4 @@
-"""What a record of a calibration file holds: a text, or a chat in the OpenAI, ShareGPT or Alpaca layout."""
+"""What a record of a calibration file holds: a text, or a chat in the OpenAI, ShareGPT, Alpaca or TRL layout."""
 
 import json
 from collections.abc import Collection
@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 _DEFAULT_COLUMN = "text"
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _ALPACA_KEYS = ("instruction", "output")
-_TEMPLATE_KEYS = ("tools", "documents")
+_COMPLETION_KEYS = ("prompt", "completion")
+_TEMPLATE_KEYS = ("tools", "documents", "enable_thinking", "reasoning_effort")
 _SPOKEN_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")  # beside the content
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
@@ -34,14 +35,16 @@ def folded(name: str) -> str:
 
 
 def columns_read(column: str) -> set[str]:
-    others = ("input", "system", "history", "chat_template_kwargs")
-    return {folded(column), *_CHAT_KEYS, *_ALPACA_KEYS, *_TEMPLATE_KEYS, *others}
+    others = ("input", "system", "history", "functions", "chat_template_kwargs")
+    return {folded(column), *_CHAT_KEYS, *_ALPACA_KEYS, *_COMPLETION_KEYS, *_TEMPLATE_KEYS, *others}
 
 
 def has_document(keys: Collection[str], column: str) -> bool:
     """Whether records with these keys can be read. A column that the user named must be there."""
-    is_chat = any(key in keys for key in _CHAT_KEYS) or all(key in keys for key in _ALPACA_KEYS)
-    return folded(column) in keys or (is_chat and folded(column) == _DEFAULT_COLUMN)
+    has_layout = any(key in keys for key in _CHAT_KEYS) or any(
+        {*keys} >= {*pair} for pair in (_ALPACA_KEYS, _COMPLETION_KEYS)
+    )
+    return folded(column) in keys or (has_layout and folded(column) == _DEFAULT_COLUMN)
 
 
 def is_message(value: Any) -> bool:
@@ -70,6 +73,12 @@ def to_document(record: Record, column: str) -> Document | None:
         return _chat(messages, fields, place)
     if column == _DEFAULT_COLUMN and not text and all(key in fields for key in _ALPACA_KEYS):
         return _chat(_alpaca_messages(fields, place), fields, place)
+    if column == _DEFAULT_COLUMN and not text and all(key in fields for key in _COMPLETION_KEYS):
+        prompt, completion = (fields[key] for key in _COMPLETION_KEYS)
+        if isinstance(prompt, list) and isinstance(completion, list):
+            return _chat(prompt + completion, fields, place)
+        if isinstance(prompt, str | None) and isinstance(completion, str | None):
+            return to_document(Record(place, (prompt or "") + (completion or "")), column)
     if [] in turns or (column in fields and (text is None or isinstance(text, str))):
         return None
     if any(key in fields and not fields[key] for key in _CHAT_KEYS):
@@ -86,10 +95,22 @@ def _chat(turns: list, fields: dict[str, Any], place: str) -> Chat | None:
         "".join(text_parts(each.get("content"))).strip() or any(map(each.get, _SPOKEN_KEYS)) for each in messages
     ):
         return None
-    if (system := fields.get("system")) and isinstance(system, str) and messages[0]["role"] != "system":
+    if (system := fields.get("system")) and isinstance(system, str | list) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     options = _fields(_parsed(fields.get("chat_template_kwargs")))
-    return Chat(messages, options | {key: given for key in _TEMPLATE_KEYS if (given := _parsed(fields.get(key)))})
+    if (functions := _parsed(fields.get("functions"))) and isinstance(functions, list):  # OpenAI's older name for tools
+        options["tools"] = [{"type": "function", "function": function} for function in functions]
+    given = {key: _parsed(fields.get(key)) for key in _TEMPLATE_KEYS}
+    return Chat(messages, options | {key: value for key, value in given.items() if value or value is False})
+
+
+def with_parsed_arguments(value: Any) -> Any:
+    """OpenAI's tool calls hold their arguments as JSON in a string, where many templates need an object."""
+    if isinstance(value, dict):
+        return {
+            key: _parsed(item) if key == "arguments" else with_parsed_arguments(item) for key, item in value.items()
+        }
+    return list(map(with_parsed_arguments, value)) if isinstance(value, list) else value
 
 
 def _message(turn: Any, place: str) -> dict[str, Any]:

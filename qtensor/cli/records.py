@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -64,8 +65,16 @@ def table_records(path: Path, text: str, column: str, is_whole: bool, max_rows: 
         rows = _tab_separated_rows(body)
     else:
         rows = _quoted_rows(path, body, skipped, is_whole, delimiter=delimiter, skipinitialspace=len(header) > 1)
+    may_merge = delimiter == "\t" or ".tsv" in map(str.lower, path.suffixes)
     for number, row in itertools.islice(rows, max_rows):
         place = f"Line {skipped + number} of {path}"
+        if may_merge and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in row):
+            may_merge = False
+            warnings.warn(
+                f"{place} has a quotation mark that joins the next lines into one cell. If they are rows of their own, "
+                "save the file as JSON Lines.",
+                stacklevel=1,
+            )
         if len(header) == 1:  # typed by hand, with commas unquoted
             row = [delimiter.join(row)]
         if any(cell.strip() for cell in row[len(header) :]):

@@ -65,6 +65,8 @@ def _decompress(path: Path) -> bytes:
     with path.open("rb") as file:
         try:
             return compression_wrapper(file, "rb", filename=path.name.lower()).read(MAX_BYTES + 1)
+        except ModuleNotFoundError as error:
+            raise ImportError(f"{path} cannot be unpacked ({error}). Install smart_open[{path.suffix[1:]}].") from error
         except Exception as error:  # each codec has errors of its own
             raise ValueError(
                 f"{path} cannot be read or unpacked ({error}). Check its suffix, or fetch it again."
@@ -88,6 +90,8 @@ def _decode(path: Path, content: bytes, is_whole: bool) -> str:
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not {encoding} text at byte {error.start}. {advice}") from None
     if encoding == _WESTERN or encoding.endswith(("-le", "-be")):  # with no byte order mark, these are guesses
+        if "\0" in text.rstrip("\0"):
+            raise ValueError(f"{path} is not utf-8 text: it holds binary data. {advice}")
         name = "Windows-1252" if encoding == _WESTERN else encoding
         warnings.warn(f"{path} is not UTF-8, so it is read as {name}. Check the first sample.", stacklevel=2)
     return text

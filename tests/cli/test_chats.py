@@ -40,6 +40,17 @@ def test_template_that_takes_only_strings_gets_strings(content, tokenizer, monke
     assert render(Chat(MESSAGES, {}), tokenizer, "chats") == "[w21 w22][][w26]"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [("{{ each }}", '{"City": "w24"}'), ("{% for pair in each|items %}{{ pair|join('=') }}{% endfor %}", "City=w24")],
+)
+def test_arguments_in_a_string_are_parsed_for_a_template_that_needs_that(arguments, expected, tokenizer, monkeypatch):
+    template = "{% set each = messages[0].tool_calls[0].function.arguments %}" + arguments
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    call = {"function": {"name": "w20", "arguments": '{"City": "w24"}'}}
+    assert render(Chat([{"role": "assistant", "tool_calls": [call]}], {}), tokenizer, "chats") == expected
+
+
 def test_template_that_drops_all_the_text_is_refused(tokenizer, monkeypatch):
     template = "<s>{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %}"
     monkeypatch.setattr(tokenizer, "chat_template", template)

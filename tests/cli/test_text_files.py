@@ -151,12 +151,54 @@ TURNS = [("system", "Be brief."), ("user", "Add.\n\n1 2"), ("assistant", "3")]
         },
         {"instruction": "Add.", "input": "1 2", "output": 3, "system": "Be brief."},
         {"messages": json.dumps([{"role": role, "content": text} for role, text in TURNS]), "text": None},
+        {
+            "prompt": [{"role": role, "content": text} for role, text in TURNS[:2]],
+            "completion": [{"role": "assistant", "content": "3"}],
+        },
     ],
-    ids=["ShareGPT", "Alpaca", "JSON in a string"],
+    ids=["ShareGPT", "Alpaca", "JSON in a string", "TRL"],
 )
 def test_other_layouts_become_chats(name, record, tmp_path):
     expected = Chat([{"role": role, "content": text} for role, text in TURNS], {})
     assert read_documents(write_records(tmp_path / name, [record])) == [expected]
+
+
+def test_a_prompt_and_its_completion_are_one_text(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion\nThe sky is," blue."\n,\n')
+    assert read_documents(tmp_path / "a.csv") == ["The sky is blue."]
+    assert read_documents(tmp_path / "a.csv", "prompt") == ["The sky is"]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.parquet"])
+def test_a_records_other_keys_reach_the_template(name, tmp_path):
+    system, messages = [{"type": "text", "text": "Be brief."}], [{"role": "user", "content": "Hi"}]
+    record = {"messages": messages, "system": system, "functions": [{"name": "add"}], "enable_thinking": False}
+    options = {"tools": [{"type": "function", "function": {"name": "add"}}], "enable_thinking": False}
+    expected = Chat([{"role": "system", "content": system}, *messages], options)
+    assert read_documents(write_records(tmp_path / name, [record])) == [expected]
+
+
+@pytest.mark.parametrize("text", ['id\ttext\tlabel\n1\t"One\ta\n2\tTwo"\n', 'text\n"One\nTwo"\n'])
+def test_quotation_marks_that_may_have_merged_tab_separated_rows_are_announced(text, tmp_path):
+    (tmp_path / "a.tsv").write_text(text)
+    with pytest.warns(UserWarning, match="Line 2 .* joins the next lines"):
+        read_documents(tmp_path / "a.tsv")
+
+
+def test_a_binary_file_that_is_mostly_text_is_refused(tmp_path):
+    table = pyarrow.table({"text": ["Some words of text. " * 200] * 20})
+    with pyarrow.ipc.new_stream(str(tmp_path / "a.arrow"), table.schema) as stream:
+        stream.write_table(table)
+    with pytest.raises(ValueError, match="not utf-8 text"):
+        read_documents(tmp_path / "a.arrow")
+
+
+def test_zstandard_is_read_or_its_package_is_named(tmp_path):
+    (path := tmp_path / "a.jsonl.zst").write_bytes(pyarrow.compress(b'{"text": "Hi"}', "zstd", asbytes=True))
+    try:
+        assert read_documents(path) == ["Hi"]
+    except ImportError as error:
+        assert "smart_open[zst]" in str(error)
 
 
 def test_alpaca_table_is_read_unless_another_column_was_asked_for(tmp_path):
