@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ..integrations.accelerate import resident_buffer
 from ..models.module_view import attention_layers, head_mesh
 from .scale_files import heads_of_rank
 from .scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
@@ -67,7 +68,7 @@ def cache_keyword(model: nn.Module) -> str:
 
 def _local_scale(attention: nn.Module, name: str) -> Tensor:
     """The scales of this rank's heads, shaped to broadcast over tokens."""
-    scale = getattr(attention, name)
+    scale = resident_buffer(attention, name)
     if (mesh := head_mesh(attention)) is not None:
         scale = scale[heads_of_rank(len(scale), mesh.get_local_rank(), mesh.size())]
     return scale.float().clamp(min=SMALLEST_SCALE)[:, None, :]

@@ -12,7 +12,10 @@ def is_peft(module: nn.Module) -> bool:
 
 
 def adapter_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the modules of every adapter, active or not, and those that `modules_to_save` replaces."""
+    """Yield the modules of every adapter, active or not, and those that a trainable copy replaces."""
+    if hasattr(module, "ln_tuning_layers"):  # its base layer never runs
+        yield from module.modules()
+        return
     is_wrapper = is_peft(module)
     for name, child in module.named_children():
         yield from child.modules() if is_wrapper and name not in _WRAPPED else adapter_modules(child)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator
 from types import FrameType
 
+COPIES_TO_TRAIN = ("peft.utils.other.update", "peft.tuners.ln_tuning.layer.update_layer")  # modules_to_save, LN tuning
+
 
 def callers() -> Iterator[tuple[str, FrameType]]:
     """Yield the frames outside qtensor, innermost first, each with its function's name as `module.function`."""

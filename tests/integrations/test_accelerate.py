@@ -12,6 +12,7 @@ from torch import nn
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, quantize_
+from qtensor.attention.kv_cache import cache_keyword
 from tests.tiny_models import gpt2, llama, mlp, tokens
 
 IDS = tokens(seed=1)[0]
@@ -179,3 +180,24 @@ def test_golden_file_loads_and_a_damaged_one_is_named():
     assert layer.weight.tolist() == [[0.5, 1, 1.5], [8, 10, -12]] and layer.weight.input_scale == 0.25
     with pytest.raises(ValueError, match="weight is damaged"):
         layer.load_state_dict({key: value[:-99] for key, value in state.items()})
+
+
+def test_a_flipped_bit_in_a_packed_weight_is_caught_or_harmless():
+    packed, layer = safetensors.torch.load_file(GOLDEN)["weight"], nn.Linear(3, 2, bias=False)
+    quantize_(layer, Int8StaticConfig([torch.ones(4, 3)]))
+    for position in range(0, len(packed), 5):
+        (damaged := packed.clone())[position] ^= 1 << position % 8
+        try:
+            layer.load_state_dict({"weight": damaged})
+        except (ValueError, RuntimeError) as error:
+            assert "weight is damaged" in str(error) or "size mismatch" in str(error)
+        else:
+            assert layer.weight.tolist() == [[0.5, 1, 1.5], [8, 10, -12]] and layer.weight.input_scale == 0.25
+
+
+def test_the_int8_cache_finds_scales_that_are_offloaded():
+    model = quantized(llama(), Int8StaticConfig(tokens(1), kv_cache=True))
+    keyword = cache_keyword(model)
+    expected = model(IDS, **{keyword: qtensor.Int8KVCache(model)}).logits
+    accelerate.cpu_offload(model, offload_buffers=True)
+    assert torch.equal(model(IDS, **{keyword: qtensor.Int8KVCache(model)}).logits, expected)

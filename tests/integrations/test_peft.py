@@ -26,6 +26,7 @@ METHODS = {
     "prefix": lambda: peft.PrefixTuningConfig(prefix_projection=True, **PROMPT),
     "p-tuning": lambda: peft.PromptEncoderConfig(**PROMPT),
     "saved modules": lambda: peft.LoraConfig(modules_to_save=["up_proj", "lm_head"], **TARGETS),
+    "copied layers": lambda: peft.LNTuningConfig(**TARGETS),
     "tokens": lambda: peft.LoraConfig(trainable_token_indices=[1, 2], **TARGETS),
 }
 
@@ -56,7 +57,9 @@ def test_each_method_trains_the_parameters_that_it_would_on_a_float_base(method,
     quantize_(model, Int8StaticConfig([{"input_ids": ids} for ids in tokens(1)]))
     model = model if peft_first else peft.get_peft_model(model, METHODS[method]())
     assert trainable(model) == expected
-    assert len(int8_weights(model)) == (12 if peft_first and method == "saved modules" else 14)
+    assert len(int8_weights(model)) == (
+        {"saved modules": 12, "copied layers": 10}.get(method, 14) if peft_first else 14
+    )
     losses = train(model, 3, 1e-2)
     assert losses[-1] < losses[0]
 
@@ -82,6 +85,18 @@ def test_a_classifier_head_moves_as_it_does_on_a_float_base(quantize_head):
         return (model.score.weight - before).abs().max().item()
 
     assert movement(Int8DynamicConfig(quantize_head=quantize_head)) == pytest.approx(movement(None), rel=0.05)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_on_an_int8_head_is_saved_and_loads_on_an_int8_or_a_float_base(tied, tmp_path):
+    quantize_(base := llama(tie_word_embeddings=tied).bfloat16(), Int8StaticConfig(tokens(1), quantize_head=True))
+    config = peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), config)
+    model.save_pretrained(tmp_path)
+    expected = model(tokens()[0]).logits
+    assert torch.equal(peft.PeftModel.from_pretrained(base, tmp_path)(tokens()[0]).logits, expected)
+    on_float = peft.PeftModel.from_pretrained(llama(tie_word_embeddings=tied).bfloat16(), tmp_path)
+    assert relative_error(on_float(tokens()[0]).logits, expected) < 0.1
 
 
 def test_scales_and_folders_that_hold_int8_adapters_still_apply_and_load(tmp_path):

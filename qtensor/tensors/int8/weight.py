@@ -13,7 +13,7 @@ from ...kernels.blocks import row_chunks
 from ...kernels.hadamard import rotate
 from ...ops.launch_cache import LaunchCache, is_traced
 from .. import pickling, strict
-from ..callers import callers
+from ..callers import COPIES_TO_TRAIN, callers
 from ..quantized import QuantizedTensor
 from .format import IN, WeightFormat, quantize_rows
 from .submatrix import Submatrix, find_submatrix
@@ -204,9 +204,9 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         return super().requires_grad_(requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """Copy exactly, except that PEFT's `modules_to_save` gets floats: it copies a layer in order to train it."""
+        """Copy exactly, except that PEFT gets floats where it copies a layer in order to train it."""
         caller = next((name for name, _ in callers() if not name.startswith("copy.")), None)
-        if caller == "peft.utils.other.update" and isinstance(self, torch.nn.Parameter):
+        if caller in COPIES_TO_TRAIN and isinstance(self, torch.nn.Parameter):
             return memo.setdefault(id(self), torch.nn.Parameter(self.dequantize(), self.requires_grad))
         return super().__deepcopy__(memo)
 
