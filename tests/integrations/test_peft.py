@@ -8,7 +8,7 @@ from torch import nn
 import qtensor
 from qtensor import Int8DynamicConfig, Int8MeasuredConfig, Int8StaticConfig, Int8Weight, quantize_
 from qtensor.quantization.layer_scales import LayerScales
-from tests.tiny_models import gpt2, llama, relative_error, tokens
+from tests.tiny_models import family, gpt2, llama, relative_error, tokens
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -111,8 +111,9 @@ def test_scales_and_folders_that_hold_int8_adapters_still_apply_and_load(tmp_pat
 def dequantized(model):
     model = copy.deepcopy(model)
     for module in model.modules():
-        if isinstance(module._parameters.get("weight"), Int8Weight):
-            module.weight = nn.Parameter(module.weight.float().dequantize(), requires_grad=False)
+        for name, param in list(module.named_parameters(recurse=False)):
+            if isinstance(param, Int8Weight):
+                setattr(module, name, nn.Parameter(param.float().dequantize(), requires_grad=False))
     return model.float()
 
 
@@ -131,6 +132,26 @@ def test_a_merge_keeps_an_update_that_is_smaller_than_a_code(method, safe_merge)
     update = flat(dequantized(model).merge_and_unload()) - before
     change = flat(model.merge_and_unload(safe_merge=safe_merge)) - before
     assert 0 < update.abs().max() < 2e-3  # about one code
+    assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("peft_first", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_lora_on_int8_experts_trains_and_survives_a_merge(kind, peft_first):
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    model = peft.get_peft_model(family(kind), config) if peft_first else family(kind)
+    quantize_(model, Int8DynamicConfig())
+    model = model if peft_first else peft.get_peft_model(model, config)
+    train(model, 1, 4e-4)
+
+    def experts(model):
+        weights = (param for name, param in sorted(model.named_parameters()) if "experts" in name and param.ndim == 3)
+        return torch.cat([weight.dequantize().flatten() for weight in weights])
+
+    before = experts(dequantized(model).unload())
+    update = experts(dequantized(model).merge_and_unload()) - before
+    change = experts(model := model.merge_and_unload()) - before
+    assert sum(weight.ndim == 3 for weight in int8_weights(model)) == 4
     assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
