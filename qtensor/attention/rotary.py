@@ -33,14 +33,15 @@ def watch_rotary(layers: Mapping[str, nn.Module], partners: dict[str, Tensor]) -
     A layer's entry gives, for each channel of a key head, the channel that it is rotated with, or else itself. The
     layers run again on exit, so enter this before any other hook on them is installed.
     """
-    calls: dict[str, inspect.BoundArguments] = {}
+    calls: dict[str, inspect.BoundArguments] = {}  # each layer's largest, since one token cannot tell channels apart
 
     def remember(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if name not in partners and name not in calls:
-            args, kwargs = tuple(map(_unless_cache, args)), {key: _unless_cache(each) for key, each in kwargs.items()}
-            calls[name] = call = inspect.signature(layer.forward).bind(*args, **kwargs)
-            first, hidden = next(iter(call.arguments.items()))
+        args, kwargs = tuple(map(_unless_cache, args)), {key: _unless_cache(each) for key, each in kwargs.items()}
+        call = inspect.signature(layer.forward).bind(*args, **kwargs)
+        first, hidden = next(iter(call.arguments.items()))
+        if name not in partners and (name not in calls or hidden.numel() > calls[name].arguments[first].numel()):
             call.arguments[first] = hidden[:1, :1].clone().expand_as(hidden)  # the shape alone is needed
+            calls[name] = call
 
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
@@ -81,12 +82,16 @@ def _keys(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
     def stop(name: str, query: Tensor, key: Tensor, value: Tensor) -> None:
         raise _Attended(key.full_tensor() if isinstance(key, DTensor) else key)
 
+    modes = {module: module.training for module in layer.modules()}
     try:
-        with watch_attention({"": layer}, stop):
-            layer.forward(*call.args, **call.kwargs)
+        with watch_attention({"": layer}, stop), torch.compiler.set_stance("force_eager"):
+            layer.eval().forward(*call.args, **call.kwargs)
     except _Attended as attended:
         keys = attended.args[0].to("cpu", torch.float32)  # [batch, heads, tokens, head dim]
         return (keys - keys.mean(dim=(0, 2), keepdim=True)).flatten(0, 2)
+    finally:
+        for module, training in modes.items():
+            module.training = training
     return torch.empty(0, 0)  # calibration names a layer that never attends
 
 

@@ -31,3 +31,14 @@ def test_the_pairs_are_those_that_the_model_rotates(kind, options, expected, dty
         cache = model(tokens()[0])[cache_keyword(model)]
     assert [each.tolist() for each in partners.values()] == expected
     assert cache.get_seq_length() == tokens()[0].shape[1]
+
+
+def test_neither_dropout_nor_a_batch_of_one_token_hides_the_pairs():
+    model, partners = decoder("cohere", hidden_size=32, head_dim=8, num_hidden_layers=1), {}
+    attention = model.model.layers[0].self_attn
+    attention.k_proj = torch.nn.Sequential(torch.nn.Dropout(), attention.k_proj)
+    with watch_rotary({"layer": attention}, partners):
+        for ids in (tokens()[0][:1, :1], tokens()[0], tokens()[0][:1, :1]):
+            model(ids)
+    assert partners["layer"].tolist() == NEIGHBOURS
+    assert attention.k_proj.training and not attention.training
