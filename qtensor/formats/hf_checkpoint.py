@@ -1,18 +1,22 @@
 """A Hugging Face folder of float weights, and the base class of the int8 formats that serving engines read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..io.folders import CONFIG
+from ..integrations.transformers import is_pretrained
+from ..integrations.transformers_checkpoints import float32_keys
+from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
 from ..models.config_view import DecoderSpec, is_known_decoder
 from ..models.families import family_or_default
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.int8.weight import Int8Weight
+from .stored_layout import Source, find_sources, transpose_conv1d
 
 SERVED_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 FLOAT = "float"  # the scheme of a layer that is not quantized
@@ -34,6 +38,7 @@ class HFCheckpoint:
         self.folder, self.config = folder, config
         self.family = family_or_default(config.get("model_type"))
         self.files = TensorFiles.find(folder, self._stems)
+        self._sources: WeakKeyDictionary[nn.Module, dict[str, Source]] = WeakKeyDictionary()
         self.schemes = self._find_schemes()  # of the int8 layers, by name
         for name in self.schemes:
             spec = self.files.spec(key := f"{name}.weight")
@@ -43,22 +48,65 @@ class HFCheckpoint:
             self._check_shapes(DecoderSpec(config, folder / CONFIG))
         self.dtype = self._find_dtype()  # the dtype to serve in
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Read all tensors under the model's names, with an `Int8Weight` for each int8 layer."""
-        dtype, state = self.dtype, {}
-        for key in self.other_keys():
-            tensor = self.files.read(key)
-            state[key] = cast(key, tensor, dtype) if tensor.is_floating_point() else tensor
-        for name in self.schemes:
-            weight, bias = self.read_layer(name, self.files.read(f"{name}.weight"))
-            state[f"{name}.weight"] = weight
-            if bias is not None:
-                state[f"{name}.bias"] = cast(f"{name}.bias", bias, dtype)
-        embedding, head = (state.get(f"{name}.weight") for name in (self.family.embedding, self.family.head))
-        is_tied = self.config.get("tie_word_embeddings")
-        if is_tied and type(embedding) is Tensor and type(head) is Tensor and torch.equal(embedding, head):
-            del state[f"{self.family.head}.weight"]  # some writers store a tied weight twice
-        return state | self.cache_scales()
+    def state_dict(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        """Read tensors as `model` names and stacks them, with an `Int8Weight` for each int8 one.
+
+        Args:
+            model: It may be on the meta device.
+            names: The model's tensors to read. By default, everything in the checkpoint is read.
+        """
+        stays_float32 = float32_keys(model, self.dtype) if is_pretrained(model) else lambda _: False
+        sources, state = self._sources_of(model), dict[str, Tensor]()
+        for source in {
+            id(sources[name]): sources[name] for name in (sources if names is None else names) if name in sources
+        }.values():
+            tensors, biases = zip(*map(self._read, source.keys), strict=True)
+            own = source.convert(dict(zip(source.keys, tensors, strict=True)))
+            if biases[0] is not None and source.conversion is None:  # an int8 format may hold it in another tensor
+                own[next(iter(own)).removesuffix("weight") + "bias"] = biases[0]
+            for name, tensor in own.items():
+                dtype = torch.float32 if stays_float32(name) else self.dtype
+                is_plain = tensor.is_floating_point() and not isinstance(tensor, Int8Weight)
+                state[name] = cast(name, tensor, dtype) if is_plain else tensor
+        transpose_conv1d(model, state)
+        _drop_stored_ties(model, state)
+        return state | (self.cache_scales() if names is None else {})
+
+    def check_complete(self, model: nn.Module) -> None:
+        """Raise unless the headers show a tensor of the right size for each of the model's."""
+        sources, own = self._sources_of(model), model.state_dict(keep_vars=True)
+        stored = {id(tensor) for name, tensor in own.items() if name in sources}
+        for name, tensor in own.items():
+            if id(tensor) not in stored and name.removesuffix(".bias") not in self.schemes:
+                raise ValueError(f"{self.folder} has no tensor for the model's {name}. {DAMAGE_HINT}")
+            if name in sources and sorted(shape := sources[name].shapes[name]) != sorted(tensor.shape):
+                problem = f"makes {name} {list(shape)}, where {CONFIG} calls for {list(tensor.shape)}"
+                raise self.files.error(sources[name].keys[0], problem)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether an int8 layer's tensors show that its weight is stored `[in, out]`."""
+        return False
+
+    def _sources_of(self, model: nn.Module) -> dict[str, Source]:
+        if model not in self._sources:
+            shapes = {key: self.files.specs[key].shape for key in self.other_keys()}
+            for name in self.schemes:
+                shapes[key] = self.files.specs[key := f"{name}.weight"].shape[:: -1 if self.is_transposed(name) else 1]
+                if (key := f"{name}.bias") in self.files.specs:
+                    shapes[key] = self.files.specs[key].shape
+            self._sources[model] = {name: each for each in find_sources(model, shapes) for name in each.shapes}
+        return self._sources[model]
+
+    def _read(self, key: str) -> tuple[Tensor, Tensor | None]:
+        """Read a tensor, and with an int8 weight the bias of its layer."""
+        name, _, attribute = key.rpartition(".")
+        if name not in self.schemes or attribute not in ("weight", "bias"):
+            return self.files.read(key), None
+        if attribute == "weight":
+            return self.read_layer(name, self.files.read(key))
+        bias = self.read_layer(name, self.files.view(f"{name}.weight"))[1]
+        assert bias is not None
+        return bias, None
 
     def other_keys(self) -> list[str]:
         """The keys of the model's tensors outside the int8 layers."""
@@ -95,7 +143,7 @@ class HFCheckpoint:
         return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
 
     def _out_features(self, name: str) -> int:
-        return self.files.specs[f"{name}.weight"].shape[0]
+        return self.files.specs[f"{name}.weight"].shape[self.is_transposed(name)]
 
     def _read_vector(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> Tensor:
         self.files.expect(key, dtypes, *shapes)
@@ -125,6 +173,15 @@ class HFCheckpoint:
             is_required = self.schemes.get(name) not in self._schemes_with_fused_bias
             if has_bias and (is_required or f"{name}.bias" in self.files.specs):
                 self.files.expect(f"{name}.bias", FLOAT_DTYPES, shape[:1])
+
+
+def _drop_stored_ties(model: nn.Module, state: dict[str, Tensor]) -> None:
+    """Keep one name of each tied weight, which some writers store twice."""
+    first_names: dict[int, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(parameter), name) if type(state.get(name)) is Tensor else name
+        if first != name and torch.equal(state[first], state[name]):
+            del state[name]
 
 
 def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

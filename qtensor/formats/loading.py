@@ -40,7 +40,8 @@ def load(
     if (path / native.MANIFEST).exists():
         saved_kind, state, buffers, *_ = native.read(path)
     else:
-        saved_kind, state, buffers = "model", open_checkpoint(path).state_dict(), {}
+        checkpoint, saved_kind, buffers = open_checkpoint(path), "model", {}
+        state = {} if isinstance(model, Optimizer) else checkpoint.state_dict(unwrap(model))
     if saved_kind != kind:
         raise ValueError(f"{path} holds a saved {saved_kind}, which cannot be loaded into this {kind}.")
     if isinstance(model, Optimizer):

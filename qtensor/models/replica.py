@@ -33,6 +33,7 @@ class Replica:
     """A module's structure, with stand-ins for its parameters, and the arguments to call it with.
 
     Attributes:
+        module: The copy.
         parameters: The stand-ins, by name. A tied parameter appears under its first name, but a head is untied.
         input_dims: For each weight that has been multiplied, the dimension that was contracted: -1 or -2.
         opaque: The parameters of two or more dimensions whose values were used in some other way.
@@ -40,11 +41,11 @@ class Replica:
 
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._generator = torch.Generator().manual_seed(0)
-        self._module, self._arguments = _copy_structure(module, {}), (args, kwargs)
+        self.module, self._arguments = _copy_structure(module, {}), (args, kwargs)
         head, first_names = output_head(module), dict[Any, str]()
         self._first_names: dict[str, str] = {}
         self.parameters: dict[str, Tensor] = {}
-        for name, _ in self._module.named_parameters():
+        for name, _ in self.module.named_parameters():
             owner, _, attribute = name.rpartition(".")
             parameter = getattr(layer := module.get_submodule(owner), attribute)
             self._first_names[name] = first_names.setdefault((id(parameter), layer is head), name)
@@ -59,7 +60,7 @@ class Replica:
         values, arguments = {**self.parameters, **parameters}, _on_cpu(self._arguments)
         state = {name: values[first] for name, first in self._first_names.items()}
         with _Interceptor(self, gains) as interceptor:
-            result = torch.func.functional_call(self._module, state, *arguments, tie_weights=False)
+            result = torch.func.functional_call(self.module, state, *arguments, tie_weights=False)
         inputs = {name: torch.cat(rows) for name, rows in interceptor.inputs.items()}
         return Trace(inputs, _floats((result, arguments)))
 

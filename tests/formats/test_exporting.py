@@ -58,11 +58,8 @@ def too_large_for_fp16():
     ("make", "message"),
     [
         (lambda: quantized(rotate=32), "q_proj.weight is rotated"),
-        (lambda: quantized(gpt2()), "type 'gpt2'"),
         (lambda: quantized(skip="*.k_proj"), "qkv_proj as one layer.*k_proj is float"),
-        (lambda: quantized(llama("Qwen3", attention_bias=True)), "sets attention_bias, and vLLM's qwen3"),
         (unequal_inputs, "layers.0.self_attn.qkv_proj as one layer"),
-        (lambda: quantized(llama(tie_word_embeddings=True), quantize_head=True), "embed_tokens is int8"),
         (with_extra_weight, "differs from its config at model.adapter"),
         (too_large_for_fp16, "model.norm.weight has values that are inf or NaN in float16"),
         (llama, "no int8 layers"),
@@ -137,3 +134,13 @@ def test_model_that_is_no_decoder_is_refused_by_its_type(kind, tmp_path):
     with pytest.raises(ValueError, match=f"of type '{kind}'.*causal language models"):
         qtensor.export(model, tmp_path / "out")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(gpt2, "type 'gpt2'"), (lambda: llama("Qwen3", attention_bias=True), "sets attention_bias, and vLLM's qwen3")],
+)
+def test_ascend_refuses_models_that_its_engine_lacks(make, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        qtensor.export(quantized(make()), tmp_path / "out", "ascend")
+    assert not list(tmp_path.iterdir())

@@ -1,11 +1,12 @@
 """Reading an Ascend checkpoint, for loading and for sharding."""
 
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...io.folders import CONFIG, DAMAGE_HINT, read_json
 from ...models.config_view import DecoderSpec
@@ -30,8 +31,8 @@ class AscendCheckpoint(HFCheckpoint):
         self.description = read_json(folder, self._description_path.name)
         super().__init__(folder, config)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        state = super().state_dict()
+    def state_dict(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        state = super().state_dict(model, names)
         for key in [key for key in state if key.endswith("norm.bias")]:
             if state.pop(key).any():
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...io.folders import CONFIG, parsing
 from ...ops import FLOAT_DTYPES
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import HFCheckpoint
-from .schema import ASYMMETRIC, DYNAMIC, FORMAT, INPUTS, INT8, WEIGHTS
+from .schema import ASYMMETRIC, DYNAMIC, EXPERTS_FOR_TRANSFORMERS, FORMAT, INPUTS, INT8, WEIGHTS
 
 
 class CompressedTensorsCheckpoint(HFCheckpoint):
@@ -24,18 +25,25 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
         tensors, rows = self.engine_tensors(name, self.dtype), self._out_features(name)
         weight = Int8Weight.from_codes(
-            codes,
+            codes.T.contiguous() if self.is_transposed(name) else codes,
             tensors["weight_scale"].flatten().expand(rows).contiguous(),
             input_scale=tensors.get("input_scale"),
             zero_point=tensors.get("input_zero_point", 0),
+            transposed=self.is_transposed(name),
             dtype=self.dtype,
         )
         has_bias = f"{name}.bias" in self.files.specs
-        return weight, self._read_vector(f"{name}.bias", FLOAT_DTYPES, (rows,)) if has_bias else None
+        return weight, self._read_vector(f"{name}.bias", FLOAT_DTYPES, (rows,), codes.shape[1:]) if has_bias else None
+
+    def is_transposed(self, name: str) -> bool:
+        (rows, columns), scale = self.files.specs[f"{name}.weight"].shape, self.files.specs.get(f"{name}.weight_scale")
+        shapes = [(1, columns)] if rows == columns else [(1, columns), (columns, 1)]
+        return scale is not None and columns > 1 and scale.shape in shapes
 
     def engine_tensors(self, name: str, dtype: torch.dtype) -> dict[str, Tensor]:
         self._check_symmetric(f"{name}.weight_zero_point")
-        shapes: list[Any] = [(self._out_features(name), 1)] if self._strategies[name] == "channel" else [(1,), ()]
+        rows = self._out_features(name)
+        shapes: list[Any] = [(rows, 1), (1, rows)] if self._strategies[name] == "channel" else [(1,), ()]
         tensors = {"weight_scale": self._read_scales(f"{name}.weight_scale", *shapes).view(shapes[0])}
         if self.schemes[name] != DYNAMIC:
             tensors["input_scale"] = self._read_scales(f"{name}.input_scale", (1,), ())
@@ -65,9 +73,10 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
         self._strategies: dict[str, str] = {}  # of the weights
         with parsing(self.folder / CONFIG):
             by_target = self._read_groups()
+            patterns = [target for target in by_target if target.startswith("re:")]
             for name in layers:
                 if specs[f"{name}.weight"].dtype == torch.int8 or f"{name}.weight_scale" in specs:
-                    self._strategies[name], schemes[name] = by_target[self._target_of(name, list(by_target))]
+                    self._strategies[name], schemes[name] = by_target[self._target_of(name, by_target, patterns)]
         return schemes
 
     def _read_groups(self) -> dict[str, tuple[str, str]]:
@@ -81,6 +90,8 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
             raise self._unsupported("a sparsity_config")
         by_target: dict[str, tuple[str, str]] = {}
         for name, group in settings["config_groups"].items():
+            if group == EXPERTS_FOR_TRANSFORMERS:
+                continue
             strategy, scheme = (
                 _match_scheme(group["weights"], WEIGHTS),
                 _match_scheme(group.get("input_activations"), INPUTS),
@@ -92,13 +103,13 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
             by_target |= dict.fromkeys(group["targets"], (strategy, scheme))
         return by_target
 
-    def _target_of(self, name: str, targets: list[str]) -> str:
+    def _target_of(self, name: str, targets: Container[str], patterns: list[str]) -> str:
         """The target that applies to a layer: its name, else a pattern that matches it, else its class."""
         try:
-            patterns = [target for target in targets if target.startswith("re:") and re.match(target[3:], name)]
+            matches = [pattern for pattern in patterns if re.match(pattern[3:], name)]
         except re.error as error:
             raise self._unsupported(f"the target {error.pattern!r}, which is not a regular expression") from None
-        if target := next((target for target in (name, *patterns, "Linear") if target in targets), None):
+        if target := next((target for target in (name, *matches, "Linear") if target in targets), None):
             return target
         raise self.files.error(f"{name}.weight", f"is quantized, but no group in {CONFIG} targets it")
 

@@ -10,3 +10,11 @@ INPUTS = {
     DYNAMIC: INT8 | {"strategy": "token", "dynamic": True},
 }
 WEIGHTS = {strategy: INT8 | {"strategy": strategy} for strategy in ("channel", "tensor")}
+
+# transformers stacks a checkpoint's experts as it loads them, and computes `weight × weight_scale` for each only if the
+# first group that mentions experts has 8-bit float weights. This group says so, and its pattern matches no layer.
+EXPERTS_FOR_TRANSFORMERS = {
+    "targets": ["re:(?!)experts"],
+    "weights": WEIGHTS["channel"] | {"type": "float"},
+    "input_activations": None,
+}

@@ -1,31 +1,52 @@
 """Folding smoothing into the layer that produces an input, for engines that cannot multiply activations by it."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...attention.scales import VALUE_SCALE
-from ...models.families import FAMILIES
-from ...models.module_view import FoldTarget, fold_targets
+from ...models.folds import Fold
+from ...tensors.int8.format import quantize_rows
 from ...tensors.int8.weight import Int8Weight
+
+_GAINS = [2.0**exponent for exponent in range(9)]
+# The rms relative error of a norm's multiplier after rounding: twice bf16's own, and what int8's noise still hides.
+_GOOD_ROUNDING, _WORST_ROUNDING = 2.0**-8, 2.0**-6
 
 
 @torch.no_grad()
-def folded_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Return the state dict of an equivalent model in which every `Int8Weight` has a smoothing of 1."""
-    state = model.state_dict()
-    targets = {reader: target for target in fold_targets(model) for reader in target.readers}
-    for key in state:
-        if not isinstance(weight := state[key], Int8Weight) or (weight.smoothing == 1).all():
-            continue
-        if (name := key.removesuffix(".weight")) not in targets:
-            raise ValueError(
-                f"The smoothing of {name} cannot be folded: folding covers the layers of "
-                f"{', '.join(FAMILIES)} decoders, and an untied head. Quantize with smooth=False, or skip the layer."
-            )
-        _fold(state, targets[name], type(model.get_submodule(targets[name].producer)))
-    return state
+def fold_smoothing(state: Mapping[str, Tensor], folds: Iterable[Fold], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return an equivalent state dict, with all smoothing that can be folded moved into its producer.
+
+    Args:
+        state: The tensors of a model or of some of its modules. They are not changed.
+        folds: Those whose producer and readers are not all in `state` are left out.
+        dtype: What the norms will be rounded to. Those that are changed are returned in fp32.
+    """
+    folded: dict[str, Any] = dict(state)
+    for fold in folds:
+        if all(key in folded for key in (fold.producer, *fold.readers)):
+            _fold(folded, fold, dtype)
+    return folded
+
+
+def is_smoothed(tensor: Tensor) -> bool:
+    return isinstance(tensor, Int8Weight) and bool((tensor.smoothing != 1).any())
+
+
+def without_smoothing(weight: Int8Weight) -> Int8Weight:
+    """Multiply the smoothing into the weight, and round that again. A static scale no longer fits, and is dropped."""
+    codes, scale = quantize_rows(weight.codes, 1 / weight.smoothing, 1)
+    scale = (scale * weight.scale).clamp(min=torch.finfo(torch.float32).tiny)
+    return per_token(with_inner(weight, codes=codes, scale=scale, smoothing=torch.ones_like(weight.smoothing)))
+
+
+def per_token(weight: Int8Weight) -> Int8Weight:
+    """Return the same weight without a static input scale."""
+    inner = {name: value for name, value in weight._inner.items() if name not in ("input_scale", "zero_point")}
+    return Int8Weight(inner, weight._format, weight.dtype)
 
 
 def with_inner(weight: Int8Weight, **inner: Tensor) -> Int8Weight:
@@ -33,37 +54,62 @@ def with_inner(weight: Int8Weight, **inner: Tensor) -> Int8Weight:
     return Int8Weight(weight._inner | inner, weight._format, weight.dtype)
 
 
-def _fold(state: dict[str, Any], target: FoldTarget, producer_class: type) -> None:
-    weights: list[Any] = [state.get(f"{reader}.weight") for reader in target.readers]
-    first = weights[0]
-    if not all(isinstance(weight, Int8Weight) and torch.equal(weight.smoothing, first.smoothing) for weight in weights):
-        raise ValueError(
-            f"{', '.join(target.readers)} share an input but not its smoothing, which therefore cannot be folded. "
-            "Quantize all of them in one call, or skip all of them."
-        )
-    factors = first.smoothing
-    if target.channel_map is not None:
-        sources = target.channel_map.to(factors.device)
-        factors = factors.new_ones(int(sources.max()) + 1).scatter(0, sources, factors)
-        if not torch.equal(factors[sources], first.smoothing):
-            raise ValueError(f"{target.readers[0]} smooths the query heads of a group differently. Calibrate it again.")
+def _fold(state: dict[str, Any], fold: Fold, dtype: torch.dtype) -> None:
+    if not (smoothed := [state[key] for key in fold.readers if is_smoothed(state[key])]):
+        return
+    producer, gain = state[fold.producer], 1.0
+    # Where readers, experts or grouped heads disagree, the rest of their smoothing stays with them.
+    wanted = max(smoothed, key=Tensor.numel).smoothing.cpu()
+    if wanted.ndim == 2 and producer.ndim < 3:
+        wanted = wanted.amax(dim=0)
+    factors = wanted.new_ones(*wanted.shape[:-1], producer.shape[fold.output_dim])
+    factors.scatter_reduce_(-1, fold.channels.expand_as(wanted), wanted, "amax", include_self=False)
 
-    norms = {family.norm_class for family in FAMILIES.values()}
-    if producer_class is not nn.Linear and producer_class.__name__ not in norms:
-        raise ValueError(
-            f"{target.producer} is a {producer_class.__name__}, and smoothing cannot be folded into that class. "
-            "Quantize with smooth=False."
-        )
-    for key in (f"{target.producer}.weight", f"{target.producer}.bias"):
-        if key in state:
-            state[key] = _scale_outputs(state[key], factors)
-    if target.channel_map is not None and (key := f"{target.producer.rpartition('.')[0]}.{VALUE_SCALE}") in state:
-        state[key] = state[key] * factors.view(state[key].shape)
-    for reader, weight in zip(target.readers, weights, strict=True):
-        state[f"{reader}.weight"] = with_inner(weight, smoothing=torch.ones_like(weight.smoothing))
+    if producer.ndim > 1:
+        state[fold.producer] = _scale_outputs(producer, factors, fold.output_dim)
+        key, values = f"{fold.producer.rsplit('.', 2)[0]}.{VALUE_SCALE}", fold.channels.unique()
+        if key in state and state[key].numel() == len(values):
+            state[key] = _times(state[key], factors[values].view(state[key].shape))
+    else:
+        multiplier = (producer.float() + fold.offset) * factors.to(producer.device)
+        if not (gain := _gain(multiplier, fold.offset, dtype)):
+            return
+        state[fold.producer] = multiplier * gain - fold.offset
+    if fold.bias:
+        state[fold.bias] = _times(state[fold.bias].float(), factors * gain)
+    for key, input_dim in fold.readers.items():
+        state[key] = _divide_inputs(state[key], factors[..., fold.channels], gain, input_dim)
 
 
-def _scale_outputs(tensor: Tensor, factors: Tensor) -> Tensor:
-    if isinstance(tensor, Int8Weight):
-        return with_inner(tensor, scale=tensor.scale * factors)
-    return (tensor * factors.view(-1, *[1] * (tensor.ndim - 1))).to(tensor.dtype)
+def _gain(multiplier: Tensor, offset: float, dtype: torch.dtype) -> float:
+    """A common factor with which a norm's multiplier survives rounding, or 0 if there is none.
+
+    Gemma stores the multiplier less 1, which leaves few bits for one that smoothing has made small.
+    """
+    live, errors = multiplier[multiplier != 0], {}
+    for gain in _GAINS:
+        rounded = (live * gain - offset).to(dtype).float() + offset
+        errors[gain] = float((rounded / (live * gain) - 1).square().mean().sqrt()) if len(live) else 0.0
+        if errors[gain] <= _GOOD_ROUNDING:
+            return gain
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] <= _WORST_ROUNDING else 0.0
+
+
+def _scale_outputs(weight: Tensor, factors: Tensor, output_dim: int) -> Tensor:
+    if isinstance(weight, Int8Weight):
+        return with_inner(weight, scale=_times(weight.scale, factors))
+    return _times(weight, factors.unsqueeze(-3 - output_dim))
+
+
+def _divide_inputs(weight: Tensor, factors: Tensor, gain: float, input_dim: int) -> Tensor:
+    if not isinstance(weight, Int8Weight):
+        return _times(weight, 1 / (factors * gain).unsqueeze(-3 - input_dim))
+    inner = {"smoothing": weight.smoothing / factors.to(weight.device), "scale": weight.scale / gain}
+    return with_inner(
+        weight, **inner, **({} if weight.input_scale is None else {"input_scale": weight.input_scale * gain})
+    )
+
+
+def _times(tensor: Tensor, factors: Tensor) -> Tensor:
+    return (tensor * factors.to(tensor.device)).to(tensor.dtype)

@@ -1,0 +1,187 @@
+"""Turning a quantized model's tensors into those of a serving format, all at once or a few modules at a time."""
+
+import copy
+import functools
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..attention.scales import SCALE_NAMES
+from ..integrations.transformers import GENERATION_CONFIG
+from ..integrations.transformers_checkpoints import float32_keys, skeleton
+from ..io.folders import CONFIG, write_json
+from ..models.config_view import DecoderSpec
+from ..models.folds import Fold, find_folds
+from ..models.module_view import has_tied_head, output_head
+from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
+from ..tensors.base import TensorSubclass
+from ..tensors.int8.weight import Int8Weight
+from .ascend import schema as ascend
+from .ascend.writer import encode as encode_ascend
+from .compressed_tensors import schema as compressed_tensors
+from .compressed_tensors.writer import encode as encode_compressed_tensors
+from .compressed_tensors.writer import quantization_config
+from .engine_rules import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, check_fused_layers, without_tiny_scales
+from .hf_checkpoint import SERVED_DTYPES, cast
+from .native.state_tree import check_materialized, check_scales
+from .source_config import config_with_source_keys
+from .stored_layout import EXPERT_LAYER, to_stored, transformers_reads
+
+FORMATS = (compressed_tensors.FORMAT, ascend.FORMAT)
+
+_ATTENTION_SCALES = tuple(f".{name}" for name in SCALE_NAMES)
+_UNSMOOTHED = (
+    "lost smoothing that cannot be folded, and use per-token scales. Quantizing with exportable=True is better"
+)
+_PER_TOKEN = "use per-token scales, since engines have no static ones for them"
+_DEQUANTIZED = "were written as floats, since engines have no int8 for them"
+_UNREADABLE = "are of a kind that transformers cannot load in int8. Open the folder with vLLM or qtensor.from_pretrained"
+
+
+class Encoded(NamedTuple):
+    """Some modules in a serving format. Merge the last two fields of all parts with `|`, for `Encoder.finish`."""
+
+    tensors: dict[str, Tensor]
+    labels: dict[str, Any]  # what the format's description needs to know of them, as JSON
+    notes: dict[str, list[str]]  # by weight: what the user must be told of it
+
+
+class Encoder:
+    """Encodes one model. The constructor raises if its kind cannot be exported.
+
+    Args:
+        model: A transformers model. Its values are not read, so it may be on the meta device.
+        format: One of `FORMATS`.
+        dtype: The dtype to serve in, or None for the format's default.
+
+    Attributes:
+        stem: What the names of the format's tensor files begin with.
+    """
+
+    def __init__(self, model: Any, format: str, dtype: torch.dtype | None) -> None:
+        if format not in FORMATS:
+            raise ValueError(f"format={format!r} is not known. Use {' or '.join(map(repr, FORMATS))}, or qtensor.save.")
+        if not model.can_generate() or model.config.is_encoder_decoder or output_head(model) is None:
+            raise ValueError(
+                f"The model is of type {model.config.model_type!r} ({type(model).__name__}). Exports cover causal "
+                "language models, with or without vision. Use qtensor's own format."
+            )
+        self._model, self._format, self._dtype = model, format, served_dtype(format, dtype, model.dtype)
+        self._config = config = copy.deepcopy(model.config)
+        vars(config).pop("quantization_config", None)
+        config.architectures = [type(model).__name__]
+        for section in (config, config.get_text_config()):
+            section.tie_word_embeddings = has_tied_head(model)
+        self._skeleton = skeleton(type(model), config, self._dtype)
+        for section in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+            section.dtype = self._dtype
+        self.stem = ascend.STEM if format == ascend.FORMAT else compressed_tensors.STEM
+        if format == ascend.FORMAT:
+            DecoderSpec(config.to_dict(), "The model").check_servable()
+        self._check_structure()
+        self._first_names = _first_names(model)
+        self._head = next(name for name, module in model.named_modules() if module is output_head(model))
+        embeddings = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
+        self._embeddings = {self._first_names.get(f"{name}.weight") for name in embeddings}
+
+    @functools.cached_property
+    def folds(self) -> list[Fold]:
+        """The model's folds. One is used only if all its tensors are encoded in one call."""
+        try:
+            return find_folds(self._skeleton)
+        except ValueError as error:
+            warnings.warn(str(error), stacklevel=1)
+            return []
+
+    @torch.no_grad()
+    def encode(self, state: Mapping[str, Tensor]) -> Encoded:
+        """Encode some of the model's tensors, such as one block's. They are not changed."""
+        unique = {self._first_names.get(key, key): tensor for key, tensor in state.items()}
+        notes: dict[str, list[str]] = defaultdict(list)
+        servable = self._servable(unique, notes)
+        aliases = {key: self._first_names.get(key, key) for key in state if key not in unique}
+        servable |= {key: servable[first] for key, first in aliases.items() if key != f"{self._head}.weight"}
+        check_fused_layers(stored := to_stored(self._skeleton, servable))
+        if self._format == ascend.FORMAT:
+            return Encoded(*encode_ascend(stored, self._head, self._dtype), dict(notes))
+        for key, tensor in servable.items():
+            if isinstance(tensor, Int8Weight) and not transformers_reads(self._skeleton, key):
+                notes[key].append(_UNREADABLE)
+        return Encoded(*encode_compressed_tensors(stored), dict(notes))
+
+    def finish(self, folder: Path, labels: dict[str, Any], notes: Mapping[str, list[str]]) -> None:
+        """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
+        content = config_with_source_keys(self._config)
+        if self._format == ascend.FORMAT:
+            write_json(folder / ascend.DESCRIPTION, labels)
+        else:
+            content["quantization_config"] = quantization_config(self._skeleton, labels)
+        self._model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+        write_json(folder / CONFIG, content)
+        for note in dict.fromkeys(itertools.chain(*notes.values())):
+            keys = [key for key in notes if note in notes[key]]
+            warnings.warn(f"{len(keys)} of the exported weights, such as {keys[0]}, {note}.", stacklevel=1)
+
+    def _servable(self, state: dict[str, Tensor], notes: dict[str, list[str]]) -> dict[str, Tensor]:
+        """Fold and cast the tensors, and change what engines cannot run into the nearest thing that they can."""
+        for key, tensor in state.items():
+            check_materialized(key, tensor)
+            check_scales(key, tensor)
+            if not isinstance(tensor, Int8Weight):
+                state[key] = tensor.dense() if isinstance(tensor, TensorSubclass) else tensor
+            elif key in self._embeddings or ALWAYS_FLOAT.search(key):
+                state[key] = tensor.dequantize()
+                notes[key].append(_DEQUANTIZED)
+            elif tensor.rotation > 1:
+                raise ValueError(f"{key} is rotated, which engines cannot run. Quantize without rotate, or use save.")
+        if any(map(is_smoothed, state.values())):
+            state = fold_smoothing(state, self.folds, self._dtype)
+        stays_float32 = float32_keys(self._model, self._dtype)
+        for key, tensor in state.items():
+            if isinstance(tensor, Int8Weight):
+                is_expert = tensor.ndim == 3 or EXPERT_LAYER.fullmatch(key.removesuffix(".weight"))
+                if is_smoothed(tensor):
+                    tensor = without_smoothing(tensor)
+                    notes[key].append(_UNSMOOTHED)
+                elif tensor.is_static and (is_expert or ALWAYS_PER_TOKEN.search(key)):
+                    tensor = per_token(tensor)
+                    notes[key].append(_PER_TOKEN)
+                state[key] = without_tiny_scales(tensor, state.get(key.removesuffix("weight") + "bias"))
+            elif tensor.is_floating_point() and not key.endswith(_ATTENTION_SCALES):
+                state[key] = cast(key, tensor, torch.float32 if stays_float32(key) else self._dtype)
+        return state
+
+    def _check_structure(self) -> None:
+        found, expected = (
+            {key: value.shape for key, value in each.state_dict().items() if not key.endswith(_ATTENTION_SCALES)}
+            for each in (self._model, self._skeleton)
+        )
+        if differences := found.items() ^ expected.items():
+            raise ValueError(
+                f"The model differs from its config at {min(differences)[0]}, so an engine could not rebuild it. "
+                "Merge any adapters and update the config, or use qtensor.save."
+            )
+
+
+def served_dtype(format: str, dtype: torch.dtype | None, model_dtype: torch.dtype) -> torch.dtype:
+    """Validate the requested dtype, or choose the format's default."""
+    if dtype is None:
+        dtype = torch.bfloat16 if (format, model_dtype) == (ascend.FORMAT, torch.float32) else model_dtype
+    if dtype not in SERVED_DTYPES.values():
+        raise ValueError(f"dtype={dtype!r} cannot be served. Use torch.bfloat16, torch.float16 or torch.float32.")
+    if format == ascend.FORMAT:
+        ascend.check_dtype(dtype)
+    return dtype
+
+
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """For each parameter's name, the first name that the same parameter has."""
+    firsts: dict[int, str] = {}
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name: firsts.setdefault(id(parameter), name) for name, parameter in parameters}

@@ -1,0 +1,70 @@
+"""What serving engines ask of an int8 model, beyond what a format can hold. Names are those of checkpoints."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..attention.scales import SMALLEST_SCALE
+from ..quantization.algorithms.folding import with_inner
+from ..tensors.int8.weight import Int8Weight
+from .hf_checkpoint import FLOAT
+from .stored_layout import EXPERT_LAYER
+
+# vLLM builds these without its quantization config, and would cast their codes to floats.
+ALWAYS_FLOAT = re.compile(r"\.(shared_expert_gate|indexer\.wk|indexer\.weights_proj)\.weight$")
+# vLLM recovers this weight by running the layer on an identity matrix, which a static input scale would distort.
+ALWAYS_PER_TOKEN = re.compile(r"\.kv_b_proj\.weight$")
+
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
+_LARGEST_BIAS_STEPS = 2**30  # Ascend adds the bias to the int32 accumulator
+
+
+def check_fused_layers(stored: Mapping[str, Tensor]) -> None:
+    """Raise unless the layers that engines run as one quantize their input alike."""
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, tensor in stored.items():
+        parent, _, layer = (name := key.removesuffix(".weight")).rpartition(".")
+        if tensor.ndim == 3 and parent.endswith(".experts"):
+            modules[parent].setdefault(_scheme(tensor), name)
+        elif name != key and (expert := EXPERT_LAYER.fullmatch(name)):
+            modules[expert["owner"]].setdefault(_scheme(tensor), name)
+        elif name != key and layer in _FUSED_INTO:
+            modules[f"{parent}.{_FUSED_INTO[layer]}"].setdefault(_scheme(tensor), name)
+    for module, layers in modules.items():
+        if len(layers) > 1:
+            found = "; ".join(f"{name} is {scheme}" for scheme, name in layers.items())
+            raise ValueError(
+                f"Engines run {module} as one layer, but its parts differ: {found}. "
+                "Quantize all of them in one call, or skip all of them."
+            )
+
+
+def without_tiny_scales(weight: Int8Weight, bias: Tensor | None) -> Int8Weight:
+    """Raise the scales of nearly zero rows, which would underflow in fp16 or make the int32 bias overflow."""
+    floor = torch.full_like(weight.scale, SMALLEST_SCALE)
+    if bias is not None and weight.input_scale is not None:
+        floor = floor.maximum(bias.float().abs() / (weight.input_scale * _LARGEST_BIAS_STEPS))
+    if not (tiny := weight.scale < floor).any():
+        return weight
+    codes = weight.codes.clone()
+    codes[tiny] = (codes[tiny] * (weight.scale / floor)[tiny][:, None]).round().to(torch.int8)
+    return with_inner(weight, codes=codes, scale=weight.scale.maximum(floor))
+
+
+def _scheme(weight: Tensor) -> str:
+    if not isinstance(weight, Int8Weight):
+        return FLOAT
+    if weight.input_scale is None or weight.zero_point is None:
+        return "dynamic"
+    return f"static with scale {weight.input_scale.item():.9g} and zero point {weight.zero_point.item()}"

@@ -1,0 +1,68 @@
+"""An export's config.json, which must mean the same to transformers 4 as to the version that wrote it.
+
+transformers 5 renames some keys when it reads a config, and transformers 4 silently takes a default for a key that it
+does not find. So the source's own keys are written beside the new ones.
+"""
+
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..io.folders import CONFIG
+
+_ROPE_SPELLINGS = {
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
+}
+_REPLACED = ("quantization_config", "compression_config", "torch_dtype", "_name_or_path")
+
+
+def config_with_source_keys(config: Any) -> dict[str, Any]:
+    """Return a config's JSON, with each older key that leaves its meaning to this version of transformers unchanged."""
+    content = json.loads(config.to_json_string())
+
+    def parse() -> Any:
+        try:
+            return type(config).from_dict(copy.deepcopy(content)).to_dict()
+        except Exception:  # each config checks its keys in its own way
+            return None
+
+    if (expected := parse()) is not None:
+        for section, key, value in _older_keys(content, _read_source(config)):
+            if key not in section:
+                section[key] = value
+                if parse() != expected:
+                    del section[key]
+    return content
+
+
+def _older_keys(section: dict[str, Any], source: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Yield candidates in order of preference. The live settings come first, since the user may have changed them."""
+    for key, nested in list(section.items()):
+        if isinstance(nested, dict) and "model_type" in nested:
+            yield from _older_keys(nested, own if isinstance(own := source.get(key), dict) else {})
+    if "dtype" in section:
+        yield section, "torch_dtype", section["dtype"]
+    rope = section.get("rope_parameters") or {}
+    if isinstance(local := rope.get("sliding_attention"), dict):
+        yield section, "rope_local_base_freq", local.get("rope_theta")
+    rope = rope.get("full_attention") or rope
+    for name in _ROPE_SPELLINGS.keys() & rope.keys():
+        yield from ((section, key, rope[name]) for key in _ROPE_SPELLINGS[name])
+    scaling = {key: value for key, value in rope.items() if key not in _ROPE_SPELLINGS}
+    if "rope_type" in scaling and scaling != {"rope_type": "default"}:
+        yield from ((section, "rope_scaling", value) for value in (source.get("rope_scaling"), scaling) if value)
+    yield from ((section, key, value) for key, value in source.items() if key not in _REPLACED)
+
+
+def _read_source(config: Any) -> dict[str, Any]:
+    """The config.json that the model was loaded from, if it is still in its folder or in the hub's cache."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(config.name_or_path, CONFIG, local_files_only=True) if config.name_or_path else None
+        return dict(json.loads(Path(path).read_bytes())) if path else {}
+    except (OSError, TypeError, ValueError):
+        return {}

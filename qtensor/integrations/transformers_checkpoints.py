@@ -1,0 +1,77 @@
+"""transformers' own mapping between a model's tensors and a checkpoint's, which renames, splits and stacks them."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+_OLD_BUFFERS = r"rotary_emb\.inv_freq$|\.position_ids$"
+
+
+def skeleton(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Build the model that a config describes on the meta device."""
+    with torch.device("meta"):
+        return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+
+
+def to_checkpoint(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and split a `skeleton`'s plain tensors as its family's published checkpoints store them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], str | Conversion]]:
+    """Group a checkpoint's keys, each with its new name or with a function from its plain tensors to the model's.
+
+    Keys that transformers ignores for this model, such as those of a draft head, are in no group.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    transforms, own = get_model_conversion_mapping(model), model.state_dict(keep_vars=True)
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    ignored = re.compile("|".join([_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
+
+    def convert(target: str, patterns: dict[str, str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(by_pattern[next(iter(patterns.values()))])
+        for key, pattern in patterns.items():
+            converter.add_tensor(target, key, pattern, tensors[key])
+        results = converter.convert(target, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in sorted(keys, key=dot_natural_key):  # experts are stacked in this order
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        if target not in own and key in own:
+            target, pattern = key, None
+        if target not in own and ignored.search(target):
+            continue
+        if pattern is not None and target in own:
+            groups[target][key] = pattern
+        else:
+            yield [key], key if pattern else target
+    yield from ((list(patterns), partial(convert, target, patterns)) for target, patterns in groups.items())
+
+
+def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
+    """Tell whether transformers keeps a tensor in fp32 when the model is in `dtype`, as it does a router's bias."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    return lambda key: any(re.search(pattern, key) for pattern in patterns)
+
+
+def unstacks_when_quantized(experts: Any) -> bool:
+    """Whether transformers turns this module into 2-D layers when it loads a compressed-tensors checkpoint."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(experts).__name__, {})
+    return "compressed-tensors" in patch.get("quantization_methods", ())
