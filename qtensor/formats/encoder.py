@@ -41,7 +41,9 @@ _UNSMOOTHED = (
 )
 _PER_TOKEN = "use per-token scales, since engines have no static ones for them"
 _DEQUANTIZED = "were written as floats, since engines have no int8 for them"
-_UNREADABLE = "are of a kind that transformers cannot load in int8. Open the folder with vLLM or qtensor.from_pretrained"
+_UNREADABLE = (
+    "are of a kind that transformers cannot load in int8. Open the folder with vLLM or qtensor.from_pretrained"
+)
 
 
 class Encoded(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...attention.scales import KEY_SCALE
-from ...models.module_view import is_linear, output_head
+from ...models.module_view import is_conv1d, output_head
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import FLOAT
 from ..stored_layout import EXPERT_LAYER, stored_name
@@ -44,8 +44,7 @@ def encode(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
 def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, Any]:
     """Describe a model, given the schemes of all its int8 layers.
 
-    The commonest scheme targets every linear layer, and the others' layers are named. transformers matches its own
-    modules' names, and vLLM the checkpoint's, so a renamed layer is listed under both.
+    transformers matches its own modules' names, and vLLM the checkpoint's, so a renamed layer is listed under both.
     """
     targets: dict[str, list[str]] = defaultdict(list)
     experts = {match["owner"]: scheme for name, scheme in schemes.items() if (match := EXPERT_LAYER.fullmatch(name))}
@@ -61,12 +60,14 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[st
         elif name.endswith(".experts") and _experts_pattern(name) not in int8_experts:
             targets[FLOAT].append(_experts_pattern(name))
     ignored = targets.pop(FLOAT, [])
-    commonest = max(targets, key=lambda scheme: len(targets[scheme]), default=DYNAMIC)
-    others = {name for name, module in model.named_modules() if is_linear(module) and not isinstance(module, nn.Linear)}
-    unmatched = [name for name in targets.pop(commonest, ()) if name in others]
+    if len(targets) == 1:
+        [(scheme, names)] = targets.items()
+        targets[scheme] = [
+            "Linear",
+            *(name for name, module in model.named_modules() if is_conv1d(module) and name in names),
+        ]
     for scheme, pattern in [*heads, *((scheme, _experts_pattern(owner)) for owner, scheme in experts.items())]:
         targets[scheme].append(pattern)
-    targets[commonest] = [*targets.pop(commonest, ()), *unmatched, "Linear"]  # last, since the first match counts
     groups = {
         f"group_{number}": {"targets": names, "weights": WEIGHTS["channel"], "input_activations": INPUTS[scheme]}
         for number, (scheme, names) in enumerate(targets.items())

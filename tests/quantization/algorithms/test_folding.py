@@ -12,7 +12,9 @@ IDS = tokens()[0]
 @torch.no_grad()
 def float_logits(model, state):
     """Run a float model with the values that the state dict stands for."""
-    model.load_state_dict({key: value.dequantize() if isinstance(value, Int8Weight) else value for key, value in state.items()})
+    model.load_state_dict(
+        {key: value.dequantize() if isinstance(value, Int8Weight) else value for key, value in state.items()}
+    )
     return model(IDS).logits
 
 
@@ -24,7 +26,9 @@ def smoothed_state(model, folds, exponents=(-2, 2)):
         factors = torch.empty(*experts, int(fold.channels.max()) + 1).uniform_(*exponents, generator=generator).exp2()
         for key, dim in fold.readers.items():
             if state[key].shape[-3 - dim] > 8:
-                state[key] = Int8Weight.from_float(state[key], smoothing=factors[..., fold.channels], transposed=dim == -2)
+                state[key] = Int8Weight.from_float(
+                    state[key], smoothing=factors[..., fold.channels], transposed=dim == -2
+                )
     return state
 
 
@@ -44,7 +48,12 @@ def test_small_factors_survive_bf16_in_a_norm_that_adds_one():
     folded = fold_smoothing(state, folds, torch.bfloat16)
     folded[key] = folded[key].bfloat16().float()
     assert not any(map(is_smoothed, folded.values()))
-    assert relative_error(float_logits(model, folded), float_logits(model, state)) < 0.005
+    naive = fold_smoothing(state, folds, torch.float32)
+    naive[key], expected = naive[key].bfloat16().float(), float_logits(model, state)
+    assert (
+        relative_error(float_logits(model, folded), expected)
+        < relative_error(float_logits(model, naive), expected) / 10
+    )
 
 
 def test_smoothing_that_readers_or_grouped_heads_do_not_share_stays_with_them():
