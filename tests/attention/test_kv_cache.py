@@ -4,6 +4,7 @@ import torch
 import qtensor
 from qtensor import Int8StaticConfig, quantize_
 from qtensor.attention.kv_cache import cache_keyword
+from tests.attention.helpers import decoder
 from tests.tiny_models import gpt2, llama, mlp, relative_error, tokens
 
 pytestmark = pytest.mark.filterwarnings("error:`past_key_values` is deprecated")
@@ -43,12 +44,14 @@ def test_generation_with_the_int8_cache_follows_the_float_cache(make, options):
         assert mine.keys.dtype == mine.values.dtype == torch.int8 and mine.keys.shape == stock.keys.shape
 
 
-def test_keys_fit_at_positions_far_past_the_calibration():
-    model = llama("Qwen2")
-    model.model.layers[0].self_attn.k_proj.bias.data[7] = 50  # in the pair of channels that turns slowest
+@pytest.mark.parametrize(("kind", "slowest_pair"), [("qwen2", [7, 15]), ("cohere", [14, 15]), ("glm", [6, 7])])
+def test_keys_fit_at_positions_far_past_the_calibration(kind, slowest_pair):
+    model = decoder(kind, attention_bias=True)
+    model.model.layers[0].self_attn.k_proj.bias.data[slowest_pair[0]] = 50
     with_cache_scales(model)
     keys = model(tokens()[0], position_ids=torch.arange(32)[None] * 500)[cache_keyword(model)].layers[0].keys
-    assert (keys.abs().amax(dim=(0, 2)) <= 127 * model.model.layers[0].self_attn.key_scale)[0, [7, 15]].all()
+    used = (keys.abs().amax(dim=(0, 2)) / (127 * model.model.layers[0].self_attn.key_scale))[0, slowest_pair]
+    assert 0.5 < used.max() <= 1
 
 
 def test_a_layer_that_bypasses_the_attention_function_is_named():
@@ -84,17 +87,6 @@ SHARED |= {
 }
 
 
-def of_type(kind, **options):
-    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
-
-    if kind not in CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {kind}")
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    sizes |= {"head_dim": 16, "num_hidden_layers": 2, "vocab_size": 128, "pad_token_id": 0}
-    torch.manual_seed(0)
-    return with_cache_scales(AutoModelForCausalLM.from_config(CONFIG_MAPPING[kind](**sizes | options)).eval())
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -104,7 +96,7 @@ def of_type(kind, **options):
     ],
 )
 def test_hybrid_models_unequal_head_sizes_and_shared_layers_follow_the_float_cache(kind, options):
-    model, ids = of_type(kind, **options), tokens()[0]
+    model, ids = with_cache_scales(decoder(kind, **options)), tokens()[0]
     cache = {cache_keyword(model): qtensor.Int8KVCache(model)}
     model(ids[:, :-1], **cache)
     assert 0 < relative_error(model(ids[:, -1:], **cache).logits, model(ids).logits[:, -1:]) < 0.05
@@ -127,6 +119,6 @@ def test_hybrid_models_unequal_head_sizes_and_shared_layers_follow_the_float_cac
     ],
 )
 def test_layers_that_cache_something_else_are_named(kind, options, message):
-    model = of_type(kind, **options)
+    model = with_cache_scales(decoder(kind, **options))
     with pytest.raises(ValueError, match=message):
         model(tokens()[0], **{cache_keyword(model): qtensor.Int8KVCache(model)})

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.overrides import TorchFunctionMode
 
 from ..._compat import tree_leaves
+from ...attention.rotary import watch_rotary
 from ...distributed.ranks import on_every_rank
 from ...integrations.transformers import watch_attention
 from ...models.module_view import attention_layers, head_mesh
@@ -91,16 +92,18 @@ class AttentionObserver:
     def __init__(self, runner: ModelRunner) -> None:
         self.layers, self._runner = attention_layers(runner.model), runner
         self.peaks: dict[str, list[Tensor]] = {}  # of queries, keys and values, each [heads, head dim]
+        self.partners: dict[str, Tensor] = {}  # of each key channel in the rotary embedding
         if not self.layers or not all(hasattr(layer, "config") for layer in self.layers.values()):
             raise ValueError(
                 f"kv_cache=True needs a transformers decoder, and this {type(runner.model).__name__} has no such "
                 "attention layer. Leave it out, or pass the tensors to a ScaleRecorder."
             )
 
-    def merge(self, by_rank: Sequence[dict[str, list[Tensor]]]) -> None:
-        """Replace `peaks` with the maxima over all ranks, on the CPU."""
+    def merge(self, by_rank: Sequence[tuple[dict[str, list[Tensor]], dict[str, Tensor]]]) -> None:
+        """Replace `peaks` with the maxima over all ranks, on the CPU, and `partners` with those of any rank."""
+        self.partners = {name: each for _, partners in by_rank for name, each in partners.items()}
         for name in self.layers:
-            if not (parts := [peaks[name] for peaks in by_rank if name in peaks]):
+            if not (parts := [peaks[name] for peaks, _ in by_rank if name in peaks]):
                 raise ValueError(
                     f"{name} never reached transformers' attention interface during calibration, so its keys and "
                     "values were not seen. Add batches that reach it, or leave out kv_cache=True."
@@ -138,9 +141,10 @@ def observe(
     def run() -> tuple[int, dict[str, list[Tensor]], Any]:
         observer = _InputObserver(runner, transforms or {})
         watching = watch_attention(attention.layers, attention.record) if attention else contextlib.nullcontext()
-        with watch_inputs(layers, observer.record), watching:
+        rotary = watch_rotary(attention.layers, attention.partners) if attention else contextlib.nullcontext()
+        with rotary, watch_inputs(layers, observer.record), watching:
             runner.run("Calibrating, rotated" if transforms else "Calibrating")
-        return runner.batch_count, observer.on_cpu(), attention and attention.peaks
+        return runner.batch_count, observer.on_cpu(), attention and (attention.peaks, attention.partners)
 
     counts, by_rank, peaks = zip(*on_every_rank(run, group), strict=True)
     if not any(counts):

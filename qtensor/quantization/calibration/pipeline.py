@@ -105,7 +105,7 @@ def _measure(
         scales |= {layer.name: candidate.scales for layer in candidate.layers}
     if attention is None:
         return scales, {}
-    return scales, {name: solve_attention(own, attention.layers[name].config) for name, own in attention.peaks.items()}
+    return scales, {name: solve_attention(own, attention.partners[name]) for name, own in attention.peaks.items()}
 
 
 def _sample_weights(layers: Sequence[LinearLayer]) -> Tensor:

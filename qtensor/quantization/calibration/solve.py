@@ -3,7 +3,7 @@
 Everything here is a pure function of tensors and options. It never sees the model.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,17 +100,14 @@ def fit_rotated(scales: LayerScales, rotated: InputStatistics, symmetric: bool) 
     return LayerScales(scales.smoothing, scales.rotation, *_scale_and_zero_point(below, above, symmetric))
 
 
-def solve_attention(peaks: list[Tensor], model_config: Any) -> AttentionScales:
+def solve_attention(peaks: list[Tensor], partners: Tensor) -> AttentionScales:
     """Choose one layer's scales from the `[heads, head dim]` maxima of its queries, keys and values.
 
     A rotary embedding rotates pairs of channels, some so slowly that calibration sees a single angle. So both
-    channels of a key's pair get the pair's radius as their range.
+    channels of a key's pair get the pair's radius as their range. `partners` comes from `watch_rotary`.
     """
     query, key, value = peaks
-    if rope := getattr(model_config, "rope_parameters", None):
-        half = int(key.shape[1] * rope.get("partial_rotary_factor", 1.0)) // 2
-        radius = torch.hypot(key[:, :half], key[:, half : 2 * half])
-        key = torch.cat([radius, radius, key[:, 2 * half :]], dim=1)
+    key = torch.where(partners == torch.arange(len(partners)), key, key.hypot(key[:, partners]))
     return AttentionScales(_attention_scale(query).amax(dim=1), _attention_scale(key), _attention_scale(value))
 
 
