@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from ..models.module_view import output_head
 
 def head_modules(model: nn.Module) -> set[nn.Module]:
     """The output embedding, and every module of a head that stands beside a transformers backbone."""
-    heads = [*_task_heads(model, is_inside=False), output_head(model)]
+    heads = [*_task_heads(model, is_inside=False), *_label_layers(model), output_head(model)]
     return {module for head in heads if isinstance(head, nn.Module) for module in head.modules()}
 
 
@@ -31,6 +32,16 @@ def _task_heads(module: nn.Module, is_inside: bool) -> Iterator[nn.Module]:
         yield from (child for child in children if child not in body)
     for backbone in backbones:
         yield from _task_heads(backbone, is_inside or is_pretrained(module))
+
+
+def _label_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Layers that give one output for each label. RT-DETR and Perceiver keep theirs inside the backbone."""
+    task: Any = next((each for each in model.modules() if is_pretrained(each) and _names_a_task(each)), None)
+    if task is None or not re.search("Classification|Detection", type(task).__name__):
+        return
+    layers, labels = [each for each in task.modules() if isinstance(each, nn.Linear)], task.config.num_labels
+    if all(layer.in_features != labels for layer in layers):  # or it is also a width of the body
+        yield from (layer for layer in layers if layer.out_features == labels)
 
 
 def _names_a_task(model: nn.Module) -> bool:

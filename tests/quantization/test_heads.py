@@ -42,6 +42,14 @@ def test_a_task_head_stays_float_unless_it_is_asked_for(name, heads):
     assert {layer.name for layer in quantize_(model, Int8DynamicConfig(quantize_head=True)).layers} == heads
 
 
+@pytest.mark.parametrize("labels", [7, 32])  # the second is the model's width too
+def test_a_head_inside_the_backbone_is_found_by_its_labels(labels):
+    sizes = {"d_latents": 32, "d_model": 32, "num_self_attends_per_block": 1, "num_labels": labels}
+    with torch.device("meta"):
+        model = transformers.PerceiverForSequenceClassification(transformers.PerceiverConfig(**sizes))
+    assert skipped(model) == ({"perceiver.decoder.decoder.final_layer"} if labels == 7 else set())
+
+
 def test_a_value_head_beside_a_language_model_stays_float_but_a_stack_of_blocks_does_not():
     model = nn.Module()
     model.pretrained_model, model.v_head = llama(), nn.Sequential(nn.Dropout(), nn.Linear(96, 1))
