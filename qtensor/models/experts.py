@@ -17,7 +17,7 @@ from .._compat import own_buffers, own_modules, own_parameters
 from ..distributed.dtensor import local
 from .expert_matmuls import ExpertMatmul, ExpertMatmuls, UnsupportedUse
 
-_NOT_MATMULS = (nn.Conv1d, nn.ConvTranspose1d, nn.Bilinear)
+_NOT_MATMULS = (nn.Conv1d, nn.ConvTranspose1d, nn.Bilinear, nn.utils.parametrize.ParametrizationList)
 
 
 class Convention(NamedTuple):
@@ -29,6 +29,11 @@ class Convention(NamedTuple):
 
 def _ids(rows: Tensor) -> Tensor:
     return rows.new_zeros((len(rows), 1), dtype=torch.int64)
+
+
+def _dealt(rows: Tensor, experts: int) -> Tensor:
+    """An equal share of the rows for each expert, with repeats to fill the shares."""
+    return rows[torch.arange(-(-len(rows) // experts) * experts) % len(rows)].unflatten(0, (experts, -1))
 
 
 def _counts(rows: Tensor, experts: int) -> list[int]:
@@ -44,7 +49,7 @@ _ROUTED = (
 _UNROUTED = (
     Convention(lambda x, _: (x[None],), True),  # a block with its own router
     Convention(lambda x, _: (x,), True),
-    Convention(lambda x, experts: (x.repeat(experts, 1, 1),), False),  # Llama 4's
+    Convention(lambda x, experts: (_dealt(x, experts),), False),  # Llama 4's
 )
 _SORTED = (
     Convention(lambda x, experts: (x, _counts(x, experts)), False),
@@ -73,10 +78,6 @@ class StackedExperts:
     convention: Convention
     count: int
     weights: dict[str, StackedWeight]
-
-    def stand_in(self, replace: Callable[[Tensor], Tensor]) -> nn.Module:
-        """A copy of the module in eval mode, without hooks, and with each tensor replaced by a plain, whole one."""
-        return _stand_in(self.module, replace)
 
 
 def find_stacked_experts(model: nn.Module) -> dict[tuple[nn.Module, str], tuple[StackedExperts, str] | str]:
@@ -135,12 +136,10 @@ def _probe(module: nn.Module, convention: Convention) -> StackedExperts | None:
                 # An odd number of tokens that the experts do not divide, so that no convention fits by chance.
                 arguments = convention.arguments(torch.ones(5 if count == 3 else 3, width, dtype=dtype), count)
                 inspect.signature(type(module).forward).bind(module, *arguments)
-                stand_in = _stand_in(module, _without_values)
-                watching = ExpertMatmuls(
-                    {name: stand_in.get_parameter(name) for name in names}, matmuls.append, dry=True
-                )
+                copy = stand_in(module, _without_values)
+                watching = ExpertMatmuls({name: copy.get_parameter(name) for name in names}, matmuls.append, dry=True)
                 with warnings.catch_warnings(action="ignore"), watching:
-                    stand_in.forward(*arguments)
+                    copy.forward(*arguments)
         except UnsupportedUse:
             raise
         except Exception:  # whatever a module raises on arguments that are not its own
@@ -166,7 +165,8 @@ def _without_values(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape if tensor.ndim < 2 else (), dtype=tensor.dtype).expand(tensor.shape)
 
 
-def _stand_in(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+def stand_in(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Copy a module in eval mode, without hooks, and with each tensor replaced by one that is not sharded."""
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)
     # Accelerate and expert parallelism wrap `forward` in the instance, around the original module.
@@ -177,7 +177,7 @@ def _stand_in(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Modu
     for name, tensor in own_buffers(module).items():
         own_buffers(copy)[name] = None if tensor is None else replace(tensor).clone()  # it may count tokens
     for name, child in own_modules(module).items():
-        own_modules(copy)[name] = None if child is None else _stand_in(child, replace)
+        own_modules(copy)[name] = None if child is None else stand_in(child, replace)
     for weight in _stacks(module).values():
         if getattr(module, "num_experts", None) == len(local(weight)):  # expert parallelism counts this rank's
             vars(copy)["num_experts"] = len(weight)

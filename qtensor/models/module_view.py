@@ -74,16 +74,6 @@ def head_mesh(attention: nn.Module) -> Any:
     return mesh[mesh.mesh_dim_names[-1]] if mesh is not None and mesh.ndim > 1 and mesh.mesh_dim_names else mesh
 
 
-def gqa_channel_maps(model: nn.Module) -> dict[nn.Module, Tensor]:
-    """`FoldTarget.channel_map` for each attention output projection, and for the layers inside an adapted one."""
-    maps: dict[nn.Module, Tensor] = {}
-    for module in model.modules():
-        family = FAMILIES.get(_model_type(module))
-        if family and isinstance(projection := getattr(module, family.output_projection, None), nn.Module):
-            maps |= dict.fromkeys(projection.modules(), _value_channels(module))
-    return maps
-
-
 def fold_targets(model: nn.Module) -> Iterator[FoldTarget]:
     """Yield a target for each input whose producer is known. A head that is tied to the embedding has none."""
     for name, module in model.named_modules():

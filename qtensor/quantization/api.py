@@ -1,5 +1,7 @@
 """`quantize_`: calibrate, then apply and evaluate."""
 
+import warnings
+
 from torch import nn
 
 from ..distributed.dtensor import local
@@ -7,13 +9,14 @@ from ..integrations.accelerate import add_state_dict_hooks
 from ..integrations.offloading import check_resident
 from ..models.module_view import attention_layers, is_linear
 from . import training  # noqa: F401  (it registers hooks)
+from .accounting import count_parameters
 from .calibration.apply import apply, dequantize
 from .calibration.evaluate import evaluate
-from .calibration.pipeline import run_calibration
+from .calibration.pipeline import Calibration, recalibrated, run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
 from .measured import Int8MeasuredConfig
-from .report import LayerReport, Report
-from .selection import FilterFn, LayerSelection, layers_to_recalibrate, select
+from .report import LayerReport, Report, describe_verdict
+from .selection import FilterFn, LayerSelection, select
 
 
 def quantize_(
@@ -21,7 +24,7 @@ def quantize_(
     config: Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig,
     filter_fn: FilterFn | None = None,
 ) -> Report:
-    """Quantize the weights of a model's linear layers to int8, in place. If this raises, the model is unchanged.
+    """Quantize a model's linear layers and experts to int8, in place. If this raises, the model is unchanged.
 
     Args:
         model: The model. Its modules keep their classes, and tied weights stay tied.
@@ -29,17 +32,18 @@ def quantize_(
         filter_fn: Called as `filter_fn(module, name)` for each layer that the config selects. False leaves it float.
 
     Returns:
-        A printable report of the quantized layers, their errors, and the layers that were skipped.
+        A printable report: the model's distance from its float self, the quantized layers, and what stayed float.
     """
     if isinstance(config, Int8MeasuredConfig):
-        measured, runner = config, None
+        measured, runner, verdict = Calibration(config)
     else:
-        (measured, runner), filter_fn = run_calibration(model, config, filter_fn), None
-    again = layers_to_recalibrate(model, isinstance(config, Int8StaticConfig) and config.recalibrate)
-    layers, skipped = _match(model, measured, filter_fn, again)
+        (measured, runner, verdict), filter_fn = run_calibration(model, config, filter_fn, judge=True), None
+    layers, skipped = _match(model, measured, filter_fn, recalibrated(model, config))
     check_resident(model, (module for layer in layers for module, _ in layer.owners))
     scales = {layer.name: measured._layers[layer.name] for layer in layers}
     before = sum(local(layer.weight).nbytes for layer in layers)
+    if verdict.is_bad:  # before any change, since a warning may be raised as an error
+        warnings.warn(" ".join(describe_verdict(verdict)), stacklevel=2)
     with dequantize(layers) as rollback:
         float_weights = {layer.name: layer.weight for layer in layers}
         rollback.enter_context(apply(layers, scales))
@@ -54,7 +58,11 @@ def quantize_(
         for layer in layers
         for name in layer.names
     ]
-    return Report(rows, skipped, before, sum(local(layer.weight).nbytes for layer in layers), scales)
+    after, findings = sum(local(layer.weight).nbytes for layer in layers), measured._findings
+    parameters = count_parameters(model, LayerSelection(layers, skipped))
+    return Report(
+        rows, skipped, before, after, scales, parameters, dict(findings.rare_experts), list(findings.unfolded), verdict
+    )
 
 
 def _match(

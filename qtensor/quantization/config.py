@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -20,6 +20,11 @@ class _Int8Config(TorchaoConfig):
     quantize_head: bool = False
     quantize_vision: bool = False
     rotate: bool | int = False
+    smooth: bool | float = True
+    exportable: bool = False
+    kv_cache: bool = False
+    recalibrate: bool = False
+    process_group: ProcessGroup | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.skip = (self.skip,) if isinstance(self.skip, str) else tuple(self.skip)
@@ -27,6 +32,8 @@ class _Int8Config(TorchaoConfig):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
         if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
             raise ValueError(f"rotate={self.rotate!r} is invalid. Use True, or a power of two up to {MAX_ROTATION}.")
+        if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
+            raise ValueError(f"smooth={self.smooth!r} is not supported. Use True, False, or a strength from 0 to 1.")
 
     @property
     def _rotation(self) -> int:
@@ -35,18 +42,43 @@ class _Int8Config(TorchaoConfig):
 
 @dataclass(kw_only=True)
 class Int8DynamicConfig(_Int8Config):
-    """Configuration for int8 weights, and inputs that are scaled per token at run time. It needs no calibration.
+    """Configuration for int8 weights, and inputs that are scaled per token at run time.
 
     Args:
+        calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with. They
+            choose the smoothing, which makes the result far more accurate. Without them nothing is smoothed.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            Rotated models are more accurate, but cannot be exported.
+            Rotated models are more accurate, but most serving engines cannot run them.
+        smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
+        exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
+        kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
+        recalibrate: Whether to calibrate the layers that are int8 already, too.
+        process_group: The ranks that calibrate together and agree on the scales. Defaults to all ranks.
     """
 
+    calibration: Iterable[Any] | None = field(default=None, repr=False)
+
+    # What the stages of calibration read from either config.
+    symmetric: ClassVar[bool] = True
+    dynamic_fraction: ClassVar[float] = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        needs_batches = {
+            "smooth": not isinstance(self.smooth, bool),
+            "kv_cache": self.kv_cache,
+            "recalibrate": self.recalibrate,
+        }
+        if self.calibration is not None:
+            _check_batches(self.calibration)
+        elif option := next((name for name, is_given in needs_batches.items() if is_given), None):
+            raise ValueError(f"{option}={getattr(self, option)!r} needs batches. Pass calibration=, or leave it out.")
+
     def _apply_to(self, module: nn.Module) -> None:
-        if self.skip:  # skip needs the module's name, so the base class raises
+        if self.skip or self.calibration is not None:  # these need the whole model, so the base class raises
             super()._apply_to(module)
         LayerScales(None, self._rotation)._apply_to(module)
 
@@ -61,34 +93,36 @@ class Int8StaticConfig(_Int8Config):
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            Rotated models are the most accurate, but cannot be exported.
+            Rotated models are more accurate, but most serving engines cannot run them.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
-        symmetric: Whether to fix the zero point at 0, as some serving engines require.
-        dynamic_fraction: The largest fraction of the layers that may get per-token scales. Those that gain most do.
+        exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
         recalibrate: Whether to calibrate the layers that are int8 already, too. Static ones are calibrated again in any
             case if this process has changed one's values, as merging an adapter does.
         process_group: The ranks that calibrate together and agree on the scales. Defaults to all ranks.
+        symmetric: Whether to fix the zero point at 0, as some serving engines require.
+        dynamic_fraction: The largest fraction of the layers that may get per-token scales. Those that gain most do.
     """
 
     calibration: Iterable[Any] = field(repr=False)
     _: KW_ONLY
-    smooth: bool | float = True
     symmetric: bool = False
     dynamic_fraction: float = 0.0
-    kv_cache: bool = False
-    recalibrate: bool = False
-    process_group: ProcessGroup | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_one_batch = isinstance(self.calibration, Tensor | str | bytes) or hasattr(self.calibration, "keys")
-        if is_one_batch or not (isinstance(self.calibration, Iterable) or hasattr(self.calibration, "__getitem__")):
-            raise TypeError(
-                f"calibration must be an iterable of batches, not a {type(self.calibration).__name__}. "
-                "Put a single batch in a list, and tokenize text first."
-            )
-        if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
-            raise ValueError(f"smooth={self.smooth!r} is not supported. Use True, False, or a strength from 0 to 1.")
+        _check_batches(self.calibration)
         if not isinstance(self.dynamic_fraction, int | float) or not 0 <= self.dynamic_fraction <= 1:
             raise ValueError(f"dynamic_fraction={self.dynamic_fraction!r} is not a fraction of the layers. Use 0 to 1.")
+
+
+Int8Config = Int8StaticConfig | Int8DynamicConfig
+
+
+def _check_batches(batches: Any) -> None:
+    is_one_batch = isinstance(batches, Tensor | str | bytes) or hasattr(batches, "keys")
+    if is_one_batch or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise TypeError(
+            f"calibration must be an iterable of batches, not a {type(batches).__name__}. "
+            "Put a single batch in a list, and tokenize text first."
+        )

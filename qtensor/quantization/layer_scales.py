@@ -1,5 +1,6 @@
 """The quantization parameters of one input, and the `Int8Weight` that they produce."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -24,12 +25,30 @@ _last_results = WeakIdKeyDictionary()  # of `_apply_to`, by float weight
 
 @dataclass(eq=False)
 class LayerScales(TorchaoConfig):
-    """How a layer's input is quantized. Layers that share an input share one instance."""
+    """How a layer's input is quantized. Layers that share an input share one instance.
+
+    If each expert of a stack has its own input, the smoothing is `[experts, in]`, and the scalars are lists.
+    """
 
     smoothing: Tensor | None  # on the CPU
     rotation: int = 1
-    input_scale: float | None = None  # None for per-token scales
-    zero_point: int = 0
+    input_scale: float | list[float] | None = None  # None for per-token scales
+    zero_point: int | list[int] = 0
+
+    @staticmethod
+    def stack(experts: Sequence[Any]) -> "LayerScales":
+        smoothing, first = torch.stack([each.smoothing for each in experts]), experts[0]
+        if first.input_scale is None:
+            return LayerScales(smoothing, first.rotation)
+        scales, zero_points = [each.input_scale for each in experts], [each.zero_point for each in experts]
+        return LayerScales(smoothing, first.rotation, scales, zero_points)
+
+    def of_expert(self, expert: int | None) -> Any:
+        """The scales of one expert of a stack, in which each field is a single one."""
+        if expert is None or self.smoothing is None or self.smoothing.ndim == 1:
+            return self
+        static = (field[expert] for field in (self.input_scale, self.zero_point) if isinstance(field, list))
+        return LayerScales(self.smoothing[expert], self.rotation, *static)  # type: ignore[arg-type]
 
     def transform(self, rows: Tensor) -> Tensor:
         """Smooth and rotate an input, as the layer does before it rounds."""
@@ -40,15 +59,20 @@ class LayerScales(TorchaoConfig):
     def quantize(self, name: str, weight: Tensor, transposed: bool) -> nn.Parameter:
         """Return the int8 parameter. A DTensor is gathered first, so that the result is independent of its sharding."""
         width = weight.shape[-2 if transposed else -1]
-        if self.smoothing is not None and len(self.smoothing) != width:
+        if self.smoothing is not None and self.smoothing.shape[-1] != width:
             raise ValueError(
-                f"{name} has {width} input features, but its scales were measured for {len(self.smoothing)}. "
+                f"{name} has {width} input features, but its scales were measured for {self.smoothing.shape[-1]}. "
                 "Calibrate this model."
+            )
+        if self.smoothing is not None and self.smoothing.shape[:-1] not in ((), weight.shape[:-2]):
+            raise ValueError(
+                f"{name} has shape {list(weight.shape)}, but its scales were measured for {len(self.smoothing)} "
+                "experts. Calibrate this model."
             )
         quantized = Int8Weight.from_float(
             full_weight(name, weight),
-            input_scale=self.input_scale,
-            zero_point=self.zero_point,
+            input_scale=None if self.input_scale is None else torch.tensor(self.input_scale, device="cpu"),
+            zero_point=torch.tensor(self.zero_point, device="cpu"),
             smoothing=self.smoothing,
             rotation=self.rotation,
             transposed=transposed,
@@ -78,6 +102,19 @@ class LayerScales(TorchaoConfig):
         if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
             _last_results[weight] = result
         module.weight = _last_results[weight]
+        add_state_dict_hooks(module)
+
+
+@dataclass(eq=False)
+class StackScales(TorchaoConfig):
+    """The scales of a module's stacked experts, for torchao, which hands its handlers modules."""
+
+    by_attribute: dict[str, tuple[LayerScales, bool]]  # with whether the stack is transposed
+
+    def _apply_to(self, module: nn.Module) -> None:
+        for attribute, (scales, transposed) in self.by_attribute.items():
+            if not is_int8(weight := getattr(module, attribute)):
+                setattr(module, attribute, scales.quantize(attribute, weight, transposed))
         add_state_dict_hooks(module)
 
 

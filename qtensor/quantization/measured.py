@@ -3,8 +3,9 @@
 import json
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import safetensors
 import safetensors.torch
@@ -17,10 +18,18 @@ from ..integrations.torchao import TorchaoConfig
 from ..io.atomic import replacing
 from ..io.checksums import check_manifest, tensors_checksum, with_checksum
 from ..io.safetensors_reader import are_scales
-from .layer_scales import LayerScales
+from .layer_scales import LayerScales, StackScales
 
-_FORMAT, _VERSION = "qtensor.calibration", 2
+_FORMAT, _VERSION = "qtensor.calibration", 3
 _ATTENTION_NDIMS = dict(zip(SCALE_NAMES, (1, 2, 2), strict=True))
+
+
+class Findings(NamedTuple):
+    """What calibration learned besides the scales. Version 3 of the file adds these, and scales for each expert."""
+
+    stacks: Mapping[str, bool] = {}  # the layers that are stacked experts, and whether each is transposed
+    rare_experts: Mapping[str, int] = {}
+    unfolded: Sequence[str] = ()
 
 
 class Int8MeasuredConfig(TorchaoConfig):
@@ -32,17 +41,27 @@ class Int8MeasuredConfig(TorchaoConfig):
         layers: The scales of the linear layers, by module name.
         attention: The scales of the attention layers, by module name.
         skipped: The reason that each other linear layer stays float, by module name.
+        findings: What the report says of experts and of folding.
     """
 
     def __init__(
-        self, layers: dict[str, LayerScales], attention: dict[str, AttentionScales], skipped: dict[str, str]
+        self,
+        layers: dict[str, LayerScales],
+        attention: dict[str, AttentionScales],
+        skipped: dict[str, str],
+        findings: Findings | None = None,
     ) -> None:
+        self._findings = findings or Findings()
         self._layers, self._attention, self._skipped = layers, attention, skipped
 
     @property
     def fqn_to_config(self) -> dict[str, Any]:
         """The config of each module by name, as `torchao.quantize_` reads it."""
-        return self._layers | self._attention
+        configs: dict[str, Any] = {name: own for name, own in self._layers.items() if name not in self._findings.stacks}
+        for name, transposed in self._findings.stacks.items():
+            module, _, attribute = name.rpartition(".")
+            configs.setdefault(module, StackScales({})).by_attribute[attribute] = self._layers[name], transposed
+        return configs | self._attention
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the scales to one safetensors file, atomically.
@@ -73,7 +92,7 @@ class Int8MeasuredConfig(TorchaoConfig):
             raise ValueError(
                 f"{path} cannot be read as measured scales: {str(error).rstrip('.')}. Run calibrate again."
             ) from error
-        return cls(loaded._layers, loaded._attention, loaded._skipped)
+        return cls(loaded._layers, loaded._attention, loaded._skipped, loaded._findings)
 
     def _stored(self) -> tuple[dict[str, Tensor], str]:
         """The tensors and the JSON description. Scales that layers share are stored once."""
@@ -87,7 +106,9 @@ class Int8MeasuredConfig(TorchaoConfig):
             tensors |= {f"attention.{name}.{field}": scale.clone() for field, scale in vars(attention).items()}
         layers = {name: numbers[scales] for name, scales in self._layers.items()}
         names = {"layers": layers, "attention": list(self._attention), "skipped": self._skipped}
-        fields = {"version": _VERSION, "tensors": tensors_checksum(tensors), "inputs": inputs} | names
+        findings = {key: value for key, value in self._findings._asdict().items() if value}
+        version = _VERSION if findings else 2  # the oldest that holds it all
+        fields = {"version": version, "tensors": tensors_checksum(tensors), "inputs": inputs} | names | findings
         return tensors, json.dumps(with_checksum(fields))
 
     def __reduce__(self) -> Any:
@@ -113,17 +134,23 @@ def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
     inputs = {}
     for number, stored in enumerate(fields["inputs"]):
         key = f"inputs.{number}.smoothing"
-        inputs[number] = scales = LayerScales(positive(key, 1) if key in tensors else None, **stored)
+        ndim = 2 if fields["version"] > 2 and key in tensors and tensors[key].ndim == 2 else 1
+        inputs[number] = scales = LayerScales(positive(key, ndim) if key in tensors else None, **stored)
         ops.check_rotation(scales.rotation)
-        scale, zero_point = scales.input_scale, scales.zero_point
-        if scale is not None and not (0 < scale < math.inf and zero_point in range(-128, 128)):
+        if (scale := stored["input_scale"]) is None:
+            continue
+        zero_point = stored["zero_point"]
+        pairs = list(zip(scale, zero_point, strict=True)) if ndim == 2 else [(scale, zero_point)]
+        is_whole = ndim == 1 or len(pairs) == len(tensors[key])
+        if not (is_whole and all(0 < step < math.inf and zero in range(-128, 128) for step, zero in pairs)):
             raise ValueError(f"input {number} has the scale {scale} and the zero point {zero_point}")
     attention = {}
     for name in fields["attention"]:
         stored = {field: positive(f"attention.{name}.{field}", ndim) for field, ndim in _ATTENTION_NDIMS.items()}
         attention[name] = AttentionScales(**stored)
     layers = {name: inputs[number] for name, number in fields["layers"].items()}
-    return Int8MeasuredConfig(layers, attention, dict(fields["skipped"]))
+    findings = Findings(**{key: fields[key] for key in Findings._fields if key in fields})
+    return Int8MeasuredConfig(layers, attention, dict(fields["skipped"]), findings)
 
 
 torch.serialization.add_safe_globals([rebuild])

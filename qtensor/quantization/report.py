@@ -1,22 +1,24 @@
 """The report that `quantize_` returns."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from .accounting import FloatTensor, ParameterCount
 from .calibration.evaluate import evaluate
+from .calibration.experts import FEW_TOKENS
+from .calibration.held_out import Verdict
 from .calibration.runner import ModelRunner
 from .layer_scales import LayerScales
-from .selection import LinearLayer
+from .selection import LinearLayer, stacked_layers
 
 _LISTED_LAYERS = 8
 _LISTED_NAMES = 3
 _PLOTTED_LAYERS = 30
-_LARGE_ERROR = 0.05
 _MANY_CLIPPED = 1e-5
 
 
@@ -24,7 +26,7 @@ class LayerReport(NamedTuple):
     """The metrics of one quantized layer. They are None unless the layer ran on calibration batches.
 
     Attributes:
-        name: The module's name.
+        name: The module's name, or for stacked experts the parameter's.
         is_static: Whether the input has a calibrated scale, rather than one per token.
         error: The mean over tokens of `‖int8 output − float output‖ / ‖float output‖`.
         clipped: The number of input values that were outside the int8 range.
@@ -47,6 +49,8 @@ class Report:
         skipped: The reason that each other linear layer stayed float, by module name.
         bytes_before: The size of the quantized layers' weights on this rank, before quantization.
         bytes_after: Their size after it.
+        rare_experts: The number of tokens of each expert that had few, and so was also calibrated on those of others.
+        unfolded: The layers that `exportable=True` left unsmoothed and scaled per token.
     """
 
     layers: list[LayerReport]
@@ -54,9 +58,34 @@ class Report:
     bytes_before: int
     bytes_after: int
     _scales: dict[str, LayerScales] = field(compare=False)
+    _parameters: ParameterCount = field(default_factory=ParameterCount)
+    rare_experts: dict[str, int] = field(default_factory=dict)
+    unfolded: list[str] = field(default_factory=list)
+    _verdict: Verdict = field(default_factory=Verdict)
+    _is_recounted: bool = False
 
     def __post_init__(self) -> None:
         self.layers = sorted(self.layers, key=lambda layer: -(layer.error or 0))
+
+    @property
+    def kl(self) -> float | None:
+        """The mean KL(float ‖ quantized) per token, in nats, on held-out calibration batches. None without any."""
+        return self._verdict.kl
+
+    @property
+    def output_error(self) -> float | None:
+        """For a model without logits, the mean relative error per token of its output on the same batches."""
+        return self._verdict.output_error
+
+    @property
+    def int8_fraction(self) -> float:
+        """The fraction of the model's parameters that is int8."""
+        return self._parameters.int8 / max(1, self._parameters.total)
+
+    @property
+    def float_tensors(self) -> dict[str, FloatTensor]:
+        """The size of every other parameter and the reason that it is float, by name, with the largest first."""
+        return dict(self._parameters.floats)
 
     def count_clipped(self, model: nn.Module, batches: Iterable[Any]) -> "Report":
         """Count the clipped inputs on other batches, such as the text that the model will serve.
@@ -68,28 +97,23 @@ class Report:
         Returns:
             A copy of this report with new `clipped` and `values` counts.
         """
-        watched = [LinearLayer([name], [model.get_submodule(name)], []) for name in self._scales]
+        stacks = {layer.name: layer for layer in stacked_layers(model).layers}
+        watched = [stacks.get(name) or LinearLayer([name], [model.get_submodule(name)], []) for name in self._scales]
         metrics, layers = evaluate(ModelRunner(model, batches), watched, self._scales), []
         for layer in self.layers:
             _, clipped, values = metrics.get(layer.name, (None, None, None))
             layers.append(layer._replace(clipped=clipped, values=values))
-        return replace(self, layers=layers)
+        return replace(self, layers=layers, _is_recounted=True)
 
     @property
     def advice(self) -> list[str]:
-        """Suggestions for layers that clip their inputs or have a large error. Empty if there are none."""
-        advice, static = [], [layer for layer in self.layers if layer.is_static]
-        if clipping := [layer for layer in static if (layer.clipped or 0) > _MANY_CLIPPED * (layer.values or 0)]:
+        """What was measured to help a bad result, and whether inputs are clipped. Empty after a good run."""
+        advice, static = describe_verdict(self._verdict)[1:], [layer for layer in self.layers if layer.is_static]
+        if self._is_recounted and (
+            clipping := [each for each in static if (each.clipped or 0) > _MANY_CLIPPED * (each.values or 0)]
+        ):
             worst = max(clipping, key=lambda layer: layer.clipped or 0)
             advice.append(f"Inputs are clipped, most in {worst.name}: calibrate on more text like this.")
-        if noisy := [layer for layer in self.layers if (layer.error or 0) > _LARGE_ERROR]:
-            remedies = []
-            if all(scales.rotation == 1 for scales in self._scales.values()):
-                remedies.append("rotate=True (the most accurate, but not exportable)")
-            if any(layer.is_static for layer in noisy):
-                remedies.append("a larger dynamic_fraction")
-            remedies.append(f"skip=[{noisy[0].name!r}]")
-            advice.append(f"{len(noisy)} layers have an error over {_LARGE_ERROR:.0%}. Try {', or '.join(remedies)}.")
         return advice
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
@@ -123,8 +147,9 @@ class Report:
     def __repr__(self) -> str:
         static = sum(layer.is_static for layer in self.layers)
         lines = [
+            *describe_verdict(self._verdict)[:1],
             f"Quantized {len(self.layers)} layers ({static} static, {len(self.layers) - static} dynamic): "
-            f"{self.bytes_before / 1e6:,.1f} MB → {self.bytes_after / 1e6:,.1f} MB"
+            f"{self.bytes_before / 1e6:,.1f} MB → {self.bytes_after / 1e6:,.1f} MB",
         ]
         listed = self.layers[:_LISTED_LAYERS]
         width = max((len(_label(layer)) for layer in listed), default=0)
@@ -134,13 +159,59 @@ class Report:
             lines.append(f"  {_label(layer):{width}}{error}{clipped}".rstrip())
         if len(self.layers) > len(listed):
             lines.append(f"  and {len(self.layers) - len(listed)} more, in .layers")
-        by_reason = defaultdict(list)
-        for name, reason in self.skipped.items():
-            by_reason[reason].append(name)
-        for reason, names in by_reason.items():
-            more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
-            lines.append(f"Skipped {', '.join(names[:_LISTED_NAMES])}{more}: {reason}")
+        lines += self._describe_floats()
+        if self.rare_experts:
+            lines.append(
+                f"{len(self.rare_experts)} experts had under {FEW_TOKENS} tokens, and "
+                f"{[*self.rare_experts.values()].count(0)} had none, so they were also calibrated on other experts' tokens: "
+                + _some(sorted(self.rare_experts, key=self.rare_experts.__getitem__))
+            )
+        if self.unfolded:
+            lines.append(
+                f"Unsmoothed and scaled per token, since smoothing cannot be folded there: {_some(self.unfolded)}"
+            )
         return "\n".join(lines + self.advice)
+
+    def _describe_floats(self) -> list[str]:
+        """The int8 share, and a line for each reason that some parameters are float, with the largest share first."""
+        skipped, others, sizes = defaultdict(list), defaultdict(list), Counter[str]()
+        for name, reason in self.skipped.items():
+            skipped[reason].append(name)
+        for name, (numel, reason) in self._parameters.floats.items():
+            others[reason].append(name)
+            sizes[reason] += numel
+        total = self._parameters.total
+        lines = [f"{self.int8_fraction:.1%} of {total:,} parameters are int8"] if total else []
+        for reason in sorted(skipped | others, key=lambda reason: -sizes[reason]):
+            share = f" ({sizes[reason] / total:.1%} of the parameters)" if sizes[reason] else ""
+            if reason in skipped:
+                lines.append(f"Skipped {_some(skipped[reason])}: {reason}{share}")
+            else:
+                lines.append(f"Left {_some(others[reason])}: {reason}{share}")
+        return lines
+
+
+def describe_verdict(verdict: Verdict) -> list[str]:
+    """A line with the distance, if there is one. If it is bad, more lines give its causes and remedies."""
+    measure, form, distance = (
+        ("KL", ".2g", verdict.kl) if verdict.kl is not None else ("Output error", ".2%", verdict.output_error)
+    )
+    if distance is None:
+        return []
+    lines = [f"{measure} {distance:{form}} from the float model, on held-out calibration batches."]
+    if verdict.is_bad and verdict.culprits:
+        culprits = ", ".join(name or "(the model)" for name in verdict.culprits)
+        lines.append(f"That is a large loss of accuracy. The layers that cost most: {culprits}.")
+    for options, improved in verdict.remedies:
+        lines.append(
+            f"Try {', '.join(f'{key}={value!r}' for key, value in options.items())}, which gave {improved:{form}}."
+        )
+    return lines
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+    return ", ".join(names[:_LISTED_NAMES]) + more
 
 
 def _label(layer: LayerReport) -> str:

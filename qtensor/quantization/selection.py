@@ -22,6 +22,7 @@ from .towers import tower_modules
 
 FilterFn = Callable[[nn.Module, str], bool]
 
+ADAPTER = "part of a PEFT adapter"
 ROUTER = "a router or gate, whose rounding would change the choice of experts"
 TOWER = "part of a vision or audio tower (quantize_vision=True includes it)"
 
@@ -37,6 +38,7 @@ class LinearLayer(NamedTuple):
     owners: list[tuple[nn.Module, str]]  # each module and attribute, embeddings included
     experts: StackedExperts | None = None  # the module that runs a stack
     path: str = "weight"  # the weight's name within that module
+    is_listed: bool = False  # it is part of an expert that is a module of its own
 
     @property
     def name(self) -> str:
@@ -95,7 +97,7 @@ def select(
     """
     _check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    stacks, skipped = _group_stacks(model, modules)
+    stacks, skipped = stacked_layers(model)
     names = [*modules, *skipped, *(name for layer in stacks for name in layer.names)]
     if unmatched := [glob for glob in skip if not any(fnmatchcase(name, glob) for name in names)]:
         example = next((name for name, module in modules.items() if is_linear(module)), "")
@@ -106,7 +108,9 @@ def select(
     heads, adapters = head_modules(model), set(() if everything else adapter_modules(model))
     towers = set() if quantize_vision else tower_modules(model)
     experts = [layer.experts for layer in stacks if layer.experts]
-    routers = set() if everything else router_modules(model, experts, expert_lists(model))
+    lists = expert_lists(model)
+    routers = set() if everything else router_modules(model, experts, lists)
+    listed = {module for container in lists for module in container.modules()}
 
     def reason(name: str, layer: LinearLayer) -> str | None:
         module_name = name.rpartition(".")[0] if layer.experts else name
@@ -120,7 +124,7 @@ def select(
         if module in again:
             return None
         if module in adapters:
-            return "part of a PEFT adapter"
+            return ADAPTER
         if module in routers:
             return ROUTER
         if module in towers:
@@ -143,7 +147,7 @@ def select(
         if tied := next((name for name, why in reasons.items() if why), None):
             skipped |= {name: why or f"tied to {tied}, which is skipped" for name, why in reasons.items()}
         else:
-            layers.append(layer)
+            layers.append(layer._replace(is_listed=not layer.experts and layer.modules[0] in listed))
     return LayerSelection(layers, skipped)
 
 
@@ -201,11 +205,11 @@ def _owners(modules: Iterable[nn.Module]) -> dict[int, list[tuple[nn.Module, str
     return owners
 
 
-def _group_stacks(model: nn.Module, modules: dict[str, nn.Module]) -> LayerSelection:
+def stacked_layers(model: nn.Module) -> LayerSelection:
     """The stacks of experts, and the reason for each other 3-D parameter that might have been one."""
     layers, skipped = LayerSelection([], {})
-    owners, prefixes = _owners(modules.values()), defaultdict(list)
-    for name, module in modules.items():
+    owners, prefixes = _owners(model.modules()), defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
         prefixes[module].append(f"{name}." if name else "")
     for (module, attribute), found in find_stacked_experts(model).items():
         names = [prefix + attribute for prefix in prefixes[module]]

@@ -68,7 +68,8 @@ def balance_rotated(channels: InputChannels, weight: Tensor, block: int) -> Tens
     peaks, energy = channels.range.double().square() / block, channels.energy * _WEIGHT_CREST**2 / len(blocks)
     duals = torch.ones(int(blocks[-1]) + 1, dtype=torch.float64)
     for _ in range(_ITERATIONS):
-        squares = (columns / (duals[blocks] / duals.sum() * peaks + energy)).sqrt()
+        costs = _reduce_groups(duals[blocks] / duals.sum() * peaks + energy, channels.groups, "sum")
+        squares = (_reduce_groups(columns, channels.groups, "sum") / costs).sqrt()
         ranges = torch.zeros_like(duals).index_add_(0, blocks, peaks * squares)
         duals = (duals * ranges / (duals @ ranges)).clamp(min=_MIN_DUAL / len(duals))
     return squares.sqrt().float()

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ...tensors.int8.weight import Int8Weight
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .runner import ModelRunner, watch_inputs
+from .experts import ExpertWatcher
+from .runner import ModelRunner, evenly_spaced, gathered, watch_inputs
 
 _COMPARED_TOKENS = 128  # of each batch
 
@@ -30,21 +30,29 @@ def evaluate(
     errors: dict[str, list[Tensor]] = defaultdict(list)
     clipped, values = Counter[str](), Counter[str]()
 
-    def record(layer: LinearLayer, x: Tensor) -> None:
-        if not x.is_floating_point() or not len(rows := runner.token_rows(x)):
-            return
-        if (own := scales[layer.name]).input_scale is not None:
+    def record(layer: LinearLayer, rows: Tensor, expert: int | None) -> None:
+        if (own := scales[layer.name].of_expert(expert)).input_scale is not None:
             codes = (own.transform(rows) / own.input_scale).round_() + own.zero_point
             clipped[layer.name] += int(((codes < -128) | (codes > 127)).sum())
         values[layer.name] += rows.numel()
         if float_weights is not None:
-            sample = rows[:: -(-len(rows) // _COMPARED_TOKENS)].float()
-            exact, actual = (_matmul(sample, w, layer.transposed) for w in (float_weights[layer.name], layer.weight))
-            errors[layer.name].append(relative_errors(actual, exact).mean())
+            sample = evenly_spaced(rows, _COMPARED_TOKENS).float()
+            weights = (
+                map(gathered, (float_weights[layer.name], layer.weight))
+                if expert is None
+                else watcher.weights[layer.name]
+            )
+            exact, actual = (_matmul(sample, w if expert is None else w[expert], layer.transposed) for w in weights)
+            errors[layer.name].append(relative_errors(actual, exact)[sample.any(dim=1) | (expert is None)].cpu())
 
-    with watch_inputs(layers, record):
+    def record_input(layer: LinearLayer, x: Tensor) -> None:
+        if x.is_floating_point() and len(rows := runner.token_rows(x)):
+            record(layer, rows, None)
+
+    watcher = ExpertWatcher(runner, layers, record, float_weights=float_weights)
+    with watch_inputs(layers, record_input), watcher.watching():
         runner.run("Counting") if float_weights is None else runner.call(runner.recent)
-    mean_errors = {name: float(torch.stack(own).mean()) for name, own in errors.items()}
+    mean_errors = {name: float(torch.cat(own).mean().nan_to_num(0.0)) for name, own in errors.items()}
     return {name: (mean_errors.get(name), clipped[name], count) for name, count in values.items()}
 
 
@@ -54,6 +62,5 @@ def relative_errors(actual: Tensor, exact: Tensor) -> Tensor:
 
 
 def _matmul(rows: Tensor, weight: Any, transposed: bool) -> Tensor:
-    weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
     weight = weight if isinstance(weight, Int8Weight) else weight.float()
     return F.linear(rows, weight.T if transposed else weight)

@@ -2,30 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor, Shard
 from torch.overrides import TorchFunctionMode
 
 from ..._compat import tree_leaves
-from ...attention.rotary import watch_rotary
 from ...distributed.ranks import on_every_rank
-from ...integrations.transformers import watch_attention
-from ...models.module_view import attention_layers, head_mesh
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .runner import ModelRunner, watch_inputs
+from .attention import AttentionObserver
+from .experts import FEW_TOKENS, ExpertWatcher, listed_experts, stacked_name
+from .runner import RECENT_BATCHES, ModelRunner, watch_inputs
 from .statistics import InputStatistics
+
+_Key = tuple[str, int | None, bool]  # a layer's name, the expert if each has its own input, and whether it was lent
 
 
 class ObservedInput(NamedTuple):
-    statistics: InputStatistics
+    statistics: InputStatistics | list[InputStatistics]  # a list if each expert of a stack has its own input
     layers: list[LinearLayer]
+
+
+class Observation(NamedTuple):
+    inputs: list[ObservedInput]
+    rare_experts: dict[str, int]  # the number of tokens, by name
+    held_in: list[ObservedInput]  # the inputs without those of `runner.held_out`, or empty if no rank has any
 
 
 class _Update(NamedTuple):
@@ -38,16 +45,20 @@ class _Update(NamedTuple):
 
 
 class _InputObserver:
-    """Keeps running statistics by layer name. Layers share one object for as long as their inputs are equal.
+    """Keeps running statistics. Layers share one object for as long as their inputs are equal.
 
     Inputs are compared by value: wrappers and DTensor hand each reader a different object, and inference tensors
     have no version counter that would reveal an in-place change.
     """
 
-    def __init__(self, runner: ModelRunner, transforms: Mapping[str, LayerScales]) -> None:
-        self.statistics: dict[str, InputStatistics] = {}
+    def __init__(
+        self, runner: ModelRunner, layers: Sequence[LinearLayer], transforms: Mapping[str, LayerScales]
+    ) -> None:
+        self.experts = ExpertWatcher(runner, layers, self._add, lend=True)
         self._runner, self._transforms = runner, transforms
+        self._statistics: dict[_Key, InputStatistics] = {}
         self._latest: dict[tuple[int, torch.device], _Update] = {}  # by the input's width and device
+        self._history: deque[tuple[dict[_Key, InputStatistics], dict[str, int]]] = deque([({}, {})], RECENT_BATCHES + 1)
 
     def record(self, layer: LinearLayer, x: Tensor) -> None:
         if not x.is_nested and x.shape[-1:] != (layer.in_features,):  # a nested tensor has no shape
@@ -55,20 +66,32 @@ class _InputObserver:
                 f"{layer.label} takes {layer.in_features} input features, but was given shape {list(x.shape)}.\n"
                 "Fix the batch, or list the layer in skip= if it reshapes its input."
             )
-        if not len(rows := self._runner.token_rows(x)):
-            return
-        transform, before = self._transforms.get(layer.name), self.statistics.get(layer.name)
-        last = self._latest.get(key := (layer.in_features, rows.device))
-        if not (last and last.transform is transform and last.before is before and torch.equal(last.rows, rows)):
-            new = InputStatistics.of(transform.transform(rows) if transform else rows)
-            self._latest[key] = _Update(rows.clone(), transform, before, before.merge(new) if before else new)
-        self.statistics[layer.name] = self._latest[key].after
+        if len(rows := self._runner.token_rows(x)):
+            self._add(layer, rows, None)
 
-    def on_cpu(self) -> dict[str, list[Tensor]]:
-        """The statistics as plain lists that can be sent to other ranks. Shared ones stay shared."""
-        distinct = {id(each): each for each in self.statistics.values()}
+    def end_batch(self) -> None:
+        self._history.append((dict(self._statistics), dict(self.experts.tokens)))
+
+    def on_cpu(self, without: int) -> tuple[dict[_Key, list[Tensor]], dict[str, int], dict[str, str]]:
+        """What was seen before the last `without` batches, as plain values for other ranks. Shared ones stay shared."""
+        statistics, tokens = self._history[-1 - without]
+        distinct = {id(each): each for each in statistics.values()}
         lists = {key: [field.cpu() for field in each] for key, each in distinct.items()}
-        return {name: lists[id(each)] for name, each in self.statistics.items()}
+        return {key: lists[id(each)] for key, each in statistics.items()}, tokens, self.experts.token_readers
+
+    def _add(self, layer: LinearLayer, rows: Tensor, expert: int | None) -> None:
+        if layer.stack and layer.stack.reads_tokens:
+            if self.experts.is_lending:
+                return
+            expert = None
+        key = layer.name, expert, self.experts.is_lending
+        transform, before = self._transforms.get(layer.name), self._statistics.get(key)
+        last = self._latest.get(kind := (layer.in_features, rows.device))
+        is_same = last and expert is None and last.transform is transform and last.before is before
+        if not (last and is_same and torch.equal(last.rows, rows)):
+            new = InputStatistics.of(transform.of_expert(expert).transform(rows) if transform else rows)
+            self._latest[kind] = _Update(rows.clone(), transform, before, before.merge(new) if before else new)
+        self._statistics[key] = self._latest[kind].after
 
 
 class _WeightReads(TorchFunctionMode):
@@ -86,44 +109,6 @@ class _WeightReads(TorchFunctionMode):
         return result
 
 
-class AttentionObserver:
-    """Keeps the running maxima of what each layer passes to its attention function, with or without a cache."""
-
-    def __init__(self, runner: ModelRunner) -> None:
-        self.layers, self._runner = attention_layers(runner.model), runner
-        self.peaks: dict[str, list[Tensor]] = {}  # of queries, keys and values, each [heads, head dim]
-        self.partners: dict[str, Tensor] = {}  # of each key channel in the rotary embedding
-        if not self.layers or not all(hasattr(layer, "config") for layer in self.layers.values()):
-            raise ValueError(
-                f"kv_cache=True needs a transformers decoder, and this {type(runner.model).__name__} has no such "
-                "attention layer. Leave it out, or pass the tensors to a ScaleRecorder."
-            )
-
-    def merge(self, by_rank: Sequence[tuple[dict[str, list[Tensor]], dict[str, Tensor]]]) -> None:
-        """Replace `peaks` with the maxima over all ranks, on the CPU, and `partners` with those of any rank."""
-        self.partners = {name: each for _, partners in by_rank for name, each in partners.items()}
-        for name in self.layers:
-            if not (parts := [peaks[name] for peaks, _ in by_rank if name in peaks]):
-                raise ValueError(
-                    f"{name} never reached transformers' attention interface during calibration, so its keys and "
-                    "values were not seen. Add batches that reach it, or leave out kv_cache=True."
-                )
-            self.peaks[name] = [torch.stack(kind).amax(dim=0).cpu() for kind in zip(*parts, strict=True)]
-            if not all(peak.isfinite().all() for peak in self.peaks[name]):
-                raise ValueError(f"{name} was given inf or NaN during calibration. Remove the batch that causes it.")
-
-    def record(self, name: str, *tensors: Tensor) -> None:
-        peaks, mesh = [], head_mesh(self.layers[name])
-        for tensor in tensors:  # [batch, heads, tokens, head dim]
-            if not len(rows := self._runner.token_rows(tensor.transpose(1, 2).flatten(2))):
-                return
-            peak = rows.abs().amax(dim=0).float().view(tensor.shape[1], tensor.shape[3])
-            if mesh is not None and not isinstance(tensor, DTensor):
-                peak = DTensor.from_local(peak, mesh, [Shard(0)]).full_tensor()
-            peaks.append(peak)
-        self.peaks[name] = list(map(torch.maximum, self.peaks.get(name, peaks), peaks))
-
-
 def observe(
     runner: ModelRunner,
     layers: Sequence[LinearLayer],
@@ -131,30 +116,40 @@ def observe(
     *,
     attention: AttentionObserver | None = None,
     transforms: Mapping[str, LayerScales] | None = None,
-) -> list[ObservedInput]:
+    hold_out: bool = False,
+    must_reach: bool = True,
+) -> Observation:
     """Make one pass over the batches on every rank of `group`, and merge the ranks' statistics.
 
-    Layers whose weight the model reads without calling them are left out. `attention` observes the same pass.
-    With `transforms`, inputs are observed after their smoothing and rotation.
+    Layers whose weight the model reads without calling them are left out, and so are all unreached ones unless
+    `must_reach`. `attention` observes the same pass. With `transforms`, inputs are observed after their smoothing and
+    rotation. With `hold_out`, the result also has the statistics as they were before the runner's held-out batches.
     """
 
-    def run() -> tuple[int, dict[str, list[Tensor]], Any]:
-        observer = _InputObserver(runner, transforms or {})
-        watching = watch_attention(attention.layers, attention.record) if attention else contextlib.nullcontext()
-        rotary = watch_rotary(attention.layers, attention.partners) if attention else contextlib.nullcontext()
-        with rotary, watch_inputs(layers, observer.record), watching:
+    def run() -> tuple[Any, ...]:
+        observer = _InputObserver(runner, layers, transforms or {})
+        with (
+            attention.watching() if attention else contextlib.nullcontext(),
+            observer.experts.watching(),
+            watch_inputs(layers, observer.record),
+            runner.after_each_batch(observer.end_batch),
+        ):
             runner.run("Calibrating, rotated" if transforms else "Calibrating")
-        return runner.batch_count, observer.on_cpu(), attention and (attention.peaks, attention.partners)
+        held_in = observer.on_cpu(len(runner.held_out)) if hold_out and runner.held_out else None
+        return runner.batch_count, observer.on_cpu(0), held_in, attention and (attention.peaks, attention.partners)
 
-    counts, by_rank, peaks = zip(*on_every_rank(run, group), strict=True)
+    counts, by_rank, held_in, peaks = zip(*on_every_rank(run, group), strict=True)
     if not any(counts):
         raise ValueError("calibration gave no batches. If it is an exhausted generator, pass a new one, or a list.")
-    if uncalled := [layer for layer in layers if not any(layer.name in rank for rank in by_rank)]:
+    inputs, rare_experts = _merge_ranks(runner, layers, by_rank)
+    reached = {layer.name for _, readers in inputs for layer in readers}
+    if must_reach and (uncalled := [layer for layer in layers if layer.name not in reached]):
         _check_read(runner, uncalled, group)
-    inputs = _merge_ranks([layer for layer in layers if any(layer.name in rank for rank in by_rank)], by_rank)
+    _check_finite(layers, by_rank)
     if attention:
         attention.merge(peaks)
-    return inputs
+    earlier = [part or whole for part, whole in zip(held_in, by_rank, strict=True)]
+    return Observation(inputs, rare_experts, _merge_ranks(runner, layers, earlier)[0] if any(held_in) else [])
 
 
 def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:
@@ -174,23 +169,50 @@ def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: Pro
         )
 
 
-def _merge_ranks(layers: Sequence[LinearLayer], by_rank: Sequence[dict[str, list[Tensor]]]) -> list[ObservedInput]:
-    """Merge the ranks' statistics, and group the layers by their ranges.
+def _check_finite(layers: Sequence[LinearLayer], by_rank: Sequence[Any]) -> None:
+    labels = {layer.name: layer.label for layer in layers}
+    for (name, *_), fields in (item for statistics, *_ in by_rank for item in statistics.items()):
+        if not InputStatistics(*fields).is_finite:  # the first to run is the cause
+            raise ValueError(
+                f"{labels[name]} was given inf or NaN during calibration.\n"
+                "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
+            )
+
+
+def _merge_ranks(
+    runner: ModelRunner, layers: Sequence[LinearLayer], by_rank: Sequence[Any]
+) -> tuple[list[ObservedInput], dict[str, int]]:
+    """Merge the ranks' statistics, and group the layers that were reached by their ranges. Also return rare experts.
 
     Equal ranges identify a shared input however the model is wrapped or sharded, even if its readers run far apart.
     """
-    inputs: dict[bytes, ObservedInput] = {}
-    non_finite = {}
+    tokens = sum((Counter(counts) for _, counts, _ in by_rank), Counter[str]())
+    pools = {name: pool for *_, readers in by_rank for name, pool in readers.items()}
+    listed = {layer.name: name for name, (*_, own) in listed_experts(runner.model, layers).items() for layer in own}
+    rare_experts: dict[str, int] = {}
+
+    def parts(layer: LinearLayer, expert: int | None) -> list[InputStatistics]:
+        name = listed.get(layer.name) if expert is None else stacked_name(layer, expert)
+        if is_rare := name is not None and tokens[name] < FEW_TOKENS:
+            rare_experts[str(name)] = tokens[str(name)]
+        keys = [(layer.name, expert, is_lent) for is_lent in ([False, True] if is_rare else [False])]
+        return [InputStatistics(*seen[key]) for key in keys for seen, *_ in by_rank if key in seen]
+
+    pooled, inputs = defaultdict(list), dict[Any, ObservedInput]()
     for layer in layers:
-        parts = [InputStatistics(*rank[layer.name]) for rank in by_rank if layer.name in rank]
-        merged = functools.reduce(InputStatistics.merge, parts)
-        if not merged.is_finite:
-            non_finite[layer.name] = layer
-        ranges = torch.cat([merged.low, merged.high]).numpy().tobytes()
-        inputs.setdefault(ranges, ObservedInput(merged, [])).layers.append(layer)
-    for name in (name for rank in by_rank for name in rank if name in non_finite):  # the first to run is the cause
-        raise ValueError(
-            f"{non_finite[name].label} was given inf or NaN during calibration.\n"
-            "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
-        )
-    return list(inputs.values())
+        if layer.experts and layer.stack and not layer.stack.reads_tokens:
+            by_expert = [parts(layer, expert) for expert in range(layer.experts.count)]
+            if every := [part for own in by_expert for part in own]:
+                inputs[layer.name] = ObservedInput([merged(own or every) for own in by_expert], [layer])
+        else:
+            pooled[layer.name in pools, pools.get(layer.name, layer.name)].append(layer)
+    for readers in pooled.values():
+        if every := [part for layer in readers for part in parts(layer, None)]:
+            statistics = merged(every)
+            ranges = torch.cat([statistics.low, statistics.high]).numpy().tobytes()
+            inputs.setdefault(ranges, ObservedInput(statistics, [])).layers.extend(readers)
+    return list(inputs.values()), rare_experts
+
+
+def merged(parts: Iterable[InputStatistics]) -> InputStatistics:
+    return functools.reduce(InputStatistics.merge, parts)

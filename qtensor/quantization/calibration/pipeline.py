@@ -1,118 +1,148 @@
 """`calibrate`, which runs the observe and solve stages and then chooses the dynamic layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...attention.scales import AttentionScales
 from ...integrations.offloading import check_resident
-from ...models.module_view import gqa_channel_maps
-from ..config import Int8DynamicConfig, Int8StaticConfig
-from ..layer_scales import LayerScales, full_weight
-from ..measured import Int8MeasuredConfig
-from ..selection import FilterFn, LinearLayer, layers_to_recalibrate, select
+from ...models.module_view import attention_layers
+from ..config import Int8Config
+from ..layer_scales import LayerScales
+from ..measured import Findings, Int8MeasuredConfig
+from ..selection import FilterFn, LayerSelection, LinearLayer, layers_to_recalibrate, select
 from .apply import dequantize
-from .observe import AttentionObserver, observe
+from .attention import AttentionObserver
+from .held_out import Verdict, check
+from .inputs import Folds, fit_rotated_inputs, group_by_fold, layer_folds, solve_inputs, unfolded_layers
+from .observe import ObservedInput, observe
 from .runner import ModelRunner
-from .sensitivity import DynamicCandidate, most_sensitive
-from .solve import ScaleSolver, fit_rotated, solve_attention
+from .sensitivity import most_sensitive
+from .solve import solve_attention
 
-_SAMPLED_ROWS = 1024  # of the weights that read one input; bounds the time and memory of smoothing
 _NEVER_CALLED = "the model reads its weight without calling it, so its input cannot be measured"
 
 
-def calibrate(
-    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: FilterFn | None = None
-) -> Int8MeasuredConfig:
+class Measurement(NamedTuple):
+    """The result of `measure`. Layers that the model never calls have no scales."""
+
+    scales: dict[str, LayerScales]
+    attention: Mapping[str, AttentionScales] = {}
+    rare_experts: Mapping[str, int] = {}
+    unfolded: Sequence[str] = ()
+    held_in: Sequence[ObservedInput] = ()
+
+
+class Calibration(NamedTuple):
+    measured: Int8MeasuredConfig
+    runner: ModelRunner | None = None  # it holds the last batches
+    verdict: Verdict = Verdict()
+
+
+def calibrate(model: nn.Module, config: Int8Config, filter_fn: FilterFn | None = None) -> Int8MeasuredConfig:
     """Choose the scales that `quantize_` would use, without changing the model.
 
     Args:
         model: The float model, or an int8 one that is to be calibrated again.
-        config: The quantization options, with the calibration batches if it is static.
+        config: The quantization options, with any calibration batches.
         filter_fn: Called as `filter_fn(module, name)` for each layer that the config selects. False leaves it out.
 
     Returns:
         The scales by layer name, as a config that `quantize_` and `torchao.quantize_` accept.
     """
-    return run_calibration(model, config, filter_fn)[0]
+    return run_calibration(model, config, filter_fn).measured
 
 
 def run_calibration(
-    model: nn.Module, config: Int8StaticConfig | Int8DynamicConfig, filter_fn: FilterFn | None
-) -> tuple[Int8MeasuredConfig, ModelRunner | None]:
-    """Calibrate, and also return the runner, which holds the last batches. It is None if no batches were needed."""
-    if not isinstance(config, Int8StaticConfig | Int8DynamicConfig):
+    model: nn.Module, config: Int8Config, filter_fn: FilterFn | None, *, judge: bool = False
+) -> Calibration:
+    """Select and measure the layers. With `judge`, also check the recipe on held-out batches."""
+    if not isinstance(config, Int8Config):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
-    again = layers_to_recalibrate(model, config.recalibrate) if isinstance(config, Int8StaticConfig) else set()
-    layers, skipped = select(
-        model, config.skip, config.quantize_head, filter_fn, quantize_vision=config.quantize_vision, again=again
+    selection = select(
+        model,
+        config.skip,
+        config.quantize_head,
+        filter_fn,
+        quantize_vision=config.quantize_vision,
+        again=recalibrated(model, config),
     )
-    if isinstance(config, Int8StaticConfig) and (layers or config.kv_cache):
-        skipped |= {
-            name: "stacked experts take only Int8DynamicConfig"
-            for layer in layers
-            if layer.experts
-            for name in layer.names
-        }
-        layers = [layer for layer in layers if not layer.experts]
-        runner = ModelRunner(model, config.calibration, replay=config._rotation > 1)
-        check_resident(model, model.modules())
-        with dequantize(layers):  # stale scales would clip what later layers see
-            scales, attention = _measure(runner, layers, config)
-        skipped |= {name: _NEVER_CALLED for layer in layers if layer.name not in scales for name in layer.names}
-        layers = [layer for layer in layers if layer.name in scales]
-    else:
-        runner, scales, attention = None, {layer.name: LayerScales(None, config._rotation) for layer in layers}, {}
-    by_module = {module: scales[layer.name] for layer in layers if not layer.experts for module, _ in layer.owners}
-    modules = model.named_modules(remove_duplicate=False)
-    by_name = {name: by_module[module] for name, module in modules if module in by_module}
-    by_name |= {name: scales[layer.name] for layer in layers for name in layer.names}
-    return Int8MeasuredConfig(by_name, attention, skipped), runner
+    layers = selection.layers
+    if config.calibration is None or not (layers or config.kv_cache):
+        scales = {layer.name: LayerScales(None, config._rotation) for layer in layers}
+        return Calibration(measured_config(model, selection, Measurement(scales)))
 
-
-def _measure(
-    runner: ModelRunner, layers: Sequence[LinearLayer], config: Int8StaticConfig
-) -> tuple[dict[str, LayerScales], dict[str, AttentionScales]]:
-    """Return the scales of the linear layers and of the attention layers, by name."""
-    if any(parameter.is_meta for parameter in runner.model.parameters()):
+    runner = ModelRunner(model, config.calibration, replay=config._rotation > 1 and config.dynamic_fraction < 1)
+    check_resident(model, model.modules())
+    if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
-    attention = AttentionObserver(runner) if config.kv_cache else None
-    inputs = observe(runner, layers, config.process_group, attention=attention)
-
-    scales: dict[str, LayerScales] = {}
-    candidates, channel_maps = [], gqa_channel_maps(runner.model)
-    for statistics, readers in inputs:
-        groups = channel_maps.get(readers[0].modules[0], torch.arange(readers[0].in_features))
-        solver = ScaleSolver(statistics, _sample_weights(readers), groups, config)
-        static = solver.static()
-        scales |= {layer.name: static for layer in readers}
-        if config.dynamic_fraction:
-            dynamic = solver.dynamic()
-            candidates.append(DynamicCandidate(readers, dynamic, solver.noise_reduction(static, dynamic)))
-
-    if config._rotation > 1:  # the range after a rotation does not follow from each channel's range
-        observed = observe(
-            runner, [layer for layer in layers if layer.name in scales], config.process_group, transforms=scales
-        )
-        rotated = {layer.name: statistics for statistics, readers in observed for layer in readers}
-        for _, readers in inputs:
-            fitted = fit_rotated(scales[readers[-1].name], rotated[readers[-1].name], config.symmetric)
-            scales |= {layer.name: fitted for layer in readers}
-
-    for candidate in most_sensitive(runner, candidates, scales, config):
-        scales |= {layer.name: candidate.scales for layer in candidate.layers}
-    if attention is None:
-        return scales, {}
-    return scales, {name: solve_attention(own, attention.partners[name]) for name, own in attention.peaks.items()}
+    with dequantize(layers):  # stale scales would clip what later layers see
+        folds, attention = layer_folds(model, layers, config), attention_layers(model) if config.kv_cache else None
+        result = measure(runner, layers, config, folds, attention, hold_out=judge)
+        layers = [layer for layer in layers if layer.name in result.scales]
+        verdict = check(runner, layers, config, folds, result.scales, result.held_in) if judge and layers else Verdict()
+    return Calibration(measured_config(model, selection, result), runner, verdict)
 
 
-def _sample_weights(layers: Sequence[LinearLayer]) -> Tensor:
-    """Evenly spaced rows of the layers' weights, as one fp32 `[N, K]` matrix on the CPU."""
-    stride = math.ceil(sum(layer.weight.numel() // layer.in_features for layer in layers) / _SAMPLED_ROWS)
-    samples = []
-    for layer in layers:
-        weight = full_weight(layer.name, layer.weight)
-        samples.append((weight.T if layer.transposed else weight)[::stride].to("cpu", torch.float32, copy=True))
-    return torch.cat(samples)
+def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> set[nn.Module]:
+    """The modules whose int8 weights this config quantizes again."""
+    if isinstance(config, Int8MeasuredConfig):
+        return layers_to_recalibrate(model, False)
+    return set() if config.calibration is None else layers_to_recalibrate(model, config.recalibrate)
+
+
+def measure(
+    runner: ModelRunner,
+    layers: Sequence[LinearLayer],
+    config: Int8Config,
+    folds: Folds,
+    attention: Mapping[str, Any] | None = None,
+    *,
+    hold_out: bool = False,
+) -> Measurement:
+    """Choose the scales of some float layers, and of some attention modules, which are given by name.
+
+    The result is the same for a block's layers alone as among all of the model's. No other weight is read, and the
+    model's output is used only for a `dynamic_fraction` between 0 and 1.
+    """
+    group, observer = config.process_group, None if attention is None else AttentionObserver(runner, attention)
+    observation = observe(runner, layers, group, attention=observer, hold_out=hold_out)
+    inputs = group_by_fold(observation.inputs, folds)
+    layers = [layer for _, readers in inputs for layer in readers]
+    names = {layer.name for layer in layers}
+
+    def observe_rotated(transforms: dict[str, LayerScales]) -> list[ObservedInput]:
+        return observe(
+            runner, [layer for layer in layers if layer.name in transforms], group, transforms=transforms
+        ).inputs
+
+    scales = solve_inputs(inputs, config, folds, names if config.dynamic_fraction == 1 else ())
+    scales = fit_rotated_inputs(scales, observe_rotated, config.symmetric)
+    static = [each for each in inputs if any(scales[layer.name].input_scale is not None for layer in each.layers)]
+    if static and (budget := math.floor(config.dynamic_fraction * len(layers) + 1e-9)):
+        dynamic = solve_inputs(static, config, folds, names)
+        chosen = most_sensitive(runner, [readers for _, readers in static], (scales, dynamic), budget, group)
+        scales |= {name: dynamic[name] for name in chosen}
+
+    attended = (
+        {name: solve_attention(own, observer.partners[name]) for name, own in observer.peaks.items()}
+        if observer
+        else {}
+    )
+    unfolded = [layer.name for layer in unfolded_layers(layers, config, folds)]
+    return Measurement(scales, attended, observation.rare_experts, unfolded, observation.held_in)
+
+
+def measured_config(model: nn.Module, selection: LayerSelection, measurement: Measurement) -> Int8MeasuredConfig:
+    """Name the scales after every module that holds each weight, tied embeddings included."""
+    scales, (selected, skipped) = measurement.scales, selection
+    layers = [layer for layer in selected if layer.name in scales]
+    skipped = skipped | {name: _NEVER_CALLED for layer in selected if layer.name not in scales for name in layer.names}
+    by_module = {module: scales[layer.name] for layer in layers if not layer.experts for module, _ in layer.owners}
+    by_name = {name: by_module[each] for name, each in model.named_modules(remove_duplicate=False) if each in by_module}
+    by_name |= {name: scales[layer.name] for layer in layers for name in layer.names}
+    stacks = {name: layer.transposed for layer in layers if layer.experts for name in layer.names}
+    findings = Findings(stacks, dict(measurement.rare_experts), list(measurement.unfolded))
+    return Int8MeasuredConfig(by_name, dict(measurement.attention), skipped, findings)

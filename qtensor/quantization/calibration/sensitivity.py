@@ -1,91 +1,150 @@
-"""Choosing the layers that get per-token scales, by quantizing the readers of each input in turn.
+"""What quantizing each layer alone would cost at the model's output, for all layers from a few backward passes.
 
-A layer's own error is a poor guide: the last layer may be nearly exact, and still matter more than any other.
+A layer's own error is a poor guide: the last layer may be nearly exact, and still matter more than any other. To first
+order, an error `δ` in a layer's output moves the model's by `Jδ`. A backward pass from a random direction `v` gives
+every layer's `Jᵀv` at once, and the mean of `(Jᵀv · δ)²` is the cost.
 """
 
+import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ..._compat import tree_leaves, tree_map_only
 from ...distributed.ranks import on_every_rank
-from ..config import Int8StaticConfig
+from ...models.experts import stand_in
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .apply import apply
-from .evaluate import relative_errors
-from .runner import Batch, ModelRunner, progress
+from .outputs import Outputs, float_tensors
+from .runner import Batch, ModelRunner, gathered, progress
 
-_PROBE_TOKENS = 256
+_PROBE_TOKENS = 512
+_DIRECTIONS = 4
+
+Recipe = Mapping[str, LayerScales]  # by layer name
 
 
-class DynamicCandidate(NamedTuple):
-    """Layers that share an input, and so become dynamic together, with the scales that they would then have."""
-
-    layers: list[LinearLayer]
-    scales: LayerScales
-    noise_reduction: float
+class _Call(NamedTuple):
+    arguments: Batch
+    outputs: list[Tensor]
+    gradients: list[list[Tensor | None]]  # of the outputs, for each direction
 
 
 def most_sensitive(
-    runner: ModelRunner, candidates: list[DynamicCandidate], static: Mapping[str, LayerScales], config: Int8StaticConfig
-) -> list[DynamicCandidate]:
-    """Return the candidates that gain most per layer over their `static` scales, within `dynamic_fraction`."""
-    if config.dynamic_fraction == 1:
-        return candidates
-    budget = math.floor(config.dynamic_fraction * sum(len(each.layers) for each in candidates) + 1e-9)
-    if not budget:
-        return []
-    by_rank = on_every_rank(lambda: _output_errors(runner, candidates, static), config.process_group)
-    errors = map(sum, zip(*by_rank, strict=True))
-    gains = [error * each.noise_reduction / len(each.layers) for error, each in zip(errors, candidates, strict=True)]
-    chosen = []
-    for _, each in sorted(zip(gains, candidates, strict=True), key=lambda pair: (-pair[0], -pair[1].noise_reduction)):
-        if len(each.layers) <= budget:
-            chosen.append(each)
-            budget -= len(each.layers)
+    runner: ModelRunner,
+    inputs: Sequence[Sequence[LinearLayer]],
+    recipes: tuple[Recipe, Recipe],
+    budget: int,
+    group: ProcessGroup | None,
+) -> list[str]:
+    """Name up to `budget` layers that gain most from the second recipe. The layers of one input go together."""
+    layers = [layer for readers in inputs for layer in readers]
+    before, after = output_costs(runner, list(runner.recent)[:1], layers, recipes, group)
+    chosen: list[str] = []
+    for readers in sorted(inputs, key=lambda own: sum(after[each.name] - before[each.name] for each in own) / len(own)):
+        if len(chosen) + len(readers) <= budget:
+            chosen += [layer.name for layer in readers]
     return chosen
 
 
-def _output_errors(
-    runner: ModelRunner, candidates: Sequence[DynamicCandidate], static: Mapping[str, LayerScales]
-) -> list[float]:
-    """The error of the model's output when each candidate alone is quantized. A tied embedding stays float."""
-    if not runner.recent:
-        return [0.0] * len(candidates)
-    batch = _first_sequences(runner.recent[0])
-    exact: list[Any] = []
-    errors: list[float] = []
-    runner.call([batch], exact.append)
-    for layers, *_ in progress(candidates, "Finding sensitive layers"):
-        with apply([layer._replace(owners=[(own, "weight") for own in layer.modules]) for layer in layers], static):
-            runner.call([batch], lambda output: errors.append(_distance(output, exact[0], runner)))
-    return errors
+def output_costs(
+    runner: ModelRunner,
+    batches: Sequence[Batch],
+    layers: Sequence[LinearLayer],
+    recipes: Sequence[Recipe],
+    group: ProcessGroup | None,
+) -> list[dict[str, float]]:
+    """For each recipe, the cost of each of these float layers, in proportion. A tied embedding counts as float."""
+
+    def run() -> list[dict[str, float]]:
+        calls = _trace(runner, [_shortened(batch) for batch in batches], layers)
+        costs: list[dict[str, float]] = [{} for _ in recipes]
+        for layer in progress(layers, "Finding sensitive layers"):
+            for recipe, own in zip(recipes, costs, strict=True):
+                weight = recipe[layer.name].quantize(layer.name, gathered(layer.weight.detach()), layer.transposed)
+                own[layer.name] = sum(_cost(layer, each, weight, calls[each]) for each in _callers(layer))
+        return costs
+
+    by_recipe = zip(*on_every_rank(run, group), strict=True)
+    return [{layer.name: sum(rank[layer.name] for rank in ranks) for layer in layers} for ranks in by_recipe]
 
 
-def _first_sequences(batch: Batch) -> Batch:
-    """Shorten a batch to about `_PROBE_TOKENS` tokens, if dim 0 is clearly its batch dimension."""
-    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
-    if not tensors or any(type(tensor) is not Tensor or tensor.shape[:1] != tensors[0].shape[:1] for tensor in tensors):
+def _callers(layer: LinearLayer) -> list[nn.Module]:
+    return [layer.experts.module] if layer.experts else layer.modules
+
+
+@torch.inference_mode(False)
+def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[LinearLayer]) -> dict[Any, list[_Call]]:
+    """Record each module's calls with their gradients. A model that autograd cannot run is recorded without them."""
+    calls: dict[Any, list[_Call]] = defaultdict(list)
+    generator = torch.Generator().manual_seed(0)
+
+    def tap(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        call = _Call(tree_map_only(Tensor, lambda each: gathered(each.detach()).clone(), Batch(args, kwargs)), [], [])
+        calls[module].append(call)
+
+        def keep(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                call.outputs.append(tensor if tensor.requires_grad else tensor.detach().requires_grad_())
+                return call.outputs[-1].clone()  # the model may change it in place
+            return tensor
+
+        return tree_map_only(Tensor, keep, output)
+
+    def backward(output: Any) -> None:
+        outputs, new = (
+            Outputs.of(output, runner),
+            [call for own in calls.values() for call in own if not call.gradients],
+        )
+        outputs = outputs._replace(matrices=[rows for rows in outputs.matrices if rows.requires_grad])
+        tapped = [tensor for call in new for tensor in call.outputs]
+        for _ in range(_DIRECTIONS):
+            directions = outputs.cotangents(generator)
+            gradients = iter(torch.autograd.grad(outputs.matrices, tapped, directions, True, allow_unused=True))
+            for call in new:
+                call.gradients.append([next(gradients) for _ in call.outputs])
+
+    with contextlib.ExitStack() as hooks:
+        for module in dict.fromkeys(module for layer in layers for module in _callers(layer)):
+            hooks.enter_context(module.register_forward_hook(tap, with_kwargs=True, prepend=True))
+        batches = tree_map_only(Tensor, torch.clone, batches)
+        try:
+            runner.call(batches, backward, grad=True)
+        except RuntimeError:  # weights made in inference mode, an op without a derivative, or no memory for the graph
+            calls.clear()
+            runner.call(batches)
+    return calls
+
+
+@torch.no_grad()
+def _cost(layer: LinearLayer, module: nn.Module, weight: Tensor, calls: Sequence[_Call]) -> float:
+    """The cost of giving `module` this weight. For calls without gradients, it is its own squared relative error."""
+    exact, total = stand_in(module, gathered), 0.0
+    original = exact.get_parameter(layer.path)
+    quantized = stand_in(exact, lambda tensor: weight if tensor is original else tensor)
+    for call in calls:
+        ours, theirs = (_outputs(each, call.arguments) for each in (quantized, exact))
+        for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
+            error, gradients = actual - expected, [own[index] for own in call.gradients]
+            effects = [(gathered(each) * error).sum(dim=-1) for each in gradients if each is not None]
+            for effect in effects if gradients else [error.norm(dim=-1) / expected.norm(dim=-1)]:
+                total += float(effect.nan_to_num(0.0, 0.0, 0.0).square().sum())
+    return total
+
+
+def _outputs(module: nn.Module, call: Batch) -> list[Tensor]:
+    args, kwargs = tree_map_only(Tensor, torch.clone, call)
+    return [tensor.float() for tensor in float_tensors(module.forward(*args, **kwargs))]
+
+
+def _shortened(batch: Batch) -> Batch:
+    """Cut a batch to about `_PROBE_TOKENS` tokens, if dim 0 is clearly its batch dimension."""
+    first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)), None)
+    if first is None or not batch.sequences() or (first.ndim == 2 and first.is_floating_point()):
         return batch
-    first = tensors[0]
-    if first.ndim < 2 or (first.ndim == 2 and first.is_floating_point()):
-        return batch
-    rows = math.ceil(_PROBE_TOKENS / max(1, first.shape[1]))
-    return tree_map_only(Tensor, lambda tensor: tensor[:rows], batch)
-
-
-def _distance(output: Any, exact: Any, runner: ModelRunner) -> float:
-    """The KL divergence of the logits or, for a model without logits, the relative squared error of its outputs."""
-    if isinstance(logits := getattr(exact, "logits", None), Tensor) and logits.ndim > 1 and logits.shape[-1] > 1:
-        actual, expected = (runner.token_rows(each.logits).float().log_softmax(dim=1) for each in (output, exact))
-        return float(F.kl_div(actual, expected, reduction="batchmean", log_target=True).nan_to_num(0.0))
-    distance = 0.0
-    for actual, expected in zip(tree_leaves(output), tree_leaves(exact), strict=True):
-        if isinstance(actual, Tensor) and actual.is_floating_point() and actual.ndim and actual.numel():
-            errors = relative_errors(runner.token_rows(actual).float(), runner.token_rows(expected).float())
-            distance += float(errors.square().mean().nan_to_num(0.0))
-    return distance
+    return batch.select(slice(math.ceil(_PROBE_TOKENS / max(1, first.shape[1]))))

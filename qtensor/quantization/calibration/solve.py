@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ...attention.scales import SMALLEST_SCALE, AttentionScales
-from ...kernels.hadamard import rotate
 from ..algorithms.smoothing import InputChannels, balance, balance_rotated, smoothquant
-from ..config import Int8StaticConfig
+from ..config import Int8Config
 from ..layer_scales import LayerScales
 from .statistics import InputStatistics
 
@@ -36,7 +35,7 @@ class ScaleSolver(NamedTuple):
     statistics: InputStatistics
     weight: Tensor
     groups: Tensor
-    config: Int8StaticConfig
+    config: Int8Config
 
     def static(self) -> LayerScales:
         """Per-tensor scales. With a rotation, the input scale is an estimate until `fit_rotated` replaces it."""
@@ -61,23 +60,6 @@ class ScaleSolver(NamedTuple):
         """
         ranges = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * self.statistics.peak.sqrt()
         return LayerScales(self._smooth(ranges + ranges.median()), self.config._rotation)
-
-    def noise_reduction(self, static: LayerScales, dynamic: LayerScales) -> float:
-        """The fraction of the quantization noise that is removed by using `dynamic` instead of `static`."""
-        before = self._noise(static)
-        return max(0.0, 1 - self._noise(dynamic) / before) if before else 0.0
-
-    def _noise(self, scales: LayerScales) -> float:
-        """The variance that rounding is expected to add to the output, relative to the output's own."""
-        assert scales.smoothing is not None
-        energy, weight = self.statistics.typical_energy, rotate(self.weight / scales.smoothing, scales.rotation)
-        smoothed_energy = energy @ scales.smoothing.square()
-        if scales.input_scale is None:
-            step = (self.statistics.unit_peak * scales.smoothing).median() * self.statistics.typical_rms / 127
-        else:
-            step = torch.tensor(scales.input_scale)
-        noise = step**2 * weight.square().sum() + (weight.abs().amax(dim=1) / 127).square().sum() * smoothed_energy
-        return float((noise / 12 / (self.weight.square().sum(dim=0) @ energy)).nan_to_num(0.0, 0.0))
 
     def _smooth(self, ranges: Tensor) -> Tensor:
         smooth = self.config.smooth

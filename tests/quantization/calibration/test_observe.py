@@ -20,7 +20,7 @@ def reductions():
 
 
 def observed(model, batches):
-    inputs = observe(ModelRunner(model, batches), select(model, (), False, None).layers, None)
+    inputs = observe(ModelRunner(model, batches), select(model, (), False, None).layers, None).inputs
     return {tuple(layer.name for layer in layers): statistics for statistics, layers in inputs}
 
 

@@ -1,0 +1,61 @@
+"""The distance between two outputs of a model: the KL divergence of its logits, or else their relative error."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import tree_leaves
+from .evaluate import relative_errors
+from .runner import ModelRunner, evenly_spaced
+
+_COMPARED_TOKENS = 1024  # of each batch; bounds the memory of the logits
+
+
+class Outputs(NamedTuple):
+    """The `[tokens, channels]` matrices of one call's output that it is judged by."""
+
+    matrices: list[Tensor]
+    are_logits: bool
+
+    @staticmethod
+    def of(output: Any, runner: ModelRunner) -> "Outputs":
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        are_logits = isinstance(logits, Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
+        tensors = [each for each in float_tensors(logits if are_logits else output) if each.ndim and each.numel()]
+        matrices = (evenly_spaced(runner.token_rows(each), _COMPARED_TOKENS) for each in tensors)
+        return Outputs([rows.clone() for rows in matrices], are_logits)
+
+    def distances(self, exact: "Outputs") -> Tensor:
+        """The distance of each token from its `exact` self. It is inf where only this one is not finite."""
+        parts = [torch.empty(0)]
+        for ours, theirs in zip(self.matrices, exact.matrices, strict=False):
+            if ours.shape != theirs.shape:  # the shape depends on the values, as a list of detections does
+                continue
+            if self.are_logits:
+                actual, expected = (each.float().log_softmax(dim=1) for each in (ours, theirs))
+                own = torch.where(expected > -torch.inf, expected.exp() * (expected - actual), 0).sum(dim=1)
+            else:
+                own = relative_errors(ours.float(), theirs.float())
+            is_broken = (theirs.isfinite() & ~ours.isfinite()).any(dim=1)
+            parts.append(own.nan_to_num(0.0, torch.inf).masked_fill(is_broken, torch.inf).cpu())
+        return torch.cat(parts)
+
+    def cotangents(self, generator: torch.Generator) -> list[Tensor]:
+        """Random directions, whose covariance is the distance's curvature: `(direction · change)²` estimates it."""
+        cotangents = []
+        for rows in self.matrices:
+            values, noise = rows.detach().float(), torch.randn(rows.shape, generator=generator).to(rows.device)
+            if self.are_logits:
+                probabilities = values.softmax(dim=1)
+                noise *= probabilities.sqrt()
+                noise -= probabilities * noise.sum(dim=1, keepdim=True)
+            else:
+                noise /= values.norm(dim=1, keepdim=True)
+            cotangents.append(noise.nan_to_num(0.0, 0.0, 0.0).to(rows.dtype))
+        return cotangents
+
+
+def float_tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
