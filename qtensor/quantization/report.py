@@ -163,8 +163,8 @@ class Report:
         if self.rare_experts:
             lines.append(
                 f"{len(self.rare_experts)} experts had under {FEW_TOKENS} tokens, and "
-                f"{[*self.rare_experts.values()].count(0)} had none, so they were also calibrated on other experts' tokens: "
-                + _some(sorted(self.rare_experts, key=self.rare_experts.__getitem__))
+                f"{[*self.rare_experts.values()].count(0)} had none, so they were also calibrated on other "
+                "experts' tokens: " + _some(sorted(self.rare_experts, key=self.rare_experts.__getitem__))
             )
         if self.unfolded:
             lines.append(
