@@ -1,6 +1,5 @@
 """Finding and loading the float model that is to be quantized. No code from its folder is run."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,13 @@ import torch
 from ..formats.hf_checkpoint import HFCheckpoint
 from ..formats.loading import open_checkpoint
 from ..formats.native import reader as native
+from ..integrations.hub import locate
 from ..integrations.transformers import import_transformers
 from ..io.folders import CONFIG, existing_folder
 
-_DOWNLOADED = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.txt", "LICENSE*"]
-
 
 def open_model(name: str) -> HFCheckpoint:
-    folder = existing_folder(_locate(name))
+    folder = existing_folder(locate(name))
     if (folder / native.MANIFEST).exists() or type(checkpoint := open_checkpoint(folder)) is not HFCheckpoint:
         raise ValueError(f"{name} is quantized already, or in qtensor's format. Give the original float model.")
     return checkpoint
@@ -55,19 +53,3 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
     if missing := loading_info["missing_keys"]:  # transformers would go on with random weights
         raise ValueError(f"{folder} has no {min(missing)}. Give all the weights of a causal language model.")
     return model.to(device)
-
-
-def _locate(name: str) -> Path:
-    """Return the model's folder, downloading it first if `name` is a repository on the Hugging Face hub."""
-    path = Path(os.path.expanduser(name))
-    if path.exists() or path.is_absolute() or name.startswith(".") or len(path.parts) > 2:
-        return path
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=_DOWNLOADED, ignore_patterns=["*/*"]))
-    except Exception as error:  # its HTTP client's errors are not wrapped
-        raise FileNotFoundError(
-            f"{name} is not a folder, and cannot be fetched from the Hugging Face hub ({type(error).__name__}). "
-            "Check the name, the connection, and your access to the model."
-        ) from error

@@ -56,7 +56,7 @@ class HFCheckpoint:
             names: The model's tensors to read. By default, everything in the checkpoint is read.
         """
         stays_float32 = float32_keys(model, self.dtype) if is_pretrained(model) else lambda _: False
-        sources, state = self._sources_of(model), dict[str, Tensor]()
+        sources, state = self.sources_of(model), dict[str, Tensor]()
         for source in {
             id(sources[name]): sources[name] for name in (sources if names is None else names) if name in sources
         }.values():
@@ -74,7 +74,7 @@ class HFCheckpoint:
 
     def check_complete(self, model: nn.Module) -> None:
         """Raise unless the headers show a tensor of the right size for each of the model's."""
-        sources, own = self._sources_of(model), model.state_dict(keep_vars=True)
+        sources, own = self.sources_of(model), model.state_dict(keep_vars=True)
         stored = {id(tensor) for name, tensor in own.items() if name in sources}
         for name, tensor in own.items():
             if id(tensor) not in stored and name.removesuffix(".bias") not in self.schemes:
@@ -87,7 +87,7 @@ class HFCheckpoint:
         """Whether an int8 layer's tensors show that its weight is stored `[in, out]`."""
         return False
 
-    def _sources_of(self, model: nn.Module) -> dict[str, Source]:
+    def sources_of(self, model: nn.Module) -> dict[str, Source]:
         if model not in self._sources:
             shapes = {key: self.files.specs[key].shape for key in self.other_keys()}
             for name in self.schemes:

@@ -43,11 +43,12 @@ def write_configs(model: Any, folder: Path, **changes: Any) -> None:
     config.to_json_file(folder / CONFIG)
 
 
-def empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
-    """Build a folder's model with its parameters on the meta device. No code from the folder is run."""
+def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None) -> Any:
+    """Build a folder's model with its parameters on the meta device, by default with a class of transformers' own."""
     transformers = import_transformers()
     names = read_json(folder, CONFIG).get("architectures")
-    kind: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    if kind is None and isinstance(names, list) and names:
+        kind = getattr(transformers, str(names[0]), None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ValueError(
             f"{folder / CONFIG} names the architectures {names!r}, which transformers does not have. "
@@ -56,6 +57,7 @@ def empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
     try:
         config = kind.config_class.from_pretrained(folder, attn_implementation=None)  # the file may name a hub kernel
         vars(config).pop("quantization_config", None)
+        config.name_or_path = folder
         with torch.device("meta"):
             model = kind._from_config(config, dtype=dtype or config.dtype)
     except Exception as error:  # each model checks its config in its own way

@@ -1,5 +1,6 @@
 """Writing safetensors files as a stream. The library's writer needs a whole file's tensors in memory at once."""
 
+import functools
 import json
 import os
 import zlib
@@ -94,18 +95,23 @@ class PartWriter:
 
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_part_size: int) -> FileRecords:
     """Write tensors in transformers' layout: one file, or numbered parts and an index."""
-
-    def name_part(number: int, count: int) -> str:
-        return f"{stem}.safetensors" if count == 1 else f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
-
     specs = {key: TensorSpec.of(value) for key, value in tensors.items()}
-    with PartWriter(folder, name_part, specs, max_part_size) as writer:
+    with PartWriter(folder, functools.partial(part_name, stem), specs, max_part_size) as writer:
         for key in writer.order:
             writer.append(tensors[key])
-    if len(writer.parts) > 1:
-        files = {key: name for name, keys in writer.parts.items() for key in keys}
-        write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size_of(tensors)}, "weight_map": files})
+    write_index(folder, stem, writer.parts)
     return writer.records
+
+
+def part_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}.safetensors" if count == 1 else f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
+
+
+def write_index(folder: Path, stem: str, parts: Mapping[str, Mapping[str, TensorSpec]]) -> None:
+    """Write transformers' index of `PartWriter.parts`, unless there is only one."""
+    if len(parts) > 1:
+        files, size = {key: name for name, keys in parts.items() for key in keys}, sum(map(size_of, parts.values()))
+        write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size}, "weight_map": files})
 
 
 def size_of(tensors: Mapping[str, Tensor | TensorSpec]) -> int:

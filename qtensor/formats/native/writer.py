@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -10,6 +11,7 @@ from ...integrations.transformers import GENERATION_CONFIG, is_pretrained, write
 from ...io.atomic import write_folder
 from ...io.checksums import config_checksums, write_manifest
 from ...io.folders import CONFIG
+from ...io.safetensors_reader import FileRecords
 from ...io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
 from ...models.module_view import unwrap
 from .reader import FORMAT, MANIFEST, STEM, VERSION, kind_of
@@ -54,8 +56,13 @@ class NativeWriter:
         self.size = size_of(self._tensors)
 
     def write(self, folder: Path, max_part_size: int) -> None:
-        records = write_tensors(folder, STEM, self._tensors, max_part_size)
-        if is_pretrained(self._model):
-            write_configs(self._model, folder)
-        checksums = {"files": records, "configs": config_checksums(folder, (CONFIG, GENERATION_CONFIG))}
-        write_manifest(folder / MANIFEST, {"format": FORMAT, "version": VERSION} | checksums | self._contents)
+        files = write_tensors(folder, STEM, self._tensors, max_part_size)
+        write_description(self._model, folder, files, self._contents)
+
+
+def write_description(model: nn.Module | Optimizer, folder: Path, files: FileRecords, contents: dict[str, Any]) -> None:
+    """Complete a folder whose tensors are written, with any config files and the manifest."""
+    if is_pretrained(model):
+        write_configs(model, folder)
+    checksums = {"files": files, "configs": config_checksums(folder, (CONFIG, GENERATION_CONFIG))}
+    write_manifest(folder / MANIFEST, {"format": FORMAT, "version": VERSION} | checksums | contents)
