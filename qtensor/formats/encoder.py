@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +27,15 @@ from .ascend.writer import encode as encode_ascend
 from .compressed_tensors import schema as compressed_tensors
 from .compressed_tensors.writer import encode as encode_compressed_tensors
 from .compressed_tensors.writer import quantization_config
-from .engine_rules import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, check_fused_layers, without_tiny_scales
-from .hf_checkpoint import SERVED_DTYPES, cast
+from .engine_rules import (
+    ALWAYS_FLOAT,
+    ALWAYS_PER_TOKEN,
+    FLOAT_HEADS,
+    check_fused_layers,
+    input_scheme,
+    without_tiny_scales,
+)
+from .hf_checkpoint import FLOAT, SERVED_DTYPES, cast
 from .native.state_tree import check_materialized, check_scales
 from .source_config import config_with_source_keys
 from .stored_layout import EXPERT_LAYER, to_stored, transformers_reads
@@ -88,18 +95,34 @@ class Encoder:
             DecoderSpec(config.to_dict(), "The model").check_servable()
         self._check_structure()
         self._first_names = _first_names(model)
-        self._head = next(name for name, module in model.named_modules() if module is output_head(model))
+        head = output_head(model)
+        self._head = next(name for name, module in model.named_modules() if module is head)
         embeddings = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
-        self._embeddings = {self._first_names.get(f"{name}.weight") for name in embeddings}
+        float_layers = [*embeddings, self._head] if config.model_type in FLOAT_HEADS else embeddings
+        self._float_weights = {self._first_names.get(f"{name}.weight") for name in float_layers}
+        self._stays_float32 = float32_keys(self._skeleton, self._dtype)
 
     @functools.cached_property
     def folds(self) -> list[Fold]:
         """The model's folds. One is used only if all its tensors are encoded in one call."""
         try:
-            return find_folds(self._skeleton)
+            folds = find_folds(self._skeleton)
         except ValueError as error:
             warnings.warn(str(error), stacklevel=1)
             return []
+        for name in (fold.producer.rpartition(".")[0] for fold in folds):
+            found, expected = (type(each.get_submodule(name)) for each in (self._model, self._skeleton))
+            if not issubclass(found, expected):
+                raise ValueError(
+                    f"{name} is a {found.__name__}, where engines will build a {expected.__name__}, so smoothing "
+                    "cannot be folded into it. Put the original module back, or quantize with smooth=False."
+                )
+        return folds
+
+    def check_selection(self, keys: Collection[str]) -> None:
+        """Raise, before any work, if the model could not be exported with just these parameters in int8."""
+        weights = (key for key, value in self._skeleton.named_parameters() if value.ndim > 1)
+        check_fused_layers({key: "int8" if key in keys else FLOAT for key in weights})
 
     @torch.no_grad()
     def encode(self, state: Mapping[str, Tensor]) -> Encoded:
@@ -109,7 +132,8 @@ class Encoder:
         servable = self._servable(unique, notes)
         aliases = {key: self._first_names.get(key, key) for key in state if key not in unique}
         servable |= {key: servable[first] for key, first in aliases.items() if key != f"{self._head}.weight"}
-        check_fused_layers(stored := to_stored(self._skeleton, servable))
+        check_fused_layers({key: input_scheme(tensor) for key, tensor in servable.items() if tensor.ndim > 1})
+        stored = to_stored(self._skeleton, servable)
         if self._format == ascend.FORMAT:
             return Encoded(*encode_ascend(stored, self._head, self._dtype), dict(notes))
         for key, tensor in servable.items():
@@ -137,14 +161,13 @@ class Encoder:
             check_scales(key, tensor)
             if not isinstance(tensor, Int8Weight):
                 state[key] = tensor.dense() if isinstance(tensor, TensorSubclass) else tensor
-            elif key in self._embeddings or ALWAYS_FLOAT.search(key):
+            elif key in self._float_weights or ALWAYS_FLOAT.search(key):
                 state[key] = tensor.dequantize()
                 notes[key].append(_DEQUANTIZED)
             elif tensor.rotation > 1:
                 raise ValueError(f"{key} is rotated, which engines cannot run. Quantize without rotate, or use save.")
         if any(map(is_smoothed, state.values())):
             state = fold_smoothing(state, self.folds, self._dtype)
-        stays_float32 = float32_keys(self._model, self._dtype)
         for key, tensor in state.items():
             if isinstance(tensor, Int8Weight):
                 is_expert = tensor.ndim == 3 or EXPERT_LAYER.fullmatch(key.removesuffix(".weight"))
@@ -156,7 +179,7 @@ class Encoder:
                     notes[key].append(_PER_TOKEN)
                 state[key] = without_tiny_scales(tensor, state.get(key.removesuffix("weight") + "bias"))
             elif tensor.is_floating_point() and not key.endswith(_ATTENTION_SCALES):
-                state[key] = cast(key, tensor, torch.float32 if stays_float32(key) else self._dtype)
+                state[key] = cast(key, tensor, torch.float32 if self._stays_float32(key) else self._dtype)
         return state
 
     def _check_structure(self) -> None:

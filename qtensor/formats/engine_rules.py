@@ -1,4 +1,4 @@
-"""What serving engines ask of an int8 model, beyond what a format can hold. Names are those of checkpoints."""
+"""What serving engines ask of an int8 model, beyond what a format can hold."""
 
 import re
 from collections import defaultdict
@@ -15,6 +15,7 @@ from .stored_layout import EXPERT_LAYER
 
 # vLLM builds these without its quantization config, and would cast their codes to floats.
 ALWAYS_FLOAT = re.compile(r"\.(shared_expert_gate|indexer\.wk|indexer\.weights_proj)\.weight$")
+FLOAT_HEADS = ("gpt_oss",)  # by model type
 # vLLM recovers this weight by running the layer on an identity matrix, which a static input scale would distort.
 ALWAYS_PER_TOKEN = re.compile(r"\.kv_b_proj\.weight$")
 
@@ -30,17 +31,17 @@ _FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
 _LARGEST_BIAS_STEPS = 2**30  # Ascend adds the bias to the int32 accumulator
 
 
-def check_fused_layers(stored: Mapping[str, Tensor]) -> None:
-    """Raise unless the layers that engines run as one quantize their input alike."""
+def check_fused_layers(schemes: Mapping[str, str]) -> None:
+    """Raise unless the weights that engines run as one layer quantize their input alike, given each one's scheme."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for key, tensor in stored.items():
+    for key, scheme in schemes.items():
         parent, _, layer = (name := key.removesuffix(".weight")).rpartition(".")
-        if tensor.ndim == 3 and parent.endswith(".experts"):
-            modules[parent].setdefault(_scheme(tensor), name)
-        elif name != key and (expert := EXPERT_LAYER.fullmatch(name)):
-            modules[expert["owner"]].setdefault(_scheme(tensor), name)
+        if expert := EXPERT_LAYER.fullmatch(name):
+            modules[expert["owner"]].setdefault(scheme, name)
+        elif parent.endswith(".experts") and not layer.endswith("bias"):
+            modules[parent].setdefault(scheme, name)
         elif name != key and layer in _FUSED_INTO:
-            modules[f"{parent}.{_FUSED_INTO[layer]}"].setdefault(_scheme(tensor), name)
+            modules[f"{parent}.{_FUSED_INTO[layer]}"].setdefault(scheme, name)
     for module, layers in modules.items():
         if len(layers) > 1:
             found = "; ".join(f"{name} is {scheme}" for scheme, name in layers.items())
@@ -62,7 +63,8 @@ def without_tiny_scales(weight: Int8Weight, bias: Tensor | None) -> Int8Weight:
     return with_inner(weight, codes=codes, scale=weight.scale.maximum(floor))
 
 
-def _scheme(weight: Tensor) -> str:
+def input_scheme(weight: Tensor) -> str:
+    """Describe how a weight quantizes its input. Static experts have no one description."""
     if not isinstance(weight, Int8Weight):
         return FLOAT
     if weight.input_scale is None or weight.zero_point is None:

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ..integrations.transformers import is_pretrained
+from ..integrations.transformers_checkpoints import copy_remote_code
 from ..io.atomic import write_folder
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
 from ..models.module_view import unwrap
-from ..tensors.int8.weight import Int8Weight
 from .compressed_tensors import schema as compressed_tensors
 from .encoder import FORMATS, Encoder, served_dtype
 
@@ -57,12 +57,13 @@ class ExportWriter:
                 f"export needs a transformers model, not a {type(model).__name__}. Merge any adapters into it, "
                 "or use qtensor.save."
             )
-        self._encoder, state = Encoder(model, format, dtype), model.state_dict()
-        self._encoded = self._encoder.encode(state)
-        if not any(isinstance(tensor, Int8Weight) for tensor in state.values()):
+        self._model, self._encoder = model, Encoder(model, format, dtype)
+        self._encoded = self._encoder.encode(model.state_dict())
+        if not any(tensor.dtype == torch.int8 for tensor in self._encoded.tensors.values()):
             raise ValueError("The model has no int8 layers to export. Call qtensor.quantize_ first.")
         self.size = size_of(self._encoded.tensors)
 
     def write(self, folder: Path, max_part_size: int) -> None:
         write_tensors(folder, self._encoder.stem, self._encoded.tensors, max_part_size)
+        copy_remote_code(self._model, folder)
         self._encoder.finish(folder, self._encoded.labels, self._encoded.notes)

@@ -88,6 +88,7 @@ class HFCheckpoint:
         return False
 
     def sources_of(self, model: nn.Module) -> dict[str, Source]:
+        """Where each tensor comes from, by the model's name for it. Only the headers are read."""
         if model not in self._sources:
             shapes = {key: self.files.specs[key].shape for key in self.other_keys()}
             for name in self.schemes:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..integrations.transformers_checkpoints import quiet
 from ..io.folders import CONFIG
 
 _ROPE_SPELLINGS = {
@@ -25,7 +26,8 @@ def config_with_source_keys(config: Any) -> dict[str, Any]:
 
     def parse() -> Any:
         try:
-            return type(config).from_dict(copy.deepcopy(content)).to_dict()
+            with quiet():
+                return type(config).from_dict(copy.deepcopy(content)).to_dict()
         except Exception:  # each config checks its keys in its own way
             return None
 
@@ -49,7 +51,7 @@ def _older_keys(section: dict[str, Any], source: dict[str, Any]) -> Iterator[tup
     if isinstance(local := rope.get("sliding_attention"), dict):
         yield section, "rope_local_base_freq", local.get("rope_theta")
     rope = rope.get("full_attention") or rope
-    for name in _ROPE_SPELLINGS.keys() & rope.keys():
+    for name in filter(rope.__contains__, _ROPE_SPELLINGS):
         yield from ((section, key, rope[name]) for key in _ROPE_SPELLINGS[name])
     scaling = {key: value for key, value in rope.items() if key not in _ROPE_SPELLINGS}
     if "rope_type" in scaling and scaling != {"rope_type": "default"}:

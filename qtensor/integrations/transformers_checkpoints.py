@@ -1,10 +1,13 @@
 """transformers' own mapping between a model's tensors and a checkpoint's, which renames, splits and stacks them."""
 
+import contextlib
 import copy
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,7 +69,9 @@ def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], st
 def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
     """Tell whether transformers keeps a tensor in fp32 when the model is in `dtype`, as it does a router's bias."""
     patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
-    return lambda key: any(re.search(pattern, key) for pattern in patterns)
+    own = model.state_dict(keep_vars=True) if model.dtype == dtype else {}
+    built = {key for key, tensor in own.items() if getattr(tensor, "dtype", None) == torch.float32}
+    return lambda key: key in built or any(re.search(pattern, key) for pattern in patterns)
 
 
 def unstacks_when_quantized(experts: Any) -> bool:
@@ -75,3 +80,26 @@ def unstacks_when_quantized(experts: Any) -> bool:
 
     patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(experts).__name__, {})
     return "compressed-tensors" in patch.get("quantization_methods", ())
+
+
+def copy_remote_code(model: Any, folder: Path) -> None:
+    """Copy the source files of a model that was loaded with `trust_remote_code`, as `save_pretrained` does."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    for part in (model, model.config):
+        if part._auto_class is not None:
+            custom_object_save(part, folder)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' warnings, both logged and raised."""
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

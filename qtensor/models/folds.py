@@ -23,6 +23,7 @@ from .replica import Replica, Trace
 _TOKENS = torch.arange(3, 11)
 _SEQUENCES_FOR_ALL_EXPERTS = 128
 _NORM_OFFSETS = (0.0, 1.0)
+_POWERS = (1, 2)
 _TOLERANCE = 1e-4
 _BACKWARD_PASSES = 3  # so that no channel passes by chance
 _PROOF_EXPONENTS = (-2, 14)
@@ -38,6 +39,7 @@ class Fold(NamedTuple):
         bias: The producer's bias, if it has one.
         offset: What a norm adds to its weight before it multiplies.
         output_dim: The dimension of the producer that has its output channels: -1 or -2.
+        power: The input is scaled by this power of the producer's factors: 2 behind a squared ReLU.
     """
 
     producer: str
@@ -46,6 +48,7 @@ class Fold(NamedTuple):
     bias: str | None = None
     offset: float = 0.0
     output_dim: int = -1
+    power: int = 1
 
 
 @torch.inference_mode(False)
@@ -64,7 +67,7 @@ def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str,
         ValueError: If the module cannot run on the CPU with these arguments.
     """
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        search = _Search(module, args, kwargs or {} if args or kwargs else {"input_ids": _TOKENS[None]})
+        search = _Search(module, args, kwargs or ({} if args else {"input_ids": _TOKENS[None]}))
         if not (args or kwargs) and search.misses_experts():
             search = _Search(module, (), {"input_ids": _TOKENS.repeat(_SEQUENCES_FOR_ALL_EXPERTS, 1)})
         proved = search.proved([fold for fold in search.hypotheses() if not search.may_miss_readers(fold)])
@@ -109,15 +112,16 @@ class _Search:
     def hypotheses(self) -> Iterator[Fold]:
         """Yield the folds that one experiment suggests. Each run tries one producer in every block."""
         by_depth: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-        for fold, is_linear in self._linear_channels():
+        for fold, mask in self._scaling_channels():
             block = _block_of(fold.producer)
-            factors = torch.ones(len(is_linear))
-            factors[is_linear] = torch.logspace(0.5, 2.5, int(is_linear.sum()), base=2)
+            factors = torch.ones(len(mask))
+            # No factor is the square of another, so the power is never in doubt.
+            factors[mask] = torch.logspace(1.5, 2.9, int(mask.sum()), base=2)
             by_depth[block.count(".")][block].append((fold, factors))
         for blocks in by_depth.values():
             for row in itertools.zip_longest(*blocks.values()):
                 trials = [trial for trial in row if trial is not None]
-                changed = defaultdict(dict)
+                changed: dict[str, dict[str, Tensor]] = defaultdict(dict)
                 for name, x in self._run(trials).inputs.items():
                     if not _agree(x, self._baseline.inputs.get(name)):
                         for block in _blocks_around(name):
@@ -135,67 +139,62 @@ class _Search:
         """Yield a fold without readers for each parameter that might scale an input."""
         parameters = self._replica.parameters
         for name, value in parameters.items():
-            bias = next(
-                (key for key in (name.removesuffix("weight") + "bias", f"{name}_bias") if key in parameters), None
-            )
-            fold = Fold(name, {}, torch.arange(0), bias)
+            biases = (name.removesuffix("weight") + "bias", f"{name}_bias")
+            fold = Fold(name, {}, torch.arange(0), next((key for key in biases if key in parameters), None))
             if name in self._weights:
-                fold = fold._replace(output_dim=-3 - self._weights[name])
-                if bias is None or parameters[bias].shape[-1:] == (self._width(fold),):
-                    yield fold
-            elif (
-                value.ndim == 1 and name.endswith("weight") and (bias is None or parameters[bias].shape == value.shape)
-            ):
-                yield from (fold._replace(offset=offset) for offset in _NORM_OFFSETS)
+                variants = [fold._replace(output_dim=-3 - self._weights[name])]
+            else:
+                is_norm = value.ndim == 1 and name.endswith("weight")
+                variants = [fold._replace(offset=offset) for offset in _NORM_OFFSETS] if is_norm else []
+            bias = parameters.get(fold.bias or "")
+            yield from (each for each in variants if bias is None or bias.shape[-1:] == (self._width(each),))
 
-    def _linear_channels(self) -> Iterator[tuple[Fold, Tensor]]:
-        """Yield each producer that has some, with a mask of the channels that can only scale an input's channels.
-
-        The cotangent of each input channel is orthogonal to that channel, so scaling it has a gradient of zero.
-        """
+    def _scaling_channels(self) -> Iterator[tuple[Fold, Tensor]]:
+        """Yield each producer that has some, with a mask of the channels that scale input channels and do no more."""
         trials = [(fold, torch.ones(self._width(fold), requires_grad=True)) for fold in self._producers()]
         with torch.enable_grad():
             trace = self._run(trials)
-        inputs = [x for x in trace.inputs.values() if x.requires_grad]
-        outputs = [y for y in trace.outputs if y.requires_grad]
+            inputs = [x for x in trace.inputs.values() if x.requires_grad]
+            outputs = [y.reshape(-1, *y.shape[-1:]) for y in trace.outputs if y.requires_grad]
         if not inputs:
             return
-        gains, passes = [gain for _, gain in trials], []
-        for _ in range(_BACKWARD_PASSES):
-            cotangents = [self._cotangent(x, orthogonal=True) for x in inputs]
-            cotangents += [
-                self._cotangent(y.reshape(-1, *y.shape[-1:]), orthogonal=False).view(y.shape) for y in outputs
-            ]
-            passes.append(
-                torch.autograd.grad(inputs + outputs, gains, cotangents, retain_graph=True, allow_unused=True)
-            )
-        for (fold, _), gradients in zip(trials, zip(*passes, strict=True), strict=True):
-            if gradients[0] is not None and (is_linear := torch.stack(gradients).abs().amax(0) < _TOLERANCE).any():
-                yield fold, is_linear
 
-    def _cotangent(self, x: Tensor, *, orthogonal: bool) -> Tensor:
-        norms = x.norm(dim=0).clamp(min=_TOLERANCE)
-        noise, unit = torch.randn(x.shape, generator=self._generator), x / norms
-        return (noise - unit * (noise * unit).sum(0) if orthogonal else noise) / norms
+        def gradients(tensors: list[Tensor], cotangents: list[Tensor]) -> tuple[Tensor, ...]:
+            gains = [gain for _, gain in trials]
+            return torch.autograd.grad(tensors, gains, cotangents, retain_graph=True, materialize_grads=True)
+
+        # Along each input channel, the gradient counts the channels that are scaled. Across it, scaling shows nothing.
+        masks = [count > 0.5 for count in gradients(inputs, [x / _norms(x).square() for x in inputs])]
+        for _ in range(_BACKWARD_PASSES):
+            cotangents = [self._noise(x, orthogonal=True) for x in inputs] + [self._noise(y) for y in outputs]
+            for mask, other_effects in zip(masks, gradients(inputs + outputs, cotangents), strict=True):
+                mask &= other_effects.abs() < _TOLERANCE
+        yield from ((fold, mask) for (fold, _), mask in zip(trials, masks, strict=True) if mask.any())
+
+    def _noise(self, x: Tensor, *, orthogonal: bool = False) -> Tensor:
+        noise, unit = torch.randn(x.shape, generator=self._generator), x / _norms(x)
+        return (noise - unit * (noise * unit).sum(0) if orthogonal else noise) / _norms(x)
 
     def _explain(self, fold: Fold, factors: Tensor, changed: dict[str, Tensor]) -> Fold | None:
         """Complete the fold, if every changed input has had each channel multiplied by the same one of `factors`."""
         if not changed or not changed.keys() <= self._weights.keys():
             return None
-        before, after = self._baseline.inputs[first := next(iter(changed))].double(), changed[first]
-        if before.shape != after.shape:
-            return None
-        ratios, (ordered, order) = (before * after).sum(0) / before.square().sum(0), factors.double().sort()
-        channels = order[torch.bucketize(ratios, (ordered[1:] + ordered[:-1]) / 2)]
-        scaled = factors[channels]
-        fits = all(
-            x.shape[1] == len(scaled) and _agree(x / scaled, self._baseline.inputs[n]) for n, x in changed.items()
-        )
         producer, *readers = (self._replica.parameters[name] for name in (fold.producer, *changed))
-        are_same_experts = producer.ndim < 3 or all(reader.shape[:-2] == producer.shape[:-2] for reader in readers)
-        if not (fits and are_same_experts and (scaled != 1).all()):
+        pairs = [(self._baseline.inputs[name], x) for name, x in changed.items()]
+        if any(old.shape != new.shape or new.shape[1] != pairs[0][0].shape[1] for old, new in pairs):
             return None
-        return fold._replace(readers={name: self._weights[name] for name in changed}, channels=channels)
+        if producer.ndim > 2 and any(reader.shape[:-2] != producer.shape[:-2] for reader in readers):
+            return None
+        before, after = (x.double() for x in pairs[0])
+        ratios, (ordered, order) = (before * after).sum(0) / before.square().sum(0), factors.double().sort()
+        for power in _POWERS if producer.ndim > 1 else (1,):
+            channels = order[torch.bucketize(ratios ** (1 / power), (ordered[1:] + ordered[:-1]) / 2)]
+            scaled = factors[channels] ** power
+            if (scaled != 1).all() and all(_agree(new / scaled, old) for old, new in pairs):
+                return fold._replace(
+                    readers={name: self._weights[name] for name in changed}, channels=channels, power=power
+                )
+        return None
 
     def _hold(self, folds: list[Fold]) -> bool:
         trials, expected = [], dict[str, Tensor]()
@@ -204,7 +203,7 @@ class _Search:
             exponents = torch.empty(len(factors)).uniform_(*_PROOF_EXPONENTS, generator=self._generator)
             factors[fold.channels] = exponents.exp2()[fold.channels]
             trials.append((fold, factors))
-            expected |= {name: expected.get(name, 1) * factors[fold.channels] for name in fold.readers}
+            expected |= {name: expected.get(name, 1) * factors[fold.channels] ** fold.power for name in fold.readers}
         (inputs, outputs), baseline = self._run(trials), self._baseline
         return (
             inputs.keys() == baseline.inputs.keys()
@@ -236,6 +235,10 @@ def _blocks_around(name: str) -> list[str]:
 
 def _block_of(name: str) -> str:
     return _blocks_around(name)[-1]
+
+
+def _norms(x: Tensor) -> Tensor:
+    return x.norm(dim=0).clamp(min=_TOLERANCE)
 
 
 def _agree(actual: Tensor, expected: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...attention.scales import KEY_SCALE
-from ...models.module_view import is_conv1d, output_head
+from ...models.module_view import output_head
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import FLOAT
 from ..stored_layout import EXPERT_LAYER, stored_name
@@ -42,32 +42,9 @@ def encode(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
 
 
 def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, Any]:
-    """Describe a model, given the schemes of all its int8 layers.
-
-    transformers matches its own modules' names, and vLLM the checkpoint's, so a renamed layer is listed under both.
-    """
-    targets: dict[str, list[str]] = defaultdict(list)
-    experts = {match["owner"]: scheme for name, scheme in schemes.items() if (match := EXPERT_LAYER.fullmatch(name))}
-    int8_experts, head, heads = {_experts_pattern(owner) for owner in experts}, output_head(model), []
-    for name, module in model.named_modules():
-        weight = getattr(module, "weight", None)
-        if isinstance(weight, Tensor) and weight.ndim == 2 and not isinstance(module, nn.Embedding):  # routers too
-            stored = stored_name(model, name)
-            scheme = schemes.get(stored, FLOAT)
-            targets[scheme] += dict.fromkeys([name, stored])
-            if module is head and scheme != FLOAT:  # vLLM's head is not a Linear, and may have another parent
-                heads = [(scheme, rf"re:(.*\.)?{name.rpartition('.')[2]}$")]
-        elif name.endswith(".experts") and _experts_pattern(name) not in int8_experts:
-            targets[FLOAT].append(_experts_pattern(name))
+    """Describe a model, given the schemes of all its int8 layers."""
+    targets = _targets(model, schemes)
     ignored = targets.pop(FLOAT, [])
-    if len(targets) == 1:
-        [(scheme, names)] = targets.items()
-        targets[scheme] = [
-            "Linear",
-            *(name for name, module in model.named_modules() if is_conv1d(module) and name in names),
-        ]
-    for scheme, pattern in [*heads, *((scheme, _experts_pattern(owner)) for owner, scheme in experts.items())]:
-        targets[scheme].append(pattern)
     groups = {
         f"group_{number}": {"targets": names, "weights": WEIGHTS["channel"], "input_activations": INPUTS[scheme]}
         for number, (scheme, names) in enumerate(targets.items())
@@ -83,7 +60,35 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[st
     }
 
 
-def _experts_pattern(owner: str) -> str:
+def _targets(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, list[str]]:
+    """The names, patterns and classes that select each scheme's layers, and the float ones.
+
+    transformers matches its own modules' names, and vLLM the checkpoint's, so a renamed layer is listed under both.
+    """
+    experts = {_experts_pattern(name): scheme for name, scheme in schemes.items() if EXPERT_LAYER.fullmatch(name)}
+    dense = {name: scheme for name, scheme in schemes.items() if not EXPERT_LAYER.fullmatch(name)}
+    by_name, patterns, head = dict[str, str](), dict[str, str](), output_head(model)
+    for name, module in model.named_modules():
+        weight = getattr(module, "weight", None)
+        if name.endswith(".experts"):
+            patterns[_experts_pattern(name)] = FLOAT
+        elif isinstance(weight, Tensor) and weight.ndim == 2 and not isinstance(module, nn.Embedding):  # routers too
+            if EXPERT_LAYER.fullmatch(name):
+                continue
+            stored = stored_name(model, name)
+            by_name |= dict.fromkeys([name, stored], scheme := dense.get(stored, FLOAT))
+            if scheme != FLOAT and module is head:  # vLLM's head is not a Linear, and may have another parent
+                patterns[rf"re:(.*\.)?{name.rpartition('.')[2]}$"] = scheme
+    by_name |= dense
+    if len(set(dense.values())) == 1:
+        by_name = {"Linear": next(iter(dense.values()))} | {name: FLOAT for name in by_name if by_name[name] == FLOAT}
+    targets = defaultdict(list)
+    for target, scheme in (by_name | patterns | experts).items():
+        targets[scheme].append(target)
+    return targets
+
+
+def _experts_pattern(name: str) -> str:
     """Match a block's experts by the block's number, since each engine has its own names for the modules around it."""
-    numbered = re.fullmatch(r"(?:.*\.)?(\w+\.\d+)\..*", owner)
+    numbered = re.fullmatch(r"(?:.*\.)?(\w+\.\d+)\..*", name.partition(".experts")[0] + ".")
     return rf"re:(.*\.)?{re.escape(numbered[1]) if numbered else ''}\.(.*\.)?experts\."

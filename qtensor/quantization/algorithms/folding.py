@@ -64,6 +64,7 @@ def _fold(state: dict[str, Any], fold: Fold, dtype: torch.dtype) -> None:
         wanted = wanted.amax(dim=0)
     factors = wanted.new_ones(*wanted.shape[:-1], producer.shape[fold.output_dim])
     factors.scatter_reduce_(-1, fold.channels.expand_as(wanted), wanted, "amax", include_self=False)
+    of_inputs, factors = factors[..., fold.channels], factors ** (1 / fold.power)
 
     if producer.ndim > 1:
         state[fold.producer] = _scale_outputs(producer, factors, fold.output_dim)
@@ -78,7 +79,7 @@ def _fold(state: dict[str, Any], fold: Fold, dtype: torch.dtype) -> None:
     if fold.bias:
         state[fold.bias] = _times(state[fold.bias].float(), factors * gain)
     for key, input_dim in fold.readers.items():
-        state[key] = _divide_inputs(state[key], factors[..., fold.channels], gain, input_dim)
+        state[key] = _divide_inputs(state[key], of_inputs, gain, input_dim)
 
 
 def _gain(multiplier: Tensor, offset: float, dtype: torch.dtype) -> float:
