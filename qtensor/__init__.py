@@ -13,6 +13,7 @@ from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8Se
 from .formats.exporting import export
 from .formats.loading import from_pretrained, load
 from .formats.native.writer import save
+from .formats.pretrained import registration as _registration
 from .formats.vllm_shards.shard_folder import load_shard
 from .optim.adam import Adam8bit, AdamW8bit
 from .quantization.api import quantize_
@@ -23,7 +24,7 @@ from .tensors.blockwise.state import OptimState8bit
 from .tensors.flat_view import FlatView
 from .tensors.int8.weight import Int8Weight
 
-# Int8KVCache is public too. It is not listed, because `from qtensor import *` would then need transformers.
+# Int8KVCache and QTensorConfig are public too. Listing them would make `from qtensor import *` need transformers.
 __all__ = [
     "Adam8bit",
     "AdamW8bit",
@@ -55,11 +56,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .attention.kv_cache import Int8KVCache as Int8KVCache
+    from .formats.pretrained.config import QTensorConfig as QTensorConfig
 else:
 
     def __getattr__(name: str) -> type:
-        if name != "Int8KVCache":
-            raise AttributeError(f"module 'qtensor' has no attribute {name!r}")
-        from .attention.kv_cache import Int8KVCache
+        if name == "Int8KVCache":
+            from .attention.kv_cache import Int8KVCache
 
-        return Int8KVCache
+            return Int8KVCache
+        if name == "QTensorConfig":
+            from .formats.pretrained.config import QTensorConfig
+
+            return QTensorConfig
+        raise AttributeError(f"module 'qtensor' has no attribute {name!r}")

@@ -126,6 +126,8 @@ def test_a_class_name_has_one_meaning():
         "qtensor.quantization.measured:rebuild",
         "qtensor.integrations.accelerate:pack",
         "qtensor.integrations.accelerate:unpack",
+        "qtensor.formats.pretrained.config:QTensorConfig",
+        "qtensor.formats.pretrained.quantizer:QTensorQuantizer",
         "qtensor.backend:forget",
         "qtensor.cli:main",
     ],
@@ -135,7 +137,7 @@ def test_a_path_that_released_files_and_programs_name_still_resolves(path):
 
 
 def public_callables():
-    for name in [*qtensor.__all__, "Int8KVCache"]:
+    for name in [*qtensor.__all__, "Int8KVCache", "QTensorConfig"]:
         yield name, (value := getattr(qtensor, name))
         members = (
             vars(base).items() for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qtensor")

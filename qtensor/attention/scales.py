@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from torch import Tensor, nn
 
+from ..integrations.offloading import add_buffer
 from ..integrations.torchao import TorchaoConfig
 
 SMALLEST_SCALE = 2.0**-24  # the smallest positive fp16 value; engines cast scales to the dtype that they serve in
@@ -18,9 +19,8 @@ class AttentionScales(TorchaoConfig):
     value_scale: Tensor  # [KV heads, head dim]
 
     def _apply_to(self, module: nn.Module) -> None:
-        device = next(module.parameters()).device
         for name, scale in vars(self).items():
-            module.register_buffer(name, scale.to(device, copy=True))
+            add_buffer(module, name, scale)
 
 
 QUERY_SCALE, KEY_SCALE, VALUE_SCALE = SCALE_NAMES = tuple(field.name for field in fields(AttentionScales))

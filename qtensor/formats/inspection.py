@@ -23,6 +23,8 @@ from ..tensors.quantized import QuantizedTensor
 from .loading import open_checkpoint
 from .native import reader as native
 from .native.state_tree import check_scales
+from .pretrained import schema as pretrained
+from .pretrained.reader import PackedCheckpoint, is_packed_folder
 from .vllm_shards import shard_folder
 
 
@@ -68,6 +70,8 @@ def inspect(path: Path) -> Inspection:
         summary = _shards(folder)
     elif (folder / dcp_reader.METADATA).exists() or any(folder.glob("*.distcp")):
         summary = _dcp(folder)
+    elif is_packed_folder(folder):
+        summary = _packed(folder)
     else:
         summary = _served(folder)
     if (folder / CONFIG).exists() or summary.tensor_parallel_size:
@@ -82,6 +86,14 @@ def _native(folder: Path) -> Inspection:
     summary = Inspection(str(folder), native.FORMAT, saved.version, verified=["checksums", "scales"])
     summary.add_files(saved.files.paths)
     summary.add_tensors(_leaves(saved.state))
+    return summary
+
+
+def _packed(folder: Path) -> Inspection:
+    checkpoint = PackedCheckpoint.open(folder)
+    summary = Inspection(str(folder), pretrained.FORMAT, pretrained.VERSION, verified=["checksums", "scales"])
+    summary.add_files(checkpoint.files.paths)
+    summary.add_tensors(checkpoint.views())
     return summary
 
 

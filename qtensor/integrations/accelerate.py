@@ -22,6 +22,9 @@ from ..io.dcp_reader import is_intact_archive
 from ..tensors.callers import callers
 from ..tensors.int8.weight import Int8Weight
 from .offloading import offloading_hook
+from .packed_weights import check_packed, is_packed, unpack_weight
+from .torchao import check_not_saving_as_torchao
+from .transformers_loading import enable_save_pretrained
 
 _MAGIC = b"qtensor weight 1"  # with the version of this layout
 _SAFETENSORS_CALLS = ("safetensors.torch.save_model", "safetensors.torch.load_model")  # load_state calls the latter
@@ -30,7 +33,8 @@ _PEFT_CALL = "peft.utils.save_and_load.get_peft_model_state_dict"
 
 
 def add_state_dict_hooks(model: nn.Module) -> None:
-    """Give `pack` and `unpack` to each module that has an int8 weight."""
+    """Give `pack` and `unpack` to each module that has an int8 weight, and make `save_pretrained` work."""
+    enable_save_pretrained(model)
     for module in model.modules():
         if any(isinstance(parameter, Int8Weight) for parameter in module.parameters(recurse=False)):
             after_saving, before_loading = state_dict_hooks(module)
@@ -61,6 +65,9 @@ def unpack(state: dict[str, Any], prefix: str, *_: Any) -> None:
                 state[key] = torch.load(file, map_location="cpu", weights_only=True)
             except Exception as error:  # unpickling can raise anything
                 raise ValueError(f"{key} is damaged ({error}). Load an earlier checkpoint.") from error
+        elif key.startswith(prefix) and is_packed(value):  # from save_pretrained, as Trainer resumes
+            check_packed(value, key)
+            state[key] = unpack_weight(value, key)
 
 
 def _is_packed(value: Any) -> bool:
@@ -77,6 +84,7 @@ def _to_bytes(weight: Int8Weight) -> Tensor:
 
 def _conversion_for_caller(module: nn.Module) -> Callable[[Int8Weight], Tensor] | None:
     for name, frame in callers():
+        check_not_saving_as_torchao(name)
         if name == _PEFT_CALL:
             return Int8Weight.dequantize if _is_embedding_or_head(module, frame.f_locals["model"]) else None
         if name in _SAFETENSORS_CALLS or (name in _ACCELERATE_CALLS and frame.f_locals["safe_serialization"]):

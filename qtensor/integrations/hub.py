@@ -1,21 +1,29 @@
-"""Finding a model's folder by its name on the Hugging Face hub."""
+"""Finding a model that is named by a folder, or by a repository on the Hugging Face hub."""
 
 import os
 from pathlib import Path
+from typing import Any
 
-_DOWNLOADED = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "LICENSE*"]
+from ..io.atomic import displaced_folder
+
+DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+_DOWNLOADED = [f"{stem}*.safetensors" for stem in ("model", "quant_model", "qtensor_state")]
+_DOWNLOADED += ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "LICENSE*"]
 
 
-def locate(name: str, *, with_code: bool = False) -> Path:
-    """Return the model's folder, downloading it first if `name` is a repository on the Hugging Face hub."""
-    path = Path(os.path.expanduser(name))
-    if path.exists() or path.is_absolute() or name.startswith(".") or len(path.parts) > 2:
-        return path
-    from huggingface_hub import snapshot_download
-
-    patterns = _DOWNLOADED + ["*.py"] * with_code
+def locate(name: str | os.PathLike[str], *, with_code: bool = False, subfolder: str = "", **options: Any) -> Path:
+    """Return a model's folder. If `name` is a repository, its weights, configs and tokenizer are downloaded first."""
+    path = Path(name) if Path(name).exists() else Path(os.path.expanduser(name))
+    is_path = not isinstance(name, str) or path.is_absolute() or name.startswith(".") or len(path.parts) > 2
+    if is_path or path.exists() or displaced_folder(path.resolve()):
+        return path / subfolder
+    prefix = f"{subfolder.rstrip('/')}/" if subfolder else ""
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        from huggingface_hub import snapshot_download
+
+        allowed, ignored = [prefix + pattern for pattern in _DOWNLOADED + ["*.py"] * with_code], [f"{prefix}*/*"]
+        return Path(snapshot_download(str(name), allow_patterns=allowed, ignore_patterns=ignored, **options), subfolder)
     except Exception as error:  # its HTTP client's errors are not wrapped
         raise FileNotFoundError(
             f"{name} is not a folder, and cannot be fetched from the Hugging Face hub ({type(error).__name__}). "

@@ -2,9 +2,16 @@
 
 import functools
 import logging
+import warnings
 from typing import Any, ClassVar, Self
 
 from torch import nn
+
+from ..tensors.callers import callers
+
+_USE_QTENSOR_CONFIG = (
+    "Give from_pretrained quantization_config=qtensor.QTensorConfig(config) in place of TorchAoConfig."
+)
 
 
 class TorchaoConfig:
@@ -21,12 +28,30 @@ class TorchaoConfig:
         raise ValueError(
             f"torchao.quantize_ cannot apply this {type(self).__name__}, which needs to see the whole model. Use "
             "qtensor.quantize_, or give torchao what qtensor.calibrate(model, config) returns, with filter_fn=None."
+            + f" {_USE_QTENSOR_CONFIG}"
+            * _is_loading_with_transformers()
         )
 
 
 def _handle(module: nn.Module, config: TorchaoConfig) -> nn.Module:
     config._apply_to(module)
+    if _is_loading_with_transformers():
+        warnings.warn(
+            "With TorchAoConfig, qtensor's configs leave experts float, ignore quantize_head, and give a model that "
+            f"save_pretrained cannot write. {_USE_QTENSOR_CONFIG}",
+            stacklevel=1,  # one place, so that it is shown once and not for each layer
+        )
     return module
+
+
+def check_not_saving_as_torchao(caller: str) -> None:
+    """Raise if this caller of `state_dict` is about to write torchao's format, which has no place for our weights."""
+    if caller == "transformers.quantizers.quantizer_torchao.get_state_dict_and_metadata":
+        raise ValueError(f"torchao's format cannot hold an Int8Weight. {_USE_QTENSOR_CONFIG} Or use qtensor.save.")
+
+
+def _is_loading_with_transformers() -> bool:
+    return any(name.startswith("transformers.integrations.torchao.") for name, _ in callers())
 
 
 @functools.cache

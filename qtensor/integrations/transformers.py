@@ -1,6 +1,6 @@
-"""Building, describing and instrumenting transformers models. Every private name of transformers is used here.
+"""Building, describing and instrumenting transformers models.
 
-transformers is imported only when it is needed.
+Private names of transformers are used only here and in transformers_*.py. It is imported only when it is needed.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from torch import nn
 from ..io.folders import CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
+
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
 
 def import_transformers() -> ModuleType:
@@ -43,25 +45,29 @@ def write_configs(model: Any, folder: Path, **changes: Any) -> None:
     config.to_json_file(folder / CONFIG)
 
 
-def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None) -> Any:
-    """Build a folder's model with its parameters on the meta device, by default with a class of transformers' own."""
+def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None, **options: Any) -> Any:
+    """Build a folder's model with its parameters on the meta device, by default with a class of transformers' own.
+
+    `options` choose its implementations, or override attributes of its config.
+    """
     transformers = import_transformers()
-    names = read_json(folder, CONFIG).get("architectures")
-    if kind is None and isinstance(names, list) and names:
-        kind = getattr(transformers, str(names[0]), None)
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        raise ValueError(
-            f"{folder / CONFIG} names the architectures {names!r}, which transformers does not have. "
-            "Build the model yourself, and pass it to qtensor.load."
-        )
+    kind = kind or model_class(folder, trust_remote_code=False)
+    options = {"attn_implementation": None} | options  # the file may name a hub kernel
     try:
-        config = kind.config_class.from_pretrained(folder, attn_implementation=None)  # the file may name a hub kernel
+        config, unused = kind.config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
         vars(config).pop("quantization_config", None)
         config.name_or_path = folder
+        implementations = {name: options[name] for name in _IMPLEMENTATIONS if options.get(name) is not None}
         with torch.device("meta"):
-            model = kind._from_config(config, dtype=dtype or config.dtype)
+            model = kind._from_config(config, dtype=dtype or config.dtype, **implementations)
     except Exception as error:  # each model checks its config in its own way
-        raise ValueError(f"{folder / CONFIG} does not describe a {kind.__name__}: {error}") from error
+        given = "".join(f" with {name}={value!r}" for name, value in options.items() if value is not None)
+        raise ValueError(f"{folder / CONFIG} does not describe a {kind.__name__}{given}: {error}") from error
+    if unknown := [name for name in options if name in unused and name not in _IMPLEMENTATIONS]:
+        raise TypeError(
+            f"{unknown[0]}= is neither an option of qtensor.from_pretrained nor an attribute of the config. "
+            "Use device= to place the model. transformers' own from_pretrained takes a device_map."
+        )
     _compute_buffers(model)
     if model.can_generate() and (folder / GENERATION_CONFIG).exists():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder, GENERATION_CONFIG))
@@ -87,6 +93,27 @@ def watch_attention(layers: Mapping[str, Any], callback: Callable[..., None]) ->
         yield
     finally:
         functions._local_mapping = overrides
+
+
+def model_class(folder: Path, *, trust_remote_code: bool) -> Any:
+    """The class that config.json names. The folder's own code is run only if it is trusted."""
+    transformers, config = import_transformers(), read_json(folder, CONFIG)
+    names, own_code = config.get("architectures"), config.get("auto_map")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    references = (
+        [each for each in own_code.values() if str(each).endswith(f".{name}")] if isinstance(own_code, dict) else []
+    )
+    if references and trust_remote_code:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        return get_class_from_dynamic_module(references[0], folder)
+    if transformers.PreTrainedModel not in getattr(kind := getattr(transformers, name, None), "__mro__", ()):
+        way_out = "Pass trust_remote_code=True to run the folder's code, or build" if references else "Build"
+        raise ValueError(
+            f"{folder / CONFIG} names the architectures {names!r}, which transformers does not have. "
+            f"{way_out} the model yourself, and pass it to qtensor.load."
+        )
+    return kind
 
 
 def _eager_attention(module: nn.Module) -> Any:

@@ -6,11 +6,11 @@ from torch import nn
 
 from ..distributed.dtensor import local
 from ..integrations.accelerate import add_state_dict_hooks
-from ..integrations.offloading import check_resident
+from ..integrations.offloading import check_resident, restore_ties, unshare_offloaded
 from ..models.module_view import attention_layers, is_linear
 from . import training  # noqa: F401  (it registers hooks)
 from .accounting import count_parameters
-from .calibration.apply import apply, dequantize
+from .calibration.apply import PresentWeights, apply, apply_in_turn, dequantize
 from .calibration.evaluate import evaluate
 from .calibration.pipeline import Calibration, recalibrated, run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
@@ -23,13 +23,17 @@ def quantize_(
     model: nn.Module,
     config: Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig,
     filter_fn: FilterFn | None = None,
+    *,
+    rollback: bool = True,
 ) -> Report:
-    """Quantize a model's linear layers and experts to int8, in place. If this raises, the model is unchanged.
+    """Quantize a model's linear layers and experts to int8, in place.
 
     Args:
-        model: The model. Its modules keep their classes, and tied weights stay tied.
+        model: The model. Its modules keep their classes, tied weights stay tied, and offloaded ones stay offloaded.
         config: The quantization options, or the scales that `calibrate` returned.
         filter_fn: Called as `filter_fn(module, name)` for each layer that the config selects. False leaves it float.
+        rollback: Whether the model is unchanged if this raises, which takes room for all int8 weights beside the float
+            ones. False frees each float weight as it goes, and an interrupt may then leave only some layers int8.
 
     Returns:
         A printable report: the model's distance from its float self, the quantized layers, and what stayed float.
@@ -37,18 +41,28 @@ def quantize_(
     if isinstance(config, Int8MeasuredConfig):
         measured, runner, verdict = Calibration(config)
     else:
-        (measured, runner, verdict), filter_fn = run_calibration(model, config, filter_fn, judge=True), None
-    layers, skipped = _match(model, measured, filter_fn, recalibrated(model, config))
+        measured, runner, verdict = run_calibration(model, config, filter_fn, judge=True, in_turn=not rollback)
+        filter_fn = None
+    again = recalibrated(model, config)
+    unshare_offloaded(model)
+    restore_ties(model)
+    layers, skipped = match_layers(model, measured, filter_fn, again)
     check_resident(model, (module for layer in layers for module, _ in layer.owners))
     scales = {layer.name: measured._layers[layer.name] for layer in layers}
     before = sum(local(layer.weight).nbytes for layer in layers)
     if verdict.is_bad:  # before any change, since a warning may be raised as an error
         warnings.warn(" ".join(describe_verdict(verdict)), stacklevel=2)
-    with dequantize(layers) as rollback:
-        float_weights = {layer.name: layer.weight for layer in layers}
-        rollback.enter_context(apply(layers, scales))
-        metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
-        rollback.pop_all()
+    with dequantize(layers) as undo:
+        if rollback:
+            float_weights = PresentWeights(layers)
+            undo.enter_context(apply(layers, scales))
+            metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
+        else:
+            with apply_in_turn(layers, scales):
+                metrics = evaluate(runner, layers, scales, PresentWeights(layers)) if runner else {}
+            apply(layers, scales, rollback=False)
+        undo.pop_all()
+    restore_ties(model)
     for name, attention in measured._attention.items():
         attention._apply_to(model.get_submodule(name))
     add_state_dict_hooks(model)
@@ -65,7 +79,7 @@ def quantize_(
     )
 
 
-def _match(
+def match_layers(
     model: nn.Module, measured: Int8MeasuredConfig, filter_fn: FilterFn | None, again: set[nn.Module]
 ) -> LayerSelection:
     """Select the layers that have measured scales. Raise if any scales have no layer."""

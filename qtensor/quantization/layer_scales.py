@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.dtensor import local, shard_like, wrap_like
 from ..integrations.accelerate import add_state_dict_hooks
-from ..integrations.offloading import offloading_hook, replace_offloaded_weight
+from ..integrations.offloading import offloading_hook, replace_weight, store_like, stored_value, unshare_offloaded
 from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import rotate
 from ..models.module_view import is_conv1d
@@ -93,10 +93,8 @@ class LayerScales(TorchaoConfig):
         if is_int8(weight) or unsupported_reason(module):
             return
         name, transposed = f"A {type(module).__name__}", is_conv1d(module)
-        if hook := offloading_hook(module):  # a refusal would come after torchao has changed other layers
-            values = hook.weights_map["weight"].to(weight.dtype)
-            replace_offloaded_weight(module, self.quantize(name, values, transposed).detach())
-            add_state_dict_hooks(module)
+        if offloading_hook(module):
+            _quantize_attribute(module, "weight", self, name, transposed)
             return
         result = self.quantize(name, weight, transposed)
         if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
@@ -113,9 +111,15 @@ class StackScales(TorchaoConfig):
 
     def _apply_to(self, module: nn.Module) -> None:
         for attribute, (scales, transposed) in self.by_attribute.items():
-            if not is_int8(weight := getattr(module, attribute)):
-                setattr(module, attribute, scales.quantize(attribute, weight, transposed))
-        add_state_dict_hooks(module)
+            if not is_int8(getattr(module, attribute)):
+                _quantize_attribute(module, attribute, scales, attribute, transposed)
+
+
+def _quantize_attribute(module: nn.Module, attribute: str, scales: LayerScales, name: str, transposed: bool) -> None:
+    unshare_offloaded(module)
+    weight = scales.quantize(name, stored_value(module, attribute), transposed)
+    replace_weight(module, attribute, store_like([(module, attribute)], weight))
+    add_state_dict_hooks(module)
 
 
 @torch.inference_mode(False)

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
+from ..integrations.offloading import stored_value
 from ..integrations.peft import adapter_modules, is_peft
 from ..models.experts import StackedExperts, StackedWeight, find_stacked_experts
 from ..models.module_view import is_conv1d, is_linear
@@ -62,6 +63,10 @@ class LinearLayer(NamedTuple):
     def weight(self) -> Tensor:
         return getattr(self.modules[0], self.attribute)
 
+    def values(self) -> Tensor:
+        """The weight, read from where it is kept if Accelerate has offloaded it."""
+        return stored_value(self.modules[0], self.attribute)
+
     @property
     def stack(self) -> StackedWeight | None:
         return self.experts and self.experts.weights[self.path]
@@ -95,7 +100,7 @@ def select(
     Tied layers go together. Layers that are int8 already are skipped, unless they are in `again`. With `everything`,
     adapters and routers are selected too. No weight is read, so the model may be on the meta device.
     """
-    _check_model(model)
+    check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     stacks, skipped = stacked_layers(model)
     names = [*modules, *skipped, *(name for layer in stacks for name in layer.names)]
@@ -157,7 +162,7 @@ def is_int8(weight: Tensor) -> bool:
 
 def layers_to_recalibrate(model: nn.Module, is_requested: bool) -> set[nn.Module]:
     """All int8 layers on request. Otherwise the static ones if any has changed, since that moves the others' inputs."""
-    _check_model(model)
+    check_model(model)
     owners = (module for module in model.modules() if not isinstance(module, nn.Embedding))
     weights = [(module, local(weight)) for module in owners for weight in module.parameters(recurse=False)]
     int8 = [(module, weight) for module, weight in weights if isinstance(weight, Int8Weight)]
@@ -233,7 +238,7 @@ def _group_by_weight(modules: dict[str, nn.Module]) -> list[LinearLayer]:
     return list(layers.values())
 
 
-def _check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module) -> None:
     from torch.distributed.fsdp import FSDPModule  # slow to import
 
     if not isinstance(model, nn.Module):

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator
 from types import FrameType
 
+import torch
+
 COPIES_TO_TRAIN = ("peft.utils.other.update", "peft.tuners.ln_tuning.layer.update_layer")  # modules_to_save, LN tuning
 
 
@@ -19,3 +21,8 @@ def callers() -> Iterator[tuple[str, FrameType]]:
 
 def is_called_by(prefix: str) -> bool:
     return any(name.startswith(prefix) for name, _ in itertools.islice(callers(), 1))
+
+
+def is_counting_bytes() -> bool:
+    innermost = () if torch.compiler.is_compiling() else itertools.islice(callers(), 2)  # it sums over a generator
+    return any(name == "transformers.modeling_utils.get_memory_footprint" for name, _ in innermost)

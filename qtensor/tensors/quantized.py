@@ -17,7 +17,7 @@ from .. import _compat
 from ..kernels.blocks import matrix_shape, row_chunks
 from . import pickling
 from .base import TensorSubclass, aten
-from .callers import is_called_by
+from .callers import is_called_by, is_counting_bytes
 from .geometry import ViewGeometry
 
 
@@ -120,6 +120,14 @@ class QuantizedTensor(TensorSubclass):
         """The bytes of the inner tensors, which are fewer than the dtype suggests."""
         return sum(tensor.nbytes for tensor in self._inner.values())
 
+    # transformers' get_memory_footprint multiplies these two. For it alone they count bytes.
+
+    def nelement(self) -> int:
+        return self.nbytes if is_counting_bytes() else super().nelement()
+
+    def element_size(self) -> int:
+        return 1 if is_counting_bytes() else super().element_size()
+
     @property
     def data(self) -> Tensor:
         return super().data
@@ -208,8 +216,9 @@ class QuantizedTensor(TensorSubclass):
     def storage(self) -> Any:
         """Raise. safetensors calls this once it finds no data pointer, and would fail without saying why."""
         raise RuntimeError(
-            f"An {type(self).__name__} has no single storage, so safetensors and save_pretrained cannot write it. "
-            "Use qtensor.save or qtensor.export for a model, or torch.save (safe_serialization=False in Accelerate)."
+            f"An {type(self).__name__} has no single storage, so safetensors cannot write it. Use qtensor.save or "
+            "qtensor.export for a model, or torch.save (safe_serialization=False in Accelerate). For save_pretrained, "
+            "call qtensor.quantize_ on the transformers model itself, and not on a part of it."
         )
 
     def data_ptr(self) -> int:

@@ -166,12 +166,6 @@ def test_an_in_place_op_may_follow_a_layer_in_training():
     assert torch.equal(model[0].bias.grad, (output > 0).sum((0, 1)).float())
 
 
-def test_save_pretrained_names_the_calls_that_save_an_int8_model(tmp_path):
-    quantize_(model := llama(), Int8DynamicConfig())
-    with pytest.raises(RuntimeError, match=r"qtensor\.save or qtensor\.export"):
-        model.save_pretrained(tmp_path)
-
-
 def test_a_model_quantized_under_inference_mode_loads_a_state_dict_outside_it():
     model, other = mlp(), mlp(seed=1)
     with torch.inference_mode():

@@ -1,35 +1,83 @@
 """The apply stage: installing int8 weights in a model, reversibly."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..layer_scales import LayerScales, float_parameter
+from ...integrations.offloading import replace_weight, store_like, value_reader
+from ..layer_scales import LayerScales, float_parameter, full_weight
 from ..selection import LinearLayer, is_int8
 
 
-def apply(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales]) -> ExitStack:
-    """Quantize each layer with the scales under its name. If this raises, the model is unchanged.
+class PresentWeights(Mapping[str, Tensor]):
+    """The weights that some layers have now, by name, for later. An offloaded one is read each time it is asked for."""
+
+    def __init__(self, layers: Sequence[LinearLayer]) -> None:
+        self._readers = {layer.name: value_reader(layer.modules[0], layer.attribute) for layer in layers}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def apply(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales], *, rollback: bool = True) -> ExitStack:
+    """Quantize each layer with the scales under its name. An offloaded weight stays where it is kept.
+
+    With `rollback`, the model is unchanged if this raises. Without, each float weight is freed as it is replaced.
 
     Returns:
-        A context manager that restores the float weights on exit. Its `pop_all()` keeps the int8 ones.
+        A context manager that restores the float weights on exit, if they were kept.
+        Its `pop_all()` keeps the int8 ones.
     """
-    return _install(
-        layers, [scales[layer.name].quantize(layer.name, layer.weight, layer.transposed) for layer in layers]
-    )
+    if rollback:
+        return _install(layers, [store_like(layer.owners, _quantized(layer, scales)) for layer in layers])
+    for layer in layers:  # what can be found wrong cheaply is found before any change
+        weight = full_weight(layer.name, layer.weight)
+        scales[layer.name].quantize(layer.name, torch.empty_like(weight, device="meta"), layer.transposed)
+        del weight
+    for layer in layers:
+        _install([layer], [store_like(layer.owners, _quantized(layer, scales))])
+    return ExitStack()
+
+
+def apply_in_turn(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales]) -> ExitStack:
+    """Make each layer int8 only while it is called, until the returned context manager exits. This takes no memory."""
+
+    def enter(layer: LinearLayer, installed: ExitStack, *_: object) -> None:
+        installed.enter_context(_install([layer], [_quantized(layer, scales)]))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            for module in [layer.experts.module] if layer.experts else dict(layer.owners):
+                installed = hooks.enter_context(ExitStack())
+                hooks.enter_context(
+                    module.register_forward_pre_hook(functools.partial(enter, layer, installed), prepend=True)
+                )
+                hooks.enter_context(module.register_forward_hook(lambda *_, own=installed: own.close()))  # type: ignore[misc]
+        return hooks.pop_all()
 
 
 def dequantize(layers: Sequence[LinearLayer]) -> ExitStack:
     """Give float weights to those layers that are int8, until the returned context manager exits."""
     layers = [layer for layer in layers if is_int8(layer.weight)]
-    return _install(layers, [float_parameter(layer.weight) for layer in layers])
+    return _install(layers, [float_parameter(layer.values()) for layer in layers])
 
 
-def _install(layers: Sequence[LinearLayer], weights: Sequence[nn.Parameter]) -> ExitStack:
+def _quantized(layer: LinearLayer, scales: Mapping[str, LayerScales]) -> nn.Parameter:
+    return scales[layer.name].quantize(layer.name, layer.values(), layer.transposed)
+
+
+def _install(layers: Iterable[LinearLayer], weights: Iterable[nn.Parameter]) -> ExitStack:
     with ExitStack() as rollback:
         for layer, weight in zip(layers, weights, strict=True):
             for module, attribute in layer.owners:
-                rollback.callback(setattr, module, attribute, getattr(module, attribute))
-                setattr(module, attribute, weight)
+                rollback.callback(replace_weight(module, attribute, weight))
         return rollback.pop_all()

@@ -38,9 +38,7 @@ def evaluate(
         if float_weights is not None:
             sample = evenly_spaced(rows, _COMPARED_TOKENS).float()
             weights = (
-                map(gathered, (float_weights[layer.name], layer.weight))
-                if expert is None
-                else watcher.weights[layer.name]
+                map(gathered, (float_weights[layer.name], layer.values())) if expert is None else stacks[layer.name]
             )
             exact, actual = (_matmul(sample, w if expert is None else w[expert], layer.transposed) for w in weights)
             errors[layer.name].append(relative_errors(actual, exact)[sample.any(dim=1) | (expert is None)].cpu())
@@ -50,6 +48,7 @@ def evaluate(
             record(layer, rows, None)
 
     watcher = ExpertWatcher(runner, layers, record, float_weights=float_weights)
+    stacks = watcher.weights  # `record` must not refer to the watcher: that cycle would keep the float weights alive
     with watch_inputs(layers, record_input), watcher.watching():
         runner.run("Counting") if float_weights is None else runner.call(runner.recent)
     mean_errors = {name: float(torch.cat(own).mean().nan_to_num(0.0)) for name, own in errors.items()}
@@ -62,5 +61,5 @@ def relative_errors(actual: Tensor, exact: Tensor) -> Tensor:
 
 
 def _matmul(rows: Tensor, weight: Any, transposed: bool) -> Tensor:
-    weight = weight if isinstance(weight, Int8Weight) else weight.float()
+    weight = weight.to(rows.device) if isinstance(weight, Int8Weight) else weight.to(rows.device, torch.float32)
     return F.linear(rows, weight.T if transposed else weight)

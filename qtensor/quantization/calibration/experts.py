@@ -20,7 +20,7 @@ from ...models.experts import StackedExperts, stand_in
 from ...models.routing import expert_lists
 from ...tensors.base import as_dense
 from ..selection import LinearLayer
-from .runner import ModelRunner, evenly_spaced, gathered
+from .runner import ModelRunner, evenly_spaced, gathered, whole_stand_in
 
 FEW_TOKENS = 256  # an expert with fewer is rare
 _LENT_TOKENS = 128  # of each batch
@@ -75,13 +75,16 @@ class ExpertWatcher:
                 for layer in own:
                     before(layer.modules[0], self._note_reader, layer, name)
             hooks.enter_context(self._runner.after_each_batch(self._lend_to_listed))
+            hooks.callback(self.weights.clear)
             yield
 
     def _replay(self, experts: StackedExperts, layers: dict[str, LinearLayer], module: Any, *call: Any) -> None:
-        whole, self.weights = stand_in(module, gathered), {}
+        self.weights.clear()
+        whole = whole_stand_in(module)
         for path, layer in layers.items():
             weight = whole.get_parameter(path)
             floats = gathered(self._float_weights[layer.name]) if self._float_weights else as_dense(weight)
+            floats = floats.to(weight.device)
             self.weights[layer.name] = floats, weight
             setattr(whole.get_submodule(path.rpartition(".")[0]), layer.attribute, nn.Parameter(floats, False))
         args, kwargs = tree_map_only(Tensor, lambda tensor: gathered(tensor).clone(), call)

@@ -14,7 +14,7 @@ from ...distributed.ranks import on_every_rank
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .apply import apply
+from .apply import apply, apply_in_turn
 from .inputs import Folds, fit_rotated_inputs, group_by_fold, solve_inputs
 from .observe import ObservedInput, observe
 from .outputs import Outputs
@@ -51,10 +51,15 @@ def check(
     folds: Folds,
     scales: Mapping[str, LayerScales],
     held_in: Sequence[ObservedInput],
+    *,
+    in_turn: bool = False,
 ) -> Verdict:
-    """Judge the recipe that gave these float layers their `scales`. `held_in` is that of the observation."""
+    """Judge the recipe that gave these float layers their `scales`. `held_in` is that of the observation.
+
+    With `in_turn`, no int8 copy of the model is held: each layer is quantized anew when it is called.
+    """
     if held_in:
-        return _Check(runner, runner.held_out, layers, config, folds, scales).verdict(held_in)
+        return _Check(runner, runner.held_out, layers, config, folds, scales, in_turn).verdict(held_in)
     # No rank has a second batch, so the last quarter of the sequences of the only one is held out.
     kept, held_out = list(runner.recent), []
     if kept and (count := kept[0].sequences()) > 1:
@@ -68,7 +73,7 @@ def check(
         inputs = observe(part, layers, config.process_group, must_reach=False).inputs
     except Exception:  # dim 0 was not the batch dimension, or the model takes only one batch size
         return Verdict()
-    return _Check(part, held_out, layers, config, folds, scales).verdict(inputs)
+    return _Check(part, held_out, layers, config, folds, scales, in_turn).verdict(inputs)
 
 
 @dataclasses.dataclass
@@ -79,6 +84,7 @@ class _Check:
     config: Int8Config
     folds: Folds
     scales: Mapping[str, LayerScales]
+    in_turn: bool
 
     def verdict(self, held_in: Sequence[ObservedInput]) -> Verdict:
         group, inputs = self.config.process_group, group_by_fold(held_in, self.folds)
@@ -137,7 +143,7 @@ class _Check:
         self, layers: Sequence[LinearLayer], recipe: Mapping[str, LayerScales], exact: Sequence[Outputs]
     ) -> float | None:
         """The mean over the held-out tokens of all ranks, or None if the model's output has no floats."""
-        with apply(layers, recipe):
+        with (apply_in_turn if self.in_turn else apply)(layers, recipe):
             actual = self._outputs()
         own = [ours.distances(theirs) for ours, theirs in zip(actual, exact, strict=True)]
         by_rank = on_every_rank(lambda: torch.cat([torch.empty(0), *own]), self.config.process_group)

@@ -120,7 +120,7 @@ def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
 
 def _matrices(layer: LinearLayer) -> Tensor:
     """A layer's weight as `[experts, N, K]`, where a linear layer has one expert."""
-    weight = full_weight(layer.name, layer.weight)
+    weight = full_weight(layer.name, layer.values())
     return (weight.mT if layer.transposed else weight)[(None,) * (3 - weight.ndim)]
 
 

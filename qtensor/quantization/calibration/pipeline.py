@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...attention.scales import AttentionScales
-from ...integrations.offloading import check_resident
+from ...integrations.offloading import check_resident, is_empty, restore_ties, unshare_offloaded
 from ...models.module_view import attention_layers
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..measured import Findings, Int8MeasuredConfig
-from ..selection import FilterFn, LayerSelection, LinearLayer, layers_to_recalibrate, select
+from ..selection import FilterFn, LayerSelection, LinearLayer, check_model, layers_to_recalibrate, select
 from .apply import dequantize
 from .attention import AttentionObserver
 from .held_out import Verdict, check
@@ -56,11 +56,14 @@ def calibrate(model: nn.Module, config: Int8Config, filter_fn: FilterFn | None =
 
 
 def run_calibration(
-    model: nn.Module, config: Int8Config, filter_fn: FilterFn | None, *, judge: bool = False
+    model: nn.Module, config: Int8Config, filter_fn: FilterFn | None, *, judge: bool = False, in_turn: bool = False
 ) -> Calibration:
-    """Select and measure the layers. With `judge`, also check the recipe on held-out batches."""
+    """Select and measure the layers. With `judge`, also check the recipe on held-out batches, as `check` does."""
     if not isinstance(config, Int8Config):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
+    check_model(model)
+    unshare_offloaded(model)
+    restore_ties(model)
     selection = select(
         model,
         config.skip,
@@ -76,13 +79,15 @@ def run_calibration(
 
     runner = ModelRunner(model, config.calibration, replay=config._rotation > 1 and config.dynamic_fraction < 1)
     check_resident(model, model.modules())
-    if any(parameter.is_meta for parameter in model.parameters()):
+    if is_empty(model):
         raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
     with dequantize(layers):  # stale scales would clip what later layers see
         folds, attention = layer_folds(model, layers, config), attention_layers(model) if config.kv_cache else None
         result = measure(runner, layers, config, folds, attention, hold_out=judge)
         layers = [layer for layer in layers if layer.name in result.scales]
-        verdict = check(runner, layers, config, folds, result.scales, result.held_in) if judge and layers else Verdict()
+        verdict = Verdict()
+        if judge and layers:
+            verdict = check(runner, layers, config, folds, result.scales, result.held_in, in_turn=in_turn)
     return Calibration(measured_config(model, selection, result), runner, verdict)
 
 

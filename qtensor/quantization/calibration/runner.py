@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor
 from tqdm.auto import tqdm
 
 from ..._compat import tree_leaves, tree_map_only
+from ...integrations.offloading import execution_device, is_offloaded, stored_value
+from ...models.experts import stand_in
 from ...models.module_view import unwrap
 from ..selection import LinearLayer
 
@@ -76,7 +78,7 @@ class ModelRunner:
         self, batches: Iterable[Batch], on_output: Callable[[Any], None] = lambda output: None, *, grad: bool = False
     ) -> None:
         """Call the model on these batches, eagerly and in eval mode, and then restore each module's mode."""
-        device = next(self.model.parameters()).device
+        device = execution_device(self.model)
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
@@ -129,6 +131,17 @@ class ModelRunner:
 
 def gathered(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def whole_stand_in(module: nn.Module) -> nn.Module:
+    """Copy a module without hooks, and with its tensors gathered from all ranks, or loaded if they are offloaded."""
+    loaded = {
+        id(tensor): stored_value(owner, name).to(execution_device(module))
+        for owner in module.modules()
+        for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
+        if is_offloaded(owner, name)
+    }
+    return stand_in(module, lambda tensor: gathered(loaded.get(id(tensor), tensor)))
 
 
 def evenly_spaced(rows: Tensor, most: int) -> Tensor:

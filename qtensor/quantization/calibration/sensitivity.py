@@ -21,7 +21,7 @@ from ...models.experts import stand_in
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
 from .outputs import Outputs, float_tensors
-from .runner import Batch, ModelRunner, gathered, progress
+from .runner import Batch, ModelRunner, gathered, progress, whole_stand_in
 
 _PROBE_TOKENS = 512
 _DIRECTIONS = 4
@@ -66,7 +66,7 @@ def output_costs(
         costs: list[dict[str, float]] = [{} for _ in recipes]
         for layer in progress(layers, "Finding sensitive layers"):
             for recipe, own in zip(recipes, costs, strict=True):
-                weight = recipe[layer.name].quantize(layer.name, gathered(layer.weight.detach()), layer.transposed)
+                weight = recipe[layer.name].quantize(layer.name, gathered(layer.values().detach()), layer.transposed)
                 own[layer.name] = sum(_cost(layer, each, weight, calls[each]) for each in _callers(layer))
         return costs
 
@@ -124,9 +124,9 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
 @torch.no_grad()
 def _cost(layer: LinearLayer, module: nn.Module, weight: Tensor, calls: Sequence[_Call]) -> float:
     """The cost of giving `module` this weight. For calls without gradients, it is its own squared relative error."""
-    exact, total = stand_in(module, gathered), 0.0
+    exact, total = whole_stand_in(module), 0.0
     original = exact.get_parameter(layer.path)
-    quantized = stand_in(exact, lambda tensor: weight if tensor is original else tensor)
+    quantized = stand_in(exact, lambda tensor: weight.to(tensor.device) if tensor is original else tensor)
     for call in calls:
         ours, theirs = (_outputs(each, call.arguments) for each in (quantized, exact))
         for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):

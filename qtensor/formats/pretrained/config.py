@@ -1,0 +1,66 @@
+"""`QTensorConfig`. Importing this imports transformers."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...integrations.transformers_loading import QUANT_METHOD
+from ...quantization.config import Int8DynamicConfig, Int8StaticConfig
+from ...quantization.measured import Int8MeasuredConfig
+from .schema import SETTINGS, check_version
+
+
+class QTensorConfig(QuantizationConfigMixin):
+    """The `quantization_config` that makes transformers' `from_pretrained` quantize a model as it loads.
+
+    The result equals that of `quantize_` on the float model.
+
+    Args:
+        config: What `quantize_` takes. Defaults to `Int8DynamicConfig()`. Each weight is quantized as it is read,
+            unless the config has calibration batches: those run through the whole float model first.
+    """
+
+    def __init__(self, config: Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig | None = None) -> None:
+        if not isinstance(config, Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig | None):
+            raise TypeError(
+                f"QTensorConfig takes an Int8DynamicConfig, Int8StaticConfig or Int8MeasuredConfig, not {config!r}."
+            )
+        self.quant_method, self.config = QUANT_METHOD, config
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """Read the `quantization_config` of a saved model.
+
+        Args:
+            config_dict: What `to_dict` returned.
+            return_unused_kwargs: Whether to return `kwargs` too.
+            kwargs: Other options of `from_pretrained`, none of which is used.
+
+        Returns:
+            The config, or a tuple of it and `kwargs`.
+        """
+        check_version(config_dict)
+        return (cls(), kwargs) if return_unused_kwargs else cls()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what config.json holds: the method and the format's version. Each weight carries its own settings."""
+        return dict(SETTINGS)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QTensorConfig) and self.config == other.config
+
+    def __repr__(self) -> str:
+        return f"QTensorConfig({'' if self.config is None else repr(self.config)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Share the inner config. transformers copies this often, and batches may be large, or a generator."""
+        return copy.copy(self)
+
+
+torch.serialization.add_safe_globals([QTensorConfig])

@@ -1,0 +1,115 @@
+"""The `HfQuantizer`. Importing this imports transformers, and registers it there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+
+from ...integrations.accelerate import add_state_dict_hooks
+from ...integrations.offloading import replace_weight, stored_value, unshare_offloaded
+from ...integrations.transformers_loading import QUANT_METHOD, saves_only_adapters, state_to_save, use_own_names
+from ...quantization.config import Int8DynamicConfig
+from ...quantization.layer_scales import float_parameter
+from ...quantization.selection import is_int8
+from . import writer
+from .config import QTensorConfig
+from .weight_loaders import CalibratingLoader, QuantizingLoader, TensorStep, UnpackingLoader, WeightLoader
+
+
+class QTensorQuantizer(HfQuantizer):
+    """Connects `from_pretrained` and `save_pretrained` to int8 weights. Pickles of whole models name this class."""
+
+    _loader = WeightLoader()  # an instance has its own only while it loads
+    _device_map: Any = None
+
+    is_trainable = is_compileable = True
+    is_qat_trainable = True  # or Trainer would refuse to train a float head, and even to evaluate
+
+    def __init__(self, quantization_config: QTensorConfig | None, **kwargs: Any) -> None:
+        super().__init__(quantization_config or QTensorConfig(), **kwargs)
+
+    # from_pretrained calls these, in this order.
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """Note the device map. This is called again once "auto" has been resolved."""
+        self._device_map = device_map if isinstance(device_map, dict) else None
+        if "_loader" in vars(self):
+            self._loader.device_map = self._device_map
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "transformers would shard this model's weights as it reads them, and int8 weights need whole ones. "
+                "Load it without tp_plan or distributed_config, and then call parallelize_module or fully_shard."
+            )
+        config, files = self.quantization_config.config or Int8DynamicConfig(), checkpoint_files or []
+        with torch.device("cpu"):  # the model is being built under the meta device
+            if self.pre_quantized:
+                self._loader = UnpackingLoader(model, files)
+            elif getattr(config, "calibration", None) is None:
+                self._loader = QuantizingLoader(model, config, files)
+            else:
+                self._loader = CalibratingLoader(config)
+        self._loader.device_map = self._device_map
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        return self._loader.converters(weight_conversions)
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """The bytes per element, with the fp32 scale of each row and column, by which a device map is planned."""
+        is_int8 = self._loader.will_be_int8(param_name)
+        return 1 + 4 / param.shape[-1] + 4 / param.shape[-2] if is_int8 else param.element_size()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._loader.will_be_int8(param_name)
+
+    def get_quantize_ops(self) -> TensorStep:
+        return TensorStep(self._loader.quantize)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        vars(self).pop("_loader").finish(model)
+        for parameter in filter(is_int8, model.parameters()):
+            parameter.requires_grad_(False)
+        add_state_dict_hooks(model)
+        use_own_names(model)  # the converters that were used include ours, which have no inverse
+        # A loaded model keeps no batches or scales alive, and can be pickled.
+        self.quantization_config = QTensorConfig()
+        for module in model.modules():
+            if isinstance(getattr(getattr(module, "config", None), "quantization_config", None), QTensorConfig):
+                module.config.quantization_config = self.quantization_config
+        return model
+
+    # save_pretrained calls these.
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any, **kwargs: Any) -> tuple[Any, dict[str, str]]:
+        state = state_to_save()
+        if saves_only_adapters(model):
+            return state, {}
+        if not any(map(is_int8, model.parameters())):
+            vars(model.config).pop("quantization_config", None)
+            return state, {}
+        tensors, metadata = writer.encode(model, model.state_dict() if state is None else state)
+        model.config.quantization_config = self.quantization_config
+        use_own_names(model)  # a packed weight cannot be split back into the original checkpoint's tensors
+        return tensors, metadata
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        floats: dict[Tensor, nn.Parameter] = {}  # by the codes, so that ties are kept
+        unshare_offloaded(model)
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if is_int8(parameter):
+                    weight = stored_value(module, name)
+                    if (codes := getattr(weight, "codes", weight)) not in floats:
+                        floats[codes] = float_parameter(weight.to(dtype)).requires_grad_()
+                    replace_weight(module, name, floats[codes])
+        return model
+
+
+register_quantization_config(QUANT_METHOD)(QTensorConfig)
+register_quantizer(QUANT_METHOD)(QTensorQuantizer)
+torch.serialization.add_safe_globals([QTensorQuantizer])

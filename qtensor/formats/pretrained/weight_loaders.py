@@ -1,0 +1,188 @@
+"""How weights become int8 during `from_pretrained`: quantized as they are read, or unpacked from a saved model."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.accelerate import get_device
+
+from ...attention.scales import SCALE_NAMES
+from ...integrations.offloading import is_offloaded, replace_weight, unshare_offloaded
+from ...integrations.packed_weights import is_packed, unpack_weight
+from ...integrations.transformers_loading import locate_tensor, planned_dtype, tied_parameters, ties_applied, was_loaded
+from ...io.mapped_pages import MappedPages
+from ...io.safetensors_reader import TensorFiles
+from ...models.module_view import attention_layers
+from ...quantization.api import match_layers, quantize_
+from ...quantization.calibration.apply import apply
+from ...quantization.calibration.pipeline import calibrate
+from ...quantization.measured import Int8MeasuredConfig
+from ...quantization.selection import is_int8
+from ...tensors.int8.weight import Int8Weight
+from .reader import PackedCheckpoint
+
+
+class TensorStep(ConversionOps):
+    """A step of transformers' loader that maps each tensor by `function(name, tensor)`. None means that it is done."""
+
+    def __init__(self, function: Callable[[str, Any], Any]) -> None:
+        self.function = function
+
+    def convert(self, input_dict: dict[str, Any], missing_keys: Any = None, **kwargs: Any) -> dict[str, Any]:
+        results = {name: self.function(name, value) for name, value in input_dict.items()}
+        for name in [name for name, result in results.items() if result is None]:
+            del results[name]
+            missing_keys.discard(name)
+        return results
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorStep":
+        return self  # the loader copies a converter for each key, and the function refers to the model
+
+
+class WeightLoader:
+    """The state of one `from_pretrained`. This base loads floats, and quantizes nothing."""
+
+    device_map: dict[str, Any] | None = None
+
+    def will_be_int8(self, key: str) -> bool:
+        return False
+
+    def converters(self, transforms: list[Any]) -> list[Any]:
+        """Adapt the model's own renamings and converters."""
+        return transforms
+
+    def quantize(self, key: str, value: Any) -> Any:
+        return value
+
+    def finish(self, model: Any) -> None:
+        """Do what is left once the model is loaded, tied and dispatched."""
+
+    def _is_on_disk(self, key: str) -> bool:
+        return self.device_map is not None and get_device(self.device_map, key) == "disk"
+
+
+class CalibratingLoader(WeightLoader):
+    """Loads the float model, since calibration has to run it, and then frees each weight as it is quantized."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def finish(self, model: Any) -> None:
+        quantize_(model, self._config, rollback=False)
+
+
+class QuantizingLoader(WeightLoader):
+    """Quantizes each weight when transformers has read it, renamed it and merged its experts."""
+
+    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
+        with ties_applied(model):
+            self._measured = config if isinstance(config, Int8MeasuredConfig) else calibrate(model, config)
+            self._layers = match_layers(model, self._measured, None, set()).layers
+        owners = {owner: layer for layer in self._layers for owner in layer.owners}
+        places = {key: locate_tensor(model, key) for key, _ in model.named_parameters(remove_duplicate=False)}
+        self._by_key = {key: owners[place] for key, place in places.items() if place in owners}
+        self._shapes = {key: layer.weight.shape for key, layer in self._by_key.items()}
+        self._pages = MappedPages(files)
+
+    def will_be_int8(self, key: str) -> bool:
+        return key in self._by_key
+
+    def converters(self, transforms: list[Any]) -> list[Any]:
+        """Release the experts' pages as soon as they are stacked, before the stacks are joined."""
+
+        def release(_: str, value: Any) -> Any:
+            self._pages.release()
+            return value
+
+        for transform in transforms:
+            if isinstance(transform, WeightConverter) and len(transform.operations) > 1:
+                transform.operations = [transform.operations[0], TensorStep(release), *transform.operations[1:]]
+        return transforms
+
+    def quantize(self, key: str, value: Any) -> Any:
+        tensor = value[0] if isinstance(value, list) else value
+        if key in self._by_key and tensor.shape != self._shapes[key]:
+            del self._by_key[key]  # transformers checks the shape only of what is not to be quantized
+        if key not in self._by_key or self._is_on_disk(key):  # it can write only floats there
+            return value
+        layer = self._by_key[key]
+        weight = self._measured._layers[layer.name].quantize(layer.name, tensor, layer.transposed)
+        self._pages.release()
+        return weight
+
+    def finish(self, model: Any) -> None:
+        """Quantize what went to disk, or was split from a tensor that stays float. New layers are left to train."""
+        floats = [layer for layer in self._layers if not is_int8(layer.weight)]
+        layers = [layer for layer in floats if is_offloaded(*layer.owners[0]) or was_loaded(layer.weight)]
+        unshare_offloaded(model)
+        apply(layers, self._measured._layers, rollback=False)
+        for name, attention in self._measured._attention.items():
+            attention._apply_to(model.get_submodule(name))
+
+
+class UnpackingLoader(WeightLoader):
+    """Loads what `save_pretrained` wrote. The files are verified before anything is loaded."""
+
+    def __init__(self, model: Any, files: list[str]) -> None:
+        self._model = model
+        self._stored: dict[str, Tensor] = {}  # on the meta device
+        if files:
+            checkpoint = PackedCheckpoint(TensorFiles(Path(files[0]).parent, [Path(file).name for file in files]))
+            self._stored = {key: tensor.to("meta") for key, tensor in checkpoint.views()}
+        self._int8: set[str] = set()  # by the model's names
+        self._on_disk: dict[str, Int8Weight] = {}
+
+    def will_be_int8(self, key: str) -> bool:
+        return key in self._int8
+
+    def converters(self, transforms: list[Any]) -> list[Any]:
+        """Put a converter in front of the model's own, which are for tensors in the original checkpoint's layout."""
+        model = self._model
+        own = model.state_dict()
+        own |= {f"{layer}.{scale}": True for layer in attention_layers(model) for scale in SCALE_NAMES}
+        others = [each for each in transforms if not isinstance(each, WeightRenaming)]
+        # Renamings serve another class than the one that saved, such as a vision-language model's decoder.
+        renamings = [] if self._stored.keys() <= own.keys() else [each for each in transforms if each not in others]
+        claimed = []
+        for stored, tensor in self._stored.items():
+            key = rename_source_key(stored, renamings, [], model.base_model_prefix, own)[0]
+            if key not in own:
+                continue
+            module, name = locate_tensor(model, key)
+            if not hasattr(module, name):  # a scale of the int8 cache
+                module.register_buffer(name, tensor)
+            if isinstance(tensor, Int8Weight) and tensor.shape == own[key].shape:
+                self._int8.add(key)
+            renamed = rename_source_key(stored, renamings, [])[0]
+            if isinstance(tensor, Int8Weight) or rename_source_key(renamed, [], others)[1] is not None:
+                claimed.append(re.escape(renamed))
+        unpack = WeightConverter(f"^({'|'.join(claimed)})$", r"\1", [_Unpack(self._unpack)])
+        return [*renamings, unpack, *others] if claimed else [*renamings, *others]
+
+    def finish(self, model: Any) -> None:
+        unshare_offloaded(model)
+        weights = {locate_tensor(model, key): weight for key, weight in self._on_disk.items()}
+        weights |= {target: weights[source] for target, source in tied_parameters(model) if source in weights}
+        for (module, name), weight in weights.items():
+            replace_weight(module, name, nn.Parameter(weight, requires_grad=False))
+
+    def _unpack(self, key: str, value: list[Tensor]) -> Tensor | None:
+        if not is_packed(value[0]):
+            return value[0]
+        with torch.inference_mode(False):
+            weight = unpack_weight(value[0], key)._map_inner(lambda inner: inner, planned_dtype(self._model, key))
+            if not (key in self._int8 and self._is_on_disk(key)):
+                return nn.Parameter(weight, requires_grad=False)
+        self._on_disk[key] = weight  # a view of the checkpoint's file
+        return None
+
+
+class _Unpack(TensorStep):
+    """A converter's first step gets its tensor under the pattern that matched, and not under the tensor's name."""
+
+    def convert(self, input_dict: dict[str, Any], missing_keys: Any = None, **kwargs: Any) -> dict[str, Any]:
+        return super().convert({kwargs["full_layer_name"]: next(iter(input_dict.values()))}, missing_keys)

@@ -1,0 +1,84 @@
+"""An `Int8Weight` as one uint8 vector, which fits under the weight's own key in a safetensors file.
+
+A reader that does not know the layout fails on the vector's shape. docs/integrations.md describes it. Version 1, which
+Accelerate's checkpoints hold, is in accelerate.py.
+"""
+
+import json
+import struct
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..io.folders import DAMAGE_HINT
+from ..io.safetensors_reader import DTYPES, TensorSpec
+from ..tensors import pickling
+from ..tensors.int8.weight import Int8Weight
+
+_PREFIX = b"qtensor weight "
+_MAGIC = _PREFIX + b"2"
+_PREAMBLE = struct.Struct("<16sII")  # the magic, the CRC-32 of all that follows that field, and the header's length
+_CHECKED_FROM = len(_MAGIC) + 4
+_ALIGNMENT = 64
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def is_packed(value: Any) -> bool:
+    """Whether this is a packed weight, of any version."""
+    is_bytes = type(value) is Tensor and value.dtype == torch.uint8 and value.ndim == 1 and not value.is_meta
+    return is_bytes and bytes(value[: len(_PREFIX)].tolist()) == _PREFIX
+
+
+def pack_weight(weight: Int8Weight) -> Tensor:
+    """Return the weight's bytes, on the CPU."""
+    weight = weight._canonical()
+    tensors = weight._inner
+    description = {
+        "version": weight._stored_version,
+        "settings": {name: value for name, value in weight._stored_fields().items() if name not in tensors},
+        "tensors": [[name, _DTYPE_NAMES[tensor.dtype], list(tensor.shape)] for name, tensor in tensors.items()],
+    }
+    header = json.dumps(description, sort_keys=True).encode()
+    start = _aligned(_PREAMBLE.size + len(header))
+    size = start + sum(_aligned(tensor.nbytes) for tensor in tensors.values())
+    data = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    for tensor in tensors.values():
+        data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        start += _aligned(tensor.nbytes)
+    memory = data.numpy().data
+    memory[: _PREAMBLE.size + len(header)] = _PREAMBLE.pack(_MAGIC, 0, len(header)) + header
+    _PREAMBLE.pack_into(memory, 0, _MAGIC, zlib.crc32(memory[_CHECKED_FROM:]), len(header))
+    return data
+
+
+def check_packed(data: Tensor, name: str) -> None:
+    """Raise unless a packed weight is intact, and of this version."""
+    memory = data.cpu().numpy().data
+    if memory[: len(_MAGIC)] != _MAGIC:
+        raise ValueError(f"{name} is damaged, or was packed by a later qtensor. Upgrade qtensor.")
+    if len(memory) < _PREAMBLE.size or _PREAMBLE.unpack_from(memory)[1] != zlib.crc32(memory[_CHECKED_FROM:]):
+        raise ValueError(f"{name} is damaged: it does not match its checksum. {DAMAGE_HINT}")
+
+
+def unpack_weight(data: Tensor, name: str) -> Int8Weight:
+    """Return a weight whose codes are a view of `data`, which has passed `check_packed`."""
+    try:
+        end = _PREAMBLE.size + _PREAMBLE.unpack(bytes(data[: _PREAMBLE.size].tolist()))[2]
+        description = json.loads(bytes(data[_PREAMBLE.size : end].tolist()))
+        tensors, start = {}, _aligned(end)
+        for field, dtype, shape in description["tensors"]:
+            spec = TensorSpec(DTYPES[dtype], shape)
+            part = data[start : start + spec.nbytes]
+            # A file aligns the vector to bytes only, so wider elements are copied out.
+            tensors[field] = (part if spec.dtype.itemsize == 1 else part.clone()).view(spec.dtype).view(shape)
+            start += _aligned(spec.nbytes)
+        weight: Any = pickling.rebuild(Int8Weight._kind, description["version"], description["settings"] | tensors)
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} cannot be read. {error}") from error
+    return weight
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
