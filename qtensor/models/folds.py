@@ -187,6 +187,8 @@ class _Search:
             return None
         before, after = (x.double() for x in pairs[0])
         ratios, (ordered, order) = (before * after).sum(0) / before.square().sum(0), factors.double().sort()
+        if not ratios.isfinite().all():  # a channel that was always zero proves nothing
+            return None
         for power in _POWERS if producer.ndim > 1 else (1,):
             channels = order[torch.bucketize(ratios ** (1 / power), (ordered[1:] + ordered[:-1]) / 2)]
             scaled = factors[channels] ** power
@@ -244,5 +246,5 @@ def _norms(x: Tensor) -> Tensor:
 def _agree(actual: Tensor, expected: Tensor | None) -> bool:
     if expected is None or actual.shape != expected.shape:
         return False
-    size = expected.nan_to_num(0, 0, 0).abs().mean()
-    return torch.allclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE * float(size.nan_to_num()))
+    sizes = expected.nan_to_num(0, 0, 0).abs().amax(dim=0) if expected.numel() else 0  # so quiet channels count too
+    return bool(((actual == expected) | ((actual - expected).abs() <= _TOLERANCE * sizes)).all())

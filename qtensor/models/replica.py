@@ -19,6 +19,7 @@ from .._compat import own_buffers, own_modules, own_parameters
 from .module_view import output_head
 
 _MATMULS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.__matmul__}
+_CHUNK_SIZE = 8
 _ROW_STRIDE, _COLUMN_STRIDE = 2, 1  # of a stand-in. They tell which dimension of the weight a view's dimension is.
 
 
@@ -139,6 +140,8 @@ def _copy_structure(module: nn.Module, configs: dict[int, Any]) -> nn.Module:
             value = configs[id(value)] = configs.get(id(value)) or _plain_config(value)
         elif getattr(value, "__self__", None) is module:
             value = value.__func__.__get__(clone)
+        elif name == "chunk_size":  # Mamba pads its input to a whole chunk, which takes gigabytes
+            value = _CHUNK_SIZE
         vars(clone)[name] = _on_cpu(value) if isinstance(value, Tensor) else value
     clone.training = False
     if isinstance(base := getattr(module, "base_layer", None), nn.Module):  # a PEFT layer, as it is once merged
@@ -164,10 +167,12 @@ def _plain_config(config: Any) -> Any:
 
 
 def _on_cpu(value: Any) -> Any:
-    """Copy nested tensors to the CPU, floats as fp32. Those that have no values get ones."""
+    """Copy nested tensors to the CPU, floats as fp32. Those that have no values get ones, or zeros if indices."""
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.is_floating_point() else value.dtype
-        return torch.ones(value.shape, dtype=dtype) if value.is_meta else value.detach().to("cpu", dtype, copy=True)
+        if value.is_meta:
+            return torch.full(value.shape, dtype in (torch.float32, torch.bool), dtype=dtype)
+        return value.detach().to("cpu", dtype, copy=True)
     if isinstance(value, Mapping):
         return {key: _on_cpu(item) for key, item in value.items()}
     return type(value)(map(_on_cpu, value)) if type(value) in (tuple, list) else value

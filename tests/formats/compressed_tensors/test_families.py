@@ -1,0 +1,157 @@
+"""Exports of families that no table describes, read by stock transformers and by qtensor."""
+
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import qtensor
+from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight
+from qtensor.formats.encoder import Encoder
+from qtensor.formats.loading import open_checkpoint
+from tests.formats.helpers import edit_tensors, logits, quantized, read_json, stored, typical_error
+from tests.tiny_models import FAMILIES, family, gpt2, llama, relative_error, tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* of the exported weights")
+
+
+def dynamic(model, **options):
+    qtensor.quantize_(model, Int8DynamicConfig(**options))
+    return model
+
+
+def int8_names(model):
+    return {name for name, parameter in model.named_parameters() if isinstance(parameter, Int8Weight)}
+
+
+def load_with_transformers(model, folder):
+    theirs, loading_info = type(model).from_pretrained(folder, output_loading_info=True)
+    assert not any(loading_info.values())
+    return theirs
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "llama4"])
+def test_export_with_default_options_is_as_close_to_the_model_as_that_is_to_float(name, tmp_path):
+    original = logits(model := family(name))
+    expected = logits(quantized(model))
+    qtensor.export(model, tmp_path)
+    ours, noise = qtensor.from_pretrained(tmp_path), typical_error(expected, original)
+    assert int8_names(ours) == int8_names(model)
+    assert typical_error(logits(ours), expected) < 1.3 * noise < 0.15
+    if name != "gpt_oss":  # transformers has no way to read its experts in int8
+        theirs = load_with_transformers(model, tmp_path)
+        assert typical_error(logits(theirs), expected) < 1.3 * noise
+        for key, parameter in ours.named_parameters():
+            if parameter.ndim == 3:
+                assert torch.equal(theirs.get_parameter(key), parameter.dequantize())
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "granitemoe", "gpt_neox", "qwen3_vl", "gpt2"])
+def test_unsmoothed_model_comes_back_exactly_from_an_export_and_from_save(name, tmp_path):
+    model = dynamic(gpt2() if name == "gpt2" else family(name))
+    qtensor.export(model, tmp_path / "export")
+    qtensor.save(model, tmp_path / "save")
+    for folder in tmp_path.iterdir():
+        assert torch.equal(logits(qtensor.from_pretrained(folder)), logits(model))
+
+
+def test_experts_are_stored_one_by_one_under_the_names_of_published_checkpoints(tmp_path):
+    fused = (model := family("mixtral")).model.layers[1].mlp.experts.gate_up_proj.detach()
+    qtensor.export(dynamic(model), tmp_path)
+    tensors, name = stored(tmp_path), "model.layers.1.block_sparse_moe.experts.2.w3"
+    assert relative_error(tensors[f"{name}.weight"] * tensors[f"{name}.weight_scale"], fused[2, 160:]) < 0.01
+    assert "model.layers.1.block_sparse_moe.gate" in read_json(tmp_path / "config.json")["quantization_config"]["ignore"]
+
+
+def test_gpt_oss_experts_stay_interleaved_and_transposed_and_the_user_is_told_who_reads_them(tmp_path):
+    fused = (model := family("gpt_oss")).model.layers[0].mlp.experts.gate_up_proj.detach()
+    with pytest.warns(UserWarning, match="gate_up_proj, are of a kind that transformers cannot load"):
+        qtensor.export(dynamic(model), tmp_path)
+    tensors, name = stored(tmp_path), "model.layers.0.mlp.experts.3.gate_up_proj"
+    assert relative_error(tensors[f"{name}.weight"] * tensors[f"{name}.weight_scale"], fused[3]) < 0.01
+
+
+@pytest.mark.parametrize(("name", "gate"), [("mixtral", "w1"), ("llama4", "gate_proj")])
+def test_experts_that_were_skipped_stay_float_and_are_ignored(name, gate, tmp_path):
+    model = quantized(family(name), skip="*.0.*.experts")
+    qtensor.export(model, tmp_path)
+    ignored = read_json(tmp_path / "config.json")["quantization_config"]["ignore"]
+    for key, tensor in stored(tmp_path).items():
+        if key.endswith(f"experts.0.{gate}.weight"):
+            is_ignored = any(re.match(target.removeprefix("re:"), key) for target in ignored)
+            assert is_ignored == tensor.is_floating_point() == (".layers.0." in key)
+    assert typical_error(logits(load_with_transformers(model, tmp_path)), logits(model)) < 0.04
+
+
+def test_what_the_export_changes_is_said(tmp_path):
+    with pytest.warns(UserWarning, match="10 of the exported weights, such as .*0.self_attn.q_proj.weight, lost smooth"):
+        qtensor.export(quantized(family("olmo2")), tmp_path / "olmo2")
+    with pytest.warns(UserWarning, match="4 of the exported weights, such as .*kv_b_proj.weight, use per-token"):
+        qtensor.export(quantized(family("deepseek_v3")).bfloat16(), tmp_path / "deepseek")
+    tensors = stored(tmp_path / "deepseek")
+    assert not [key for key in tensors if re.search(r"(\.experts\..*|kv_b_proj)\.input_scale", key)]
+    assert tensors["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
+
+
+def test_int8_embedding_is_written_as_floats_and_stays_tied(tmp_path):
+    model = quantized(llama(tie_word_embeddings=True), quantize_head=True)
+    with pytest.warns(UserWarning, match="embed_tokens.weight, were written as floats"):
+        qtensor.export(model, tmp_path)
+    theirs = load_with_transformers(model, tmp_path)
+    assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
+    assert torch.equal(theirs.lm_head.weight, model.lm_head.weight.dequantize())
+    assert typical_error(logits(theirs), logits(model)) < 0.02
+
+
+def test_norm_that_engines_would_not_build_is_never_folded_into(tmp_path):
+    model = llama()
+    model.model.layers[1].input_layernorm = torch.nn.LayerNorm(96, bias=False)
+    with pytest.raises(ValueError, match=r"layers\.1\.input_layernorm is a LayerNorm"):
+        qtensor.export(quantized(model), tmp_path)
+
+
+def test_blocks_are_encoded_and_read_one_at_a_time_as_they_are_together(tmp_path):
+    model = family("qwen3_moe")
+    qtensor.quantize_(model, Int8StaticConfig(tokens(2)))
+    qtensor.export(model, tmp_path)
+    block = {key: value for key, value in model.state_dict().items() if key.startswith("model.layers.1.")}
+    tensors = Encoder(family("qwen3_moe").to("meta"), "compressed-tensors", None).encode(block).tensors
+    whole = {key: value for key, value in stored(tmp_path).items() if key.startswith("model.layers.1.")}
+    torch.testing.assert_close(tensors, whole, rtol=0, atol=0)
+    assert open_checkpoint(tmp_path).state_dict(model, block).keys() == block.keys()
+
+
+def test_selection_that_splits_a_fused_layer_is_refused_before_any_work():
+    encoder = Encoder(family("mixtral"), "compressed-tensors", None)
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts as one layer"):
+        encoder.check_selection({"model.layers.0.mlp.experts.down_proj"})
+
+
+def test_interleaved_experts_are_read_with_gate_and_up_apart_as_llm_compressor_stores_them(tmp_path):
+    model = dynamic(family("gpt_oss", intermediate_size=96))  # square, so that shapes do not tell the layout
+    qtensor.export(model, tmp_path)
+    tensors = {key: value for key, value in stored(tmp_path).items() if ".experts." not in key}
+    for prefix, experts in model.named_modules():
+        parts = {"gate": ("gate_up", slice(0, None, 2)), "up": ("gate_up", slice(1, None, 2)), "down": ("down", ...)}
+        for part, (source, rows) in parts.items() if prefix.endswith(".experts") else ():
+            weight, bias = getattr(experts, f"{source}_proj"), getattr(experts, f"{source}_proj_bias").detach()
+            own = {"weight": weight.codes, "weight_scale": weight.scale[..., None], "bias": bias}
+            tensors |= {f"{prefix}.{e}.{part}_proj.{key}": own[key][e][rows].clone() for key in own for e in range(4)}
+    save_file({key: value.contiguous() for key, value in tensors.items()}, tmp_path / "model.safetensors")
+    assert torch.equal(logits(qtensor.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("lost", [r"0\.\w+\.experts\.1\.", r"0\.\w+\.experts\.1\.up_proj"])
+def test_missing_expert_is_refused(name, lost, tmp_path):
+    qtensor.export(dynamic(family(name)), tmp_path)
+    edit_tensors(tmp_path, lambda tensors: [tensors.pop(key) for key in list(tensors) if re.search(lost, key)])
+    with pytest.raises(ValueError, match=r"layers\.0\.\w+\.experts"):
+        qtensor.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_neox", "qwen3_vl"])
+def test_float_checkpoint_with_renamed_keys_is_read(name, tmp_path):
+    (model := family(name)).save_pretrained(tmp_path)
+    assert torch.equal(logits(qtensor.from_pretrained(tmp_path)), logits(model))
