@@ -25,7 +25,10 @@ def test_export_states_rope_theta_and_dtype_as_transformers_4_reads_them(tmp_pat
     [
         ("llama", {"rope_theta": 5e5, "rope_scaling": YARN}),
         ("gpt_neox", {"rotary_emb_base": 7e4, "rotary_pct": 0.5}),
-        ("gemma3_text", {"rope_theta": 2e6, "rope_local_base_freq": 3e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        (
+            "gemma3_text",
+            {"rope_theta": 2e6, "rope_local_base_freq": 3e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
     ],
 )
 def test_older_keys_come_back_without_the_source(kind, keys):

@@ -16,7 +16,9 @@ def short(name):
 
 def summary(folds, block=""):
     """Each producer's last name, with those of its readers."""
-    return {short(fold.producer): " ".join(sorted(map(short, fold.readers))) for fold in folds if block in fold.producer}
+    return {
+        short(fold.producer): " ".join(sorted(map(short, fold.readers))) for fold in folds if block in fold.producer
+    }
 
 
 ATTENTION = {"input_layernorm": "k_proj q_proj v_proj", "v_proj": "o_proj"}

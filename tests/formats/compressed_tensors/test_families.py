@@ -43,7 +43,7 @@ def test_export_with_default_options_is_as_close_to_the_model_as_that_is_to_floa
         theirs = load_with_transformers(model, tmp_path)
         assert typical_error(logits(theirs), expected) < 1.3 * noise
         for key, parameter in ours.named_parameters():
-            if parameter.ndim == 3:
+            if parameter.ndim == 3 and name != "llama4":  # whose experts transformers makes 2-D layers
                 assert torch.equal(theirs.get_parameter(key), parameter.dequantize())
 
 
@@ -61,7 +61,9 @@ def test_experts_are_stored_one_by_one_under_the_names_of_published_checkpoints(
     qtensor.export(dynamic(model), tmp_path)
     tensors, name = stored(tmp_path), "model.layers.1.block_sparse_moe.experts.2.w3"
     assert relative_error(tensors[f"{name}.weight"] * tensors[f"{name}.weight_scale"], fused[2, 160:]) < 0.01
-    assert "model.layers.1.block_sparse_moe.gate" in read_json(tmp_path / "config.json")["quantization_config"]["ignore"]
+    assert (
+        "model.layers.1.block_sparse_moe.gate" in read_json(tmp_path / "config.json")["quantization_config"]["ignore"]
+    )
 
 
 def test_gpt_oss_experts_stay_interleaved_and_transposed_and_the_user_is_told_who_reads_them(tmp_path):
@@ -85,7 +87,9 @@ def test_experts_that_were_skipped_stay_float_and_are_ignored(name, gate, tmp_pa
 
 
 def test_what_the_export_changes_is_said(tmp_path):
-    with pytest.warns(UserWarning, match="10 of the exported weights, such as .*0.self_attn.q_proj.weight, lost smooth"):
+    with pytest.warns(
+        UserWarning, match="10 of the exported weights, such as .*0.self_attn.q_proj.weight, lost smooth"
+    ):
         qtensor.export(quantized(family("olmo2")), tmp_path / "olmo2")
     with pytest.warns(UserWarning, match="4 of the exported weights, such as .*kv_b_proj.weight, use per-token"):
         qtensor.export(quantized(family("deepseek_v3")).bfloat16(), tmp_path / "deepseek")
