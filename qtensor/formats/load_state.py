@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from .._compat import STATE_DICT_METADATA
 from ..attention.scales import QUERY_SCALE, SCALE_NAMES
 from ..integrations.accelerate import add_state_dict_hooks
+from ..integrations.offloading import offloading_hook
 from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
 from ..tensors.geometry import ViewGeometry
@@ -27,6 +28,11 @@ def load_state(
 
     `state` is emptied, so that each tensor's memory is free to back up the next one that is overwritten.
     """
+    if any(map(offloading_hook, model.modules())):
+        raise ValueError(
+            f"Accelerate has offloaded this model, and its hooks would put the old weights over those of {source}. "
+            "Load first and offload second, or call accelerate.hooks.remove_hook_from_submodules(model)."
+        )
     own = model.state_dict(keep_vars=True)
     state |= _implied_ties(own, state)
     scales = _attention_scales(model, state, source)

@@ -91,6 +91,16 @@ def test_disk_offload_is_refused_with_the_model_intact(model, tmp_path):
     assert torch.equal(logits(model), expected)
 
 
+def test_load_refuses_an_offloaded_model_until_its_hooks_are_removed(tmp_path):
+    qtensor.save(saved := quantized(llama(initializer_range=0.1), Int8DynamicConfig()), tmp_path)
+    model = accelerate.cpu_offload(llama())
+    with pytest.raises(ValueError, match="has offloaded this model"):
+        qtensor.load(model, tmp_path)
+    accelerate.hooks.remove_hook_from_submodules(model)
+    qtensor.load(model, tmp_path)
+    assert torch.equal(logits(model), logits(saved))
+
+
 def test_float_layers_may_go_to_disk(tmp_path):
     expected = logits(model := MODELS["static"]())
     accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path)
