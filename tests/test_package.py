@@ -20,7 +20,7 @@ import qtensor
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "optim", "models", "integrations"]
-LAYERS += ["attention", "quantization", "checkpoint", "formats", "cli"]
+LAYERS += ["attention", "quantization", "checkpoint", "formats", "streaming", "cli"]
 FILE_ENDS = (".py", "/__init__.py")
 
 USE = """

@@ -8,10 +8,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import info, inspect, quantize, shard
+from . import export, info, inspect, quantize, shard
+from .flags import in_flags
 from .terminal import printable
 
-_COMMANDS = {"quantize": quantize, "shard": shard, "inspect": inspect, "info": info}
+_COMMANDS = {"quantize": quantize, "export": export, "shard": shard, "inspect": inspect, "info": info}
 _INTERRUPTED = 130
 
 
@@ -22,7 +23,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     # An abbreviation that works today would stop a later flag from being added.
-    parser = _Parser(prog="qtensor", description="Quantize, shard and check models.", allow_abbrev=False)
+    parser = _Parser(prog="qtensor", description="Quantize, export, shard and check models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"qtensor {info.version('torch-qtensor')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(
@@ -41,10 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
         if os.environ.get("QTENSOR_TRACEBACK") == "1":
             raise
-        print(f"qtensor: error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
+        print(f"qtensor: error: {printable(in_flags(str(error)) or type(error).__name__)}", file=sys.stderr)
         return 1
     return 0
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"qtensor: warning: {printable(str(message))}", file=sys.stderr)
+    print(f"qtensor: warning: {printable(in_flags(str(message)))}", file=sys.stderr)

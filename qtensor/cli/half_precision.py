@@ -13,6 +13,7 @@ from .._compat import has_native_cpu_matmul
 from ..ops import PLAIN_TYPES
 
 _MATMULS = (F.linear, torch.addmm, F.scaled_dot_product_attention)
+_UPCAST_AT_ONCE = 2**24  # elements of a weight
 
 
 def fast_matmuls(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager:
@@ -33,7 +34,16 @@ class _UpcastMatmuls(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _MATMULS or "out" in kwargs or not self._can_upcast([*args, *kwargs.values()]):
             return func(*args, **kwargs)
+        if func is F.linear and len(args) > 1 and args[1].ndim == 2 and args[1].numel() > _UPCAST_AT_ONCE:
+            return self._linear_in_chunks(*args, **kwargs)
         return func(*map(_upcast, args), **{key: _upcast(value) for key, value in kwargs.items()}).to(self.dtype)
+
+    def _linear_in_chunks(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """An fp32 copy of a whole output head would take more memory than all else."""
+        chunks = weight.split(rows := max(1, _UPCAST_AT_ONCE // weight.shape[1]))
+        biases = [None] * len(chunks) if bias is None else bias.float().split(rows)
+        x, pairs = x.float(), zip(chunks, biases, strict=True)
+        return torch.cat([F.linear(x, chunk.float(), own).to(self.dtype) for chunk, own in pairs], dim=-1)
 
     def _can_upcast(self, values: list) -> bool:
         tensors = [value for value in values if isinstance(value, Tensor)]

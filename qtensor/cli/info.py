@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    rows = {"qtensor": _version("torch-qtensor"), "python": platform.python_version(), "torch": str(torch.__version__)}
-    rows |= {name: _version(name) for name in ("transformers", "torchao", "numba", "triton")}
+    rows = {"qtensor": version("torch-qtensor"), "python": platform.python_version(), "torch": str(torch.__version__)}
+    rows |= {name: version(name) for name in ("transformers", "torchao", "numba", "triton")}
     for name, reason in backends().items():
         rows[f"backend {name}"] = "available" if reason is None else f"unavailable: {reason}"
     if forced := os.environ.get("QTENSOR_BACKEND"):
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     print_table(rows)
 
 
-def _version(package: str) -> str:
+def version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

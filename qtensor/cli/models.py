@@ -1,28 +1,65 @@
-"""Finding and loading the float model that is to be quantized. No code from its folder is run."""
+"""Finding a model's folder and class. Code from the folder is run only with `--trust-remote-code`."""
 
+import logging
+import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..formats.hf_checkpoint import HFCheckpoint
-from ..formats.loading import open_checkpoint
-from ..formats.native import reader as native
-from ..integrations.hub import locate
-from ..integrations.transformers import import_transformers
-from ..io.folders import CONFIG, existing_folder
+from .._compat import PYTREE_LOGGER
+from ..integrations.transformers import import_transformers, model_class
+from ..io.folders import CONFIG, read_json
 
 
-def open_model(name: str) -> HFCheckpoint:
-    folder = existing_folder(locate(name))
-    if (folder / native.MANIFEST).exists() or type(checkpoint := open_checkpoint(folder)) is not HFCheckpoint:
-        raise ValueError(f"{name} is quantized already, or in qtensor's format. Give the original float model.")
-    return checkpoint
+def import_quietly() -> None:
+    """Import transformers, and keep its progress bars and the hub's out of a redirected log."""
+    for noisy in ("torchao", PYTREE_LOGGER):  # transformers imports torchao, which warns of GPU libraries
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    transformers = import_transformers()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
-def load_tokenizer(folder: Path) -> Any:
+def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) -> Any:
+    """The class that the folder names, or else the one that generates text from its kind of config.
+
+    With `must_generate`, a class that has no language-model head is passed over, as that of a base model is.
+    """
+    transformers, config = import_transformers(), read_json(folder, CONFIG)
+    if (has_code := bool(config.get("auto_map"))) and trust_remote_code:
+        try:
+            return model_class(folder, trust_remote_code=True)
+        except Exception as error:
+            raise ValueError(
+                f"The code in {folder} fails under transformers {transformers.__version__} ({error!r}). "
+                "Install what it needs, or leave out --trust-remote-code if transformers has this model."
+            ) from error
+
+    if (model_type := str(config.get("model_type"))) not in transformers.CONFIG_MAPPING:
+        way_out = "Add --trust-remote-code to run the code in it" if has_code else "Upgrade transformers"
+        raise ValueError(
+            f"{folder} is of type {model_type!r}, which transformers {transformers.__version__} lacks. {way_out}."
+        )
+    config_class, names = transformers.CONFIG_MAPPING[model_type], config.get("architectures")
+    named: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    is_model = transformers.PreTrainedModel in getattr(named, "__mro__", ()) and named.config_class is config_class
+    if is_model and (named.can_generate() or not must_generate):
+        return named
+    mappings = (
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    )
+    if kind := next((mapping[config_class] for mapping in mappings if config_class in mapping), None):
+        return kind
+    raise ValueError(
+        f"{folder} is of type {model_type!r}, which generates no text. Leave out --calibration and --format, or "
+        f"name the model's class under architectures in its {CONFIG}."
+    )
+
+
+def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     try:
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         # Given no files, transformers builds one that gives no tokens, or in older releases only the unknown token.
         is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
         if is_empty or not tokenizer("a", add_special_tokens=False)["input_ids"]:
@@ -30,26 +67,3 @@ def load_tokenizer(folder: Path) -> Any:
     except Exception as error:  # the tokenizers package raises plain Exception
         raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}. Save it beside the model.") from error
     return tokenizer
-
-
-def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    transformers = import_transformers()
-    try:
-        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation=None,  # or config.json could name a kernel to download
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-    except (MemoryError, OSError):
-        raise
-    except Exception as error:  # each model checks its config in its own way
-        raise ValueError(
-            f"transformers {transformers.__version__} cannot load {folder} ({type(error).__name__}: {error}). "
-            f"Check its {CONFIG}, or upgrade transformers."
-        ) from error
-    if missing := loading_info["missing_keys"]:  # transformers would go on with random weights
-        raise ValueError(f"{folder} has no {min(missing)}. Give all the weights of a causal language model.")
-    return model.to(device)

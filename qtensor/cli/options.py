@@ -22,6 +22,12 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_remote_code_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python files that come with the model"
+    )
+
+
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")

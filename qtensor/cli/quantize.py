@@ -1,184 +1,176 @@
-"""Quantize a transformers language model to int8, and compare it with the original."""
+"""Quantize a transformers model to int8 block by block, and compare it with the original."""
 
 import argparse
-import logging
-import math
+import inspect
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._compat import PYTREE_LOGGER
-from ..formats import exporting
-from ..formats.ascend import schema as ascend
-from ..formats.compressed_tensors import schema as compressed_tensors
+from ..formats.encoder import FORMATS, Encoder, served_dtype
 from ..formats.hf_checkpoint import HFCheckpoint
-from ..formats.loading import from_pretrained
+from ..formats.loading import open_checkpoint
 from ..formats.native import reader as native
-from ..formats.native.writer import NativeWriter
-from ..integrations.transformers import import_transformers
+from ..integrations.hub import locate
+from ..integrations.transformers import empty_model
 from ..io.atomic import check_output_folder, replacing_folder
-from ..io.folders import CONFIG, auxiliary_files, copy_files
-from ..models.config_view import DecoderSpec
-from ..quantization.api import quantize_
-from ..quantization.config import Int8DynamicConfig, Int8StaticConfig
-from ..quantization.selection import select
-from . import options
+from ..io.folders import existing_folder
+from ..quantization.selection import LayerSelection
+from ..streaming.quality import TextBatch, predicted_ids, text_batch
+from ..streaming.quantizer import BlockQuantizer, Outcome
+from ..streaming.readers import HFReader, is_own_format
+from ..streaming.streamed_model import StreamedModel
+from ..streaming.units import NotStreamableError
+from . import options, recipe
+from .documents import Document
+from .flags import in_flags
 from .half_precision import fast_matmuls
-from .models import load_model, load_tokenizer, open_model
-from .samples import Samples, make_samples, perplexity, preview
-from .terminal import print_table, readable_size
+from .in_memory import check_fits, quantize_in_memory
+from .models import choose_class, import_quietly, load_tokenizer
+from .resuming import move_to_staging, resumable
+from .samples import make_samples, preview
+from .terminal import print_table, printable, readable_size
 from .text_files import read_documents
-
-_STATIC_OPTIONS = ("smooth", "symmetric", "dynamic_fraction", "kv_cache")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
-    add("--calibration", type=options.path, required=True, metavar="FILE", help="text, JSON, CSV or Parquet")
-    add("--format", choices=(native.FORMAT, *exporting.FORMATS), default=native.FORMAT, help="(default: qtensor)")
+    add("--calibration", type=options.path, metavar="FILE", help="text, JSON, CSV or Parquet; much more accurate")
+    add("--format", choices=(native.FORMAT, *FORMATS), default=native.FORMAT, help="(default: qtensor)")
     options.add_output_arguments(parser)
-    add("--device", type=_device, default="cpu", help="where to run the model (default: cpu)")
+    add("--device", type=_device, default="cpu", help="where to run each block (default: cpu)")
+    add("--in-memory", action="store_true", help="hold the whole model, which lets the report explain a bad result")
+    options.add_remote_code_argument(parser)
 
     add = parser.add_argument_group("calibration text").add_argument
     add("--samples", type=options.positive, default=32, metavar="N", help="sequences to calibrate on (default: 32)")
     add("--sequence-length", type=options.positive, default=256, metavar="N", help="tokens in each (default: 256)")
     add("--text-column", default="text", metavar="NAME", help="the column or JSON key (default: text)")
-
-    add = parser.add_argument_group("recipe").add_argument
-    add("--skip", action="append", default=[], metavar="GLOB", help="keep these modules float; may be repeated")
-    add("--quantize-head", action="store_true", help="include the output head")
-    add("--rotate", type=options.positive, nargs="?", const=True, default=False, metavar="N", help="not exportable")
-    add("--dynamic", action="store_true", help="use per-token input scales; the text is only for the perplexity")
-    add("--smooth", type=_smooth, help="true (the default), false, or SmoothQuant's strength from 0 to 1")
-    add("--symmetric", action="store_const", const=True, help="no zero points, as some loaders need")
-    add("--dynamic-fraction", type=float, metavar="F", help="the share of layers that may get per-token scales")
-    add("--kv-cache", action="store_const", const=True, help="also measure scales for an int8 cache")
+    recipe.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for noisy in ("torchao", PYTREE_LOGGER):  # transformers imports torchao, which warns of GPU libraries
-        logging.getLogger(noisy).setLevel(logging.ERROR)
-    import_transformers()
-    _config(arguments, [])  # validates the options before any long work
-    _check_exportable(arguments)
-    output, inputs = arguments.output, [arguments.calibration, Path(os.path.expanduser(arguments.model))]
+    import_quietly()
+    recipe.make_config(arguments, [])  # validates the options before any long work
+    output, inputs = arguments.output, filter(None, [arguments.calibration, Path(os.path.expanduser(arguments.model))])
     check_output_folder(output, overwrite=arguments.overwrite, inputs=inputs)
-    documents = read_documents(arguments.calibration, arguments.text_column)
-    source = open_model(arguments.model)
-    dtype = arguments.dtype or source.dtype
-    if arguments.format != native.FORMAT:
-        DecoderSpec(source.config, source.folder / CONFIG).check_servable()
-        dtype = exporting.served_dtype(arguments.format, arguments.dtype, source.dtype)
-    copied = auxiliary_files(source.folder)
-    min_size = sum(spec.nbytes // spec.dtype.itemsize for spec in source.files.specs.values())  # one byte per element
+    documents = read_documents(arguments.calibration, arguments.text_column) if arguments.calibration else None
+    source = _open_source(arguments)
+    selection, files = recipe.select_layers(source.model, arguments), source.reader.files
+    encoder = None if arguments.format == native.FORMAT else Encoder(source.model, arguments.format, None)
+    if encoder:
+        encoder.check_selection({key for layer in selection.layers for key in layer.keys})
+    calibration, held_out = ([], []) if documents is None else _batches(documents, source, arguments)
+    with (
+        replacing_folder(output, overwrite=arguments.overwrite, inputs=[files.folder]) as staged,
+        fast_matmuls(source.model.dtype, arguments.device),
+    ):
+        outcome = _quantize(source, selection, encoder, calibration, held_out, staged, arguments)
 
-    with replacing_folder(output, overwrite=arguments.overwrite, size=min_size, inputs=[source.folder]) as staged:
-        length = _sequence_length(arguments.sequence_length, source)
-        tokenizer = load_tokenizer(source.folder)
-        samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
-        print(f"The first sample begins: {preview(samples, tokenizer)}", flush=True)
-        if len(samples.calibration) < arguments.samples and not arguments.dynamic:
-            message = f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples."
-            warnings.warn(f"{message} More text gives safer scales.", stacklevel=1)
-        copy_files(source.folder, [name for name in copied if name != CONFIG], staged)
-        model = load_model(source.folder, dtype, arguments.device)
-        _check_selection(model, arguments)
-        with fast_matmuls(dtype, arguments.device):
-            before = _original_perplexity(model, samples, source.folder)
-            print(quantize_(model, _config(arguments, samples.calibration)))
-        _write(model, staged, arguments)
-        del model  # evaluate the written files, so that their rounding counts
-        written = from_pretrained(staged, device=arguments.device)
-        with fast_matmuls(dtype, arguments.device):
-            after = perplexity(written, samples.held_out, "Measuring the result")
-        if not math.isfinite(after):
-            raise ValueError("The quantized model gives inf or NaN, so it was not kept. Try --dtype bfloat16.")
-
-    size_before = sum(path.stat().st_size for path in source.files.paths)
-    size_after = sum(path.stat().st_size for path in output.glob("*.safetensors"))
-    held_out = sum(sequence.numel() for sequence in samples.held_out)
-    rows = {
-        "Wrote": f"{output} ({arguments.format})",
-        "Size": f"{readable_size(size_before)} -> {readable_size(size_after)}",
-        "Perplexity": f"{before:.2f} -> {after:.2f} on {held_out:,} held-out tokens",
-    }
+    print(in_flags(recipe.without_refused_advice(str(outcome.report), arguments.format)))
+    sizes = [sum(path.stat().st_size for path in paths) for paths in (files.paths, output.glob("*.safetensors"))]
+    rows = {"Wrote": f"{output} ({arguments.format})", "Size": " -> ".join(map(readable_size, sizes))}
+    if outcome.perplexities:
+        tokens = sum(len(predicted_ids(batch)) for batch in held_out)
+        rows["Perplexity"] = "{:.2f} -> {:.2f} on {:,} held-out tokens".format(*outcome.perplexities, tokens)
+    else:
+        rows["Accuracy"] = "not measured. --calibration FILE measures it, and improves it"
     print_table(rows)
 
 
-def _config(arguments: argparse.Namespace, batches: list[torch.Tensor]) -> Int8StaticConfig | Int8DynamicConfig:
-    common = {name: getattr(arguments, name) for name in ("skip", "quantize_head", "rotate")}
-    static = {name: value for name in _STATIC_OPTIONS if (value := getattr(arguments, name)) is not None}
-    if arguments.dynamic and static:
-        flag = "--" + next(iter(static)).replace("_", "-")
-        raise ValueError(f"{flag} is for calibrated scales, which --dynamic does without. Leave out one of them.")
-    return Int8DynamicConfig(**common) if arguments.dynamic else Int8StaticConfig(batches, **common, **static)
+def _quantize(
+    source: StreamedModel,
+    selection: LayerSelection,
+    encoder: Encoder | None,
+    calibration: Sequence[TextBatch],
+    held_out: Sequence[TextBatch],
+    staged: Path,
+    arguments: argparse.Namespace,
+) -> Outcome:
+    config = recipe.make_config(arguments, calibration)
+    try:
+        if arguments.in_memory:
+            raise NotStreamableError("--in-memory asks for it")
+        quantizer = BlockQuantizer(source, selection, config, held_out, encoder)
+    except NotStreamableError as error:
+        reason = str(error)
+    else:
+        text = [
+            [value.tolist() for value in batch.values() if torch.is_tensor(value)]
+            for batch in [*calibration, *held_out]
+        ]
+        with resumable(arguments, source, quantizer.footprint(arguments.max_part_size), text) as journal:
+            folder, outcome = quantizer.run(journal, arguments.max_part_size)
+            move_to_staging(folder, source.reader.files.folder, staged)
+        if outcome.report._verdict.is_bad:
+            warnings.warn(
+                f"KL {outcome.report.kl:.2g} is a large loss of accuracy. The report lists the layers with the largest "
+                "errors. --in-memory finds those that cost most, and tries remedies.",
+                stacklevel=1,
+            )
+        return outcome
+    check_fits(source, selection, reason, arguments)
+    print(f"The model is quantized in memory, not block by block, since {printable(in_flags(reason))}.", flush=True)
+    return quantize_in_memory(source, config, held_out, staged, arguments)
 
 
-def _check_exportable(arguments: argparse.Namespace) -> None:
-    """Refuse flags that the format cannot store. `export` would too, but only after calibration."""
-    refused = {
-        "--rotate": arguments.rotate and arguments.format != native.FORMAT,
-        "--kv-cache": arguments.kv_cache and arguments.format == compressed_tensors.FORMAT,
-        "--quantize-head": arguments.quantize_head and arguments.format == ascend.FORMAT,
-    }
-    for flag in filter(refused.get, refused):
-        raise ValueError(f"The {arguments.format} format cannot carry {flag}. Leave it out, or use --format qtensor.")
+def _open_source(arguments: argparse.Namespace) -> StreamedModel:
+    """Check all of the float model's files, and build it on the meta device."""
+    folder = existing_folder(locate(arguments.model, with_code=arguments.trust_remote_code))
+    if is_own_format(folder) or type(checkpoint := open_checkpoint(folder)) is not HFCheckpoint:
+        raise ValueError(
+            f"{arguments.model} is quantized already, or in qtensor's format. Give the original float model, "
+            "or convert this one with qtensor export."
+        )
+    is_native = arguments.format == native.FORMAT
+    checkpoint.dtype = served_dtype(arguments.format, arguments.dtype, checkpoint.dtype)
+    must_generate = bool(arguments.calibration) or not is_native
+    kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=must_generate)
+    return StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), HFReader(checkpoint), arguments.device)
 
 
-def _check_selection(model: Any, arguments: argparse.Namespace) -> None:
-    """Refuse to write a model with no quantized layer, unless it is in qtensor's format and has KV cache scales."""
-    layers, skipped = select(model, arguments.skip, arguments.quantize_head, None)
-    if layers or (arguments.kv_cache and arguments.format == native.FORMAT):
-        return
-    if arguments.skip and select(model, (), arguments.quantize_head, None).layers:
-        flags = " ".join(f"--skip {glob!r}" for glob in arguments.skip)
-        raise ValueError(f"{flags} leaves no layer to quantize. Skip fewer modules.")
-    example = next((f" ({name}: {reason})" for name, reason in skipped.items()), "")
-    raise ValueError(f"{arguments.model} has no layer to quantize{example}. Give a model with linear layers.")
-
-
-def _sequence_length(asked: int, source: HFCheckpoint) -> int:
-    if asked < 2:
-        raise ValueError("--sequence-length 1 leaves no token to predict. Use 2 or more.")
-    limits = (source.config.get(key) for key in ("max_position_embeddings", "n_positions"))
-    return min([asked, *(limit for limit in limits if isinstance(limit, int) and limit > 1)])
-
-
-def _original_perplexity(model: Any, samples: Samples, folder: Path) -> float:
-    """Measure the float model, reporting its own defects so that quantization is not blamed for them."""
+def _batches(
+    documents: list[Document], source: StreamedModel, arguments: argparse.Namespace
+) -> tuple[list[TextBatch], list[TextBatch]]:
+    """The batches to calibrate on, and those that are held out."""
+    model, folder = source.model, source.reader.files.folder
+    if "input_ids" not in inspect.signature(model.forward).parameters or model.main_input_name != "input_ids":
+        raise ValueError(
+            f"{folder} takes {model.main_input_name} and no text, so it cannot be calibrated. Leave out --calibration."
+        )
+    length = _sequence_length(arguments.sequence_length, model.config.get_text_config())
+    tokenizer = load_tokenizer(folder, trust_remote_code=arguments.trust_remote_code)
+    samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
     largest = int(torch.cat(samples.calibration + samples.held_out).max())
     if largest >= (rows := len(model.get_input_embeddings().weight)):
         raise ValueError(
             f"The tokenizer in {folder} gives token {largest}, and the model has {rows} embeddings. "
             "Use the model's own tokenizer, or resize the embeddings."
         )
-    if not math.isfinite(result := perplexity(model, samples.held_out, "Measuring the original")):
-        raise ValueError(
-            f"{folder} gives inf or NaN before it is quantized. Check it with qtensor inspect, or try --dtype bfloat16."
-        )
-    return result
+    print(f"The first sample begins: {preview(samples, tokenizer)}", flush=True)
+    if len(samples.calibration) < arguments.samples and not arguments.dynamic:
+        message = f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples."
+        warnings.warn(f"{message} More text gives safer scales.", stacklevel=1)
+    calibration, held_out = ([text_batch(model, sequence) for sequence in sequences] for sequences in samples)
+    return calibration, held_out
 
 
-def _write(model: Any, folder: Path, arguments: argparse.Namespace) -> None:
-    is_native = arguments.format == native.FORMAT
-    writer = NativeWriter(model) if is_native else exporting.ExportWriter(model, arguments.format, None)
-    check_output_folder(arguments.output, overwrite=arguments.overwrite, size=writer.size)
-    writer.write(folder, arguments.max_part_size)
-
-
-def _smooth(text: str) -> bool | float:
-    try:
-        return {"true": True, "false": False}[text.lower()] if text.isalpha() else float(text)
-    except (KeyError, ValueError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not true, false or a number") from None
+def _sequence_length(asked: int, config: Any) -> int:
+    if asked < 2:
+        raise ValueError("--sequence-length 1 leaves no token to predict. Use 2 or more.")
+    limits = (getattr(config, key, None) for key in ("max_position_embeddings", "n_positions"))
+    return min([asked, *(limit for limit in limits if isinstance(limit, int) and limit > 1)])
 
 
 def _device(text: str) -> torch.device:
     try:
-        return torch.empty(0, device=text).device
+        device = torch.empty(0, device=text).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not available ({error})") from None
+    if device.type == "meta":
+        raise argparse.ArgumentTypeError("'meta' holds no values")
+    return device

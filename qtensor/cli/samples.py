@@ -1,15 +1,12 @@
-"""Token sequences for calibration and for evaluation, and perplexity on the latter."""
+"""Token sequences for calibration and for evaluation."""
 
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..attention.scales import KEY_SCALE
 from .chats import render
 from .documents import Document
 
@@ -45,20 +42,6 @@ def make_samples(documents: list[Document], tokenizer: Any, count: int, length: 
     sequences = [torch.tensor([bos + tokens[start : start + width]]) for start in starts]
     calibrated = min(count, len(sequences) - math.ceil(len(sequences) / (_CALIBRATED_PER_HELD_OUT + 1)))
     return Samples(sequences[:calibrated], sequences[calibrated:])
-
-
-@torch.no_grad()
-def perplexity(model: Any, sequences: list[Tensor], description: str) -> float:
-    """Measure perplexity, through the int8 KV cache if the model has scales for one."""
-    from ..attention.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
-
-    has_cache_scales = any(name.endswith(f".{KEY_SCALE}") for name, _ in model.named_buffers())
-    losses = []
-    for sequence in tqdm(sequences, description, leave=False, unit="batch"):
-        sequence = sequence.to(model.device)
-        cache = {cache_keyword(model): Int8KVCache(model)} if has_cache_scales else {}
-        losses.append(F.cross_entropy(model(sequence, **cache).logits[0, :-1].float(), sequence[0, 1:]))
-    return float(torch.stack(losses).mean().exp())
 
 
 def preview(samples: Samples, tokenizer: Any) -> str:

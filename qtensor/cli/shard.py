@@ -1,17 +1,28 @@
 """Write each tensor-parallel rank's own files, for vLLM's sharded_state loader."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 
+from ..formats.encoder import FORMATS
 from ..formats.vllm_shards.writer import shard
+from ..io.atomic import check_output_folder, staging_folder
+from ..io.folders import CONFIG, existing_folder, read_json
+from ..io.safetensors_writer import MAX_PART_SIZE
+from ..models.config_view import DecoderSpec
+from ..streaming.readers import is_own_format
 from . import options
+from .export import export_folder
 from .terminal import printable, readable_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=options.path, metavar="FOLDER", help="a float, compressed-tensors or Ascend checkpoint")
+    add("folder", type=options.path, metavar="FOLDER", help="a checkpoint, float or int8, in any format")
     add("--tensor-parallel-size", type=options.positive, required=True, metavar="N", help="the number of ranks")
     options.add_output_arguments(parser)
+    add("--format", choices=FORMATS, help=f"what a folder in qtensor's format becomes (default: {FORMATS[0]})")
     add("--enable-compress", action="store_true", help="turn W8A8S into W8A8SC, with msmodelslim's compressor")
     add("--compress-process-num", type=options.positive, metavar="N", help="its processes for each rank (default: 1)")
 
@@ -20,15 +31,37 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.compress_process_num and not arguments.enable_compress:
         raise ValueError("--compress-process-num does nothing on its own. Add --enable-compress, or leave it out.")
     ranks = arguments.tensor_parallel_size
-    shard(
-        arguments.folder,
-        arguments.output,
-        ranks,
-        dtype=arguments.dtype,
-        max_part_size=arguments.max_part_size,
-        overwrite=arguments.overwrite,
-        compress_processes=(arguments.compress_process_num or 1) if arguments.enable_compress else None,
-    )
+    with _servable(arguments) as folder:
+        shard(
+            folder,
+            arguments.output,
+            ranks,
+            dtype=arguments.dtype,
+            max_part_size=arguments.max_part_size,
+            overwrite=arguments.overwrite,
+            compress_processes=(arguments.compress_process_num or 1) if arguments.enable_compress else None,
+        )
     size = sum(path.stat().st_size for path in arguments.output.glob("*.safetensors"))
     print(f"Wrote {printable(str(arguments.output))}: {readable_size(size)} of weights.")
     print(f"Serve it with --load-format sharded_state --tensor-parallel-size {ranks}.")
+
+
+@contextlib.contextmanager
+def _servable(arguments: argparse.Namespace) -> Iterator[Path]:
+    """Yield the folder to shard. One in qtensor's format is exported first, to a temporary folder beside the output."""
+    if not is_own_format(folder := existing_folder(arguments.folder)):
+        if arguments.format:
+            raise ValueError("--format is for a folder in qtensor's format. Leave it out, or run qtensor export first.")
+        yield folder
+        return
+    if arguments.enable_compress:
+        raise ValueError(
+            f"--enable-compress needs a W8A8S checkpoint, and {folder} is in qtensor's format. Leave it out."
+        )
+    check_output_folder(arguments.output, overwrite=arguments.overwrite, inputs=[folder])
+    DecoderSpec(read_json(folder, CONFIG), folder / CONFIG).check_servable()
+    with staging_folder(arguments.output.resolve(), exclusive=False) as scratch:
+        exported = scratch / "export"
+        options = {"output": exported, "format": arguments.format or FORMATS[0], "trust_remote_code": False}
+        export_folder(argparse.Namespace(**vars(arguments) | options | {"max_part_size": MAX_PART_SIZE}))
+        yield exported

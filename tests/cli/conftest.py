@@ -3,6 +3,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from qtensor.cli import main
+from tests.cli.helpers import TOKENS
 from tests.tiny_models import VOCABULARY, llama
 
 
@@ -51,3 +52,10 @@ def fails(capsys):
         return line
 
     return run
+
+
+@pytest.fixture
+def flags(tmp_path):
+    """They calibrate on the first four of `SEQUENCES`, and hold out the fifth."""
+    (tmp_path / "text.txt").write_text(" ".join(f"w{token}" for token in TOKENS))
+    return ["--calibration", tmp_path / "text.txt", "--samples", 4, "--sequence-length", 32, "-o", tmp_path / "out"]

@@ -43,3 +43,12 @@ def test_int8_layers_give_the_same_bits():
     with half_precision.fast_matmuls(torch.bfloat16, CPU):
         output = layer(inputs)
     assert torch.equal(output, layer(inputs))
+
+
+def test_large_weight_is_upcast_in_chunks(monkeypatch):
+    monkeypatch.setattr(half_precision, "has_native_cpu_matmul", lambda _: False)
+    monkeypatch.setattr(half_precision, "_UPCAST_AT_ONCE", 24)
+    x, weight, bias = (torch.randint(-4, 5, shape).bfloat16() for shape in ((2, 5, 8), (10, 8), (10,)))
+    with half_precision.fast_matmuls(torch.bfloat16, torch.device("cpu")):
+        actual = torch.nn.functional.linear(x, weight, bias)
+    assert torch.equal(actual, (x.long() @ weight.long().T + bias.long()).bfloat16())

@@ -1,3 +1,4 @@
+import importlib.metadata
 import io
 import subprocess
 import sys
@@ -46,3 +47,9 @@ def test_module_shards_without_transformers_or_compilers(model_folder, tmp_path)
     assert result.returncode == 0
     assert "torch" in imported and not imported & {"transformers", "numba", "triton", "torchao"}
     assert "--load-format sharded_state --tensor-parallel-size 2" in result.stdout
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"qtensor {importlib.metadata.version('torch-qtensor')}\n"

@@ -1,9 +1,13 @@
+import json
 import re
 import shutil
+import sys
 
 import huggingface_hub
 import pytest
 import torch
+import transformers
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtensor
@@ -11,17 +15,9 @@ from qtensor.cli import main
 from qtensor.cli.documents import Chat
 from qtensor.cli.half_precision import fast_matmuls
 from qtensor.cli.samples import make_samples
+from tests.cli.helpers import SEQUENCES, TOKENS
 from tests.formats.helpers import edit_json, edit_tensors, logits
 from tests.tiny_models import gpt2, llama
-
-TOKENS = torch.randint(3, 128, (400,), generator=torch.Generator().manual_seed(0))
-SEQUENCES = [torch.cat([torch.tensor([1]), sequence])[None] for sequence in TOKENS.split(31)[:5]]
-
-
-@pytest.fixture
-def flags(tmp_path):
-    (tmp_path / "text.txt").write_text(" ".join(f"w{token}" for token in TOKENS))
-    return ["--calibration", tmp_path / "text.txt", "--samples", 4, "--sequence-length", 32, "-o", tmp_path / "out"]
 
 
 @pytest.mark.parametrize("format", ["qtensor", "compressed-tensors", "ascend"])
@@ -54,7 +50,11 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
             ),
         ),
         ("--smooth false --rotate", qtensor.Int8StaticConfig(SEQUENCES[:4], smooth=False, rotate=True)),
-        ("--dynamic --rotate 16 --quantize-head", qtensor.Int8DynamicConfig(rotate=16, quantize_head=True)),
+        (
+            "--dynamic --smooth false --rotate 16 --quantize-head",
+            qtensor.Int8DynamicConfig(rotate=16, quantize_head=True),
+        ),
+        ("--dynamic --kv-cache", qtensor.Int8DynamicConfig(calibration=SEQUENCES[:4], kv_cache=True)),
     ],
 )
 def test_flags_give_the_model_that_the_config_does(options, config, model_folder, flags, succeeds, tmp_path):
@@ -86,7 +86,7 @@ def test_other_family_supports_only_the_qtensor_format(tokenizer, flags, succeed
         ("--format compressed-tensors --kv-cache", "cannot carry --kv-cache"),
         ("--format ascend --dtype float32", "not float32"),
         ("--dynamic --symmetric", "--symmetric is for calibrated scales"),
-        ("--smooth 2", "smooth=2.0 is not supported"),
+        ("--smooth 2", "--smooth 2.0 is not supported"),
         ("--samples 0", "'0' is not a positive whole number"),
         ("--max-part-size big", "'big' is not a size"),
         ("--device nothing", "'nothing' is not available"),
@@ -122,7 +122,7 @@ def with_nan(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (with_unknown_activation, "cannot load .*nope.*config.json"),
+        (with_unknown_activation, "config.json does not describe .*nope"),
         (with_nan, "NaN before it is quantized"),
         (lambda folder: llama(vocab_size=50).save_pretrained(folder), "gives token 1.., and the model has 50"),
     ],
@@ -168,3 +168,56 @@ def test_chats_go_through_the_template_with_one_first_token(tokenizer, monkeypat
     assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 5, 6, 7, 2, 5, 6, 7]]
     monkeypatch.setattr(tokenizer, "chat_template", "<s>{% for turn in messages %} w99 {{ turn.content }}{% endfor %}")
     assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 99, 5, 6, 99, 7, 2, 99]]
+
+
+def test_redirected_output_has_no_progress_bars_and_no_python(model_folder, flags, capsys):
+    assert main(["quantize", str(model_folder), *map(str, flags), "--in-memory"]) == 0
+    printed = "".join(capsys.readouterr())
+    assert "--quantize-head includes it" in printed and not re.search(r"\r|\w=| \.layers", printed)
+
+
+def test_progress_bar_on_a_terminal_counts_blocks(model_folder, flags, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["quantize", str(model_folder), *map(str, flags)]) == 0
+    assert re.search(r"Quantizing: .* 0/2 \[00:00<.*block", capsys.readouterr().err)
+
+
+def test_calibrated_option_without_text_is_refused(model_folder, fails, tmp_path):
+    assert "--kv-cache needs text" in fails("quantize", model_folder, "-o", tmp_path, "--kv-cache")
+
+
+OWN_CODE = """
+import torch, transformers
+
+class FlatConfig(transformers.PreTrainedConfig):
+    model_type = "flat"
+
+class FlatForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+    config_class = FlatConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed_tokens, self.mix = torch.nn.Embedding(128, 16), torch.nn.Linear(16, 16)
+        self.lm_head = torch.nn.Linear(16, 128)
+        self.post_init()
+
+    def forward(self, input_ids, use_cache=None):
+        return transformers.modeling_outputs.CausalLMOutput(logits=self.lm_head(self.mix(self.embed_tokens(input_ids))))
+"""
+
+
+def test_own_code_runs_only_when_trusted_and_needs_no_blocks(tokenizer, flags, succeeds, fails, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    tokenizer.save_pretrained(folder := tmp_path / "model")
+    (folder / "flat.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "flat.FlatConfig", "AutoModelForCausalLM": "flat.FlatForCausalLM"}
+    config = {"model_type": "flat", "architectures": ["FlatForCausalLM"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {"embed_tokens.weight": (128, 16), "mix.weight": (16, 16), "mix.bias": (16,)}
+    shapes |= {"lm_head.weight": (128, 16), "lm_head.bias": (128,)}
+    save_file({name: torch.randn(shape) / 4 for name, shape in shapes.items()}, folder / "model.safetensors")
+    assert "Add --trust-remote-code" in fails("quantize", folder, *flags)
+    assert not (tmp_path / "modules").exists()
+    assert "since its blocks cannot be found" in succeeds("quantize", folder, *flags, "--trust-remote-code")
+    assert qtensor.from_pretrained(tmp_path / "out", trust_remote_code=True).mix.weight.is_static

@@ -1,0 +1,73 @@
+"""What `quantize` and `export` share: a run that checks its resources first, and that goes on after a kill."""
+
+import argparse
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..formats.ascend.schema import description_name
+from ..formats.native import reader as native
+from ..io.atomic import check_output_folder
+from ..io.folders import CONFIG, auxiliary_files, copy_files
+from ..streaming.footprint import Footprint
+from ..streaming.journal import Journal, open_journal
+from ..streaming.streamed_model import StreamedModel
+from .info import version
+from .resources import check_memory
+from .terminal import printable
+
+_PACKAGE = Path(__file__).parent.parent
+_IRRELEVANT = ("output", "overwrite", "model", "folder", "calibration")  # the last three count by what they hold
+
+
+@contextlib.contextmanager
+def resumable(
+    arguments: argparse.Namespace, source: StreamedModel, footprint: Footprint, text: Any = None
+) -> Iterator[Journal]:
+    """Open the journal of this run. Call it under the lock that `replacing_folder` takes."""
+    way_out = "Free some, or use a larger machine."
+    if text:
+        way_out = "Free some, lower --sequence-length, or use a larger machine."
+    check_memory(footprint.memory, source.device, f"The largest step, {footprint.largest_step},", way_out)
+    with open_journal(arguments.output, _identity(arguments, source, text)) as journal:
+        output = printable(str(arguments.output))
+        if journal.restart_reason:
+            print(f"An unfinished run for {output} {journal.restart_reason}, so this one starts afresh.", flush=True)
+        elif journal.nbytes:
+            print(f"Resuming the unfinished run for {output} from its last finished block.", flush=True)
+        check_output_folder(arguments.output, overwrite=arguments.overwrite, size=footprint.disk - journal.nbytes)
+        yield journal
+
+
+def move_to_staging(folder: Path, source: Path, staged: Path) -> None:
+    """Give a finished folder the source's other files, and put it in the place of the empty `staged`."""
+    copy_other_files(source, folder)
+    staged.rmdir()
+    folder.rename(staged)
+
+
+def copy_other_files(source: Path, folder: Path) -> None:
+    """Copy the tokenizer, the licence and all else that the folder lacks and that does not describe the weights."""
+    described = (CONFIG, native.MANIFEST, description_name(source))
+    names = (name for name in auxiliary_files(source) if name not in described)
+    copy_files(source, [name for name in names if not (folder / name).exists()], folder)
+
+
+def _identity(arguments: argparse.Namespace, source: StreamedModel, text: Any) -> str:
+    """A digest of all that the output depends on. qtensor counts by its code, which may change within a version."""
+    files = source.reader.files
+    paths = [*files.paths, *(files.folder / name for name in auxiliary_files(files.folder))]
+    stats = [(path.resolve(), path.stat()) for path in paths]
+    parts = {
+        "options": {name: value for name, value in vars(arguments).items() if name not in _IRRELEVANT},
+        "files": [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats],
+        "text": text,
+        "versions": [torch.__version__, version("transformers")],
+        "code": [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(_PACKAGE.rglob("*.py"))],
+    }
+    return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,170 @@
+"""Quantizing a checkpoint block by block: read, calibrate, quantize, write and free."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..formats.encoder import Encoder
+from ..models.module_view import attention_layers
+from ..quantization.accounting import count_parameters
+from ..quantization.calibration.apply import apply
+from ..quantization.calibration.evaluate import evaluate
+from ..quantization.calibration.held_out import Verdict
+from ..quantization.calibration.inputs import layer_folds
+from ..quantization.calibration.pipeline import Measurement, measure, measured_config
+from ..quantization.calibration.runner import ModelRunner
+from ..quantization.config import Int8Config
+from ..quantization.layer_scales import LayerScales
+from ..quantization.report import LayerReport, Report
+from ..quantization.selection import LayerSelection
+from .dataflow import trace_dataflow
+from .footprint import Footprint, estimate_footprint
+from .journal import Journal
+from .output import NativeOutput, OutputWriter, ServingOutput
+from .quality import HeldOutText, TextBatch
+from .replay import Replay
+from .schedule import Step, make_schedule
+from .streamed_model import StreamedModel
+from .units import NotStreamableError, find_units
+
+
+class Outcome(NamedTuple):
+    report: Report
+    perplexities: tuple[float, float] | None  # before and after
+
+
+class BlockQuantizer:
+    """Plans the quantization of a checkpoint, without reading its weights. The scales are those of `quantize_`.
+
+    Args:
+        source: The float model.
+        selection: Its layers.
+        config: The options. Any calibration batches are a list of `TextBatch`es, all of one shape.
+        held_out: Batches of that shape for the perplexity. Without any, the model never runs.
+        encoder: The serving format, or None for qtensor's own.
+
+    Raises:
+        NotStreamableError: If the work needs the whole model in memory.
+    """
+
+    def __init__(
+        self,
+        source: StreamedModel,
+        selection: LayerSelection,
+        config: Int8Config,
+        held_out: Sequence[TextBatch],
+        encoder: Encoder | None,
+    ) -> None:
+        self._source, self._selection, self._config, self._held_out = source, selection, config, held_out
+        self._calibration: list[TextBatch] = list(config.calibration or ())
+        self._format = ServingOutput(encoder) if encoder else NativeOutput(source.skeleton)
+        model, units = source.model, list(find_units(source.model))
+        if 0 < config.dynamic_fraction < 1:
+            raise NotStreamableError(f"dynamic_fraction={config.dynamic_fraction} ranks all layers against each other")
+        if held_out and not any(unit.is_block for unit in units):
+            raise NotStreamableError("its blocks cannot be found")
+        dataflow = trace_dataflow(model, units, held_out[0]) if held_out else None
+        self._layers = {source.skeleton.keys[layer.keys[0]]: layer for layer in selection.layers}
+        self._attention = attention_layers(model) if config.kv_cache else {}
+        self._folds = layer_folds(model, selection.layers, config) if self._calibration else {}
+
+        together = [[fold.producer, *fold.readers] for fold in self._folds.values()] if encoder else []
+        if dataflow and self._calibration:  # layers that read one input share their scales
+            names = {name for layer in selection.layers for name in layer.keys}
+            together += filter(None, (names.intersection(readers) for readers in dataflow.shared_inputs))
+        quantized = {key: layer.keys for key, layer in self._layers.items()}
+        self._schedule = make_schedule(source.skeleton, units, dataflow, quantized, together)
+
+    def footprint(self, max_part_size: int) -> Footprint:
+        batches = [*self._calibration, *self._held_out]
+        return estimate_footprint(self._source, self._schedule, self._layers.keys(), batches, max_part_size)
+
+    def run(self, journal: Journal, max_part_size: int) -> tuple[Path, Outcome]:
+        """Do what the journal does not have yet, and return the written folder, which lies in the journal's."""
+        writer = OutputWriter(self._format, journal, max_part_size)
+        text = HeldOutText(self._held_out, journal.folder / "logits.zip", self._source.device)
+        work = functools.partial(self._quantize_step, writer, text)
+        steps = self._source.for_each_step(self._schedule, journal, "quantizing", work)
+        writer.finish([step["piece"] for step in steps if step["piece"]])
+        if not self._held_out:
+            return writer.folder, Outcome(self._report(steps, None), None)
+
+        # The written files are measured, so that their rounding counts.
+        written = self._source.open_written(writer.folder)
+        schedule = self._schedule._replace(steps=[step for step in self._schedule.steps if step.calls])
+        *_, (after, kl) = written.for_each_step(
+            schedule, journal, "measuring", lambda *_: text.measure_quantized(written.model)
+        )
+        before = steps[len(schedule.steps) - 1]["perplexity"]
+        return writer.folder, Outcome(self._report(steps, kl), (before, after))
+
+    def _quantize_step(self, writer: OutputWriter, text: HeldOutText, step: Step, replay: Replay) -> dict[str, Any]:
+        skeleton = self._source.skeleton
+        layers = [layer for key, layer in self._layers.items() if key in step.writes]
+        attention = {name: module for name, module in self._attention.items() if self._holds(step, name, module)}
+        perplexity = text.measure_original(skeleton.model) if step.calls else None
+
+        runner = None
+        if step.calls and self._calibration and (layers or attention):
+            runner = _QuietRunner(skeleton.model, self._calibration)
+            measurement = measure(runner, layers, self._config, self._folds, attention or None)
+        else:  # text does not reach a vision tower
+            measurement = Measurement({layer.name: LayerScales(None, self._config._rotation) for layer in layers})
+        if step.calls and not runner and step.calls.stop < len(self._schedule.calls):
+            _QuietRunner(skeleton.model, self._calibration).run("")
+
+        skipped = measured_config(skeleton.model, LayerSelection(layers, {}), measurement)._skipped
+        layers, scales = [layer for layer in layers if layer.name in measurement.scales], measurement.scales
+        float_weights = {layer.name: layer.weight for layer in layers}
+        with apply(layers, scales):
+            metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
+            sizes = [
+                sum(weight.nbytes for weight in float_weights.values()),
+                sum(each.weight.nbytes for each in layers),
+            ]
+            state = skeleton.state(skeleton.names_of(step.writes))
+        for name, own in measurement.attention.items():
+            state |= {f"{name}.{field}": scale for field, scale in vars(own).items()}
+        return {
+            "piece": writer.write_piece(state) if state else None,
+            "perplexity": perplexity,
+            "rows": [
+                (name, scales[layer.name].input_scale is not None, *metrics.get(layer.name, ()))
+                for layer in layers
+                for name in layer.names
+            ],
+            "skipped": skipped,
+            "sizes": sizes,
+            "rare_experts": dict(measurement.rare_experts),
+            "unfolded": list(measurement.unfolded),
+        }
+
+    def _holds(self, step: Step, name: str, module: nn.Module) -> bool:
+        first, _ = next(module.named_parameters(name))
+        return bool(step.calls) and self._source.skeleton.keys[first] in step.writes
+
+    def _report(self, steps: Sequence[Mapping[str, Any]], kl: float | None) -> Report:
+        skipped = self._selection.skipped | {name: why for step in steps for name, why in step["skipped"].items()}
+        layers = [layer for layer in self._selection.layers if layer.name not in skipped]
+        before, after = map(sum, zip(*(step["sizes"] for step in steps), strict=True))
+        return Report(
+            [LayerReport(*row) for step in steps for row in step["rows"]],
+            skipped,
+            before,
+            after,
+            {},
+            count_parameters(self._source.model, LayerSelection(layers, skipped)),
+            {name: tokens for step in steps for name, tokens in step["rare_experts"].items()},
+            [name for step in steps for name in step["unfolded"]],
+            Verdict(kl),
+        )
+
+
+class _QuietRunner(ModelRunner):
+    """The progress bar counts blocks, so this shows none for batches."""
+
+    def run(self, description: str) -> None:
+        self.call(self._read())

@@ -1,0 +1,77 @@
+"""A model without weights, which holds some of them for a while."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import own_buffers, own_parameters
+from ..io.safetensors_reader import TensorSpec
+
+
+class Skeleton:
+    """A model whose state is on the meta device. A tensor's *key* is the first of its names in the state dict.
+
+    Attributes:
+        model: The transformers model.
+        keys: The key of each name. Tied weights have one key.
+        names: The names of each key.
+        specs: The dtype and shape of each key.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        state, first = model.state_dict(keep_vars=True), dict[int, str]()
+        self.keys = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
+        self.specs = {key: TensorSpec.of(state[key]) for key in first.values()}
+        self.names: dict[str, list[str]] = defaultdict(list)
+        for name, key in self.keys.items():
+            self.names[key].append(name)
+
+    def names_of(self, keys: Iterable[str]) -> list[str]:
+        return [name for key in keys for name in self.names[key]]
+
+    def state(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors that the model has under these names now."""
+        return {name: getattr(*self._place(name)) for name in names}
+
+    def computed_buffers(self) -> dict[str, Tensor]:
+        """The buffers that are in no state dict, such as the rotary embedding's frequencies."""
+        return dict(self.model.named_non_persistent_buffers(remove_duplicate=False))
+
+    @contextlib.contextmanager
+    def holding(self, state: Mapping[str, Tensor]) -> Iterator[None]:
+        """Put tensors in the model, by name, until the context exits. A name that it lacks becomes a buffer."""
+        parameters: dict[int, nn.Parameter] = {}
+        with contextlib.ExitStack() as undo:
+            for name, tensor in state.items():
+                module, attribute = self._place(name)
+                if attribute in (table := own_parameters(module)):
+                    tensor = parameters.setdefault(id(tensor), nn.Parameter(tensor, requires_grad=False))
+                else:
+                    table = own_buffers(module)
+                if attribute in table:
+                    undo.callback(table.__setitem__, attribute, table[attribute])
+                else:
+                    undo.callback(table.pop, attribute)
+                table[attribute] = tensor
+            yield
+
+    def runnable(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """Give the model stand-ins on `device` that take no memory. They are NaN, so that a use cannot go unnoticed."""
+        state = {name: buffer.to(device) for name, buffer in self.computed_buffers().items()}
+        for key, spec in self.specs.items():
+            state |= dict.fromkeys(self.names[key], poison((), spec.dtype, device).expand(spec.shape))
+        return self.holding(state)
+
+    def _place(self, name: str) -> tuple[nn.Module, str]:
+        owner, _, attribute = name.rpartition(".")
+        return self.model.get_submodule(owner), attribute
+
+
+def poison(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)

@@ -1,0 +1,119 @@
+"""A model whose weights stay in its checkpoint, and passes over it that hold one step's weights at a time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..integrations.transformers import empty_model
+from ..io.folders import CONFIG, DAMAGE_HINT
+from ..io.safetensors_reader import TensorSpec
+from ..tensors.int8.weight import Int8Weight
+from .journal import Journal
+from .progress import BlockProgress
+from .readers import WeightReader, open_reader
+from .replay import Replay
+from .schedule import Schedule, Step
+from .skeleton import Skeleton
+
+T = TypeVar("T")
+
+
+class StreamedModel:
+    """A transformers model on the meta device, and its checkpoint. The constructor raises if that lacks a tensor."""
+
+    def __init__(self, model: Any, reader: WeightReader, device: torch.device) -> None:
+        self.model, self.reader, self.device = model, reader, device
+        self._stored = set(reader.stored_names(model))
+        self._untie()
+        self.skeleton = Skeleton(model)
+
+    def open_written(self, folder: Path) -> "StreamedModel":
+        """Open a checkpoint that was made from this one."""
+        reader = open_reader(folder)
+        return StreamedModel(empty_model(folder, reader.dtype, kind=type(self.model)), reader, self.device)
+
+    def for_each_step(
+        self, schedule: Schedule, journal: Journal, task: str, work: Callable[[Step, Replay], T]
+    ) -> list[T]:
+        """Call `work` on each step that the journal has no result for, and return the results of all.
+
+        During the call the model holds that step's weights, and calling the model runs that step.
+
+        Args:
+            schedule: The steps.
+            journal: It keeps the results, which `torch.load(weights_only=True)` must accept, and the activations.
+            task: What this pass does, for the progress bar and for the journal's names.
+            work: It must call the model on every batch that a later step will be given.
+        """
+
+        def path_of(call: int) -> Path:
+            return journal.folder / f"{task}-call-{call}.zip"
+
+        def run(number: int, step: Step) -> tuple[T, dict[int, Any]]:
+            needed = schedule.needed_after(number)
+            with self.skeleton.holding(self.read(step.reads)), replay.running(step, needed):
+                result = work(step, replay)
+            journal.discard(map(path_of, step.needs - needed))
+            return result, {call: replay.outlines[call] for call in step.calls}
+
+        replay, results = Replay(self.model, schedule, path_of, self.device), []
+        is_done = [journal.is_done(f"{task}-{number}") for number in range(len(schedule.steps))]
+        blocks = [done for step, done in zip(schedule.steps, is_done, strict=True) if step.is_block]
+        with contextlib.ExitStack() as stack:
+            if schedule.calls and not all(is_done):
+                stack.enter_context(self.loaded(schedule.resident))
+            progress = stack.enter_context(BlockProgress(task.capitalize(), sum(blocks), len(blocks)))
+            for number, step in enumerate(schedule.steps):
+                result, outlines = journal.run(f"{task}-{number}", functools.partial(run, number, step))
+                results.append(result)
+                replay.outlines |= outlines
+                if step.is_block and not is_done[number]:
+                    progress.advance()
+        return results
+
+    @contextlib.contextmanager
+    def loaded(self, keys: Iterable[str] | None = None) -> Iterator[None]:
+        """Make the model runnable on the device, with these of its tensors, by default all."""
+        scales = {name: scale.to(self.device) for name, scale in self.reader.attention_scales().items()}
+        state = self.read(self.skeleton.specs if keys is None else keys) | scales
+        with self.skeleton.runnable(self.device), self.skeleton.holding(state):
+            yield
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Read tensors onto the device, under all of their names."""
+        chosen = {key: next(filter(self._stored.__contains__, self.skeleton.names[key]), key) for key in keys}
+        stored, state = self.reader.read(self.model, chosen.values()), {}
+        for key, name in chosen.items():
+            self._check(key, tensor := stored.pop(name))
+            state |= dict.fromkeys(self.skeleton.names[key], tensor.to(self.device))
+        return state
+
+    def _check(self, key: str, tensor: Tensor) -> None:
+        folder, expected = self.reader.files.folder, self.skeleton.specs[key]
+        if tensor.shape != expected.shape:
+            raise ValueError(
+                f"{key} in {folder} is {TensorSpec.of(tensor)}, where {CONFIG} calls for {expected}. {DAMAGE_HINT}"
+            )
+        if (
+            not isinstance(tensor, Int8Weight)
+            and tensor.numel()
+            and tensor.is_floating_point()
+            and tensor.amax().isnan()
+        ):
+            raise ValueError(f"{key} in {folder} has NaN before it is quantized. {DAMAGE_HINT}")
+
+    def _untie(self) -> None:
+        """Untie weights that the config ties but the checkpoint stores with different values, as transformers does."""
+        for names in Skeleton(self.model).names.values():
+            if len(own := [name for name in names if name in self._stored]) > 1:
+                first, *others = self.reader.read(self.model, own).items()
+                for name, tensor in others:
+                    if type(tensor) is not Tensor or type(first[1]) is not Tensor or not tensor.equal(first[1]):
+                        owner, _, attribute = name.rpartition(".")
+                        untied = nn.Parameter(torch.empty_like(self.model.get_parameter(name)))
+                        setattr(self.model.get_submodule(owner), attribute, untied)

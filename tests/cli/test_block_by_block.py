@@ -1,0 +1,160 @@
+"""`qtensor quantize` gives what `quantize_` gives for a model in memory, whatever flows between the blocks."""
+
+import gc
+import re
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.llama import modeling_llama
+
+import qtensor
+from qtensor.streaming.streamed_model import StreamedModel
+from tests.cli.helpers import SEQUENCES, assert_same_export, assert_same_state
+from tests.tiny_models import VOCABULARY, family, llama
+
+CALIBRATION, HELD_OUT = SEQUENCES[:4], SEQUENCES[4]
+GEMMA_4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+GEMMA_4 |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
+MODELS = {
+    "masks and rotary tables by layer": lambda: family("gemma3", layer_types=["sliding_attention", "full_attention"]),
+    "keys and values shared through a dict": lambda: family("gemma4_text", global_head_dim=16, **GEMMA_4),
+    "experts stored one by one": lambda: family("deepseek_v3").bfloat16(),
+    "a vision tower": lambda: family("qwen3_vl"),
+}
+
+
+@pytest.fixture
+def saved(tokenizer, tmp_path):
+    """Save a model, and return it as transformers loads it."""
+
+    def save(model):
+        model.save_pretrained(tmp_path / "model")
+        tokenizer.save_pretrained(tmp_path / "model")
+        return type(model).from_pretrained(tmp_path / "model")
+
+    return save
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": VOCABULARY}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_scales_equal_those_of_the_model_in_memory(kind, saved, flags, succeeds, tmp_path):
+    expected = saved(MODELS[kind]())
+    assert "in memory" not in succeeds("quantize", tmp_path / "model", *flags)
+    qtensor.quantize_(expected, qtensor.Int8StaticConfig(CALIBRATION))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
+
+
+def test_encoder_reads_half_of_each_sequence_and_decoder_predicts_the_rest(saved, flags, succeeds, tmp_path):
+    model = t5()
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(VOCABULARY, 32) / 6)  # as in Flan-T5, despite the config
+    expected = saved(model)
+    printed = succeeds("quantize", tmp_path / "model", *flags)
+    loss = expected(HELD_OUT[:, :16], labels=HELD_OUT[:, 16:]).loss
+    assert "in memory" not in printed and f"{loss.exp():.2f} -> " in printed
+    batches = [{"input_ids": each[:, :16], "decoder_input_ids": F.pad(each[:, 16:], (1, 0))} for each in CALIBRATION]
+    qtensor.quantize_(expected, qtensor.Int8StaticConfig(batches))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_kl_and_perplexity_are_those_of_the_whole_models(is_tied, saved, flags, succeeds, tmp_path):
+    original = saved(llama(tie_word_embeddings=is_tied))
+    printed = succeeds("quantize", tmp_path / "model", *flags, "--quantize-head", "--kv-cache")
+    written = qtensor.from_pretrained(tmp_path / "out")
+    output = written(HELD_OUT, labels=HELD_OUT, cache=qtensor.Int8KVCache(written))
+    exact, actual = (logits[0].log_softmax(dim=1) for logits in (original(HELD_OUT).logits, output.logits))
+    kl = (exact.exp() * (exact - actual)).sum(dim=1).mean().item()
+    assert float(re.search(r"^KL (\S+)", printed, re.MULTILINE)[1]) == pytest.approx(kl, rel=0.05)
+    assert f" -> {output.loss.exp():.2f} on" in printed
+    qtensor.quantize_(original, qtensor.Int8StaticConfig(CALIBRATION, quantize_head=True, kv_cache=True))
+    assert_same_state(written, original)
+    assert (written.lm_head.weight is written.model.embed_tokens.weight) == is_tied
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "options"),
+    [("mixtral", "compressed-tensors", ["--quantize-head"]), ("llama", "ascend", ["--kv-cache"])],
+)
+def test_serving_formats_equal_an_export(model_type, format, options, saved, flags, succeeds, tmp_path):
+    model = saved(family(model_type).bfloat16())
+    succeeds("quantize", tmp_path / "model", *flags, "--format", format, "--max-part-size", "100kB", *options)
+    chosen = {option[2:].replace("-", "_"): True for option in options}
+    qtensor.quantize_(model, qtensor.Int8StaticConfig(CALIBRATION, exportable=True, **chosen))
+    qtensor.export(model, tmp_path / "export", format)
+    assert_same_export(tmp_path / "out", tmp_path / "export")
+    assert max(path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")) <= 100_000
+
+
+def test_without_text_tensors_are_only_streamed(succeeds, tmp_path, monkeypatch):
+    (expected := family("qwen3_vl")).save_pretrained(tmp_path / "model")  # it has no tokenizer
+    monkeypatch.setattr(type(expected), "forward", None)
+    assert "not measured" in succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out", "--quantize-vision")
+    qtensor.quantize_(expected, qtensor.Int8DynamicConfig(quantize_vision=True))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
+
+
+def test_one_block_is_held_at_a_time(saved, flags, succeeds, tmp_path, monkeypatch):
+    saved(llama(num_hidden_layers=3))
+    read, storages, held = StreamedModel.read, [], []
+
+    def watched_read(self, keys):
+        held.append(sum(storage() is not None for storage in storages))
+        state = read(self, keys)
+        codes = (tensor.codes if isinstance(tensor, qtensor.Int8Weight) else tensor for tensor in state.values())
+        storages.extend(weakref.ref(tensor.untyped_storage()) for tensor in codes)
+        assert len({name.split(".")[2] for name in state if ".layers." in name}) <= 1
+        return state
+
+    monkeypatch.setattr(StreamedModel, "read", watched_read)
+    gc.disable()  # a block in a reference cycle could stay for long
+    try:
+        succeeds("quantize", tmp_path / "model", *flags)
+    finally:
+        gc.enable()
+    assert len(storages) == 2 * len(llama(num_hidden_layers=3).state_dict()) and not any(held)
+
+
+def with_hidden_channel(forward):
+    def changed(self, hidden_states, **options):
+        if self.self_attn.layer_idx:
+            hidden_states = hidden_states + LEAKED.pop()
+        else:
+            LEAKED.append(self.mlp(hidden_states))
+        return forward(self, hidden_states, **options)
+
+    return changed
+
+
+def with_changing_weight(forward):
+    def changed(self, hidden_states, **options):
+        self.input_layernorm.weight.data.clamp_(max=2)
+        return forward(self, hidden_states, **options)
+
+    return changed
+
+
+LEAKED = []
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (with_hidden_channel, "model.layers.1 reads a tensor that model.layers.0 writes but does not return"),
+        (with_changing_weight, "its forward changes model.layers.0.input_layernorm.weight"),
+    ],
+)
+def test_blocks_with_side_effects_are_quantized_in_memory(
+    change, reason, model_folder, flags, succeeds, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", change(modeling_llama.LlamaDecoderLayer.forward))
+    assert f"in memory, not block by block, since {reason}" in succeeds("quantize", model_folder, *flags)
+    qtensor.quantize_(expected := llama(), qtensor.Int8StaticConfig(CALIBRATION))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)

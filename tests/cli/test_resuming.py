@@ -1,0 +1,84 @@
+import itertools
+import shutil
+
+import pytest
+
+from qtensor.cli import main
+from qtensor.streaming.journal import Journal
+from qtensor.streaming.streamed_model import StreamedModel
+from tests.formats.helpers import contents, edit_tensors, flip_bit
+
+
+@pytest.fixture
+def stops(monkeypatch):
+    """Run the command until it has written a task's files, `commits` tasks after its start. Return its status."""
+
+    def run(commits, *arguments, error=KeyboardInterrupt):
+        commit, count = Journal._commit, itertools.count()
+
+        def commit_or_stop(journal):
+            if next(count) == commits:
+                raise error
+            commit(journal)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Journal, "_commit", commit_or_stop)
+            return main(list(map(str, arguments)))
+
+    return run
+
+
+@pytest.fixture
+def command(model_folder, flags):
+    return ["quantize", model_folder, *flags, "--max-part-size", "150kB"]
+
+
+def test_run_that_is_stopped_in_every_task_gives_the_same_bytes(command, stops, succeeds, tmp_path, capsys):
+    printed = succeeds(*command, "-o", tmp_path / "whole")
+    attempts = 1
+    while stops(1, *command) == 130:
+        assert not (tmp_path / "out").exists()
+        attempts += 1
+    assert attempts == 5 + 2 + 1 + 5  # the steps, the parts, their description, and the steps that measure them
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert capsys.readouterr().out.endswith(printed.partition("\n")[2].replace("whole", "out"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "text.txt", "whole"]
+
+
+def test_finished_blocks_are_not_read_again_after_a_full_disk(command, stops, succeeds, model_folder, monkeypatch):
+    assert stops(2, *command, error=OSError("No space left on device")) == 1
+    read, names = StreamedModel.read, []
+
+    def watched_read(self, keys):
+        names.extend(keys if self.reader.files.folder == model_folder else ())
+        return read(self, keys)
+
+    monkeypatch.setattr(StreamedModel, "read", watched_read)
+    assert "Resuming" in succeeds(*command)
+    assert {name.split(".")[2] for name in names if ".layers." in name} == {"1"}
+
+
+def other_option(folder):
+    return ["--symmetric"]
+
+
+def other_text(folder):
+    (folder / "text.txt").write_text("w7 " + (folder / "text.txt").read_text())
+
+
+def other_weights(folder):
+    edit_tensors(folder / "model", lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(2))
+
+
+def damaged_piece(folder):
+    flip_bit(next(folder.glob(".out.resume/*layers.0*")), 8 * 40_000)
+
+
+@pytest.mark.parametrize("change", [other_option, other_text, other_weights, damaged_piece])
+def test_changed_run_starts_afresh(change, model_folder, flags, stops, succeeds, tmp_path):
+    command = ["quantize", shutil.copytree(model_folder, tmp_path / "model"), *flags]
+    stops(2, *command)
+    command += change(tmp_path) or []
+    assert "starts afresh" in succeeds(*command)
+    succeeds(*command, "-o", tmp_path / "whole")
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
