@@ -27,6 +27,7 @@ NAMES = (
     "convergence",
     "snapshot",
     "shard",
+    "streaming",
     "loading",
 )
 
