@@ -51,4 +51,4 @@ def export_folder(arguments: argparse.Namespace) -> None:
         replacing_folder(arguments.output, overwrite=arguments.overwrite, inputs=[folder]) as staged,
         resumable(arguments, source, converter.footprint(arguments.max_part_size)) as journal,
     ):
-        move_to_staging(converter.run(journal, arguments.max_part_size), folder, staged)
+        move_to_staging(converter.run(journal, arguments.max_part_size), folder, staged, arguments)

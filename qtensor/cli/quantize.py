@@ -19,6 +19,7 @@ from ..integrations.transformers import empty_model
 from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import existing_folder
 from ..quantization.selection import LayerSelection
+from ..streaming.journal import open_journal
 from ..streaming.quality import TextBatch, predicted_ids, text_batch
 from ..streaming.quantizer import BlockQuantizer, Outcome
 from ..streaming.readers import HFReader, is_own_format
@@ -105,7 +106,7 @@ def _quantize(
         ]
         with resumable(arguments, source, quantizer.footprint(arguments.max_part_size), text) as journal:
             folder, outcome = quantizer.run(journal, arguments.max_part_size)
-            move_to_staging(folder, source.reader.files.folder, staged)
+            move_to_staging(folder, source.reader.files.folder, staged, arguments)
         if outcome.report._verdict.is_bad:
             warnings.warn(
                 f"KL {outcome.report.kl:.2g} is a large loss of accuracy. The report lists the layers with the largest "
@@ -115,7 +116,8 @@ def _quantize(
         return outcome
     check_fits(source, selection, reason, arguments)
     print(f"The model is quantized in memory, not block by block, since {printable(in_flags(reason))}.", flush=True)
-    return quantize_in_memory(source, config, held_out, staged, arguments)
+    with open_journal(arguments.output, "in memory"):  # it clears away that of another run
+        return quantize_in_memory(source, config, held_out, staged, arguments)
 
 
 def _open_source(arguments: argparse.Namespace) -> StreamedModel:

@@ -33,7 +33,8 @@ def resumable(
     way_out = "Free some, or use a larger machine."
     if text:
         way_out = "Free some, lower --sequence-length, or use a larger machine."
-    check_memory(footprint.memory, source.device, f"The largest step, {footprint.largest_step},", way_out)
+    for device in dict.fromkeys([source.device, torch.device("cpu")]):  # weights pass through the host
+        check_memory(footprint.memory, device, f"The largest step, {footprint.largest_step},", way_out)
     with open_journal(arguments.output, _identity(arguments, source, text)) as journal:
         output = printable(str(arguments.output))
         if journal.restart_reason:
@@ -44,8 +45,9 @@ def resumable(
         yield journal
 
 
-def move_to_staging(folder: Path, source: Path, staged: Path) -> None:
+def move_to_staging(folder: Path, source: Path, staged: Path, arguments: argparse.Namespace) -> None:
     """Give a finished folder the source's other files, and put it in the place of the empty `staged`."""
+    check_output_folder(arguments.output, overwrite=arguments.overwrite)  # while a failure still loses no work
     copy_other_files(source, folder)
     staged.rmdir()
     folder.rename(staged)

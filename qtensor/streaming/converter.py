@@ -36,8 +36,8 @@ class BlockConverter:
         writer, skeleton = OutputWriter(self._format, journal, max_part_size), self._source.skeleton
         scales = self._source.reader.attention_scales()
 
-        def convert(step: Step, _: object) -> Piece:
-            state = skeleton.state(skeleton.names_of(step.writes))
+        def convert(step: Step) -> Piece:
+            state = skeleton.state(step.writes)
             return writer.write_piece(state | _scales_within(scales, state))
 
         writer.finish(self._source.for_each_step(self._schedule, journal, "exporting", convert))

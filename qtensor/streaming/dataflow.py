@@ -87,6 +87,7 @@ class _Tracer(TorchFunctionMode):
         if self._current is not self.outside:
             return forward(*args, **kwargs)
         self._current = call = UnitCall(self._names[module])
+        call.needs = self._read(tensors_in((args, kwargs)))  # even those that it reads only in a longer sequence
         result = capture_result(forward, args, kwargs)
         if (kind := _opaque_type(result)) is not None:
             raise NotStreamableError(f"{call.unit} returns a {kind.__name__}, which cannot be stored")

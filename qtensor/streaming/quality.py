@@ -1,5 +1,6 @@
 """Perplexity on held-out text, and the distance of a quantized model's predictions from the float model's."""
 
+import inspect
 import math
 import statistics
 import warnings
@@ -23,12 +24,15 @@ _ROWS_AT_ONCE = 32  # of logits in fp32
 
 def text_batch(model: Any, sequence: Tensor) -> TextBatch:
     """Make a batch of a `[1, length]` sequence. An encoder reads one half, and its decoder predicts the other."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    takes_cache = any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in parameters)
+    options = {"use_cache": False} if takes_cache else {}
     if not model.config.is_encoder_decoder:
-        return {"input_ids": sequence, "use_cache": False}
+        return {"input_ids": sequence, **options}
     prompt, target = sequence.chunk(2, dim=1)
     starts = (model.generation_config.decoder_start_token_id, model.generation_config.bos_token_id, 0)
     start = torch.tensor([[next(token for token in starts if token is not None)]])
-    return {"input_ids": prompt, "decoder_input_ids": torch.cat([start, target], dim=1), "use_cache": False}
+    return {"input_ids": prompt, "decoder_input_ids": torch.cat([start, target], dim=1), **options}
 
 
 def predicted_ids(batch: TextBatch) -> Tensor:

@@ -1,6 +1,7 @@
 """Quantizing a checkpoint block by block: read, calibrate, quantize, write and free."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ from ..formats.encoder import Encoder
 from ..models.module_view import attention_layers
 from ..quantization.accounting import count_parameters
 from ..quantization.calibration.apply import apply
+from ..quantization.calibration.attention import AttentionObserver
 from ..quantization.calibration.evaluate import evaluate
 from ..quantization.calibration.held_out import Verdict
 from ..quantization.calibration.inputs import layer_folds
 from ..quantization.calibration.pipeline import Measurement, measure, measured_config
-from ..quantization.calibration.runner import ModelRunner
+from ..quantization.calibration.runner import ModelRunner, watch_inputs
 from ..quantization.config import Int8Config
 from ..quantization.layer_scales import LayerScales
 from ..quantization.report import LayerReport, Report
@@ -25,7 +27,6 @@ from .footprint import Footprint, estimate_footprint
 from .journal import Journal
 from .output import NativeOutput, OutputWriter, ServingOutput
 from .quality import HeldOutText, TextBatch
-from .replay import Replay
 from .schedule import Step, make_schedule
 from .streamed_model import StreamedModel
 from .units import NotStreamableError, find_units
@@ -69,6 +70,9 @@ class BlockQuantizer:
         dataflow = trace_dataflow(model, units, held_out[0]) if held_out else None
         self._layers = {source.skeleton.keys[layer.keys[0]]: layer for layer in selection.layers}
         self._attention = attention_layers(model) if config.kv_cache else {}
+        if config.kv_cache:
+            AttentionObserver(ModelRunner(model, []), self._attention)  # it raises if it has nothing to observe
+        self._traced = {name for call in dataflow.calls for name in call.weights} if dataflow else set()
         self._folds = layer_folds(model, selection.layers, config) if self._calibration else {}
 
         together = [[fold.producer, *fold.readers] for fold in self._folds.values()] if encoder else []
@@ -89,6 +93,9 @@ class BlockQuantizer:
         work = functools.partial(self._quantize_step, writer, text)
         steps = self._source.for_each_step(self._schedule, journal, "quantizing", work)
         writer.finish([step["piece"] for step in steps if step["piece"]])
+        if unreached := [name for step in steps for name in step["unreached"]]:
+            message = f"Text does not reach {len(unreached)} layers, such as {unreached[0]}."
+            warnings.warn(f"{message} They have per-token scales, and no smoothing.", stacklevel=1)
         if not self._held_out:
             return writer.folder, Outcome(self._report(steps, None), None)
 
@@ -96,36 +103,36 @@ class BlockQuantizer:
         written = self._source.open_written(writer.folder)
         schedule = self._schedule._replace(steps=[step for step in self._schedule.steps if step.calls])
         *_, (after, kl) = written.for_each_step(
-            schedule, journal, "measuring", lambda *_: text.measure_quantized(written.model)
+            schedule, journal, "measuring", lambda _: text.measure_quantized(written.model)
         )
         before = steps[len(schedule.steps) - 1]["perplexity"]
         return writer.folder, Outcome(self._report(steps, kl), (before, after))
 
-    def _quantize_step(self, writer: OutputWriter, text: HeldOutText, step: Step, replay: Replay) -> dict[str, Any]:
+    def _quantize_step(self, writer: OutputWriter, text: HeldOutText, step: Step) -> dict[str, Any]:
         skeleton = self._source.skeleton
-        layers = [layer for key, layer in self._layers.items() if key in step.writes]
+        layers = [self._layers[key] for key in step.writes if key in self._layers]
+        reached = {layer.name for layer in layers if layer.is_listed or layer.keys[0] in self._traced}
+        with watch_inputs(layers, lambda layer, _: reached.add(layer.name)):
+            perplexity = text.measure_original(skeleton.model) if step.calls else None
+
+        runner = _QuietRunner(skeleton.model, self._calibration)
+        calibrated = [layer for layer in layers if step.calls and self._calibration and layer.name in reached]
         attention = {name: module for name, module in self._attention.items() if self._holds(step, name, module)}
-        perplexity = text.measure_original(skeleton.model) if step.calls else None
+        measurement = Measurement({})
+        if calibrated or attention:
+            measurement = measure(runner, calibrated, self._config, self._folds, attention or None)
+        elif step.calls and step.calls.stop < len(self._schedule.calls):
+            runner.run("Storing the inputs of the next step")
+        skipped = measured_config(skeleton.model, LayerSelection(calibrated, {}), measurement)._skipped
+        layers = [layer for layer in layers if layer.name not in skipped]
+        per_token = LayerScales(None, self._config._rotation)
+        scales = {layer.name: measurement.scales.get(layer.name, per_token) for layer in layers}
 
-        runner = None
-        if step.calls and self._calibration and (layers or attention):
-            runner = _QuietRunner(skeleton.model, self._calibration)
-            measurement = measure(runner, layers, self._config, self._folds, attention or None)
-        else:  # text does not reach a vision tower
-            measurement = Measurement({layer.name: LayerScales(None, self._config._rotation) for layer in layers})
-        if step.calls and not runner and step.calls.stop < len(self._schedule.calls):
-            _QuietRunner(skeleton.model, self._calibration).run("")
-
-        skipped = measured_config(skeleton.model, LayerSelection(layers, {}), measurement)._skipped
-        layers, scales = [layer for layer in layers if layer.name in measurement.scales], measurement.scales
         float_weights = {layer.name: layer.weight for layer in layers}
         with apply(layers, scales):
-            metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
-            sizes = [
-                sum(weight.nbytes for weight in float_weights.values()),
-                sum(each.weight.nbytes for each in layers),
-            ]
-            state = skeleton.state(skeleton.names_of(step.writes))
+            metrics = evaluate(runner, layers, scales, float_weights) if calibrated else {}
+            int8_bytes = sum(layer.weight.nbytes for layer in layers)
+            state = skeleton.state(step.writes)
         for name, own in measurement.attention.items():
             state |= {f"{name}.{field}": scale for field, scale in vars(own).items()}
         return {
@@ -137,7 +144,8 @@ class BlockQuantizer:
                 for name in layer.names
             ],
             "skipped": skipped,
-            "sizes": sizes,
+            "unreached": [name for name in scales if self._calibration and name not in measurement.scales],
+            "sizes": (sum(weight.nbytes for weight in float_weights.values()), int8_bytes),
             "rare_experts": dict(measurement.rare_experts),
             "unfolded": list(measurement.unfolded),
         }

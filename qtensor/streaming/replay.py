@@ -5,11 +5,10 @@ model itself makes each block's masks, rotary tables and other arguments, and on
 """
 
 import contextlib
-import functools
 import hashlib
 import io
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import tree_map_only
+from ..io.safetensors_reader import TensorSpec
 from .schedule import Schedule, Step
 from .skeleton import poison
 from .units import CallResult, capture_result, deliver_result, intercepting, tensors_in
@@ -33,7 +33,7 @@ class BatchArchive(zipfile.ZipFile):
         return torch.load(io.BytesIO(self.read(batch)), device, weights_only=True)
 
 
-def batch_name(batch: Any) -> str:
+def _batch_name(batch: Any) -> str:
     """A name that depends only on the values of a batch's tensors."""
     return hashlib.sha256(repr([tensor.tolist() for tensor in tensors_in(batch)]).encode()).hexdigest()
 
@@ -58,7 +58,7 @@ class Replay:
         self._model, self._path_of, self._device = model, path_of, device
         self._names = {model.get_submodule(unit.name): unit.name for unit in schedule.units}
         self._order = [model.get_submodule(name) for name in schedule.calls]
-        self._poison = functools.cache(functools.partial(poison, device=device))
+        self._stand_ins: dict[TensorSpec, Tensor] = {}
         self._unneeded: dict[int, CallResult] = {}
         self._archives: dict[int, BatchArchive] = {}
         self._calls, self._batch, self._next, self._is_inside = range(0), "", 0, False
@@ -78,11 +78,8 @@ class Replay:
             stack.enter_context(intercepting([self._model], self._call_model))
             yield
 
-    def has_run(self, batch: Mapping[str, Any]) -> bool:
-        return batch_name(batch) in self._finished
-
     def _call_model(self, _: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._batch, self._next, self._is_inside = batch_name((args, kwargs)), 0, False
+        self._batch, self._next, self._is_inside = _batch_name((args, kwargs)), 0, False
         try:
             output = forward(*args, **kwargs)
         except _StepEnd:
@@ -101,6 +98,7 @@ class Replay:
             raise _StepEnd
         if number < self._calls.start:
             return deliver_result(self._earlier_result(number), args, kwargs)
+        self._check_arguments(module, (args, kwargs))
         self._is_inside = True
         result = capture_result(forward, args, kwargs)
         self._is_inside = False
@@ -115,8 +113,19 @@ class Replay:
             return self._archives[number].get(self._batch, self._device)
         if number not in self._unneeded:
             outline = self.outlines[number]
-            self._unneeded[number] = tree_map_only(Tensor, lambda x: self._poison(x.shape, x.dtype), outline)
+            self._unneeded[number] = tree_map_only(Tensor, self._stand_in, outline)
         return self._unneeded[number]
+
+    def _stand_in(self, outline: Tensor) -> Tensor:
+        if (spec := TensorSpec.of(outline)) not in self._stand_ins:
+            self._stand_ins[spec] = poison(spec.shape, spec.dtype, self._device)
+        return self._stand_ins[spec]
+
+    def _check_arguments(self, module: nn.Module, arguments: Any) -> None:
+        """The trace had a few tokens. With more, a block may be given a result that was not kept."""
+        stand_ins = {each.untyped_storage() for each in self._stand_ins.values()}
+        if any(tensor.untyped_storage() in stand_ins for tensor in tensors_in(arguments)):
+            raise ValueError(f"What {self._names[module]} is given depends on the input's length. Add --in-memory.")
 
     def _check_order(self, module: nn.Module | None) -> None:
         expected = self._order[self._next] if self._next < len(self._order) else None

@@ -32,12 +32,10 @@ class Skeleton:
         for name, key in self.keys.items():
             self.names[key].append(name)
 
-    def names_of(self, keys: Iterable[str]) -> list[str]:
-        return [name for key in keys for name in self.names[key]]
-
-    def state(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The tensors that the model has under these names now."""
-        return {name: getattr(*self._place(name)) for name in names}
+    def state(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors that the model has now for these keys, on the CPU and under all of their names."""
+        tensors = {key: getattr(*self._place(key)).detach().cpu() for key in keys}
+        return {name: tensor for key, tensor in tensors.items() for name in self.names[key]}
 
     def computed_buffers(self) -> dict[str, Tensor]:
         """The buffers that are in no state dict, such as the rotary embedding's frequencies."""

@@ -37,9 +37,7 @@ class StreamedModel:
         reader = open_reader(folder)
         return StreamedModel(empty_model(folder, reader.dtype, kind=type(self.model)), reader, self.device)
 
-    def for_each_step(
-        self, schedule: Schedule, journal: Journal, task: str, work: Callable[[Step, Replay], T]
-    ) -> list[T]:
+    def for_each_step(self, schedule: Schedule, journal: Journal, task: str, work: Callable[[Step], T]) -> list[T]:
         """Call `work` on each step that the journal has no result for, and return the results of all.
 
         During the call the model holds that step's weights, and calling the model runs that step.
@@ -57,7 +55,7 @@ class StreamedModel:
         def run(number: int, step: Step) -> tuple[T, dict[int, Any]]:
             needed = schedule.needed_after(number)
             with self.skeleton.holding(self.read(step.reads)), replay.running(step, needed):
-                result = work(step, replay)
+                result = work(step)
             journal.discard(map(path_of, step.needs - needed))
             return result, {call: replay.outlines[call] for call in step.calls}
 

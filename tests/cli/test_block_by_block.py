@@ -101,6 +101,21 @@ def test_without_text_tensors_are_only_streamed(succeeds, tmp_path, monkeypatch)
     assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
 
 
+def test_tower_that_text_does_not_reach_gets_per_token_scales(saved, flags, succeeds, tmp_path):
+    saved(family("qwen3_vl"))
+    succeeds("quantize", tmp_path / "model", *flags, "--quantize-vision")
+    written = qtensor.from_pretrained(tmp_path / "out").model
+    assert written.language_model.layers[0].mlp.up_proj.weight.is_static
+    assert not written.visual.blocks[0].attn.qkv.weight.is_static
+
+
+@pytest.mark.gpu
+def test_blocks_run_on_a_gpu(model_folder, flags, succeeds, tmp_path):
+    succeeds("quantize", model_folder, *flags, "--device", "cuda")
+    qtensor.quantize_(expected := llama().cuda(), qtensor.Int8StaticConfig(CALIBRATION))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected.cpu())
+
+
 def test_one_block_is_held_at_a_time(saved, flags, succeeds, tmp_path, monkeypatch):
     saved(llama(num_hidden_layers=3))
     read, storages, held = StreamedModel.read, [], []

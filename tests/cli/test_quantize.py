@@ -201,7 +201,7 @@ class FlatForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
         self.lm_head = torch.nn.Linear(16, 128)
         self.post_init()
 
-    def forward(self, input_ids, use_cache=None):
+    def forward(self, input_ids):
         return transformers.modeling_outputs.CausalLMOutput(logits=self.lm_head(self.mix(self.embed_tokens(input_ids))))
 """
 
