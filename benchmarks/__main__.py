@@ -29,6 +29,7 @@ NAMES = (
     "shard",
     "streaming",
     "loading",
+    "from_pretrained",
 )
 
 # The benchmark, the start of its row's name, and the chart's title.

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..integrations import hub
 from ..integrations.transformers import empty_model, model_class
-from ..integrations.transformers_loading import locate_tensor, planned_dtype
+from ..integrations.transformers_loading import locate_tensor, planned_dtype, unsaved_tensors
 from ..io.folders import CONFIG, existing_folder, read_json
 from ..io.gc_pause import gc_paused
 from ..models.module_view import unwrap
@@ -45,6 +45,7 @@ def load(
         saved_kind, state, buffers, *_ = native.read(path)
     elif is_packed_folder(path):
         saved_kind, state, buffers = "model", PackedCheckpoint.open(path).state_dict(), {}
+        state = state if isinstance(model, Optimizer) else unsaved_tensors(unwrap(model)) | state
     else:
         checkpoint, saved_kind, buffers = open_checkpoint(path), "model", {}
         state = {} if isinstance(model, Optimizer) else checkpoint.state_dict(unwrap(model))

@@ -123,8 +123,13 @@ def _eager_attention(module: nn.Module) -> Any:
 
 
 def _compute_buffers(model: Any) -> None:
-    """Compute the non-persistent buffers, such as the rotary embedding's frequencies."""
+    """Compute the non-persistent buffers, such as the rotary embedding's frequencies, and what is never saved."""
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
+    for name in model._keys_to_ignore_on_save or ():  # such as sinusoidal position embeddings
+        if (parameter := dict(model.named_parameters()).get(name)) is not None:
+            owner, _, attribute = name.rpartition(".")
+            zeros = torch.zeros_like(parameter, device="cpu")
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(zeros, parameter.requires_grad))
     model.initialize_weights()

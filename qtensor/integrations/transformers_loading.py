@@ -69,6 +69,12 @@ def use_own_names(model: nn.Module) -> None:
     vars(model)["_weight_conversions"] = []
 
 
+def unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The entries of the model's state dict that `save_pretrained` leaves out, because the model computes them."""
+    keys = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return {key: tensor.clone() for key, tensor in model.state_dict().items() if key in keys and not tensor.is_meta}
+
+
 def saves_only_adapters(model: nn.Module) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 

@@ -14,11 +14,14 @@ from ..distributed.dtensor import local, shard_like, wrap_like
 from ..integrations.accelerate import add_state_dict_hooks
 from ..integrations.offloading import offloading_hook, replace_weight, store_like, stored_value, unshare_offloaded
 from ..integrations.torchao import TorchaoConfig
+from ..io.resident_memory import return_freed_memory
 from ..kernels.hadamard import rotate
 from ..models.module_view import is_conv1d
 from ..tensors.base import as_dense
 from ..tensors.int8.weight import Int8Weight
 from .selection import is_int8, unsupported_reason
+
+_LARGE_WEIGHT = 2**20
 
 _last_results = WeakIdKeyDictionary()  # of `_apply_to`, by float weight
 
@@ -77,6 +80,8 @@ class LayerScales(TorchaoConfig):
             rotation=self.rotation,
             transposed=transposed,
         )
+        if weight.is_cpu and weight.numel() >= _LARGE_WEIGHT:
+            return_freed_memory()  # or the holes that the temporaries leave add up to more than the float model
         if isinstance(weight, DTensor):
             return nn.Parameter(wrap_like(shard_like(quantized, weight).clone(), weight), requires_grad=False)
         return nn.Parameter(quantized, requires_grad=False)

@@ -1,6 +1,5 @@
 """One device's allocation of the flat buffer, and moving tensors into it."""
 
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef, rebuild_cuda_tensor, reduce_tensor
 
+from ...io.resident_memory import return_freed_memory
 from ...tensors.flat_view import span, tensor_on
 from .packing import DeviceExtent, MemoryRegion
 from .shared_memory import SharedMemory
@@ -50,7 +50,7 @@ class Allocation:
             _rebind(views, slot)
             if (untrimmed := untrimmed + region.nbytes) > _TRIM_EVERY:
                 untrimmed = 0
-                _return_freed_memory()
+                return_freed_memory()  # shared memory cannot reuse the heap's blocks
 
     def export(self) -> "Callable[[], Tensor] | CudaExport | None":
         """Return what unpickles as a function that maps this memory, or None if the device has no IPC."""
@@ -132,9 +132,3 @@ def _rebind(views: Sequence[_ViewInRegion], storage: UntypedStorage) -> None:
     except KeyboardInterrupt:  # views that overlap must not end up in different memory
         assign_all()
         raise
-
-
-def _return_freed_memory() -> None:
-    """Make glibc return freed blocks to the kernel, since shared memory cannot reuse them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -11,17 +11,16 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, Weig
 from transformers.integrations.accelerate import get_device
 
 from ...attention.scales import SCALE_NAMES
-from ...integrations.offloading import is_offloaded, replace_weight, unshare_offloaded
+from ...integrations.offloading import is_offloaded, replace_weight, restore_ties, unshare_offloaded
 from ...integrations.packed_weights import is_packed, unpack_weight
 from ...integrations.transformers_loading import locate_tensor, planned_dtype, tied_parameters, ties_applied, was_loaded
-from ...io.mapped_pages import MappedPages
+from ...io.resident_memory import MappedPages, return_freed_memory
 from ...io.safetensors_reader import TensorFiles
 from ...models.module_view import attention_layers
 from ...quantization.api import match_layers, quantize_
 from ...quantization.calibration.apply import apply
 from ...quantization.calibration.pipeline import calibrate
 from ...quantization.measured import Int8MeasuredConfig
-from ...quantization.selection import is_int8
 from ...tensors.int8.weight import Int8Weight
 from .reader import PackedCheckpoint
 
@@ -81,10 +80,9 @@ class QuantizingLoader(WeightLoader):
     def __init__(self, model: Any, config: Any, files: list[str]) -> None:
         with ties_applied(model):
             self._measured = config if isinstance(config, Int8MeasuredConfig) else calibrate(model, config)
-            self._layers = match_layers(model, self._measured, None, set()).layers
-        owners = {owner: layer for layer in self._layers for owner in layer.owners}
-        places = {key: locate_tensor(model, key) for key, _ in model.named_parameters(remove_duplicate=False)}
-        self._by_key = {key: owners[place] for key, place in places.items() if place in owners}
+            layers = match_layers(model, self._measured, None, set()).layers
+        # Tied weights wait for the end, since transformers unties those that the checkpoint stores with other values.
+        self._by_key = {key: layer for layer in layers if len(layer.owners) == 1 for key in layer.keys}
         self._shapes = {key: layer.weight.shape for key, layer in self._by_key.items()}
         self._pages = MappedPages(files)
 
@@ -96,6 +94,7 @@ class QuantizingLoader(WeightLoader):
 
         def release(_: str, value: Any) -> Any:
             self._pages.release()
+            return_freed_memory()
             return value
 
         for transform in transforms:
@@ -110,16 +109,19 @@ class QuantizingLoader(WeightLoader):
         if key not in self._by_key or self._is_on_disk(key):  # it can write only floats there
             return value
         layer = self._by_key[key]
+        self._pages.release()  # it may have been cast, or moved to its device
         weight = self._measured._layers[layer.name].quantize(layer.name, tensor, layer.transposed)
         self._pages.release()
         return weight
 
     def finish(self, model: Any) -> None:
-        """Quantize what went to disk, or was split from a tensor that stays float. New layers are left to train."""
-        floats = [layer for layer in self._layers if not is_int8(layer.weight)]
-        layers = [layer for layer in floats if is_offloaded(*layer.owners[0]) or was_loaded(layer.weight)]
+        """Quantize what is tied, on disk, or split from a tensor that stays float. New layers are left to train."""
         unshare_offloaded(model)
+        restore_ties(model)
+        floats = match_layers(model, self._measured, None, set()).layers
+        layers = [layer for layer in floats if is_offloaded(*layer.owners[0]) or was_loaded(layer.weight)]
         apply(layers, self._measured._layers, rollback=False)
+        self._pages.release()
         for name, attention in self._measured._attention.items():
             attention._apply_to(model.get_submodule(name))
 

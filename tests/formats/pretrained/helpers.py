@@ -16,7 +16,27 @@ def t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
 
 
+def marian():
+    """Its position embeddings are never saved."""
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 48}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.MarianConfig(
+        vocab_size=VOCABULARY, d_model=32, pad_token_id=0, decoder_start_token_id=0, **sizes
+    )
+    return transformers.MarianMTModel(config).eval()
+
+
+def untied():
+    """Its config says that it is tied, as Flan-T5's does."""
+    model = llama(tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+    return model
+
+
 MODELS = {
+    "marian": marian,
+    "untied": untied,
     "llama": llama,
     "tied": lambda: llama(tie_word_embeddings=True),
     "gpt2": gpt2,

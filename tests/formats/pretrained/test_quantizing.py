@@ -22,6 +22,8 @@ from tests.tiny_models import VOCABULARY, llama, tokens
         ("tied", {"quantize_head": True}, torch.float32),
         ("gpt2", {"quantize_head": True}, torch.float32),
         ("t5", {"quantize_head": True}, torch.float16),  # its `wo` stays fp32
+        ("marian", {}, torch.float32),
+        ("untied", {"quantize_head": True}, torch.float32),
         ("mixtral", {}, torch.float32),
         ("gpt_oss", {}, torch.bfloat16),
         ("deepseek_v3", {}, torch.bfloat16),

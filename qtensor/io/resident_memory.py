@@ -1,12 +1,19 @@
-"""Giving back the pages of files that another library has mapped into this process."""
+"""Giving memory back to the system: the heap's freed blocks, and the pages of files that another library has mapped."""
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 _MAPS = Path("/proc/self/maps")
 _MADV_PAGEOUT = 21  # unlike MADV_DONTNEED, it can lose no data
+
+
+def return_freed_memory() -> None:
+    """Make glibc return freed blocks to the kernel. By itself it keeps those that lie between blocks in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class MappedPages:
