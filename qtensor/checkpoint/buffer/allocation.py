@@ -95,7 +95,18 @@ class CudaExport:
     def __reduce__(self) -> Any:
         if (memory := self._memory()) is None:
             raise RuntimeError("The buffer has been rebuilt or dropped since this handle was made. Take a fresh one.")
-        return functools.partial, (rebuild_cuda_tensor, *reduce_tensor(memory)[1])
+        try:
+            return functools.partial, (rebuild_cuda_tensor, *reduce_tensor(memory)[1])
+        except RuntimeError as error:
+            raise unreachable(memory.device, error) from error
+
+
+def unreachable(device: torch.device, cause: object) -> RuntimeError:
+    advice = ", or turn off expandable_segments, whose IPC containers often forbid" if device.type == "cuda" else ""
+    return RuntimeError(
+        f"Another process cannot reach the buffer's memory on {device} ({cause}). Make the HostMirror in the buffer's "
+        f"own process, and send that instead{advice}."
+    )
 
 
 class _ViewInRegion(NamedTuple):

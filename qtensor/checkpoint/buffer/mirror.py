@@ -1,6 +1,8 @@
 """A copy of the flat buffer in host memory."""
 
+import contextlib
 import os
+import warnings
 import weakref
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import set_element
+from .allocation import unreachable
 from .copy_queue import CopyQueue
 from .shared_memory import SharedMemory, SharedMemoryHandle
 from .storage import HANDLE_VERSION, BufferHandle, BufferStorage
@@ -38,7 +41,8 @@ class HostMirror:
         self._imported: list[Tensor] = []  # the buffer's allocations, if it is in another process
         self._metadata: dict[StateKey, TensorMetadata] = {}
         self._memory: SharedMemory | None = None
-        self._bytes, self._pinned = torch.empty(0, dtype=torch.uint8, device="cpu"), False
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._tried_pinning = self._pinned = False
 
     @property
     def nbytes(self) -> int:
@@ -57,14 +61,13 @@ class HostMirror:
             raise RuntimeError(_STALE_HANDLE)
         imported = [] if storage else _open_allocations(handle)
         nbytes = sum(extent.stop - extent.start for extent in handle.extents)
-        pin = any(extent.device.type in _PINNING_DEVICES for extent in handle.extents)
+        pinning = [extent.device for extent in handle.extents if extent.device.type in _PINNING_DEVICES]
         self.wait()
-        if self._memory is None or (nbytes, pin) != (self.nbytes, self._pinned):
+        if self._memory is None or (nbytes, bool(pinning)) != (self.nbytes, self._tried_pinning):
             self.close()
             memory = SharedMemory.reserved(nbytes, "the host mirror")
-            if pin and nbytes:
-                _pin(memory)
-            self._memory, self._bytes, self._pinned = memory, memory.bytes, pin
+            pinned = bool(pinning and nbytes) and _try_to_pin(memory, pinning[0])
+            self._memory, self._bytes, self._tried_pinning, self._pinned = memory, memory.bytes, bool(pinning), pinned
         self._handle, self._retired, self._imported, self._metadata = handle, retired, imported, handle.metadata
         if storage:
             storage.queues.add(self._queue)
@@ -156,19 +159,33 @@ def _check_handle(handle: BufferHandle) -> None:
 
 
 def _open_allocations(handle: BufferHandle) -> list[Tensor]:
+    allocations = []
     for extent, export in zip(handle.extents, handle.exports, strict=True):
         if not callable(export):
-            raise RuntimeError(
-                f"This process cannot reach the buffer's memory on {extent.device}. Make the HostMirror in the "
-                "buffer's own process, and send that here instead."
-            )
-    return [export() for export in handle.exports]
+            raise unreachable(extent.device, "it has no IPC")
+        try:
+            allocations.append(export())
+        except RuntimeError as error:
+            if extent.device.type == "cpu":
+                raise
+            raise unreachable(extent.device, error) from error
+    return allocations
 
 
-def _pin(memory: SharedMemory) -> None:
+def _try_to_pin(memory: SharedMemory, device: torch.device) -> bool:
     status = torch.cuda.cudart().cudaHostRegister(memory.bytes.data_ptr(), memory.bytes.nbytes, _PORTABLE)
-    torch.cuda.check_error(status)
+    if int(status):
+        with contextlib.suppress(RuntimeError):  # CUDA keeps the error for the next launch, so this one takes it
+            torch.ones(1, device=device)
+        warnings.warn(
+            f"CUDA cannot pin the {memory.bytes.nbytes:,} bytes of the host mirror (error {int(status)}), so copies "
+            "to it pass through a pinned chunk, and are slower. Raising the limit on locked memory may help.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return False
     weakref.finalize(memory, _unpin, memory.bytes, os.getpid()).atexit = False
+    return True
 
 
 def _unpin(memory: Tensor, process: int) -> None:

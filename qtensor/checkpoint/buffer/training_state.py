@@ -140,6 +140,8 @@ def _why_not_fusable(tensor: Tensor) -> str | None:
     for _, leaf in plain_tensors(tensor):
         if leaf.is_meta:
             return "is on the meta device and has no values. Materialize it first, with to_empty() for example"
+        if leaf.is_mps:
+            return "is on MPS, whose storages cannot be sliced. Save it with torch.distributed.checkpoint instead"
         is_dense = leaf.layout == torch.strided and not (leaf.is_quantized or leaf.is_nested)
         if not is_dense or leaf.is_conj() or leaf.is_neg() or (leaf.numel() and not leaf.data_ptr()):
             return "is not stored as plain dense memory. Convert it, or keep it out of the state dict"

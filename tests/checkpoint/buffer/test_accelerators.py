@@ -1,6 +1,8 @@
 """The accelerator paths: their logic on CPU memory, and the real thing where there is a GPU."""
 
 import multiprocessing
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from qtensor import AdamW8bit, AsyncCheckpointer, HostMirror, fuse_
 from qtensor.checkpoint.async_save import writer
 from qtensor.checkpoint.async_save.snapshot import Snapshotter
 from qtensor.checkpoint.buffer import mirror as mirror_module
-from qtensor.checkpoint.buffer.allocation import Allocation
+from qtensor.checkpoint.buffer.allocation import Allocation, CudaExport
 from tests.checkpoint.helpers import (
     Lora,
     Net,
@@ -83,6 +85,39 @@ def test_what_a_forward_pass_changes_is_copied_first_and_the_step_waits_for_the_
         train(*run, [1])
     assert writer.write(job) is None
     assert_same(saved_state(tmp_path / "a", model=renormalizing), expected)
+
+
+def test_a_mirror_that_cannot_be_pinned_warns_once_and_takes_the_pending_error(monkeypatch):
+    model = nn.ParameterDict({"x": torch.arange(4.0)})
+    buffer, launch = fuse_(model), mock.Mock(side_effect=RuntimeError("CUDA error: out of memory"))
+    monkeypatch.setattr(mirror_module, "_PINNING_DEVICES", ("cpu",))
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: mock.Mock(cudaHostRegister=lambda *_: 2))
+    with mock.patch.object(torch, "ones", launch), pytest.warns(RuntimeWarning, match="cannot pin") as warned:
+        mirror = HostMirror(buffer.handle())
+        mirror.attach(buffer.handle())
+    mirror.copy()
+    assert len(warned) == launch.call_count == 1 and not mirror._pinned
+    assert mirror.state_dict()["model"]["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_refused_ipc_is_named_on_both_sides(monkeypatch):
+    refuse = mock.Mock(side_effect=RuntimeError("pidfd_getfd: Operation not permitted"))
+    monkeypatch.setattr("qtensor.checkpoint.buffer.allocation.reduce_tensor", refuse)
+    with pytest.raises(RuntimeError, match=r"not permitted.*Make the HostMirror in the buffer's own process"):
+        pickle.dumps(CudaExport(memory := torch.zeros(1)))
+    buffer = fuse_(nn.ParameterDict({"x": memory}))
+    extents = [extent._replace(device=torch.device("cuda", 0)) for extent in buffer.handle().extents]
+    with pytest.raises(RuntimeError, match=r"on cuda:0.*not permitted.*expandable_segments"):
+        HostMirror(buffer.handle()._replace(owner=(0, ""), extents=extents, exports=[refuse]))
+
+
+def test_tensors_on_mps_are_refused_before_anything_moves(monkeypatch):
+    model = nn.Linear(2, 2)
+    address = model.weight.data_ptr()
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda tensor: tensor.ndim == 1), raising=False)
+    with pytest.raises(ValueError, match=r"bias.*is on MPS"):
+        fuse_(model)
+    assert model.weight.data_ptr() == address
 
 
 def keep_the_gpu_busy():
