@@ -21,6 +21,8 @@ NAMES = (
     "sharded_step",
     "linear",
     "forward",
+    "moe",
+    "launch",
     "memory",
     "accuracy",
     "lora_merge",

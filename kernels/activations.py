@@ -13,8 +13,13 @@ class ActivationQuantizer(NamedTuple):
 
     smoothing: Tensor  # fp32 [K]
     rotation: int = 1
-    input_scale: Tensor | None = None  # fp32 [1], or None for a scale per token
+    input_scale: Tensor | None = (
+        None  # fp32 [1], or None to find a scale per token. The quantizer alone also takes [M].
+    )
     zero_point: Tensor | None = None  # int32 [1]
+
+    def contiguous(self) -> "ActivationQuantizer":
+        return self._make(each.contiguous() if isinstance(each, Tensor) else each for each in self)
 
     def transform(self, x: Tensor) -> Tensor:
         """Smooth and rotate `x`, in fp32."""

@@ -17,3 +17,6 @@ class AdamOptions(NamedTuple):
     maximize: bool
     stochastic_round: bool  # applies to bf16 parameters
     block_size: int
+    # From a GradScaler, each one element: what divides the gradients, and whether to skip the step.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None

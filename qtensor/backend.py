@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -11,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .kernels import forks, reference
+from .kernels import forks, prepared, reference
 
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
 # prove that it works, it also has a check_machine() that raises. Beside a kernel it may have plan_<kernel>, which
@@ -51,8 +50,7 @@ def forget(tensors: Iterable[Tensor]) -> None:
     Args:
         tensors: The plain tensors that were written, such as a weight's `codes` and `smoothing`.
     """
-    if npu := sys.modules.get(f"{__package__}.kernels.npu"):  # the one backend that keeps any
-        npu.forget(tensors)
+    prepared.forget(tensors)
 
 
 @functools.cache

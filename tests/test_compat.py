@@ -169,6 +169,7 @@ CHECKS = {
     "is_functorch_active": lambda: called_under(torch.vmap, c.is_functorch_active) and not c.is_functorch_active(),
     "rebuild_parameter": lambda: nn.Parameter(torch.ones(1)).__reduce_ex__(2)[0] is c.rebuild_parameter,
     "is_zero_tensor": lambda: c.is_zero_tensor(torch._efficientzerotensor(1)) and not c.is_zero_tensor(torch.zeros(1)),
+    "int_mm": lambda: c.int_mm(*torch.full((2, 32, 32), 9, dtype=torch.int8))[0, 0] == 32 * 81,
     "is_forward_ad_active": lambda: inside(torch.autograd.forward_ad.dual_level(), c.is_forward_ad_active),
     "foreach_add_": adds_in_place,
     "version_of": lambda: c.version_of(torch.ones(1).add_(1)) == c.version_of(torch.ones(1)) + 1,

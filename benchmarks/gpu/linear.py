@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qtensor import Int8Weight
-from qtensor.kernels.triton import matmul
-from qtensor.kernels.triton.tiles import Tile
 
 from .tasks import Implementation, Task, Trial, relative_error
 
@@ -19,14 +16,6 @@ Forward = Callable[[], Tensor]
 _INPUT_SCALE = 0.04
 _INT_MM = "_int_mm + epilogue"
 _INT_MM_MIN_ROWS = 32  # torch._int_mm refuses 16 or fewer
-
-# Timed at the largest size, so that one run shows whether the card's table should change.
-_OTHER_TILES = [
-    Tile(128, 128, 128, 4, 3),
-    Tile(128, 128, 128, 8, 3),
-    Tile(256, 128, 128, 8, 3),
-    Tile(128, 256, 128, 8, 4),
-]
 
 
 def tasks(width: int, row_counts: list[int], device: str) -> list[Task]:
@@ -43,9 +32,6 @@ def tasks(width: int, row_counts: list[int], device: str) -> list[Task]:
         ]
         targets = {_INT_MM: 1.0}
         if rows == row_counts[-1]:
-            implementations += [
-                implementation(f"tile {tuple(tile)}", partial(_with_tile, tile)) for tile in _OTHER_TILES
-            ]
             targets["bf16"] = 1 / 1.5
         return Task(f"linear {rows}×{width}×{width}", implementations, targets)
 
@@ -64,10 +50,6 @@ def _set_up(make: Callable[..., Forward], weight_bytes: int, rows: int, width: i
 
 def _qtensor(x: Tensor, weight: Tensor, bias: Tensor, input_scale: float | None = None, zero_point: int = 0) -> Forward:
     return partial(F.linear, x, Int8Weight.from_float(weight, input_scale=input_scale, zero_point=zero_point), bias)
-
-
-def _with_tile(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor) -> Forward:
-    return mock.patch.object(matmul, "choose_tile", lambda *_: tile)(_qtensor(x, weight, bias))
 
 
 def _int_mm(x: Tensor, weight: Tensor, bias: Tensor) -> Forward:

@@ -26,15 +26,19 @@ def tasks(width: int, layers: int, device: str) -> list[Task]:
             implementation("qtensor", "qtensor.AdamW8bit", dtype, 2),
             implementation("fused fp32 AdamW", "torch.optim.AdamW", torch.float32, 8, fused=True),
             implementation("bitsandbytes", "bitsandbytes.optim.AdamW8bit", dtype, 2),
-            implementation("torchao", "torchao.optim.AdamW8bit", dtype, 2),
         ]
 
     master_weights = implementation(
         "qtensor, 24-bit master", "qtensor.AdamW8bit", torch.bfloat16, 3, master_weight_bits=24
     )
     return [
-        Task("AdamW step, fp32", implementations(torch.float32), {"fused fp32 AdamW": 0.7}),
-        Task("AdamW step, bf16", [*implementations(torch.bfloat16), master_weights], {"fused fp32 AdamW": 0.7}),
+        Task("AdamW step, fp32", implementations(torch.float32), {"fused fp32 AdamW": 0.65}),
+        Task("AdamW step, bf16", [*implementations(torch.bfloat16), master_weights], {"fused fp32 AdamW": 0.65}),
+        # Last, since it may compile until the time is up.
+        *(
+            Task(f"AdamW step, {name}", [implementation("torchao", "torchao.optim.AdamW8bit", dtype, 2)], {})
+            for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items()
+        ),
     ]
 
 

@@ -2,8 +2,8 @@
 
 from .activations import quantize_activations as quantize_activations
 from .chips import check_machine as check_machine
+from .grouped import int8_grouped_linear as int8_grouped_linear
 from .linear import int8_linear as int8_linear
 from .matmul import int8_matmul as int8_matmul
-from .prepared import forget as forget
 
 DEVICE_TYPES = ("npu",)

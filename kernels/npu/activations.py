@@ -6,13 +6,15 @@ from torch import Tensor
 
 from .. import reference
 from ..activations import ActivationQuantizer
+from ..prepared import prepared
 from .chips import check_dtype, is_310p
-from .prepared import prepared
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
     if (input_scale := quantizer.input_scale) is None:
         return quantize_per_token(x, quantizer)
+    if len(input_scale) != 1:
+        return reference.quantize_activations(x, quantizer)
     return quantize_statically(x, quantizer), input_scale.repeat(len(x))
 
 
@@ -27,11 +29,25 @@ def quantize_statically(x: Tensor, quantizer: ActivationQuantizer) -> Tensor:
 def quantize_per_token(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
     check_dtype(x.dtype, x.device)
     smoothing, rotation, _, zero_point = quantizer
-    if rotation == 1 and len(x) and zero_point is None and x.dtype != torch.float32 and not is_310p(x.device):
+    if rotation == 1 and len(x) and zero_point is None and x.dtype != torch.float32:
         multipliers = prepared(_narrowed, smoothing, x.dtype)
+        if is_310p(x.device) and multipliers.dtype == x.dtype:
+            return _quantize_on_310p(x, multipliers)
         if multipliers.dtype == x.dtype:
             return torch_npu.npu_dynamic_quant(x, smooth_scales=multipliers)
     return reference.quantize_activations(x, quantizer)
+
+
+def _quantize_on_310p(x: Tensor, multipliers: Tensor) -> tuple[Tensor, Tensor]:
+    """vllm-ascend gives this chip's operator no multipliers. They are shrunk first, so that no product overflows."""
+    shrunk, factor = prepared(_at_most_one, multipliers)
+    codes, scale = torch_npu.npu_dynamic_quant(x * shrunk)
+    return codes, scale * factor
+
+
+def _at_most_one(multipliers: Tensor) -> tuple[Tensor, Tensor]:
+    factor = multipliers.float().abs().amax().log2().ceil().exp2().clamp(min=1)
+    return (multipliers / factor).to(multipliers.dtype), factor
 
 
 def _static_operands(

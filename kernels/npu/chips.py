@@ -13,7 +13,7 @@ def check_machine() -> None:
 
 @functools.cache
 def is_310p(device: torch.device) -> bool:
-    """Whether the chip is a 310P: no bf16, per-token scales, int32 output or prefetch, and another weight layout."""
+    """Whether the chip is a 310P: no bf16, int32 output or prefetch, and another weight layout."""
     return "310P" in torch_npu.npu.get_device_name(device.index)
 
 

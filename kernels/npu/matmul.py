@@ -9,8 +9,8 @@ from torch import Tensor
 from .. import reference
 from ..activations import Int8Input
 from ..blocks import row_chunks
+from ..prepared import prepared
 from .chips import check_dtype, is_310p
-from .prepared import prepared
 
 MAX_LENGTH = 65_535  # of an operand's last dimension
 _CHUNK_N = 32_768  # a layer with a longer N, such as an LM head, is multiplied in chunks
@@ -35,7 +35,7 @@ def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None,
     (M, K), N = x.codes.shape, len(codes)
     check_dtype(dtype, codes.device)
     static = x.zero_point is not None and (M == 1 or x.scale.stride(0) == 0)
-    unsupported = is_310p(codes.device) and not (static and dtype == torch.float16)
+    unsupported = is_310p(codes.device) and not ((static or x.zero_point is None) and dtype == torch.float16)
     if unsupported or K > MAX_LENGTH or not M * N:
         return reference.int8_matmul(x, codes, scale, bias, dtype)
 
@@ -53,11 +53,16 @@ def packed_weight(codes: Tensor) -> PackedWeight:
 
 
 def _pack(codes: Tensor) -> PackedWeight:
-    def cast(matrix: Tensor) -> Tensor:  # the cast alone returns its input where internal formats are switched off
-        return torch_npu.npu_format_cast(matrix.clone(memory_format=torch.contiguous_format), _FRACTAL_NZ)
+    return PackedWeight(to_nz(codes).T if is_310p(codes.device) else to_nz(codes.T), sum_rows(codes))
 
-    row_sums = torch.cat([codes[rows].sum(dim=1, dtype=torch.int32) for rows in row_chunks(*codes.shape)])
-    return PackedWeight(cast(codes).T if is_310p(codes.device) else cast(codes.T), row_sums)
+
+def to_nz(codes: Tensor) -> Tensor:
+    """Copy to the NZ format. The cast alone returns its input where internal formats are switched off."""
+    return torch_npu.npu_format_cast(codes.clone(memory_format=torch.contiguous_format), _FRACTAL_NZ)
+
+
+def sum_rows(codes: Tensor) -> Tensor:
+    return torch.cat([codes[rows].sum(dim=1, dtype=torch.int32) for rows in row_chunks(*codes.shape)])
 
 
 def _static_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -98,7 +103,8 @@ def _per_token_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor |
         output = sums.float() * (x.scale[:, None] * scale)
         return output if bias is None else output.add_(bias)
     # The operator takes one bias: int32 before the scales, or float after them.
-    fused = quant_bias is None and bias is not None and bias.dtype in (dtype, torch.float32)
+    float_biases = (dtype,) if is_310p(codes.device) else (dtype, torch.float32)
+    fused = quant_bias is None and bias is not None and bias.dtype in float_biases
     output = torch_npu.npu_quant_matmul(
         x.codes,
         matrix,

@@ -13,6 +13,8 @@ from .optim import load_param, rounding_noise, store_param
 
 def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
     """Update each parameter and its state in place. The moments are exp_avg, exp_avg_sq and maybe max_exp_avg_sq."""
+    if options.found_inf is not None and options.found_inf:
+        return
     for tensors in batch:
         if tensors.param.numel():
             for chunk in tensors.chunks():
@@ -29,6 +31,8 @@ def _step_chunk(tensors: StepOperands, options: AdamOptions) -> None:
     ]
     lr, step = options.lr.double().reshape(()), tensors.step.double()
 
+    if options.grad_scale is not None:
+        grad = grad * options.grad_scale.to(grad).reciprocal()
     if options.maximize:
         grad = -grad
     if options.decoupled_weight_decay:

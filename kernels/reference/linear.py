@@ -1,7 +1,5 @@
 """The int8 linear layer: quantizing activations, and the int8 matmul."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -13,16 +11,13 @@ from ..groups import looped_linear
 _MAX_EXACT_K = 512
 
 
-def quantize_activations(
-    x: Tensor, quantizer: ActivationQuantizer, all_reduce_max: Callable[[Tensor], Tensor] = lambda absmax: absmax
-) -> tuple[Tensor, Tensor]:
+def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
     """Smooth, rotate and quantize `x`. Returns int8 codes and a scale per row: `input_scale`, or else absmax / 127.
 
     A row with an inf or a NaN gets a NaN scale, so that it propagates to the output as it would in float.
-    If other ranks hold the rest of each row, `all_reduce_max` combines their maxima with this rank's.
     """
     smoothed, (_, _, input_scale, zero_point) = quantizer.transform(x), quantizer
-    absmax = all_reduce_max(smoothed.abs().amax(dim=1) if x.shape[1] else smoothed.new_zeros(len(x)))
+    absmax = smoothed.abs().amax(dim=1)
     scale = (absmax * (1 / 127)).clamp(min=MIN_SCALE) if input_scale is None else input_scale
     scale = torch.where(absmax.isfinite(), scale, torch.nan)
     codes = (smoothed * scale.reciprocal()[:, None]).round().nan_to_num(0.0)

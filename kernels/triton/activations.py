@@ -1,4 +1,7 @@
-"""Quantizing activations to int8, with the smoothing and the rotation fused in. Each program quantizes one row."""
+"""Quantizing activations to int8, with the smoothing and the rotation fused in. Each program quantizes one row.
+
+Before a matmul, one more program prepares what else that needs, and so saves it a launch.
+"""
 
 import torch
 from torch import Tensor
@@ -7,38 +10,51 @@ import triton
 import triton.language as tl
 
 from ..activations import ActivationQuantizer
-from ..hadamard import BUTTERFLY_GAIN, MAX_ROTATION
+from ..hadamard import MAX_ROTATION
 from .block_codes import MIN_SCALE
 from .floats import INFINITY, bits_of, from_bits, load_floats, round_to_int
-from .runtime import launch, next_power_of_2, target_of
+from .hadamard import count_stages, rotate
+from .runtime import BoundKernel, Pointer, bind, launch, next_power_of_2, target_of
 
 _CHUNK = 8192  # elements of a row kept in registers until its scale is known. The rest of a longer row is read twice.
 _ELEMENTS_PER_THREAD = 16
 
-_BUTTERFLY_GAIN = tl.constexpr(BUTTERFLY_GAIN)
 _NAN_BITS = tl.constexpr(0x7FC0_0000)
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
-    (rows, K), device, (smoothing, rotation, input_scale, zero_point) = x.shape, x.device, quantizer
-    x = x if x.stride(1) == 1 else x.contiguous()
-    codes, scales = x.new_empty((rows, K), dtype=torch.int8), smoothing.new_empty(rows)
-    chunk = min(_CHUNK, max(MAX_ROTATION, next_power_of_2(K)))
-    warps = max(1, chunk // (_ELEMENTS_PER_THREAD * target_of(device).warp_size))
-    tensors = x, smoothing.contiguous(), input_scale, zero_point, codes, scales
-    launch(_kernel, rows, device, *tensors, x.stride(0), K, chunk, rotation.bit_length() - 1, num_warps=warps)
+    (M, K), (smoothing, rotation, input_scale, zero_point) = x.shape, quantizer
+    x, (chunk, warps) = k_major(x), choose_chunk(K, x.device)
+    codes, scales = x.new_empty((M, K), dtype=torch.int8), smoothing.new_empty(M)
+    scale_stride = 0 if input_scale is None else input_scale.expand(M).stride(0)
+    tensors = x, smoothing.contiguous(), input_scale, zero_point, codes, scales, None
+    scalars = M, x.stride(0), scale_stride, 0, K, chunk, count_stages(rotation)
+    launch(_kernel, M, x.device, *tensors, *scalars, num_warps=warps)
     return codes, scales
 
 
-@triton.jit
-def _butterfly(values: tl.tensor, columns: tl.tensor, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    # A pair's integer sum minus one element is the other. That compiles to a register move or one warp shuffle.
-    pairs = tl.reshape(bits_of(values), (values.shape[0] // (2 * HALF), 2, HALF))
-    partners = from_bits(tl.reshape(tl.sum(pairs, axis=1, keep_dims=True) - pairs, values.shape))
-    mixed = (partners + tl.where((columns & HALF) == 0, values, -values)) * _BUTTERFLY_GAIN
-    if K % (2 * HALF):
-        mixed = tl.where(columns < K - K % (2 * HALF), mixed, values)
-    return mixed
+def bind_quantizer(
+    inputs: tuple[Pointer | None, ...], M: int, K: int, rotation: int, counters: int, device: torch.device
+) -> BoundKernel:
+    """Bind the kernel for a contiguous input, to be followed by a matmul.
+
+    `inputs` are x, smoothing, input_scale and zero_point. The result takes those, and then the codes, which get a row
+    of ones after the last, the scales, and int32 counters to zero.
+    """
+    outputs, (chunk, warps) = map(Pointer, (torch.int8, torch.float32, torch.int32)), choose_chunk(K, device)
+    scalars = M, K, 0, counters, K, chunk, count_stages(rotation)
+    return bind(_kernel, M + 1, device, (*inputs, *outputs), *scalars, num_warps=warps)
+
+
+def choose_chunk(K: int, device: torch.device) -> tuple[int, int]:
+    """The elements of a row that a program holds at once, and its warps."""
+    chunk = min(_CHUNK, max(MAX_ROTATION, next_power_of_2(K)))
+    return chunk, max(1, chunk // (_ELEMENTS_PER_THREAD * target_of(device).warp_size))
+
+
+def k_major(tensor: Tensor) -> Tensor:
+    """Make K the contiguous dimension, the only layout in which tensor cores take int8."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 @triton.jit
@@ -46,9 +62,7 @@ def _smooth_and_rotate(
     x: tl.tensor, smoothing: tl.tensor, columns: tl.tensor, K: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tensor:
     values = load_floats(x + columns, columns < K) * tl.load(smoothing + columns, columns < K, other=0.0)
-    for stage in tl.static_range(STAGES):
-        values = _butterfly(values, columns, K, 1 << stage)
-    return values
+    return rotate(values, columns, K, STAGES)
 
 
 @triton.jit
@@ -64,22 +78,20 @@ def _to_codes(levels: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _kernel(
+def quantize_row(
     x: tl.tensor,
     smoothing: tl.tensor,
     input_scale: tl.tensor,
     zero_point: tl.tensor,
+    index: tl.tuple,
     codes: tl.tensor,
-    scales: tl.tensor,
-    x_stride: tl.tensor,
+    scale_out: tl.tensor,
     K: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK)
-    x += row * x_stride
-    codes += row * K
-
+    """`index` is a pair: of the row's input scale, and of its zero point."""
+    columns = tl.arange(0, CHUNK)
     head = _smooth_and_rotate(x, smoothing, columns, K, STAGES)
     max_bits = _absmax_bits(head)
     if input_scale is None:
@@ -87,9 +99,9 @@ def _kernel(
             max_bits = tl.maximum(max_bits, _absmax_bits(_smooth_and_rotate(x, smoothing, columns + start, K, STAGES)))
         scale = tl.maximum(from_bits(max_bits) * (1 / 127), MIN_SCALE)
     else:
-        scale = tl.load(input_scale)
+        scale = tl.load(input_scale + index[0])
     inverse = tl.div_rn(1.0, scale)
-    offset = 0 if zero_point is None else tl.load(zero_point)
+    offset = 0 if zero_point is None else tl.load(zero_point + index[1])
 
     tl.store(codes + columns, _to_codes(head * inverse, offset), columns < K)
     for start in range(CHUNK, K, CHUNK):
@@ -97,4 +109,44 @@ def _kernel(
         tl.store(codes + columns + start, _to_codes(values * inverse, offset), columns + start < K)
         if input_scale is not None:
             max_bits = tl.maximum(max_bits, _absmax_bits(values))
-    tl.store(scales + row, from_bits(tl.where(from_bits(max_bits) < INFINITY, bits_of(scale), _NAN_BITS)))
+    tl.store(scale_out, from_bits(tl.where(from_bits(max_bits) < INFINITY, bits_of(scale), _NAN_BITS)))
+
+
+@triton.jit
+def fill_with_ones(codes: tl.tensor, K: tl.constexpr, CHUNK: tl.constexpr) -> None:
+    for start in range(0, K, CHUNK):
+        columns = tl.arange(0, CHUNK) + start
+        tl.store(codes + columns, tl.full((CHUNK,), 1, tl.int8), columns < K)
+
+
+@triton.jit(do_not_specialize=["M", "input_scale_stride", "counter_count"])
+def _kernel(
+    x: tl.tensor,
+    smoothing: tl.tensor,
+    input_scale: tl.tensor,
+    zero_point: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    counters: tl.tensor,
+    M: tl.tensor,
+    x_stride: tl.tensor,
+    input_scale_stride: tl.tensor,
+    counter_count: tl.tensor,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    codes += row * K
+    if row < M:
+        index = row * input_scale_stride, 0
+        quantize_row(
+            x + row * x_stride, smoothing, input_scale, zero_point, index, codes, scales + row, K, CHUNK, STAGES
+        )
+    elif counters is not None:
+        fill_with_ones(codes, K, CHUNK)
+        start = counter_count * 0
+        while start < counter_count:
+            counter = tl.arange(0, CHUNK) + start
+            tl.store(counters + counter, 0, counter < counter_count)
+            start += CHUNK

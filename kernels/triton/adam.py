@@ -36,7 +36,7 @@ from .adam_table import (
 from .block_codes import SIGNED_ZERO, block_scales, decode, encode, locate, tile_width
 from .floats import INFINITY, load_floats, narrow, truncate_to_bf16, widen
 from .master_weights import load_master, store_correction
-from .runtime import launch, target_of
+from .runtime import ceil_div, launch, target_of
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _ELEMENTS_PER_THREAD = 8  # at 32 threads, a block of 256 is one warp, which finds its scales without a barrier
@@ -58,6 +58,7 @@ class _AdamVariant(NamedTuple):
     stochastic: bool
     aligned: bool  # every row is 16-byte aligned; otherwise loads are not vectorized
     width: int
+    block_dtype: tl.dtype  # of a block's index
 
 
 def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
@@ -66,8 +67,8 @@ def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
 
 def _variant_of(tensors: StepOperands, options: AdamOptions) -> _AdamVariant:
     param, grad, _, moments, scales, corrections, *_ = tensors
-    _, columns = tensors.kernel_shape()
-    low_bits = columns
+    rows, columns = tensors.kernel_shape()
+    width, low_bits = tile_width(columns, options.block_size) if scales else _FP32_STATE_WIDTH, columns
     for tensor in (param, grad, *moments, *corrections):
         low_bits |= tensor.data_ptr()
     return _AdamVariant(
@@ -78,7 +79,8 @@ def _variant_of(tensors: StepOperands, options: AdamOptions) -> _AdamVariant:
         correction_bytes=len(corrections),
         stochastic=options.stochastic_round and param.dtype == torch.bfloat16 and not corrections,
         aligned=low_bits % 16 == 0,
-        width=tile_width(columns, options.block_size) if scales else _FP32_STATE_WIDTH,
+        width=width,
+        block_dtype=tl.int32 if rows * ceil_div(columns, width) < 2**30 else tl.int64,
     )
 
 
@@ -93,7 +95,14 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
     def launch_all(grads: np.ndarray, options: AdamOptions) -> None:
         hyperparameters = _hyperparameters(options, device)
         for variant, indices, table, height, warps in plans:
-            arguments = table.send(grads[indices]), len(indices), *hyperparameters, *variant, height
+            arguments = (
+                table.send(grads[indices]),
+                len(indices),
+                *hyperparameters,
+                *variant,
+                height,
+                options.decoupled_weight_decay,
+            )
             launch(_kernel, table.programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
 
     return lambda grads, options: [functools.partial(launch_all, grads, options)]
@@ -101,11 +110,13 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
 
 def _hyperparameters(options: AdamOptions, device: torch.device) -> list[object]:
     lr = (float(options.lr), None) if options.lr.is_cpu else (0.0, options.lr.to(device, non_blocking=True))
-    decays = (options.weight_decay, 0) if options.decoupled_weight_decay else (0, options.weight_decay)
     log_betas = [math.log(max(beta, sys.float_info.min)) for beta in (options.beta1, options.beta2)]
     weights = 1 - options.beta1, 1 - options.beta2
     sign = -1 if options.maximize else 1
-    return [*lr, *map(float, (*decays, sign, *weights, options.beta2, *log_betas, options.eps))]
+    scaling = (
+        each if each is None else each.to(device, non_blocking=True) for each in (options.grad_scale, options.found_inf)
+    )
+    return [*lr, *scaling, *map(float, (options.weight_decay, sign, *weights, options.beta2, *log_betas, options.eps))]
 
 
 @triton.jit
@@ -124,14 +135,14 @@ def _moment_pointers(entry: tl.tensor, INDEX: tl.constexpr, QUANTIZED: tl.conste
 
 
 @triton.jit
-def _load_moment(pointers: tl.tuple, tile: tl.tuple, SIGNED: tl.constexpr) -> tl.tensor:
+def _load_moment(pointers: tl.tuple, tile: tl.tuple, factor: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     values, scales = pointers
     offsets, mask, block, block_mask = tile
     if values.dtype.element_ty == tl.uint8:
         codes = tl.load(values + offsets, mask, other=SIGNED_ZERO if SIGNED else 0)
-        return decode(codes, tl.load(scales + block, block_mask, other=0.0), SIGNED)
+        return decode(codes, tl.load(scales + block, block_mask, other=0.0) * factor, SIGNED)
     else:
-        return tl.load(values + offsets, mask, other=0.0)
+        return tl.load(values + offsets, mask, other=0.0) * factor
 
 
 @triton.jit
@@ -155,9 +166,10 @@ def _kernel(
     entries: tl.tensor,
     host_lr: tl.tensor,
     device_lr: tl.tensor,
-    decoupled_decay: tl.tensor,
-    coupled_decay: tl.tensor,
-    grad_sign: tl.tensor,
+    grad_scale: tl.tensor,
+    found_inf: tl.tensor,
+    weight_decay: tl.tensor,
+    grad_factor: tl.tensor,
     weight1: tl.tensor,
     weight2: tl.tensor,
     beta2: tl.tensor,
@@ -172,8 +184,14 @@ def _kernel(
     STOCHASTIC: tl.constexpr,
     ALIGNED: tl.constexpr,
     WIDTH: tl.constexpr,
+    BLOCK_DTYPE: tl.constexpr,
     HEIGHT: tl.constexpr,
+    DECOUPLED: tl.constexpr,
 ) -> None:
+    if found_inf is not None and tl.load(found_inf) != 0:
+        return
+    if grad_scale is not None:
+        grad_factor *= tl.div_rn(1.0, widen(tl.load(grad_scale)))
     entry = find_entry(table, entries)
     rows, columns = tl.load(entry + ROWS), tl.load(entry + COLUMNS)
     if ALIGNED:
@@ -188,12 +206,13 @@ def _kernel(
     step = step_count(entry)
     lr = host_lr if device_lr is None else widen(tl.load(device_lr))
     step_size, rsqrt_bias2 = lr / _one_minus_exp(step * log_beta1), tl.rsqrt(_one_minus_exp(step * log_beta2))
-    decay = 1 - lr * decoupled_decay
+    decay = 1 - lr * weight_decay
     tensor_noise = tl.load(entry + NOISE).to(tl.uint32) + step.to(tl.uint32) * _STEP_STRIDE
     row_noise = tl.load(entry + ROW_NOISE).to(tl.uint32)
 
     start = (tl.program_id(0) - tl.load(entry + FIRST_PROGRAM)) * (HEIGHT * _TILES_PER_PROGRAM)
     end = tl.minimum(start + HEIGHT * _TILES_PER_PROGRAM, tl.load(entry + BLOCKS))
+    start, end = start.to(BLOCK_DTYPE), end.to(BLOCK_DTYPE)
     while start < end:
         block = start + tl.arange(0, HEIGHT)[:, None]
         start += HEIGHT
@@ -205,17 +224,21 @@ def _kernel(
 
         corrections = highs + offsets, lows + offsets
         param = tl.load(params + offsets, mask, other=0.0)
-        grad = load_floats(grads + offsets, mask) * grad_sign
-        first, second = _load_moment(firsts, tile, True), _load_moment(seconds, tile, False)
+        grad = load_floats(grads + offsets, mask) * grad_factor
+        first, second = _load_moment(firsts, tile, 1.0, True), _load_moment(seconds, tile, beta2, False)
         master = load_master(param, corrections, mask, CORRECTION_BYTES) if CORRECTION_BYTES else widen(param)
 
-        grad = tl.where(coupled_decay != 0, grad + master * coupled_decay, grad)
+        if DECOUPLED:
+            master *= decay
+        else:
+            grad = tl.where(weight_decay != 0, grad + master * weight_decay, grad)
         first += (grad - first) * weight1
-        second = second * beta2 + grad * weight2 * grad
+        second += grad * weight2 * grad
         largest = second
         if AMSGRAD:
-            largest = tl.maximum(_load_moment(largests, tile, False), second, propagate_nan=tl.PropagateNan.ALL)
-        master = master * decay - first * step_size / (tl.sqrt(largest) * rsqrt_bias2 + eps)
+            largest = tl.maximum(_load_moment(largests, tile, 1.0, False), second, propagate_nan=tl.PropagateNan.ALL)
+        inverse_root = tl.rsqrt(tl.sqrt(largest) * rsqrt_bias2 + eps)  # squaring it takes half as long as dividing
+        master -= first * step_size * inverse_root * inverse_root
 
         param = truncate_to_bf16(master, noise & 0xFFFF) if STOCHASTIC else narrow(master, PARAM_DTYPE)
         tl.store(params + offsets, param, mask)
@@ -225,7 +248,7 @@ def _kernel(
         # The reference says why overflowed elements are dropped, and why the first moment only rounds toward zero.
         keep = second < INFINITY
         dither = noise.to(tl.float32) * _DITHER_PER_NOISE
-        toward_zero = tl.where(tl.abs(grad) < tl.abs(first), tl.minimum(dither, 0.0), 0.0)
+        toward_zero = tl.minimum(dither, 0.0) * (tl.abs(grad) < tl.abs(first)).to(tl.float32)
         _store_moment(firsts, tile, first, keep, toward_zero, True)
         _store_moment(seconds, tile, second, keep, dither, False)
         if AMSGRAD:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import blocks
-from .floats import round_to_int
+from .floats import copy_sign, round_to_byte
 from .runtime import next_power_of_2
 
 MIN_SCALE = tl.constexpr(blocks.MIN_SCALE)
@@ -21,10 +21,11 @@ def tile_width(columns: int, block_size: int) -> int:
 @triton.jit
 def locate(block: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """Map a column of block indices to each block's row, its elements' columns, and their mask."""
-    blocks_per_row = (columns + (WIDTH - 1)) // WIDTH
+    # `block` should be int32 where it fits: a 64-bit division takes as long as several elements.
+    blocks_per_row = tl.cast((columns + (WIDTH - 1)) // WIDTH, block.dtype)
     row = block // blocks_per_row
-    column = (block - row * blocks_per_row) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return row, column, (row < rows) & (column < columns)
+    column = (block - row * blocks_per_row).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return row.to(tl.int64), column, (row < rows) & (column < columns)
 
 
 @triton.jit
@@ -49,10 +50,11 @@ def decode(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tenso
 def encode(values: tl.tensor, scale: tl.tensor, dither: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     """Encode values as codes. The clamps keep a GPU's approximate roots from pushing the absmax past the top code."""
     # The square roots come first: the reciprocal of a scale above 2¹²⁶ is denormal, and a GPU may flush it.
-    root = tl.sqrt(tl.abs(values)) * tl.rsqrt(scale)
+    root, inverse = tl.sqrt(tl.abs(values)), tl.rsqrt(scale)
     if SIGNED:
-        level = tl.minimum(round_to_int(root * _SIGNED_LEVELS + dither), _SIGNED_LEVELS)
-        return (tl.where(values < 0, -level, level) + SIGNED_ZERO).to(tl.uint8)
+        level = tl.minimum(root * (inverse * _SIGNED_LEVELS) + dither, _SIGNED_LEVELS * 1.0)
+        return round_to_byte(copy_sign(level, values), SIGNED_ZERO)
     else:
-        level = round_to_int(tl.sqrt(tl.sqrt(root)) * _UNSIGNED_LEVELS + dither)
-        return tl.where(values > 0, tl.minimum(tl.maximum(level, 1), _UNSIGNED_LEVELS), 0).to(tl.uint8)
+        level = tl.sqrt(tl.sqrt(root)) * (tl.sqrt(tl.sqrt(inverse)) * _UNSIGNED_LEVELS) + dither
+        least = tl.where(values > 0, 1.0, 0.0)
+        return round_to_byte(tl.minimum(tl.maximum(level, least), _UNSIGNED_LEVELS * 1.0), 0)

@@ -31,6 +31,17 @@ def round_to_int(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_byte(values: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
+    """Round, and add an even `ZERO`, in one addition. The result must lie between 0 and 255."""
+    return bits_of(values + (_ROUNDER + ZERO)).to(tl.uint8)
+
+
+@triton.jit
+def copy_sign(magnitudes: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    return from_bits((bits_of(magnitudes) & 0x7FFF_FFFF) | (bits_of(signs) & -0x8000_0000))
+
+
+@triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
     if values.dtype == tl.bfloat16:
         return from_bits(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)

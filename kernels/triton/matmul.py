@@ -1,153 +1,98 @@
-"""The int8 GEMM on tensor cores, with the zero point, scales and bias applied in its epilogue.
+"""The int8 matmul of an input that is quantized already, and the choice of a GEMM kernel."""
 
-Subtracting the zero point from the activations would overflow int8, so the epilogue subtracts it times each weight
-row's sum. K is a compile-time constant: a model has few distinct values, and the inner loop then needs no masks.
-"""
+import functools
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-import triton
-import triton.language as tl
 
 from .. import reference
 from ..activations import Int8Input
-from .floats import load_floats, narrow
-from .runtime import ceil_div, launch, target_of
-from .tiles import choose_tile, count_tiles, has_int8_cores
+from . import tuning
+from .activations import k_major
+from .gemm import MAX_DECODING_M, BoundGemm, Gemm, bind_tile, sum_rows
+from .runtime import ALIGNMENT, INTERPRETED, Pointer, address_of, next_power_of_2, on_device, target_of
+from .tiles import ASYNC_BLOCK_K, ASYNC_TILES, AsyncTile, Tile, has_int8_cores, rank_tiles
+from .vendor_gemm import bind_vendor
 
-# Up to this M the GEMM is memory-bound, so it sums the weight rows for free. Above it, a separate kernel does so once.
-_MAX_M_FOR_FUSED_ROW_SUMS = 64
-_ROW_SUMS_HEIGHT, _ROW_SUMS_WIDTH = 8, 1024
+Candidate = Tile | AsyncTile | str
 
-_GROUP_M = tl.constexpr(8)  # rows of tiles that advance together, so that their operands stay in the L2 cache
+VENDOR = "torch._int_mm"
+_MAX_TIMED_M = 8192  # more rows only repeat the same waves of tiles
 
 
 def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    x_codes, x_scale, zero_point = x
-    (M, K), N, device = x_codes.shape, codes.shape[0], x_codes.device
-    target = target_of(device)
-    if not has_int8_cores(target):
+    if not has_int8_cores(target_of(codes.device)):
         return reference.int8_matmul(x, codes, scale, bias, dtype)
-    x_codes, codes = _k_major(x_codes), _k_major(codes)
-    row_sums = None
-    if zero_point is not None and M > _MAX_M_FOR_FUSED_ROW_SUMS:
-        row_sums = _row_sums(codes, zero_point)
-    output = scale.new_empty((M, N), dtype=dtype)
-    tile = choose_tile(target, M, N)
-    launch(
-        _matmul_kernel,
-        count_tiles(tile, M, N),
-        device,
-        *(x_codes, x_scale, zero_point, codes, scale.contiguous(), row_sums),
-        *(None if bias is None else bias.contiguous(), output),
-        *(M, N, x_codes.stride(0), x_scale.stride(0), codes.stride(0)),
-        *(K, tile.block_m, tile.block_n, tile.block_k, tile.unroll),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
-    return output
+    if not len(x.codes) * len(codes):
+        return scale.new_empty((len(x.codes), len(codes)), dtype=dtype)
+    weight = k_major(codes), scale.contiguous(), None if bias is None else bias.contiguous()
+    return prepare_matmul(x, *weight, dtype)()
 
 
-def _k_major(matrix: Tensor) -> Tensor:
-    """Make K the contiguous dimension, the only layout in which tensor cores take int8."""
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+def prepare_matmul(
+    x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype, forced: Candidate | None = None
+) -> Callable[[], Tensor]:
+    """Allocate all that a GEMM needs, and return the call that runs it alone."""
+    x_codes, x_scale, zero_point = x._replace(codes=k_major(x.codes))
+    M, others = len(x_codes), (x_scale, zero_point, scale, bias)
+
+    def describe() -> Gemm:
+        pointers = *map(Pointer.to, (x_codes, codes, *others)), Pointer(dtype)
+        return Gemm(M, *codes.shape, codes.device, pointers, (x_codes.stride(0), codes.stride(0), x_scale.stride(0)))
+
+    if (gemm := describe()).has_ones_row:
+        x_codes = F.pad(x_codes, (0, 0, 0, 1), value=1).contiguous()
+        gemm = describe()
+    bound = bind_gemm(gemm, forced or choose_candidate(gemm, codes, zero_point, scale, bias))
+    output, row_sums = scale.new_empty((M, len(codes)), dtype=dtype), sum_rows(codes) if gemm.needs_row_sums else None
+    scratch = scale.new_empty(bound.scratch_bytes // 4, dtype=torch.int32)
+    scratch[: bound.counters].zero_()
+    run = on_device(codes.device, bound.run)
+
+    def call() -> Tensor:
+        run(x_codes, codes, *map(address_of, (*others, output, row_sums, scratch)))
+        return output
+
+    return call
 
 
-def _row_sums(codes: Tensor, zero_point: Tensor) -> Tensor:
-    """Sum each weight row. If the zero point is 0, which only the device knows, the sums are skipped and left 0."""
-    N, K = codes.shape
-    row_sums = zero_point.new_empty(N)
-    arguments = codes, zero_point, row_sums, N, codes.stride(0), K, _ROW_SUMS_HEIGHT, _ROW_SUMS_WIDTH
-    launch(_row_sums_kernel, ceil_div(N, _ROW_SUMS_HEIGHT), codes.device, *arguments)
-    return row_sums
+@functools.lru_cache(maxsize=1024)
+def list_candidates(gemm: Gemm) -> list[Candidate]:
+    """The kernels that can run a GEMM. The first is the best guess."""
+    (M, N, K, _, pointers, strides), target = gemm, target_of(gemm.device)
+    if M <= MAX_DECODING_M:
+        return [*rank_tiles(target, min(M + gemm.has_ones_row, MAX_DECODING_M), N, K)]
+    candidates: list[Candidate] = [*rank_tiles(target, M, N, K)]
+    if all(each and each.aligned for each in pointers[:2]) and not any(n % ALIGNMENT for n in (N, K, *strides[:2])):
+        if target.arch == 90 and K % ASYNC_BLOCK_K == 0 and not INTERPRETED:
+            candidates += ASYNC_TILES
+        if strides[:2] == (K, K):
+            candidates.append(VENDOR)
+    return candidates
 
 
-@triton.jit
-def _row_starts(matrix: tl.tensor, row: tl.tensor, rows: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """Pointers to the rows. Rows past the end repeat the last one, and so need no mask."""
-    return matrix + tl.minimum(row, rows - 1).to(tl.int64) * stride
+def choose_candidate(
+    gemm: Gemm, codes: Tensor, zero_point: Tensor | None, scale: Tensor, bias: Tensor | None
+) -> Candidate:
+    def make_trial() -> tuning.Trial:
+        M, generator = min(gemm.M, _MAX_TIMED_M), torch.Generator(gemm.device).manual_seed(0)
+        x_codes = torch.randint(-128, 128, (M, gemm.K), generator=generator, dtype=torch.int8, device=gemm.device)
+        x, output = Int8Input(x_codes, scale.new_full((M,), 2.0**-8), zero_point), gemm.pointers[-1]
+        assert output is not None
+        return functools.partial(prepare_matmul, x, codes, scale, bias, output.dtype)
+
+    shape_class = min(next_power_of_2(gemm.M), _MAX_TIMED_M), gemm.N, gemm.K
+    return tuning.choose(shape_class, list_candidates(gemm), gemm.device, make_trial)
 
 
-@triton.jit
-def _load_slice(starts: tl.tensor, columns: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    if K % WIDTH == 0:
-        return tl.load(starts + columns)
-    else:
-        return tl.load(starts + columns, columns < K, other=0)
+@functools.lru_cache(maxsize=1024)
+def bind_gemm(gemm: Gemm, candidate: Candidate) -> BoundGemm:
+    if isinstance(candidate, Tile):
+        return bind_tile(gemm, candidate)
+    if isinstance(candidate, AsyncTile):
+        from .hopper_gemm import bind_async_tile  # Gluon is experimental, and its changes must break only this one
 
-
-@triton.jit
-def _row_sums_kernel(
-    weight: tl.tensor,
-    zero_point: tl.tensor,
-    row_sums: tl.tensor,
-    N: tl.tensor,
-    weight_stride: tl.tensor,
-    K: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    channel = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
-    starts = _row_starts(weight, channel, N, weight_stride)[:, None]
-    sums = tl.zeros((HEIGHT, WIDTH), tl.int32)
-    if tl.load(zero_point) != 0:
-        for start in range(0, K, WIDTH):
-            sums += _load_slice(starts, tl.arange(0, WIDTH)[None, :] + start, K, WIDTH).to(tl.int32)
-    tl.store(row_sums + channel, tl.sum(sums, axis=1), channel < N)
-
-
-@triton.jit
-def _tile_position(rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    group, index = tl.program_id(0) // (columns * _GROUP_M), tl.program_id(0) % (columns * _GROUP_M)
-    height = tl.minimum(rows - group * _GROUP_M, _GROUP_M)
-    return group * _GROUP_M + index % height, index // height
-
-
-@triton.jit(do_not_specialize=["M", "x_scale_stride"])
-def _matmul_kernel(
-    x: tl.tensor,
-    x_scale: tl.tensor,
-    zero_point: tl.tensor,
-    weight: tl.tensor,
-    scale: tl.tensor,
-    row_sums: tl.tensor,
-    bias: tl.tensor,
-    output: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    x_stride: tl.tensor,
-    x_scale_stride: tl.tensor,
-    weight_stride: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    UNROLL: tl.constexpr,
-) -> None:
-    tile_row, tile_column = _tile_position(tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N))
-    token = tile_row.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channel = tile_column * BLOCK_N + tl.arange(0, BLOCK_N)
-    x_starts = _row_starts(x, token, M, x_stride)[:, None]
-    weight_starts = _row_starts(weight, channel, N, weight_stride)[None, :]
-
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-    weight_sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-    for start in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
-        columns = tl.arange(0, BLOCK_K) + start
-        weights = _load_slice(weight_starts, columns[:, None], K, BLOCK_K)
-        sums = tl.dot(_load_slice(x_starts, columns[None, :], K, BLOCK_K), weights, sums, out_dtype=tl.int32)
-        if zero_point is not None and row_sums is None:
-            ones = tl.full((BLOCK_M, BLOCK_K), 1, tl.int8)
-            weight_sums = tl.dot(ones, weights, weight_sums, out_dtype=tl.int32)
-
-    if row_sums is not None:
-        weight_sums = tl.load(row_sums + channel, channel < N)[None, :]
-    if zero_point is not None:
-        sums -= tl.load(zero_point) * weight_sums
-    token_scale = tl.load(x_scale + token * x_scale_stride, token < M)
-    values = sums.to(tl.float32) * (token_scale[:, None] * tl.load(scale + channel, channel < N)[None, :])
-    if bias is not None:
-        values += load_floats(bias + channel, channel < N)[None, :]
-    mask = (token < M)[:, None] & (channel < N)[None, :]
-    tl.store(output + token[:, None] * N + channel[None, :], narrow(values, output.dtype.element_ty), mask)
+        return bind_async_tile(gemm, candidate)
+    return bind_vendor(gemm)

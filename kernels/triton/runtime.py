@@ -1,9 +1,13 @@
 """Querying a device's target, and launching kernels on it."""
 
+import ctypes
+import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,6 +19,34 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # The interpreter runs on the host, where it cannot follow the device addresses in the Adam step's table.
 DEVICE_TYPES = ("cpu",) if INTERPRETED else ("cuda",)
+
+
+ALIGNMENT = 16  # bytes. Triton specializes a kernel for pointers on such a boundary.
+
+# Fusing a multiply with an add changes its rounding, and Triton's default differs by version. Noise and bit tricks wrap
+# on purpose.
+_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
+
+BoundKernel = Callable[..., None]  # of a stream, and an address for each pointer
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Pointer:
+    """All that compiling needs to know of a tensor. Triton takes it in the place of one."""
+
+    dtype: torch.dtype
+    aligned: bool = True
+
+    @classmethod
+    def to(cls, tensor: Tensor | None) -> "Pointer | None":
+        return None if tensor is None else cls(tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0)
+
+    def data_ptr(self) -> int:
+        return 0 if self.aligned else self.dtype.itemsize
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def check_machine() -> None:
@@ -37,10 +69,58 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     """Run on the current stream of `device`. Triton itself would use the current device, wherever the tensors are."""
     if not programs:
         return
-    # Fusing a multiply with an add changes its rounding, and Triton's default differs by version.
-    options.setdefault("enable_fp_fusion", False)
     with torch.cuda.device(_index(device)):
-        kernel[(programs,)](*arguments, sanitize_overflow=False, **options)  # noise and bit tricks wrap on purpose
+        kernel[(programs,)](*arguments, **_OPTIONS | options)
+
+
+def bind(
+    kernel: Any, programs: int, device: torch.device, pointers: Sequence[Pointer | None], *scalars: Any, **options: Any
+) -> BoundKernel:
+    """Compile a kernel whose pointers come first, and fix its other arguments. Call the result `on_device`.
+
+    This leaves out Triton's specializing and hashing of the arguments, which take several times as long as a launch.
+    """
+    options = _OPTIONS | options
+    if INTERPRETED:
+        return lambda _, *addresses: kernel[(programs,)](*map(_host_tensor, pointers, addresses), *scalars, **options)
+    with torch.cuda.device(_index(device)):
+        compiled = kernel.warmup(*pointers, *scalars, grid=(programs,), **options)
+        run = compiled.run  # which loads the kernel
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def bound(stream: int, *addresses: int) -> None:
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars)  # as Inductor does
+
+    bound.compiled = compiled  # type: ignore[attr-defined]  # freeing that would unload the kernel
+    return bound
+
+
+def _host_tensor(pointer: Pointer | None, address: int) -> Tensor | None:
+    if pointer is None:
+        return None
+    assert not pointer.aligned or address % ALIGNMENT == 0, "a GPU would fault on this address"
+    return torch.frombuffer((ctypes.c_char * pointer.dtype.itemsize).from_address(address), dtype=pointer.dtype)
+
+
+def on_device(device: torch.device, launches: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function, so that it runs with `device` current and gets its current stream as a first argument."""
+    if INTERPRETED:
+        return functools.partial(launches, 0)
+    driver, index = triton.runtime.driver.active, _index(device)
+    current_device, current_stream = driver.get_current_device, driver.get_current_stream
+
+    def run(*arguments: Any) -> Any:
+        if index == current_device():
+            return launches(current_stream(index), *arguments)
+        with torch.cuda.device(index):
+            return launches(current_stream(index), *arguments)
+
+    return run
+
+
+def is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(_index(device)):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _index(device: torch.device) -> int:

@@ -1,7 +1,7 @@
-"""The int8 GEMM's tile for each GPU architecture and problem size.
+"""The int8 GEMM's tiles for each GPU architecture and problem size.
 
-The tables are static because autotuning stalls the first call of each shape, and cannot run in a CUDA graph. They
-are sized to fit each card's registers and shared memory, and have not been tuned by timing.
+They are sized to fit each card's registers and shared memory, and their order is not from timing: tuning.py times them
+on the user's own card.
 """
 
 from typing import NamedTuple
@@ -18,6 +18,20 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     unroll: int = 1
+    split_k: int = 1  # programs that share a tile, each with a part of K
+
+
+class AsyncTile(NamedTuple):
+    """A tile of the kernel in hopper_gemm.py."""
+
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int  # two are being multiplied, and the others loaded
+
+
+ASYNC_TILES = AsyncTile(128, 256, 8, 4), AsyncTile(128, 128, 4, 3)
+ASYNC_BLOCK_K = 128  # one swizzled row of shared memory
 
 
 class TileTable(NamedTuple):
@@ -28,6 +42,8 @@ class TileTable(NamedTuple):
     medium: Tile
     large: Tile
     multiprocessors: int  # of a typical card. The large tile is used if it occupies most of them.
+    others: tuple[Tile, ...] = ()  # large tiles that are only tried
+    large_grouped: Tile | None = None  # if the grouped GEMM would spill registers with `large`
 
 
 _DECODING, _BATCHED_DECODING = Tile(16, 32, 256, 4, 5), Tile(64, 32, 128, 4, 5)
@@ -36,10 +52,28 @@ _DECODING, _BATCHED_DECODING = Tile(16, 32, 256, 4, 5), Tile(64, 32, 128, 4, 5)
 # at four instructions for each MMA. Unrolling puts two dots in the loop.
 _UNROLLED_MEDIUM = Tile(64, 128, 64, 4, 3, unroll=2)
 
+_MAX_SPLIT_K = 8
+_MIN_SPLIT_STEPS = 2  # of block_k, in each program
+
 TABLES = {
     "sm80": TileTable(_DECODING, _BATCHED_DECODING, _UNROLLED_MEDIUM, Tile(128, 256, 64, 8, 3, unroll=2), 108),
-    "sm89": TileTable(_DECODING, _BATCHED_DECODING, _UNROLLED_MEDIUM, Tile(128, 128, 64, 4, 3, unroll=2), 128),
-    "sm90": TileTable(_DECODING, _BATCHED_DECODING, Tile(64, 128, 128, 4, 4), Tile(128, 256, 128, 8, 3), 132),
+    "sm89": TileTable(
+        _DECODING,
+        _BATCHED_DECODING,
+        _UNROLLED_MEDIUM,
+        Tile(128, 128, 64, 4, 3, unroll=2),
+        128,
+        large_grouped=Tile(128, 128, 64, 8, 3, unroll=2),
+    ),
+    # Triton waits after each int8 wgmma, so two blocks must fit on an SM for one to multiply while the other waits.
+    "sm90": TileTable(
+        _DECODING,
+        _BATCHED_DECODING,
+        Tile(64, 128, 128, 4, 4),
+        Tile(128, 128, 128, 4, 3),
+        132,
+        (Tile(128, 256, 128, 8, 3),),
+    ),
     "sm100": TileTable(_DECODING, _BATCHED_DECODING, Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3), 148),
     "gfx942": TileTable(
         Tile(16, 32, 256, 2, 2), Tile(64, 32, 256, 4, 2), Tile(64, 128, 128, 4, 2), Tile(128, 256, 128, 8, 2), 304
@@ -57,13 +91,29 @@ def tiles_for(target: GPUTarget) -> TileTable:
     return TABLES.get(f"sm{target.arch}", TABLES["sm89"]) if target.backend == "cuda" else TABLES["gfx942"]
 
 
-def choose_tile(target: GPUTarget, m: int, n: int) -> Tile:
+def rank_tiles(target: GPUTarget, m: int, n: int, k: int) -> list[Tile]:
+    """The tiles that are worth timing for a problem. The first is the best guess."""
     tiles = tiles_for(target)
-    if m <= tiles.decoding.block_m:
-        return tiles.decoding
     if m <= tiles.batched_decoding.block_m:
-        return tiles.batched_decoding
-    return tiles.large if 4 * count_tiles(tiles.large, m, n) >= 3 * tiles.multiprocessors else tiles.medium
+        tile = tiles.decoding if m <= tiles.decoding.block_m else tiles.batched_decoding
+        splits = [split for split in (1, 2, 4, _MAX_SPLIT_K) if split == 1 or _divides(tile, split, k)]
+        filling = [split for split in splits if split * count_tiles(tile, m, n) <= tiles.multiprocessors] or [1]
+        guess = filling[-1]
+        others = [split for split in splits if split != guess and split <= 2 * guess]
+        return [tile._replace(split_k=split) for split in (guess, *others)]
+    fills = 4 * count_tiles(tiles.large, m, n) >= 3 * tiles.multiprocessors
+    return [tiles.large, *tiles.others, tiles.medium] if fills else [tiles.medium, tiles.large, tiles.batched_decoding]
+
+
+def _divides(tile: Tile, split: int, k: int) -> bool:
+    return k % (split * tile.block_k) == 0 and k >= split * tile.block_k * _MIN_SPLIT_STEPS
+
+
+def choose_grouped_tile(target: GPUTarget, m: int, groups: int) -> Tile:
+    """Choose by the mean size of a group, since only the device knows the sizes themselves."""
+    tiles, mean = tiles_for(target), m / min(m, groups)
+    fitting = (tile for tile in (tiles.decoding, tiles.medium) if 4 * mean <= 3 * tile.block_m)
+    return next(fitting, tiles.large_grouped or tiles.large)
 
 
 def count_tiles(tile: Tile, m: int, n: int) -> int:

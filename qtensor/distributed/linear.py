@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import ops
-from ..kernels import reference
 from ..tensors.geometry import contiguous_strides
 from ..tensors.int8.linear import linear
 from .dtensor import local, shard_like
@@ -111,16 +110,20 @@ def _quantize_locally(x: DTensor, weight: DTensor, placements: list[Placement]) 
     def per_token(values: Tensor, placements: list[Placement]) -> DTensor:
         return _wrap(values.view(*tokens, 1), x, placements, (*x.shape[:-1], 1))
 
-    def all_reduce_max(absmax: Tensor) -> Tensor:
-        partial = [Partial("max") if placement == channels else placement for placement in here]
-        maxima = per_token(absmax.nan_to_num(torch.inf, torch.inf), partial)  # a reduction may drop NaN
-        return local(maxima.redistribute(placements=by_token)).view(-1)
-
+    codes, scale = ops.quantize_activations(rows, *quantizer) if width else _no_channels(rows)
     if shard.is_static:
-        codes, scale = ops.quantize_activations(rows, *quantizer)[0] if width else rows.to(torch.int8), None
-    else:
-        codes, scale = reference.quantize_activations(rows, quantizer, all_reduce_max)
-    return _wrap(codes.view(*tokens, width), x, here, x.shape), None if scale is None else per_token(scale, by_token)
+        return _wrap(codes.view(*tokens, width), x, here, x.shape), None
+    if channels in here:  # each token takes the largest of its ranks' scales
+        partial = [Partial("max") if placement == channels else placement for placement in here]
+        scales = per_token(scale.nan_to_num(torch.inf), partial)  # a reduction may drop NaN
+        scale = local(scales.redistribute(placements=by_token)).view(-1)
+        codes = ops.quantize_activations(rows, *quantizer._replace(input_scale=scale))[0] if width else codes
+        scale = scale.masked_fill(scale.isinf(), torch.nan)
+    return _wrap(codes.view(*tokens, width), x, here, x.shape), per_token(scale, by_token)
+
+
+def _no_channels(rows: Tensor) -> tuple[Tensor, Tensor]:
+    return rows.to(torch.int8), rows.new_zeros(len(rows), dtype=torch.float32)
 
 
 def _shard(weight: DTensor) -> Any:

@@ -3,4 +3,4 @@
 from .blocks import check_block_format, dequantize_blocks, quantize_blocks
 from .grouped_linear import int8_grouped_linear
 from .library import FLOAT_DTYPES, PLAIN_TYPES
-from .linear import MAX_IN_FEATURES, check_rotation, int8_linear, int8_matmul, quantize_activations
+from .linear import MAX_IN_FEATURES, check_rotation, dequantize_weight, int8_linear, int8_matmul, quantize_activations

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..backend import kernel, planner
 from ..kernels.blocks import scale_shape
@@ -35,15 +36,20 @@ class FusedStep:
 
     def __init__(self, name: str, options: Any, moment_counts: Sequence[int]) -> None:
         self._name, self._options, self._moment_counts = name, options, moment_counts
-        scalars = ", ".join(f"{kind.__name__} {field}" for field, kind in options.__annotations__.items())
+        scalars = ", ".join(
+            f"Tensor? {field}=None" if kind == Tensor | None else f"{kind.__name__} {field}"
+            for field, kind in options.__annotations__.items()
+        )
         # It is safe in a CUDA graph only if the step counts are on the device.
         register = define(f"{name}({_OPERANDS}, {scalars}) -> ()", lambda *_: None, torch.Tag.cudagraph_unsafe)
         self._op = register(self._run)
 
     def admit_options(self, options: Any) -> Any:
-        """Pass the learning rate through the gate. A kernel reads it by its address if it is on the device."""
-        lr = options.lr
-        return options._replace(lr=readable("lr", lr, (1,) * lr.ndim, (lr.dtype,), lr.device))
+        """Pass the options that are tensors through the gate. A kernel reads those on the device by their address."""
+        return options._make(
+            readable(name, each, (1,) * each.ndim, (each.dtype,), each.device) if isinstance(each, Tensor) else each
+            for name, each in zip(options._fields, options, strict=True)
+        )
 
     def admit(self, batch: Sequence[StepOperands], options: Any) -> list[list[StepOperands]]:
         """Pass the operands through the gate, and split them into stages whose members may be stepped at once.

@@ -34,7 +34,7 @@ def define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable[
 
 def _checked_fake(op: Any, fake: Callable[..., Any], *arguments: Any) -> Any:
     """Run a fake kernel. It also gets each call with one meta operand, which must not return uninitialized memory."""
-    operands = zip(schema_of(op).arguments, arguments, strict=True)
+    operands = zip(schema_of(op).arguments, arguments, strict=False)  # defaults are left out
     tensors = [(each.name, leaf) for each, value in operands for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
     for name, tensor in tensors:
         if tensor.device != (device := tensors[0][1].device) and not (tensor.is_cpu and name in _HOST_OPERANDS):

@@ -28,14 +28,14 @@ def check_in_features(features: int) -> None:
         raise ValueError(f"An int8 matmul takes 1 to {MAX_IN_FEATURES} input features, not {features}.")
 
 
-def _admit_input(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, ActivationQuantizer]:
+def _admit_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> tuple[Tensor, ActivationQuantizer]:
     smoothing, rotation, input_scale, zero_point = quantizer
     check_rotation(rotation)
     x = readable("the input", x, (*x.shape[:-1], smoothing.numel()), FLOAT_DTYPES, smoothing.device)
     return x, ActivationQuantizer(
         readable("smoothing", smoothing, x.shape[-1:], FP32, x.device),
         rotation,
-        readable_or_none("input_scale", input_scale, (1,), FP32, x.device),
+        readable_or_none("input_scale", input_scale, (scales,), FP32, x.device),
         readable_or_none("zero_point", zero_point, (1,), INT32, x.device),
     )
 
@@ -54,9 +54,12 @@ def _admit_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) 
     lambda x, smoothing, *_: (x.new_empty(x.shape, dtype=torch.int8), smoothing.new_empty(x.shape[0])),
 )
 def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
-    x, quantizer = _admit_input(x, ActivationQuantizer(*fields))
-    if x.ndim != 2 or not x.shape[1]:
-        raise ValueError(f"quantize_activations takes a matrix with at least one column, not {list(x.shape)}.")
+    """`input_scale` may also hold a scale for each row, such as one that the ranks of a sharded layer agreed on."""
+    if x.is_nested or x.ndim != 2 or not x.shape[1]:
+        raise ValueError("quantize_activations takes a dense matrix with at least one column. Reshape the input.")
+    quantizer = ActivationQuantizer(*fields)
+    per_row = quantizer.input_scale is not None and quantizer.input_scale.numel() == len(x)
+    x, quantizer = _admit_input(x, quantizer, len(x) if per_row else 1)
     return kernel("quantize_activations", x.device.type)(x.detach(), quantizer)
 
 
@@ -88,12 +91,35 @@ def int8_linear(x: Tensor, *operands: Any) -> Tensor:
         return kernel("int8_linear", x.device.type)(x, quantizer, *_admit_weight(x, codes, scale, bias))
 
 
+@define(
+    "dequantize_weight(Tensor codes, Tensor scale, Tensor smoothing, int rotation, ScalarType dtype) -> Tensor",
+    lambda codes, *operands: codes.new_empty(codes.shape, dtype=operands[-1]),
+)
+def dequantize_weight(codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int, dtype: torch.dtype) -> Tensor:
+    """The values of a matrix of codes, or of a stack of experts."""
+    check_rotation(rotation)
+    if codes.ndim not in (2, 3) or dtype not in FLOAT_DTYPES:
+        raise ValueError(f"dequantize_weight turns 2-D or 3-D codes into floats, not {codes.ndim}-D ones into {dtype}.")
+    (*experts, N, K), device = codes.shape, codes.device
+    tensors = (
+        readable("the weight", codes, codes.shape, INT8, device),
+        readable("the weight's scale", scale, (*experts, N), FP32, device),
+        readable("smoothing", smoothing, (*experts, K), FP32, device),
+    )
+    with torch.no_grad():
+        values = kernel("dequantize_weight", device.type)(
+            *(t if experts else t[None] for t in tensors), rotation, dtype
+        )
+    return values if experts else values.squeeze_(0)
+
+
 def plan_int8_linear(
     x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
-    """Return the layer as a function of input, Int8Weight and bias, or None if the call must go through the op.
+    """Return the layer as a function of its tensors, or None if the call must go through the op.
 
-    A backend may specialize its kernel for the operands. The function keeps none of them alive.
+    The function takes x, codes, scale, smoothing, input_scale, zero_point and bias. A backend may specialize its kernel
+    for these, and the function keeps none of them alive.
     """
     operands = [each for each in (x, *quantizer, codes, scale, bias) if isinstance(each, Tensor)]
     if any(type(each) not in PLAIN_TYPES or each.is_nested or each.is_meta for each in operands) or not x.ndim:
@@ -105,6 +131,9 @@ def plan_int8_linear(
     if not all(map(operator.is_, admitted_all, (x, *quantizer, codes, scale, bias))):  # a launch could not find a copy
         return None
     plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
-    return (plan and plan(x, quantizer, codes, scale, bias)) or (
-        lambda x, weight, bias: run(x, weight._quantizer, weight.codes, weight.scale, bias)
-    )
+    rotation = quantizer.rotation
+
+    def unplanned(x: Tensor, codes: Tensor, scale: Tensor, smoothing: Tensor, *others: Any) -> Tensor:
+        return run(x, ActivationQuantizer(smoothing, rotation, *others[:2]), codes, scale, others[2])
+
+    return (plan and plan(x, quantizer, codes, scale, bias)) or unplanned

@@ -11,6 +11,8 @@ from .base import Optimizer8bit
 from .checks import check_range
 from .state import Slot
 
+_SCALING_DEVICES = ("cuda",)  # whose kernel can skip a step by itself
+
 
 class Adam8bit(Optimizer8bit):
     """`torch.optim.Adam` with 8-bit moments, stepped by one fused kernel.
@@ -29,7 +31,7 @@ class Adam8bit(Optimizer8bit):
         bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
-        fused: Ignored too.
+        fused: Whether to keep step counts on the device, so that a `GradScaler` need not synchronize.
         capturable: Whether to keep step counts on the device, so that a CUDA graph can capture the step.
         differentiable: Must be False.
         decoupled_weight_decay: Whether to decay the weights as `AdamW8bit` does.
@@ -92,8 +94,18 @@ class Adam8bit(Optimizer8bit):
             weight_decay=float(group["weight_decay"]),
             decoupled_weight_decay=bool(group["decoupled_weight_decay"]),
             maximize=bool(group["maximize"]),
+            grad_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
             **common,
         )
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler may set `grad_scale` and `found_inf`, and leave unscaling and skipping to the kernel."""
+        if not all(self._state_spec(number).counts_on_device for number in range(len(self.param_groups))):
+            return False
+        devices = {param.device for group in self.param_groups for param in group["params"]}
+        return len(devices) == 1 and devices.pop().type in _SCALING_DEVICES
 
 
 class AdamW8bit(Adam8bit):
@@ -113,7 +125,7 @@ class AdamW8bit(Adam8bit):
         bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
-        fused: Ignored too.
+        fused: Whether to keep step counts on the device, so that a `GradScaler` need not synchronize.
         capturable: Whether to keep step counts on the device, so that a CUDA graph can capture the step.
         differentiable: Must be False.
     """

@@ -120,7 +120,7 @@ class Optimizer8bit(Optimizer):
             state_bits=group.get("state_bits", self._state_bits.get(number, 8)),
             block_size=group.get("block_size", self._block_size),
             master_weight_bits=master_bits and int(master_bits),
-            capturable=group.get("capturable", False),
+            counts_on_device=bool(group.get("capturable") or group.get("fused")),
         )
 
     @torch.no_grad()

@@ -38,7 +38,7 @@ class StateSpec(NamedTuple):
     state_bits: int
     block_size: int
     master_weight_bits: int | None
-    capturable: bool
+    counts_on_device: bool
 
     def keys(self, param: Tensor) -> dict[str, Slot | None]:
         """Each key of `param`'s state, with its slot if it is a moment."""
@@ -47,7 +47,7 @@ class StateSpec(NamedTuple):
     def zeros(self, key: str, slot: Slot | None, param: Tensor) -> Tensor:
         shard = local(param)
         if key == "step":
-            return torch.zeros((), dtype=torch.float32, device=shard.device if self.capturable else "cpu")
+            return torch.zeros((), dtype=torch.float32, device=shard.device if self.counts_on_device else "cpu")
         if slot and self._quantizes(param):
             options: Any = {"signed": slot.signed, "block_size": self.block_size, "device": shard.device}
             return wrap_like(OptimState8bit.zeros(shard.shape, **options), param)
@@ -61,7 +61,7 @@ class StateSpec(NamedTuple):
             return False
         stored, shard = local(value), local(param)
         if key == "step":
-            device = shard.device if self.capturable else torch.device("cpu")
+            device = shard.device if self.counts_on_device else torch.device("cpu")
             return stored is value and (value.shape, value.dtype, value.device) == ((), torch.float32, device)
         if getattr(value, "placements", None) != getattr(param, "placements", None):
             return False

@@ -37,11 +37,11 @@ class _GroupLaunch(NamedTuple):
         addresses, counts = np.array([*map(Tensor.data_ptr, grads)]), self.host_counts
         if self.grads.moved_to(addresses).count_overlaps(self.written).any():
             return None
-        if counts:
+        if counts and _found_inf(options) is None:
             increments = map(operator.add, map(operator.attrgetter("value"), counts), itertools.repeat(1))
             count = NativeCall(deque, map(setattr, counts, itertools.repeat("value"), increments), 0)
         else:
-            count = NativeCall(foreach_add_, [state[param]["step"] for param in params], 1)
+            count = _count_step([state[param]["step"] for param in params], options)
         return [
             count,
             *(each for positions, launch in self.by_device for each in launch(addresses[positions], options)),
@@ -55,15 +55,30 @@ def prepare_step(
 
     A parameter's index in the optimizer seeds its rounding noise. `first_index` is that of the group's first one.
     """
-    indices = [index for index in chosen if group["params"][index - first_index].grad is not None]
-    if not indices:
-        return []
+    dense, strided = [], []  # one such as a channels_last weight must not cost the others their plan
+    for index in chosen:
+        if (param := group["params"][index - first_index]).grad is not None:
+            (dense if param.layout == torch.strided and param.is_contiguous() else strided).append(index)
+    parts = [(key, indices) for key, indices in enumerate((dense, strided)) if indices]
+    arguments = optimizer, group, first_index, spec, options
+    return [command for key, indices in parts for command in _prepare((chosen[0], key), indices, *arguments)]
+
+
+def _prepare(
+    cache_key: object,
+    indices: list[int],
+    optimizer: Any,
+    group: dict[str, Any],
+    first_index: int,
+    spec: StateSpec,
+    options: Any,
+) -> list[Command]:
     params = [group["params"][index - first_index] for index in indices]
     state, op = optimizer.state, optimizer._fused_step
     options = options if is_traced() else op.admit_options(options)  # fake tensors have no memory to check
     key = spec, indices, options.stochastic_round
     settings, written, grads = _dependencies(params, state, key)
-    launch = None if is_traced() else optimizer._launches.get(chosen[0], settings, written, grads)
+    launch = None if is_traced() else optimizer._launches.get(cache_key, settings, written, grads)
     commands: list[Command] | None = launch.commands(params, state, grads, options) if launch else None
     if commands is None:
         names, batch = group.get("param_names"), []
@@ -76,7 +91,7 @@ def prepare_step(
         settings, written, grads = _dependencies(params, state, key)
         stages = [batch] if is_traced() else op.admit(batch, options)
         if launch := _plan(op, stages, grads, options):
-            optimizer._launches.put(chosen[0], settings, written, grads, launch)
+            optimizer._launches.put(cache_key, settings, written, grads, launch)
             commands = launch.commands(params, state, grads, options)
         if commands is None:
             commands = [command for stage in stages for command in _unplanned(op, stage, options)]
@@ -84,11 +99,22 @@ def prepare_step(
     return commands
 
 
+def _found_inf(options: Any) -> Tensor | None:
+    return getattr(options, "found_inf", None)
+
+
+def _count_step(counts: list[Tensor], options: Any) -> Command:
+    """Count the step, unless a GradScaler has it skipped, which only the device knows."""
+    if (found_inf := _found_inf(options)) is None:
+        return NativeCall(foreach_add_, counts, 1)
+    return NativeCall(foreach_add_, counts, (found_inf == 0).reshape(()).to(counts[0], non_blocking=True))
+
+
 def _unplanned(op: FusedStep, batch: Sequence[StepOperands], options: Any) -> list[Command]:
     commands: list[Command] = []
     for positions in _group(batch, lambda each: (each.param.device, len(each.scales), len(each.corrections))):
         alike = [batch[position] for position in positions]
-        commands += NativeCall(foreach_add_, [each.step for each in alike], 1), *op.commands(alike, options)
+        commands += _count_step([each.step for each in alike], options), *op.commands(alike, options)
     return commands
 
 

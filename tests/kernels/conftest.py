@@ -16,3 +16,9 @@ def _backends():
 @pytest.fixture(scope="session", params=_backends())
 def backend(request):
     return Backend(*request.param)
+
+
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    """On a GPU, each of the many random shapes would otherwise compile and time all candidates."""
+    monkeypatch.setenv("QTENSOR_AUTOTUNE", "0")

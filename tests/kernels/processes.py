@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_CONFORMANCE = [f"tests/kernels/test_{name}.py" for name in ("activations", "adam", "blocks", "grouped", "matmul")]
+_CONFORMANCE = [
+    f"tests/kernels/test_{name}.py" for name in ("activations", "adam", "blocks", "grouped", "matmul", "weights")
+]
 
 
 def run_python(*arguments, **variables):

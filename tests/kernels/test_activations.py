@@ -58,3 +58,12 @@ def test_only_rows_that_are_not_finite_get_a_nan_scale(backend, mode, K):
     x[0, 0], x[2, -1], x[3, K // 2] = math.nan, math.nan, -math.inf
     _, scale = backend.run("quantize_activations", x, ActivationQuantizer(torch.ones(K), 1, *mode))
     assert scale.isnan().tolist() == [True, False, True, True]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "every other column"])
+def test_each_row_may_be_given_its_own_scale(backend, layout):
+    scales = cases.with_layout(torch.tensor([1.0, 2.0, 8.0]), layout)
+    codes, scale = backend.run(
+        "quantize_activations", torch.full((3, 2), 16.0), ActivationQuantizer(torch.ones(2), 1, scales)
+    )
+    assert (codes.tolist(), scale.tolist()) == ([[16, 16], [8, 8], [2, 2]], [1, 2, 8])

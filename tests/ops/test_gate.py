@@ -17,7 +17,7 @@ TWINS = AdamW8bit, torch.optim.AdamW
 
 
 def test_unusual_tensors_give_pytorchs_result_or_an_error():
-    assert len(run_python("-m", "tests.ops.unusual_tensors", "150").split()) == 8
+    assert len(run_python("-m", "tests.ops.unusual_tensors", "150").split()) == 9
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 6)), min_size=1, max_size=8))

@@ -39,6 +39,7 @@ ARGUMENTS = {
     "int8_matmul": lambda: (int8(5, 20), torch.rand(5), None, int8(6, 20), torch.rand(6), torch.rand(6), torch.half),
     "int8_linear": lambda: (torch.randn(2, 5, 20), *input_scales(), int8(6, 20), torch.rand(6), None),
     "int8_grouped_linear": grouped_arguments,
+    "dequantize_weight": lambda: (int8(6, 20), torch.rand(6), torch.rand(20), 4, torch.bfloat16),
 }
 
 

@@ -208,6 +208,18 @@ def quantize_activations(data, size):
 
 @seeded
 @given(st.data(), sizes)
+def dequantize_weight(data, size):
+    _, smoothing, _, _, codes, scale, _ = layer_operands(*size)
+    compare(
+        data,
+        [codes, scale, smoothing],
+        lambda *operands: ops.dequantize_weight(*operands, 1, torch.float32),
+        lambda codes, scale, smoothing: codes * scale[:, None] * smoothing,
+    )
+
+
+@seeded
+@given(st.data(), sizes)
 def blocks(data, size):
     def round_trip(values):
         return ops.dequantize_blocks(*ops.quantize_blocks(values, "power", True, 64), "power", True, 64)
@@ -278,6 +290,7 @@ if __name__ == "__main__":
         int8_matmul,
         int8_grouped_linear,
         quantize_activations,
+        dequantize_weight,
         blocks,
         optimizer_step,
     ):

@@ -178,6 +178,45 @@ def test_grad_scaler_clipping_and_accumulation_match_torch_optim():
     assert distance(run(AdamW8bit), run(torch.optim.AdamW), parameters(*SHAPES)) < 0.02
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_with_fused_a_grad_scaler_leaves_unscaling_and_skipping_to_the_kernel(monkeypatch, device, unscale_first):
+    if device == "cpu":
+        monkeypatch.setenv("QTENSOR_BACKEND", "reference")
+        monkeypatch.setattr("qtensor.optim.adam._SCALING_DEVICES", ("cpu",))
+
+    def run(fused):
+        params = [nn.Parameter(param.detach().to(device)) for param in parameters(*SHAPES)]
+        optimizer, scaler = AdamW8bit(params, lr=1e-2, eps=0.1, fused=fused), torch.amp.GradScaler(device)
+        if fused:
+            scaler._maybe_opt_step = None  # which reads found_inf on the host
+        for step in range(5):
+            loss = sum((param * gradient(param, i, step).to(device)).sum() for i, param in enumerate(params))
+            scaler.scale(loss * (torch.inf if step in (0, 2) else 1)).backward()
+            if unscale_first:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert [optimizer.state[param]["step"] for param in params] == [3] * len(params)
+        return params
+
+    assert distance(run(True), run(False), [param.to(device) for param in parameters(*SHAPES)]) < 1e-3
+
+
+def test_a_channels_last_parameter_leaves_the_others_their_plan(monkeypatch):
+    params, plain = (parameters((64, 64), (8, 4, 3, 3), (7,)) for _ in range(2))
+    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
+    optimizer, checked = AdamW8bit(params), []
+    train(optimizer, [0])
+    with monkeypatch.context() as patch:
+        patch.setattr("qtensor.optim.checks.check_parameter", lambda param, name: checked.append(name))
+        train(optimizer, [1, 2])
+    train(AdamW8bit(plain), range(3))
+    assert checked == [1, 1]
+    assert_same_bits(params, plain)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
 def test_a_copy_keeps_training_with_the_same_options(duplicate):
     first, second = parameters((64, 256), (64, 256), dtype=torch.bfloat16)

@@ -33,20 +33,22 @@ from ..simd.vectors import (
 _TASK_ELEMENTS = 1 << 14
 _CHUNK = 64 * MAX_ROTATION  # elements of a row that are buffered on the stack. A longer row is smoothed twice.
 
-QUANTIZER_FIELDS = ("x", "dtype_id", "K", "smoothing", "rotation", "input_scale", "zero_point")
+QUANTIZER_FIELDS = ("x", "dtype_id", "K", "smoothing", "rotation", "input_scale", "zero_point", "scale_per_row")
 _QuantizeJob = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
-    x, quantizer = x.contiguous(), quantizer._replace(smoothing=quantizer.smoothing.contiguous())
-    rows, K = x.shape
+    x, quantizer, (rows, K) = x.contiguous(), quantizer.contiguous(), x.shape
+    per_row = quantizer.input_scale is not None and len(quantizer.input_scale) > 1
     codes, scales = x.new_empty((rows, K), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
-    _kernel(rows * K // _TASK_ELEMENTS, *quantizer_fields(x, quantizer), rows, codes.data_ptr(), scales.data_ptr())
+    _kernel(
+        rows * K // _TASK_ELEMENTS, *quantizer_fields(x, quantizer), per_row, rows, codes.data_ptr(), scales.data_ptr()
+    )
     return codes, scales
 
 
 def quantizer_fields(x: Tensor, quantizer: ActivationQuantizer) -> tuple[int, ...]:
-    """The values of `QUANTIZER_FIELDS`. The tensors must be contiguous."""
+    """The values of `QUANTIZER_FIELDS`, but for the last. The tensors must be contiguous."""
     smoothing, rotation, *static = quantizer
     return x.data_ptr(), DTYPE_IDS[x.dtype], x.shape[-1], smoothing.data_ptr(), rotation, *map(address_of, static)
 
@@ -100,7 +102,7 @@ def quantize_row(job: Any, row: int, codes: int) -> float:
     if not absmax < math.inf:
         scale = float32(math.nan)
     elif job.input_scale:
-        scale = read(float32, job.input_scale, 0)
+        scale = read(float32, job.input_scale, row * job.scale_per_row)
     else:
         scale = max(absmax * float32(1 / 127), float32(MIN_SCALE))
     inverse = float32(1) / scale

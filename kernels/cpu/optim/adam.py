@@ -25,6 +25,8 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
     ]
 
     def launch(grads: np.ndarray, options: AdamOptions) -> list[Command]:
+        if options.grad_scale is not None or options.found_inf is not None:
+            raise ValueError("The CPU's Adam step takes no grad_scale or found_inf. Call GradScaler.unscale_ instead.")
         lr, rate, commands = float(options.lr), options.weight_decay, []
         decay, l2 = (1 - lr * rate, 0.0) if options.decoupled_weight_decay else (1.0, rate)
         for variant, indices, table, tasks, elements in plans:

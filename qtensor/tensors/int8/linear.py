@@ -48,14 +48,15 @@ def _fast_linear(
     bound = [tensor for tensor in operands if tensor is not None]
     launch = None if is_traced() else weight._launches.get(None, weight._format, bound, (x,))
     if launch is not None and not torch.is_grad_enabled():
-        return launch(x, weight, bias)
+        return launch(x, *operands)
     with _compat.no_torch_function():  # or reading requires_grad would come back here
         if weight.requires_grad or (bias is not None and bias.shape != weight.scale.shape):
             return None
-        return launch(x, weight, bias) if launch else _plan_and_run(x, weight, bias, bound)
+        return launch(x, *operands) if launch else _plan_and_run(x, weight, operands, bound)
 
 
-def _plan_and_run(x: Tensor, weight: Int8Weight, bias: Tensor | None, bound: list[Tensor]) -> Tensor | None:
+def _plan_and_run(x: Tensor, weight: Int8Weight, operands: tuple, bound: list[Tensor]) -> Tensor | None:
+    bias = operands[-1]
     autocasts = _compat.is_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
     if autocasts:
         x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -72,7 +73,7 @@ def _plan_and_run(x: Tensor, weight: Int8Weight, bias: Tensor | None, bound: lis
         return linear(x, weight, bias)
     if not autocasts:  # a repeated launch would skip the cast
         weight._launches.put(None, weight._format, bound, (x,), launch)
-    return launch(x, weight, bias)
+    return launch(x, *operands)
 
 
 def _with_tangent(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:

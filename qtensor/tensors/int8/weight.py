@@ -9,7 +9,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _compat, ops
 from ...kernels.activations import ActivationQuantizer
-from ...kernels.blocks import row_chunks
 from ...kernels.hadamard import rotate
 from ...ops.launch_cache import LaunchCache, is_traced
 from .. import pickling, strict
@@ -178,13 +177,11 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
     def dequantize(self) -> Tensor:
         """Return the values as a new plain tensor of this one's shape and dtype."""
-        weight = self._as_base() if self._format.grouped and self.ndim == 3 and not is_traced() else None
-        if weight is None or weight._format.is_cut:
+        weight = self._as_base() if self.dtype in ops.FLOAT_DTYPES and not is_traced() else None  # a compiler fuses it
+        if weight is None or weight._format.is_cut or weight.shape != self.shape:
             return super().dequantize()
-        values = self.codes.new_empty(self.shape, dtype=self.dtype)  # all experts in fp32 would take gigabytes
-        for experts in row_chunks(*weight._base_matrix):
-            values[experts].flatten(1).copy_(weight._dequantize_rows(experts))
-        return values
+        values = ops.dequantize_weight(weight.codes, weight.scale, weight.smoothing, weight.rotation, self.dtype)
+        return values.permute(weight._format.axes).contiguous()
 
     dense = dequantize
 

@@ -60,11 +60,13 @@ class MockTorchNpu:
         levels = input.float() * scales.float() + (0 if zero_points is None else zero_points.float())
         return levels.round().clamp(-128, 127).to(int8)
 
-    def npu_dynamic_quant(self, input, *, smooth_scales):
-        self._record("npu_dynamic_quant")
-        assert self.chip == A2 and input.ndim > 1 and input.dtype in (float16, bfloat16)
-        assert (smooth_scales.shape, smooth_scales.dtype) == (input.shape[-1:], input.dtype)
-        smoothed = input.float() * smooth_scales.float()
+    def npu_dynamic_quant(self, input, *, smooth_scales=None):
+        self._record("npu_dynamic_quant", input)
+        assert input.ndim > 1 and input.dtype in (float16, bfloat16)
+        smoothed = input.float()
+        if smooth_scales is not None:
+            assert self.chip == A2 and (smooth_scales.shape, smooth_scales.dtype) == (input.shape[-1:], input.dtype)
+            smoothed = smoothed * smooth_scales.float()
         scale = smoothed.abs().amax(dim=-1) / 127
         return (smoothed / scale[..., None]).nan_to_num().round().to(int8), scale
 
@@ -94,7 +96,9 @@ class MockTorchNpu:
         assert scale.dtype in scale_dtypes and scale.shape in ((1,), (N,))
         assert bias is None or (bias.dtype in bias_dtypes and bias.shape == (N,))
         assert pertoken_scale is None or (pertoken_scale.dtype, pertoken_scale.shape) == (float32, x1.shape[-2:-1])
-        assert self.chip == A2 or (output_dtype == float16 and pertoken_scale is None and scale.dtype == int64)
+        if self.chip == P310:  # the two calls that vllm-ascend makes there
+            scale_dtype, bias_dtype = (int64, int32) if pertoken_scale is None else (float32, float16)
+            assert (output_dtype, scale.dtype) == (float16, scale_dtype) and (bias is None or bias.dtype == bias_dtype)
 
         sums = (x1.long() @ x2.long() + (bias if bias is not None and bias.dtype == int32 else 0)).to(int32)
         if output_dtype == int32:
@@ -103,6 +107,30 @@ class MockTorchNpu:
         if pertoken_scale is not None:
             output = output * pertoken_scale[:, None]
         return (output + bias if bias is not None and bias.dtype != int32 else output).to(output_dtype)
+
+    def npu_grouped_matmul(self, x, weight, *, scale=None, per_token_scale=None, group_list, output_dtype, **grouping):
+        self._record("npu_grouped_matmul")
+        assert self.chip == A2 and grouping == {"split_item": 2, "group_type": 0, "group_list_type": 0}
+        (rows,), (matrices,) = x, weight
+        (M, K), (E, _, N) = rows.shape, matrices.shape
+        assert rows.dtype == matrices.dtype == int8 and matrices.shape[1] == K and max(K, N) <= 65_535 and E <= 1024
+        assert rows.is_contiguous() and matrices.untyped_storage() in self.nz_storages
+        assert (group_list.dtype, group_list.shape) == (int64, (E,))
+        counts = group_list.diff(prepend=group_list.new_zeros(1))
+        assert (counts >= 0).all() and group_list[-1] == M
+
+        experts = torch.repeat_interleave(counts)
+        sums = (rows.long()[:, None] @ matrices.long()[experts])[:, 0].to(int32)
+        if output_dtype == int32:
+            assert scale is per_token_scale is None
+            return [sums]
+        (channel_scale,), (token_scale,) = scale, per_token_scale
+        assert (channel_scale.dtype, channel_scale.shape) == (
+            {bfloat16: bfloat16, float16: float32}[output_dtype],
+            (E, N),
+        )
+        assert (token_scale.dtype, token_scale.shape) == (float32, (M,))
+        return [(sums * channel_scale[experts].float() * token_scale[:, None]).to(output_dtype)]
 
 
 @contextlib.contextmanager

@@ -249,5 +249,39 @@ def test_a_prefetch_size_that_is_no_number_is_refused(a2, monkeypatch):
         make_layer(STATIC, float16)(torch.ones(1, 64, dtype=float16))
 
 
+@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("ends", [(2, 2, 7), (0, 3, 5), (0, 0, 0), (5, 1, 99), (-4, 3, 2)], ids=str)
+def test_experts_match_the_reference_for_any_offsets(device_and_dtype, static, ends):
+    device, dtype = device_and_dtype
+    weight = Int8Weight.from_float(
+        torch.randn(3, 24, 64) / 8, smoothing=2.0 ** torch.randint(-1, 2, (3, 64)), **STATIC if static else {}
+    )
+    x, offsets = make_input(7, 64, dtype=dtype), torch.tensor(ends, dtype=torch.int32)
+    x[:, 0] = 127 / 8
+
+    def run(kernel, device):
+        moved = weight.to(device)
+        return kernel(x.to(device), offsets.to(device), moved._quantizer, moved.codes, moved.scale)
+
+    assert_near(run(backend.kernel("int8_grouped_linear", device), device), run(reference.int8_grouped_linear, "cpu"))
+
+
+def test_all_experts_take_one_matmul_and_follow_a_write(a2):
+    weight, x = Int8Weight.from_float(torch.randn(4, 16, 32, dtype=float16)), torch.randn(6, 32, dtype=float16)
+    offsets = torch.tensor([1, 1, 4, 6], dtype=torch.int32)
+    before = [F.grouped_mm(x, weight.mT, offs=offsets) for _ in range(2)][-1]
+    assert a2.log == ["npu_format_cast", "npu_grouped_matmul", "npu_grouped_matmul"]
+    weight.copy_(Int8Weight.from_codes(-weight.codes, weight.scale, dtype=float16))
+    assert torch.equal(F.grouped_mm(x, weight.mT, offs=offsets), -before)
+
+
+def test_a_310p_scales_per_token_with_its_own_operators_and_without_overflow():
+    codes, smoothing = torch.ones(1, 2, dtype=torch.int8), torch.full((2,), 1000.0)
+    weight = Int8Weight.from_codes(codes, torch.tensor([2.0**-10]), smoothing=smoothing, dtype=float16)
+    with npu_mock.installed(P310) as torch_npu:
+        assert F.linear(torch.full((1, 2), 512.0, dtype=float16), weight).item() == 1000
+    assert torch_npu.log == ["npu_dynamic_quant", "npu_format_cast", "npu_quant_matmul"]
+
+
 def test_other_kernels_are_the_references(a2):
     assert backend.kernel("adam_step", "cpu") is reference.adam_step

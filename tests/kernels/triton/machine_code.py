@@ -11,13 +11,13 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu import stub_driver
 from qtensor.kernels import triton as kernels
 from qtensor.kernels.activations import ActivationQuantizer, Int8Input
 from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors, with_scalars_on_device
@@ -32,30 +32,61 @@ def matmul(M, zero_point, N=4096, K=K, dtype=torch.bfloat16):
     return kernels.int8_matmul, Int8Input(x, torch.empty(M), zero_point), codes, scale, bias, dtype
 
 
-def adam(variant, columns):
-    return kernels.adam_step, [adam_tensors(VARIANTS[variant], (2, columns), torch.Generator())], OPTIONS
+def linear(M, zero_point, N=4096):
+    _, _, *weight, dtype = matmul(M, zero_point, N)
+    input_scale = None if zero_point is None else torch.empty(1)
+    quantizer = ActivationQuantizer(torch.empty(K), 64, input_scale, zero_point)
+    return kernels.int8_linear, torch.empty(M, K, dtype=dtype), quantizer, *weight
+
+
+def grouped(M, E=64, N=256, K=2048, dtype=torch.bfloat16):
+    offsets, codes = torch.empty(E, dtype=torch.int32), torch.empty(E, N, K, dtype=torch.int8)
+    quantizer = ActivationQuantizer(torch.empty(E, K), 1, torch.empty(E), offsets)
+    return kernels.int8_grouped_linear, torch.empty(M, K, dtype=dtype), offsets, quantizer, codes, torch.empty(E, N)
+
+
+def forced(candidate):
+    _, *arguments = matmul(4096, ZERO_POINT)
+    return (lambda: kernels.matmul.prepare_matmul(*arguments, candidate)(),)
+
+
+def hopper_launches():
+    """The candidates that only tuning picks."""
+    with_vendor = mock.patch.object(kernels.vendor_gemm, "int_mm", lambda *_: torch.empty(1, dtype=torch.int32))
+    return {f"async {tile.block_n}": forced(tile) for tile in kernels.tiles.ASYNC_TILES} | {
+        "vendor's epilogue": (with_vendor(*forced(kernels.matmul.VENDOR)),),
+        "decoding, no zero point": linear(1, None, N=1024),
+    }
+
+
+def adam(variant, columns, **changes):
+    return (
+        kernels.adam_step,
+        [adam_tensors(VARIANTS[variant]._replace(**changes), (2, columns), torch.Generator())],
+        OPTIONS,
+    )
 
 
 def usual_launches():
     """Each case's name, function and arguments. All input is aligned."""
     x, wide = torch.empty(4, K, dtype=torch.bfloat16), torch.empty(4, 14336, dtype=torch.float16)
     codes, scale = torch.empty(4, K, dtype=torch.uint8), torch.empty(4, K // 256)
+    int8_codes = codes.view(torch.int8)[None]
     return {
         "quantize": (kernels.quantize_blocks, x, "power", True, 256),
         "dequantize": (kernels.dequantize_blocks, codes, scale, "power", False, 256),
         "adam fp32": adam("fp32", K),
-        "adam bf16": adam("bf16-amsgrad", K),
+        "adam bf16": adam("bf16-amsgrad", K, amsgrad=False),
+        "adam amsgrad": adam("bf16-amsgrad", K),
         "adam master weights": adam("bf16-master24", K),
-        "activations static": (
-            kernels.quantize_activations,
-            x,
-            ActivationQuantizer(torch.empty(K), 64, torch.empty(1), ZERO_POINT),
-        ),
+        "dequantize weight": (kernels.dequantize_weight, int8_codes, torch.empty(1, 4), torch.empty(1, K), 64, x.dtype),
         "activations dynamic": (kernels.quantize_activations, wide, ActivationQuantizer(torch.empty(14336))),
-        "matmul decoding": matmul(1, ZERO_POINT),
-        "matmul batched decoding": matmul(48, ZERO_POINT),
+        "matmul decoding": linear(1, ZERO_POINT, N=1024),
+        "matmul batched decoding": linear(48, ZERO_POINT),
         "matmul medium": matmul(128, None, K=576),
         "matmul large": matmul(4096, ZERO_POINT),
+        "matmul grouped decoding": grouped(8),
+        "matmul grouped large": grouped(8192),
     }
 
 
@@ -69,30 +100,47 @@ def rare_launches():
         "adam": (kernels.adam_step, *with_scalars_on_device(tensors, options)),
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
         "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
+        "grouped": grouped(1, E=1, N=1, K=1, dtype=torch.float32),
     }
 
 
 def compile_launches(target, launches):
-    """Yield each case's name and compiled kernel. Kernels that a case launches first get their own names."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: target.arch, get_current_stream=lambda device: 0, get_current_target=lambda: target
-    )
-    triton.runtime.driver.set_active(driver)
-    kernels.runtime.target_of.cache_clear()
-    compiled, run = [], triton.JITFunction.run
+    """Yield each case's name and last kernel. Those that it launches before get their own names."""
+    compiled, launched, run = {}, [], triton.JITFunction.run
 
-    def compile_only(*arguments, **options):
-        compiled.append(run(*arguments, **options | {"warmup": True}))
+    def remember(*arguments, **options):
+        kernel = run(*arguments, **options | {"warmup": True})
+        compiled[kernel.hash] = kernel
+        return run(*arguments, **options)
 
+    def make_launcher(source, metadata):
+        def launch(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
+            assert x > 0 and (y, z, stream, function) == (1, 1, 0, metadata.name)
+            assert len(arguments) == len(source.signature)
+            launched.append(compiled[metadata.hash])
+
+        return launch
+
+    stub_driver.install(target, make_launcher, target.arch)
     for name, (function, *arguments) in launches.items():
-        with mock.patch.object(triton.JITFunction, "run", compile_only):
+        with mock.patch.object(triton.JITFunction, "run", remember):
             function(*arguments)
-        yield name, compiled.pop()
-        yield from ((kernel.name, kernel) for kernel in compiled)
-        compiled.clear()
+        yield name, launched.pop()
+        yield from ((kernel.name, kernel) for kernel in launched)
+        launched.clear()
+
+
+def main_loop(text):
+    """The instructions of the longest loop in NVIDIA's assembly."""
+    loops = [""]
+    for label in re.finditer(r"^(\.L_x_\d+):", text, re.MULTILINE):
+        if (end := text.rfind(f"`({label[1]})")) > label.end():
+            loops.append(text[label.end() : end])
+    return max((re.findall(r"\*/\s+(?:@\S+ )?([A-Z][^;]*)", loop) for loop in loops), key=len)
 
 
 def describe(kernel):
+    facts = {"shared": kernel.metadata.shared, "threads": kernel.metadata.num_warps * kernel.metadata.warp_size}
     if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]
         instructions = re.findall(r"^\t([a-z]\w+)", text, re.MULTILINE)
@@ -102,10 +150,12 @@ def describe(kernel):
             cubin.write(kernel.asm["cubin"])
             cubin.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-            spilled = re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))
+            usage = subprocess.check_output(command, text=True)
             text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
         instructions = re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", text)
-    return {"instructions": Counter(instructions), "spilled": int(spilled[1]), "shared": kernel.metadata.shared}
+        spilled = re.search(r"STACK:(\d+)", usage)
+        facts |= {"registers": int(re.search(r"REG:(\d+)", usage)[1]), "loop": main_loop(text)}
+    return facts | {"instructions": Counter(instructions), "spilled": int(spilled[1])}
 
 
 def parse_target(name):
@@ -114,7 +164,7 @@ def parse_target(name):
 
 def main(names):
     suites = {name: (name, usual_launches()) for name in names} | {"rare": (names[-1], rare_launches())}
-    facts = {}
+    suites["hopper"], facts = ("sm90", hopper_launches()), {}
     with ThreadPoolExecutor(1) as disassembler:  # which takes as long as compiling
         for suite, (target, launches) in suites.items():
             compiled = compile_launches(parse_target(target), launches)

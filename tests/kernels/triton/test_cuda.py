@@ -83,3 +83,39 @@ def test_kernels_run_on_the_tensors_own_device():
 
     torch.testing.assert_close(results("cuda:1"), results("cuda:0"), rtol=0, atol=0)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("mode", [{"input_scale": 0.03, "zero_point": 7}, {}], ids=["static", "dynamic"])
+def test_experts_never_synchronize_and_replay_on_new_offsets(mode):
+    weight = qtensor.Int8Weight.from_float(torch.randn(4, 64, 256, device="cuda", dtype=torch.bfloat16), **mode)
+    x, graph = torch.randn(40, 256, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    offsets = torch.tensor([10, 20, 30, 40], dtype=torch.int32, device="cuda")
+    nn.functional.grouped_mm(x, weight.mT, offs=offsets)
+    with torch.cuda.graph(graph):  # in which synchronizing raises
+        output = nn.functional.grouped_mm(x, weight.mT, offs=offsets)
+    offsets.copy_(torch.tensor([0, 1, 1, 37]))
+    graph.replay()
+    assert torch.equal(output.cpu(), nn.functional.grouped_mm(x.cpu(), weight.cpu().mT, offs=offsets.cpu()))
+
+
+def test_a_captured_layer_follows_a_write_to_its_weight():
+    first, second = (
+        qtensor.Int8Weight.from_float(torch.randn(256, 512, device="cuda"), input_scale=0.03, zero_point=7)
+        for _ in range(2)
+    )
+    x, graph = torch.randn(100, 512, device="cuda"), torch.cuda.CUDAGraph()
+    nn.functional.linear(x, first)
+    with torch.cuda.graph(graph):
+        output = nn.functional.linear(x, first)
+    first.copy_(second)
+    graph.replay()
+    assert torch.equal(output, nn.functional.linear(x, second))
+
+
+@pytest.mark.filterwarnings("error:qtensor leaves out")
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_every_candidate_passes_real_tuning(monkeypatch, tokens):
+    weight = qtensor.Int8Weight.from_float(torch.randn(1024, 2048, device="cuda"), input_scale=0.03, zero_point=7)
+    x = torch.randn(tokens, 2048, device="cuda")
+    monkeypatch.setenv("QTENSOR_AUTOTUNE", "1")
+    assert torch.equal(nn.functional.linear(x, weight).cpu(), nn.functional.linear(x.cpu(), weight.cpu()))

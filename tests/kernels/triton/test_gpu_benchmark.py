@@ -1,14 +1,39 @@
+import time
+
 import pytest
 
+from benchmarks.gpu import __main__ as first_run
 from tests.kernels.processes import run_python
 
 
 def test_the_rehearsal_checks_every_row():
     pytest.importorskip("triton")
-    table = run_python("-m", "benchmarks.gpu", "--no-peers", TRITON_INTERPRET="1")
+    parts = [name for name in first_run.TIME_LIMITS if name != "tests"]
+    table = run_python("-m", "benchmarks.gpu.table", "--no-peers", *parts, TRITON_INTERPRET="1")
     assert "FAILED" not in table
     assert "WRONG" not in table
-    for task in ("quantize blocks", "dequantize blocks", "activations", "linear 1×", "linear 4×", "AdamW step"):
-        first_row = next(line for line in table.splitlines() if line.startswith(task))
-        assert "qtensor" in first_row
-        assert "meets" in first_row or "MISSES" in first_row
+    assert "qtensor, torch._int_mm" in table
+    linear = "linear 1×", "linear 4×", "experts", "decode, eager", "decode, CUDA graph"
+    for task in ("quantize blocks", "dequantize blocks", "activations", *linear, "AdamW step"):
+        rows = [line for line in table.splitlines() if line.startswith(task)]
+        assert "qtensor" in rows[0]
+        assert any("meets" in row or "MISSES" in row for row in rows)
+
+
+def test_the_first_run_goes_on_after_a_crash_and_a_hang_and_keeps_what_they_printed():
+    programs = "print('a'); raise SystemExit(3)", "print('b'); import time; time.sleep(600)", "print('c')"
+    stages = [
+        first_run.Stage("stage", seconds, [["-c", each]]) for seconds, each in zip((1, 1, 60), programs, strict=True)
+    ]
+    lines, started = [], time.monotonic()
+    crash, hang = first_run.run_stages(stages, lines.append)
+    assert crash.endswith("failed with status 3") and hang.endswith("ran out of time")
+    assert lines[1::2] == ["a\n", "b\n", "c\n"] and time.monotonic() - started < 300
+
+
+def test_the_first_run_has_the_gpu_tests_and_fits_in_eight_minutes():
+    files = {command[-1].rpartition("/")[2] for command in first_run.test_commands()}
+    assert files >= {
+        f"test_{name}.py" for name in ("nccl", "cuda", "gemm", "tuning", "grouped", "adam", "accelerators")
+    }
+    assert sum(first_run.TIME_LIMITS.values()) < 8 * 60

@@ -10,4 +10,5 @@ from tests.kernels.processes import count_conformance_passes
 
 def test_interpreted_triton_kernels_conform():
     pytest.importorskip("triton")
-    assert count_conformance_passes("interpreter", "tests/kernels/triton/test_triton.py", TRITON_INTERPRET="1") > 60
+    files = (f"tests/kernels/triton/test_{name}.py" for name in ("gemm", "triton", "tuning"))
+    assert count_conformance_passes("interpreter", *files, TRITON_INTERPRET="1") > 100

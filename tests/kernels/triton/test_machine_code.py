@@ -38,7 +38,7 @@ def facts():
 
 @pytest.fixture
 def kernels(facts, target):
-    assert len(facts[target]) == 12
+    assert len(facts[target]) == 17
     return facts[target]
 
 
@@ -47,9 +47,9 @@ def count(kernel, pattern):
 
 
 def test_matmuls_run_on_int8_tensor_cores(target, kernels):
-    for size in ("medium", "large"):
+    for size in ("medium", "large", "grouped large"):
         assert count(kernels[f"matmul {size}"], CARDS[target].int8_mma)
-    for size in ("decoding", "batched decoding"):  # the newer instructions need 64 rows
+    for size in ("decoding", "batched decoding", "grouped decoding"):  # the newer instructions need 64 rows
         assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_mma}|{CARDS['sm80'].int8_mma}")
 
 
@@ -76,4 +76,39 @@ def test_shared_memory_fits_the_card(target, kernels):
 
 def test_the_rare_variants_compile(facts):
     stores = {name for name, kernel in facts["rare"].items() if count(kernel, "(global|buffer)_store")}
-    assert stores == {"quantize", "dequantize", "adam", "activations", "matmul", "_row_sums_kernel"}
+    assert stores == {
+        "quantize",
+        "dequantize",
+        "adam",
+        "activations",
+        "matmul",
+        "grouped",
+        "_row_sums_kernel",
+        "_grouped_quantize_kernel",
+    }
+
+
+def test_a_zero_point_takes_no_tensor_core_work(facts):
+    assert count(facts["sm90"]["matmul decoding"], "IMMA") == count(facts["hopper"]["decoding, no zero point"], "IMMA")
+
+
+def test_two_blocks_of_hoppers_large_tile_fit_on_one_sm(facts):
+    for kernel in (facts["sm90"]["matmul large"], facts["sm90"]["matmul grouped large"], facts["hopper"]["async 128"]):
+        assert 2 * kernel["shared"] <= CARDS["sm90"].shared_kib * 1024
+        assert 2 * kernel["threads"] * kernel["registers"] <= 65_536
+
+
+@pytest.mark.parametrize("name", ["async 128", "async 256"])
+def test_the_asynchronous_loop_never_waits_for_its_latest_wgmma(facts, name):
+    kernel = facts["hopper"][name]
+    loop = "\n".join(kernel["loop"])
+    assert re.search(CARDS["sm90"].int8_mma, loop) and re.search(r"LDGSTS\S*\.128", loop)
+    assert re.findall(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", loop) == ["0x1"]  # the number left in flight
+    assert count(kernel, r"STG\S*\.128") and not kernel["spilled"]
+    assert kernel["shared"] <= CARDS["sm90"].shared_kib * 1024
+
+
+def test_the_bf16_adam_loop_has_at_most_75_instructions_an_element(facts):
+    loop = facts["sm90"]["adam bf16"]["loop"]
+    assert sum(bool(re.match(r"STG\S*\.128", instruction)) for instruction in loop) == 1  # eight bf16 parameters
+    assert len(loop) <= 75 * 8

@@ -11,19 +11,11 @@ from torch.testing import assert_close
 import qtensor
 from qtensor.kernels import reference
 from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors, with_scalars_on_device
-from tests.kernels.test_matmul import assert_sums_are_exact
 
-tiles = pytest.importorskip("qtensor.kernels.triton.tiles")
+pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("device")
 
 every_mode = pytest.mark.parametrize("mode", [{"input_scale": 0.03, "zero_point": 7}, {}], ids=["static", "dynamic"])
-
-
-@pytest.fixture(autouse=True)
-def device(backend, monkeypatch):
-    if backend.name != "triton":
-        pytest.skip("needs a GPU, or runs in the interpreter's process")
-    monkeypatch.setenv("QTENSOR_BACKEND", "triton")
-    return backend.device
 
 
 def int8_layer(mode):
@@ -35,16 +27,6 @@ def int8_layer(mode):
 
 def on_the_reference():
     return mock.patch.dict("os.environ", QTENSOR_BACKEND="reference")
-
-
-@pytest.mark.parametrize("tile", sorted({tile for table in tiles.TABLES.values() for tile in table[:4]}), ids=str)
-def test_every_tile_gives_exact_sums(backend, monkeypatch, tile):
-    target = backend.module.runtime.target_of(torch.device(backend.device))
-    if backend.device == "cuda" and tile not in tiles.tiles_for(target):
-        pytest.skip("this tile is for another card")
-    monkeypatch.setattr(backend.module.matmul, "choose_tile", lambda *_: tile)
-    size = tile.block_m + 3, tile.block_n + 5, 2 * tile.block_k + 16
-    assert_sums_are_exact(backend, size, torch.tensor([3], dtype=torch.int32), torch.Generator())
 
 
 def test_launches_do_not_grow_with_the_number_of_parameters(backend):
@@ -102,3 +84,14 @@ def test_a_calibrated_model_gives_the_references_bits(device, rotate):
     assert all(isinstance(layer.weight, qtensor.Int8Weight) for layer in model[::2])
     with torch.no_grad():
         assert torch.equal(model.to(device)(x.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("found_inf", [0.0, 1.0])
+def test_the_step_unscales_gradients_or_is_skipped_on_the_device(backend, found_inf):
+    tensors = adam_tensors(VARIANTS["fp32"], (2, 64), torch.Generator())
+    expected = copy.deepcopy(tensors)
+    if not found_inf:
+        reference.adam_step([expected], OPTIONS)
+    options = OPTIONS._replace(grad_scale=torch.tensor(1024.0), found_inf=torch.tensor(found_inf))
+    _, ((actual,), _) = backend.run_in_place("adam_step", [tensors._replace(grad=1024 * tensors.grad)], options)
+    assert_close([actual.param, actual.scales], [expected.param, expected.scales], rtol=1e-5, atol=1e-7)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..._compat import version_of
+from .._compat import version_of
 
 Value = TypeVar("Value")
 
@@ -39,7 +39,7 @@ def prepared(build: Callable[..., Value], owner: Tensor, *others: Any) -> Value:
 
 def forget(tensors: Iterable[Tensor]) -> None:
     """Drop every cached operand that these tensors own."""
-    for tensor in tensors:
+    for tensor in tensors if _cache else ():
         _cache.pop(tensor.untyped_storage(), None)
 
 

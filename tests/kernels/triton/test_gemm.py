@@ -1,0 +1,152 @@
+"""Triton's GEMM kernels and their launch plans. These need a GPU or TRITON_INTERPRET=1."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import qtensor
+from qtensor import Int8Weight, ops
+from qtensor.kernels import reference
+from tests.kernels.test_grouped import assert_groups_are_exact
+from tests.kernels.test_matmul import assert_sums_are_exact
+
+kernels = pytest.importorskip("qtensor.kernels.triton")
+tiles, matmul = kernels.tiles, kernels.matmul
+
+pytestmark = pytest.mark.usefixtures("device")
+
+ZERO_POINT = torch.tensor([3], dtype=torch.int32)
+STATIC = {"input_scale": 0.03, "zero_point": 7}
+
+
+def own_tiles(table):
+    return {*table[:4], *table.others, table.large_grouped or table.large}
+
+
+def assert_candidate_is_exact(backend, candidate, size, zero_point=ZERO_POINT):
+    with mock.patch.object(matmul, "choose_candidate", return_value=candidate):
+        assert_sums_are_exact(backend, size, zero_point, torch.Generator())
+
+
+def reference_output(x, weight):
+    weight = weight.cpu()
+    return reference.int8_linear(x.cpu(), weight._quantizer, weight.codes, weight.scale, None)
+
+
+@contextlib.contextmanager
+def recorded_launches(device):
+    """Collect the name of each Triton kernel that runs."""
+    names = []
+    if device == "cuda":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield names
+            torch.cuda.synchronize()
+        names += [event.name for event in profile.events() if event.name.endswith("_kernel")]
+        return
+    kind = type(kernels.gemm._gemm_kernel)
+    run = kind.run
+    with mock.patch.object(kind, "run", lambda self, *a, **k: names.append(self.fn.__name__) or run(self, *a, **k)):
+        yield names
+
+
+@pytest.mark.parametrize("tile", sorted(set().union(*map(own_tiles, tiles.TABLES.values()))), ids=str)
+def test_every_tile_gives_exact_sums(backend, device, tile):
+    if device == "cuda" and tile not in own_tiles(tiles.tiles_for(kernels.runtime.target_of(torch.device(device)))):
+        pytest.skip("this tile is for another card")
+    N, K = tile.block_n + 5, 2 * tile.block_k + 16
+    assert_candidate_is_exact(backend, tile, (tile.block_m + 3, N, K))
+    with mock.patch.object(kernels.grouped, "choose_grouped_tile", return_value=tile):
+        assert_groups_are_exact(backend, [tile.block_m], 0, N=5, K=K)
+
+
+@pytest.mark.parametrize("zero_point", [None, ZERO_POINT], ids=["symmetric", "asymmetric"])
+@pytest.mark.parametrize("M", [1, 16, 64])
+def test_every_split_of_k_gives_exact_sums(backend, M, zero_point):
+    for split in (2, 8):
+        assert_candidate_is_exact(backend, tiles.Tile(64, 32, 64, 4, 2, split_k=split), (M, 40, 1024), zero_point)
+
+
+def test_a_split_matmul_can_run_again_on_the_same_scratch(device):
+    codes = torch.randint(-128, 128, (40, 512), dtype=torch.int8, device=device)
+    x = kernels.matmul.Int8Input(torch.ones_like(codes[:2]), torch.ones(2, device=device))
+    tile, scale = tiles.Tile(16, 32, 128, 4, 2, split_k=4), torch.ones(40, device=device)
+    call = matmul.prepare_matmul(x, codes, scale, None, torch.float32, tile)
+    call()
+    x.codes.neg_()
+    assert torch.equal(call(), -codes.sum(dim=1).expand(2, -1))
+
+
+def test_the_vendors_gemm_gives_exact_sums(backend):
+    assert_candidate_is_exact(backend, matmul.VENDOR, (70, 272, 48))
+
+
+@pytest.mark.parametrize("tile", tiles.ASYNC_TILES, ids=str)
+def test_the_asynchronous_gemm_gives_exact_sums(backend, device, tile):
+    if device != "cuda" or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    for size in [(65, 16, 128), (300, 272, 256), (2048, 2048, 4096)]:
+        assert_candidate_is_exact(backend, tile, size)
+
+
+def test_k_is_split_until_the_card_is_full():
+    h100 = kernels.runtime.GPUTarget("cuda", 90, 32)
+    assert [tiles.rank_tiles(h100, 1, n, 4096)[0].split_k for n in (256, 1024, 4096)] == [8, 4, 1]
+    assert {tile.split_k for tile in tiles.rank_tiles(h100, 1, 256, 4096 + 256)} == {1}
+
+
+@pytest.mark.parametrize("mode", [STATIC, {}], ids=["static", "dynamic"])
+@pytest.mark.parametrize("M", [1, 64, 70])
+def test_a_planned_layer_takes_two_launches_and_gives_the_references_bits(device, mode, M):
+    weight = Int8Weight.from_float(torch.randn(40, 1024, device=device), **mode)
+    first, second = (torch.randn(M, 1024, device=device) for _ in range(2))
+    F.linear(first, weight)
+    with recorded_launches(device) as names, mock.patch.object(kernels.linear, "_plan", side_effect=AssertionError):
+        output = F.linear(second, weight)
+    assert len(names) == 2
+    assert torch.equal(output.cpu(), reference_output(second, weight))
+
+
+def test_all_experts_take_two_launches(backend, device):
+    with recorded_launches(device) as names:
+        assert_groups_are_exact(backend, [3, 0, 1, 20], 2)
+    assert sorted(names) == ["_grouped_gemm_kernel", "_grouped_quantize_kernel"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.copy_(Int8Weight.from_float(-weight.dequantize(), **STATIC)),
+        lambda weight: weight.data.add_(1),
+        lambda weight: weight[2:4].zero_(),
+        lambda weight: weight.codes.neg_(),
+        lambda weight: qtensor.backend.forget([weight.codes.data.neg_()]),
+    ],
+    ids=["copy", "add to data", "a view", "the codes", "unseen, then forget"],
+)
+def test_kept_row_sums_follow_a_write(device, write):
+    weight, x = Int8Weight.from_float(torch.randn(8, 16, device=device), **STATIC), torch.randn(65, 16, device=device)
+    before = F.linear(x, weight)
+    write(weight)
+    after = F.linear(x, weight)
+    assert torch.equal(after.cpu(), reference_output(x, weight)) and not torch.equal(after, before)
+
+
+def test_the_op_trusts_no_row_sums_since_a_compiled_graph_refills_its_buffers(device):
+    weight, x = Int8Weight.from_float(torch.randn(8, 16, device=device), **STATIC), torch.randn(65, 16, device=device)
+    before = ops.int8_linear(x, *weight._quantizer, weight.codes, weight.scale, None)
+    weight.codes.data.neg_()
+    assert torch.equal(ops.int8_linear(x, *weight._quantizer, weight.codes, weight.scale, None), -before)
+
+
+def test_a_backward_pass_dequantizes_in_one_launch(device):
+    weight = Int8Weight.from_float(torch.randn(8, 64, device=device), rotation=32)
+    x = torch.randn(2, 64, device=device, requires_grad=True)
+    output = F.linear(x, weight)
+    with recorded_launches(device) as names:
+        output.sum().backward()
+    assert names == ["_dequantize_weight_kernel"]
+    values = qtensor.kernels.hadamard.rotate(weight.codes * weight.scale[:, None], 32)
+    torch.testing.assert_close(x.grad, values.sum(dim=0).expand(2, -1))
