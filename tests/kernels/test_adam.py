@@ -27,6 +27,8 @@ options = st.builds(
     maximize=st.booleans(),
     stochastic_round=st.booleans(),
     block_size=st.sampled_from([256, 2, 64, 2048]),
+    grad_scale=st.none(),
+    found_inf=st.none(),
 )
 
 
