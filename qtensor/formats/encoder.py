@@ -23,6 +23,7 @@ from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_t
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
 from .ascend import schema as ascend
+from .ascend.writer import description as ascend_description
 from .ascend.writer import encode as encode_ascend
 from .compressed_tensors import schema as compressed_tensors
 from .compressed_tensors.writer import encode as encode_compressed_tensors
@@ -100,6 +101,8 @@ class Encoder:
         embeddings = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
         float_layers = [*embeddings, self._head] if config.model_type in FLOAT_HEADS else embeddings
         self._float_weights = {self._first_names.get(f"{name}.weight") for name in float_layers}
+        if format == ascend.FORMAT:
+            self._float_weights |= set(filter(ascend.ALWAYS_FLOAT.search, self._first_names))
         self._stays_float32 = float32_keys(self._skeleton, self._dtype)
 
     @functools.cached_property
@@ -135,7 +138,7 @@ class Encoder:
         check_fused_layers({key: input_scheme(tensor) for key, tensor in servable.items() if tensor.ndim > 1})
         stored = to_stored(self._skeleton, servable)
         if self._format == ascend.FORMAT:
-            return Encoded(*encode_ascend(stored, self._head, self._dtype), dict(notes))
+            return Encoded(*encode_ascend(stored, self._dtype), dict(notes))
         for key, tensor in servable.items():
             if isinstance(tensor, Int8Weight) and not transformers_reads(self._skeleton, key):
                 notes[key].append(_UNREADABLE)
@@ -145,7 +148,7 @@ class Encoder:
         """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
         content = config_with_source_keys(self._config)
         if self._format == ascend.FORMAT:
-            write_json(folder / ascend.DESCRIPTION, labels)
+            write_json(folder / ascend.DESCRIPTION, ascend_description(labels))
         else:
             content["quantization_config"] = quantization_config(self._skeleton, labels)
         self._model.generation_config.to_json_file(folder / GENERATION_CONFIG)

@@ -13,7 +13,6 @@ from ..integrations.transformers_checkpoints import float32_keys
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
 from ..models.config_view import DecoderSpec, is_known_decoder
-from ..models.families import family_or_default
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.int8.weight import Int8Weight
 from .stored_layout import Source, find_sources, transpose_conv1d
@@ -36,7 +35,6 @@ class HFCheckpoint:
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder, self.config = folder, config
-        self.family = family_or_default(config.get("model_type"))
         self.files = TensorFiles.find(folder, self._stems)
         self._sources: WeakKeyDictionary[nn.Module, dict[str, Source]] = WeakKeyDictionary()
         self.schemes = self._find_schemes()  # of the int8 layers, by name

@@ -1,100 +1,97 @@
 """A family's description, applied to a config: tensor names and shapes, and how engines fuse and shard them."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .families import FAMILIES, EngineModule, Size, unfused
+from .engine_modules import EngineModule, Kind, LayerSpec, Section, Settings, norms
+from .families import FAMILIES
 
+HEAD = "lm_head"
 
-class LayerSpec(NamedTuple):
-    """One transformers layer, with the shape of its weight and the name of each size in that shape."""
-
-    name: str
-    shape: tuple[int, ...]
-    sizes: tuple[Size, ...]
-    has_bias: bool
-
-
-class FusedSpec(NamedTuple):
-    """An `EngineModule` with full names and concrete shapes."""
-
-    name: str
-    layers: list[LayerSpec]
-    shard_dim: int | None
-
-    def check_same_scheme(self, schemes: list[str]) -> None:
-        """Raise unless all layers quantize their input alike, since a fused layer has one activation quantizer."""
-        if len(set(schemes)) > 1:
-            found = "; ".join(f"{layer.name} is {scheme}" for layer, scheme in zip(self.layers, schemes, strict=True))
-            raise ValueError(
-                f"Engines run {self.name} as one layer, but its parts differ: {found}. "
-                "Quantize all of them in one call, or skip all of them."
-            )
+_VOCABULARY_PADDING = 64  # vLLM's
+_ENGINE_WRAPPER = "language_model."  # what holds the decoder in vLLM's vision-language models
 
 
 class DecoderSpec:
-    """The tensors that a config describes. `source` names the config in errors."""
+    """The tensors that a config describes, under the names that checkpoints store. `source` names it in errors."""
 
     def __init__(self, config: Mapping[str, Any], source: str | Path) -> None:
-        if not is_known_decoder(config):
+        if not is_in_table(config):
             raise ValueError(
-                f"{source} is of type {config.get('model_type')!r} ({config.get('architectures')}). Exports and "
-                f"shards cover the causal language models of {', '.join(FAMILIES)}. Use qtensor's own format."
+                f"{source} is of type {config.get('model_type')!r} ({config.get('architectures')}). Ascend exports "
+                f"and per-rank shards cover the language models of {', '.join(FAMILIES)}. Use the format "
+                "compressed-tensors, which engines shard as they load it, or qtensor's own."
             )
-
-        def size(key: str, default: int | None = None) -> int:
-            value = default if config.get(key) is None else config[key]
-            if type(value) is not int or value < 1:
-                raise ValueError(f"{source} has {key}={value!r}, which is not a positive integer. Correct it.")
-            return value
-
-        self.family, self._config, self._source = FAMILIES[config["model_type"]], config, source
-        self.is_tied = bool(config.get("tie_word_embeddings"))
-        self.sizes = {"hidden": size("hidden_size"), "intermediate": size("intermediate_size")}
-        self.sizes["vocabulary"], self._block_count = size("vocab_size"), size("num_hidden_layers")
-        self.heads = size("num_attention_heads")
-        self.kv_heads = size("num_key_value_heads", self.heads)
-        self.head_dim = size("head_dim", self.sizes["hidden"] // self.heads)
-        self.sizes |= {"head": self.head_dim, "query": self.heads * self.head_dim, "kv": self.kv_heads * self.head_dim}
+        self.model_type, self._config, self._source = config["model_type"], config, source
+        self.family = FAMILIES[self.model_type]
+        self.settings = self._nested("text_config") if self.family.vision_tower else Settings(config, source)
+        self.block_count = self.settings.size("num_hidden_layers")
+        is_tied = self.settings.get("tie_word_embeddings", self.family.is_tied_by_default)
+        self.is_tied = bool(config.get("tie_word_embeddings", is_tied))
+        self._prefix = "model.language_model." if self.family.vision_tower else "model."
+        self._wrapper = _ENGINE_WRAPPER if self.family.vision_tower else ""
 
     def check_servable(self) -> None:
         """Raise unless serving engines have a model with exactly these tensors."""
-        for setting in filter(self._config.get, self.family.unsupported_settings):
+        for setting in filter(self.settings.get, self.family.unsupported_settings):
             raise ValueError(
-                f"{self._source} sets {setting}, and vLLM's {self._config['model_type']} model lacks some of the "
-                "parameters that this adds. Use qtensor's own format."
+                f"{self._source} sets {setting}, which vLLM's {self.model_type} model does not follow. "
+                "Use qtensor's own format."
             )
 
-    def modules(self) -> Iterator[FusedSpec]:
-        """Yield the engine's modules in order. A tied embedding appears once, as the head's layer."""
-        family = self.family
-        embedding = unfused(family.embedding, "vocabulary", "hidden", shard_dim=0)
-        head = unfused(family.head, "vocabulary", "hidden", shard_dim=0)
+    def modules(self) -> Iterator[EngineModule]:
+        """Yield the engine's modules in order. A tied embedding appears once."""
+        family, hidden, engine_prefix = self.family, self.settings.hidden, f"{self._wrapper}model."
+        if family.vision_tower:
+            tower = family.vision_tower(self._nested("vision_config"))
+            yield from (module.within("model.visual.", "visual.") for module in tower)
+        rows = self.settings.size("vocab_size")
+        padded = math.ceil(rows / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+        vocabulary = Section(f"vocabulary rows (padded to a multiple of {_VOCABULARY_PADDING})", padded)
+        table = LayerSpec(f"{self._prefix}embed_tokens", (rows, hidden), (vocabulary,))
+        owner = self._wrapper + HEAD if self.is_tied and family.has_tied_head else f"{engine_prefix}embed_tokens"
+        yield EngineModule(owner, [table], Kind.FLOAT, 0)
+        for index in range(self.block_count):
+            for module in norms(hidden, *family.norms, kind=family.norm_kind) + family.block(self.settings, index):
+                yield module.within(f"{self._prefix}layers.{index}.", f"{engine_prefix}layers.{index}.")
+        yield from (norm.within(self._prefix, engine_prefix) for norm in norms(hidden, "norm", kind=family.norm_kind))
         if not self.is_tied:
-            yield self._resolve(embedding)
-        for index in range(self._block_count):
-            yield from (self._resolve(module, f"{family.blocks}.{index}.") for module in family.block)
-        yield self._resolve(unfused(family.final_norm, "hidden"))
-        yield self._resolve(head._replace(layers=embedding.layers) if self.is_tied else head)
+            yield EngineModule(self._wrapper + HEAD, [table._replace(name=HEAD)], Kind.LINEAR, 0)
 
     def layers(self) -> Iterator[LayerSpec]:
-        """Yield the layers that a checkpoint stores, in order."""
-        return (layer for module in self.modules() for layer in module.layers)
+        """Yield the layers that a checkpoint stores a `.weight` for, in order."""
+        return (layer for module in self.modules() if module.kind is not Kind.PARAMETER for layer in module.layers)
 
     def attention_names(self) -> list[str]:
-        return [f"{self.family.blocks}.{index}.{self.family.attention}" for index in range(self._block_count)]
+        """The stored names of the attention modules that cache keys and values head by head."""
+        projections = (layer.name for layer in self.layers() if layer.name.endswith((".k_proj", ".qkv_proj")))
+        return [name.rpartition(".")[0] for name in projections]
 
-    def _resolve(self, module: EngineModule, prefix: str = "") -> FusedSpec:
-        has_bias = bool(self._config.get(module.bias)) if isinstance(module.bias, str) else module.bias
-        layers = [
-            LayerSpec(prefix + name, tuple(self.sizes[size] for size in sizes), sizes, has_bias)
-            for name, sizes in module.layers.items()
-        ]
-        return FusedSpec(prefix + module.name, layers, module.shard_dim)
+    def is_draft_tensor(self, key: str) -> bool:
+        """Whether a stored tensor belongs to the blocks for multi-token prediction, which the main model lacks."""
+        match = re.match(rf"{re.escape(self._prefix)}layers\.(\d+)\.", key)
+        drafts = range(
+            self.block_count, self.block_count + self.settings.size("num_nextn_predict_layers", 0, minimum=0)
+        )
+        return key.startswith("mtp.") or (match is not None and int(match[1]) in drafts)
+
+    def _nested(self, key: str) -> Settings:
+        if not isinstance(config := self._config.get(key), Mapping):
+            raise ValueError(f"{self._source} has no {key}, which a {self.model_type} model needs. Correct it.")
+        return Settings(config, self._source)
+
+
+def is_in_table(config: Mapping[str, Any]) -> bool:
+    """Whether the config is that of a model in `FAMILIES` that generates text."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    task = "ForConditionalGeneration" if family and family.vision_tower else "ForCausalLM"
+    names = config.get("architectures") or [task]
+    return family is not None and isinstance(names, list) and task in str(names[0])
 
 
 def is_known_decoder(config: Mapping[str, Any]) -> bool:
-    """Whether the config is that of a causal language model in `FAMILIES`."""
-    names = config.get("architectures") or ["ForCausalLM"]
-    return str(config.get("model_type")) in FAMILIES and isinstance(names, list) and "ForCausalLM" in str(names[0])
+    """Whether every checkpoint with this config has exactly the tensors of `DecoderSpec.layers`."""
+    return is_in_table(config) and config["model_type"] in ("llama", "mistral", "qwen2", "qwen3")

@@ -1,93 +1,193 @@
-"""The model families whose smoothing can be folded, and which can be exported and sharded.
+"""The model families whose layout in vLLM and vllm-ascend is known, which Ascend exports and per-rank shards need.
 
-This file is data. `module_view` reads it for a live model, and `config_view` for a checkpoint's config.
-To add a family, add an entry to `FAMILIES`.
+Each family lists the engine's modules of a decoder block, under the names that checkpoints store. `config_view`
+applies that to a config. To add a family, add an entry to `FAMILIES`.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-Size = Literal["hidden", "intermediate", "query", "kv", "head", "vocabulary"]
+from . import engine_modules as parts
+from .engine_modules import EngineModule, Kind, Settings
 
+Block = list[EngineModule]
 
-class EngineModule(NamedTuple):
-    """One module of a serving engine's model.
-
-    Attributes:
-        name: The engine's name for it, relative to the block.
-        layers: The transformers layers that it holds, each with the sizes of its weight. Several layers share an
-            input, and are concatenated along dim 0.
-        bias: Whether the layers have a bias, or the config key that says so.
-        shard_dim: The dimension of the weight that tensor parallelism shards, or None if it is replicated.
-        producer: The layer whose output channels can absorb the smoothing of this module's input.
-    """
-
-    name: str
-    layers: dict[str, tuple[Size, ...]]
-    bias: bool | str = False
-    shard_dim: int | None = None
-    producer: str | None = None
+_PRE_NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelFamily:
-    """The structure of a causal language model. Names default to transformers' conventions.
+    """How engines lay out one kind of language model.
 
     Attributes:
-        norm_class: The class name of its norms, which must compute `weight × rms_norm(x)`.
-        block: The modules of one decoder block, in order.
-        unsupported_settings: Config keys that give transformers' model a tensor that vLLM's lacks.
+        block: Lists the modules of the decoder block with a given index, apart from its norms.
+        unsupported_settings: Config keys that transformers' model follows and vLLM's does not.
+        norms: The names of the block's norms of the hidden state.
+        norm_kind: Their kind, and that of the final norm.
+        is_tied_by_default: What a config without `tie_word_embeddings` means.
+        has_tied_head: False if the engine's tied model has only the embedding, and no module for the head.
+        vision_tower: Lists the modules of a vision-language model's encoder.
+        is_shardable: False if the engine's own tensors are not known, but only which layers it fuses.
     """
 
-    norm_class: str
-    block: tuple[EngineModule, ...]
+    block: Callable[[Settings, int], Block]
     unsupported_settings: tuple[str, ...] = ()
-    embedding: str = "model.embed_tokens"
-    blocks: str = "model.layers"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    attention: str = "self_attn"  # in a block
-    key_projection: str = "k_proj"  # this and the next two are in the attention module
-    value_projection: str = "v_proj"
-    output_projection: str = "o_proj"
+    norms: tuple[str, ...] = _PRE_NORMS
+    norm_kind: Kind = Kind.RMS_NORM
+    is_tied_by_default: bool = False
+    has_tied_head: bool = True
+    vision_tower: Callable[[Settings], Block] | None = None
+    is_shardable: bool = True
 
 
-def unfused(name: str, *sizes: Size, **options: Any) -> EngineModule:
-    """A module that has the same name in the engine and in transformers."""
-    return EngineModule(name, {name: sizes}, **options)
+def _llama(config: Settings, index: int) -> Block:
+    bias = bool(config.get("attention_bias"))
+    return parts.attention(config, bias, bias) + parts.gated_mlp(config, bool(config.get("mlp_bias")))
 
 
-def llama_block(
-    qkv_bias: bool | str = False, output_bias: bool | str = False, mlp_bias: bool | str = False, qk_norm: bool = False
-) -> tuple[EngineModule, ...]:
-    """A pre-norm block with grouped-query attention and a gated MLP. Biases are as in `EngineModule`."""
-    qkv: dict[str, tuple[Size, ...]] = {
-        "self_attn.q_proj": ("query", "hidden"),
-        "self_attn.k_proj": ("kv", "hidden"),
-        "self_attn.v_proj": ("kv", "hidden"),
-    }
-    gate_up: dict[str, tuple[Size, ...]] = dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], ("intermediate", "hidden"))
-    return (
-        unfused("input_layernorm", "hidden"),
-        EngineModule("self_attn.qkv_proj", qkv, qkv_bias, shard_dim=0, producer="input_layernorm"),
-        *([unfused("self_attn.q_norm", "head"), unfused("self_attn.k_norm", "head")] if qk_norm else []),
-        unfused("self_attn.o_proj", "hidden", "query", bias=output_bias, shard_dim=1, producer="self_attn.v_proj"),
-        unfused("post_attention_layernorm", "hidden"),
-        EngineModule("mlp.gate_up_proj", gate_up, mlp_bias, shard_dim=0, producer="post_attention_layernorm"),
-        unfused("mlp.down_proj", "hidden", "intermediate", bias=mlp_bias, shard_dim=1, producer="mlp.up_proj"),
-    )
+def _mistral(config: Settings, index: int, qkv_bias: bool = False) -> Block:
+    return parts.attention(config, qkv_bias) + parts.gated_mlp(config)
 
+
+def _qwen3(config: Settings, index: int, head_norm: Kind | None = Kind.RMS_NORM) -> Block:
+    bias = bool(config.get("attention_bias"))
+    return parts.attention(config, bias, bias, head_norm=head_norm) + parts.gated_mlp(config)
+
+
+def _phi3(config: Settings, index: int) -> Block:
+    return parts.attention(config, is_packed=True) + parts.gated_mlp(config, is_packed=True)
+
+
+def _glm4(config: Settings, index: int) -> Block:
+    return parts.attention(config, bool(config.get("attention_bias", True))) + parts.gated_mlp(config, is_packed=True)
+
+
+def _mixtral(config: Settings, index: int) -> Block:
+    count, parent = config.size("num_local_experts"), "block_sparse_moe"
+    experts = parts.routed_experts(config, count, config.size("intermediate_size"), parent, ("w1", "w3", "w2"))
+    return [*parts.attention(config), parts.replicated(f"{parent}.gate", count, config.hidden), *experts]
+
+
+def _minimax_m2(config: Settings, index: int) -> Block:
+    modules = [module._replace(is_fp32=module.name.endswith(".gate")) for module in _mixtral(config, index)] + [
+        parts.sharded_vector(f"self_attn.{name}_norm", own) for name, own in zip("qk", parts.heads(config), strict=True)
+    ]
+    if config.get("use_routing_bias"):
+        modules.append(parts.routing_bias("block_sparse_moe", config.size("num_local_experts"), "block_sparse_moe"))
+    return modules
+
+
+def _qwen_mlp(config: Settings, index: int) -> Block:
+    """The experts of a Qwen block, with their router and any shared expert, or else its dense MLP."""
+    if index in config.sequence("mlp_only_layers") or (index + 1) % config.size("decoder_sparse_step", 1):
+        return parts.gated_mlp(config)
+    count = config.size("num_experts", config.get("num_local_experts"))  # transformers writes either
+    modules = [
+        parts.replicated("mlp.gate", count, config.hidden)._replace(name="mlp.experts.gate"),
+        *parts.routed_experts(config, count, config.size("moe_intermediate_size")),
+    ]
+    if width := config.size("shared_expert_intermediate_size", 0, minimum=0):
+        gate = parts.replicated("mlp.shared_expert_gate", 1, config.hidden)
+        modules += [
+            *parts.shared_expert(config, "mlp.shared_expert", width),
+            gate._replace(name=f"{parts.SHARED_EXPERT}expert_gate"),
+        ]
+    return modules
+
+
+def _qwen3_moe(config: Settings, index: int) -> Block:
+    bias = bool(config.get("attention_bias"))
+    return parts.attention(config, bias, bias, head_norm=Kind.RMS_NORM) + _qwen_mlp(config, index)
+
+
+def _qwen_hybrid(config: Settings, index: int, *, is_sparse: bool, is_interleaved: bool = False) -> Block:
+    """A block of Qwen3-Next or Qwen3.5, most of which have linear attention."""
+    types = config.sequence("layer_types")[index : index + 1]
+    if types == ["linear_attention"] if types else (index + 1) % config.size("full_attention_interval", 4):
+        mixer = parts.gated_delta_net(config, is_interleaved=is_interleaved)
+    else:
+        mixer = parts.attention(config, head_norm=Kind.FLOAT, is_gated=True)
+    return mixer + (_qwen_mlp(config, index) if is_sparse else parts.gated_mlp(config))
+
+
+def _deepseek_mlp(config: Settings, index: int, *, is_glm: bool) -> Block:
+    """The experts of a DeepSeek or GLM block, with their router and shared experts, or else its dense MLP."""
+    if index < config.size("first_k_dense_replace", int(is_glm), minimum=0):
+        return parts.gated_mlp(config)
+    count, width = config.size("n_routed_experts"), config.size("moe_intermediate_size")
+    modules, router = parts.routed_experts(config, count, width), parts.replicated("mlp.gate", count, config.hidden)
+    if is_glm:
+        modules += [router._replace(is_fp32=True), parts.routing_bias("mlp.gate", count, "mlp.experts.routed_experts")]
+    else:
+        modules.append(router._replace(name="mlp.experts.gate"))
+        if config.get("topk_method") == "noaux_tc":
+            modules.append(parts.routing_bias("mlp.gate", count, "mlp.experts.gate"))
+    if shared := config.size("n_shared_experts", 0, minimum=0):
+        modules += parts.shared_expert(config, "mlp.shared_experts", shared * width)
+    return modules
+
+
+def _glm4_moe(config: Settings, index: int) -> Block:
+    head_norm = Kind.RMS_NORM if config.get("use_qk_norm") else None
+    attention = parts.attention(config, bool(config.get("attention_bias")), head_norm=head_norm)
+    return attention + _deepseek_mlp(config, index, is_glm=True)
+
+
+def _deepseek(config: Settings, index: int, is_glm: bool = False) -> Block:
+    return parts.latent_attention(config) + _deepseek_mlp(config, index, is_glm=is_glm)
+
+
+def _sparse_deepseek(config: Settings, index: int) -> Block:
+    """A block with DeepSeek's sparse attention. Only the query projection of its indexer may be int8."""
+    shape = config.size("index_n_heads") * config.size("index_head_dim"), config.size("q_lora_rank")
+    return [*_deepseek(config, index), parts.replicated("self_attn.indexer.wq_b", *shape, kind=Kind.LINEAR)]
+
+
+def _with_vision(family: ModelFamily) -> ModelFamily:
+    return replace(family, vision_tower=parts.qwen_vision_tower)
+
+
+def _hybrid(**options: bool) -> ModelFamily:
+    return ModelFamily(functools.partial(_qwen_hybrid, **options), ("attention_bias",), norm_kind=Kind.FLOAT)
+
+
+def _gemma(head_norm: Kind | None) -> ModelFamily:
+    norms = (*_PRE_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+    block = functools.partial(_qwen3, head_norm=head_norm)
+    return ModelFamily(block, norms=norms, norm_kind=Kind.FLOAT, is_tied_by_default=True)
+
+
+_QWEN3, _QWEN3_MOE = ModelFamily(_qwen3, ("attention_bias",)), ModelFamily(_qwen3_moe, ("attention_bias",))
+_DEEPSEEK = ModelFamily(_deepseek, ("attention_bias", "mlp_bias", "tie_word_embeddings"))
+_SPARSE_DEEPSEEK = replace(_DEEPSEEK, block=_sparse_deepseek, is_shardable=False)
 
 FAMILIES = {  # by `config.model_type`
-    "llama": ModelFamily("LlamaRMSNorm", llama_block("attention_bias", "attention_bias", "mlp_bias")),
-    "mistral": ModelFamily("MistralRMSNorm", llama_block()),
-    "qwen2": ModelFamily("Qwen2RMSNorm", llama_block(qkv_bias=True)),
-    "qwen3": ModelFamily(
-        "Qwen3RMSNorm", llama_block("attention_bias", "attention_bias", qk_norm=True), ("attention_bias",)
-    ),
+    "llama": ModelFamily(_llama),
+    "mistral": ModelFamily(_mistral),
+    "ministral3": ModelFamily(_mistral),
+    "granite": ModelFamily(_llama),
+    "smollm3": ModelFamily(_llama, is_tied_by_default=True),
+    "phi3": ModelFamily(_phi3),
+    "gemma2": replace(_gemma(head_norm=None), has_tied_head=False),
+    "gemma3_text": _gemma(head_norm=Kind.FLOAT),
+    "glm4": ModelFamily(_glm4, norms=(*_PRE_NORMS, "post_self_attn_layernorm", "post_mlp_layernorm")),
+    "qwen2": ModelFamily(functools.partial(_mistral, qkv_bias=True)),
+    "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3_MOE,
+    "qwen3_vl": _with_vision(_QWEN3),
+    "qwen3_vl_moe": _with_vision(_QWEN3_MOE),
+    "qwen3_next": _hybrid(is_sparse=True, is_interleaved=True),
+    "qwen3_5_text": _hybrid(is_sparse=False),
+    "qwen3_5_moe_text": _hybrid(is_sparse=True),
+    "qwen3_5": _with_vision(_hybrid(is_sparse=False)),
+    "qwen3_5_moe": _with_vision(_hybrid(is_sparse=True)),
+    "mixtral": ModelFamily(_mixtral),
+    "minimax_m2": ModelFamily(_minimax_m2),
+    "glm4_moe": ModelFamily(_glm4_moe),
+    "glm4_moe_lite": replace(_DEEPSEEK, block=functools.partial(_deepseek, is_glm=True)),
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _SPARSE_DEEPSEEK,
+    "glm_moe_dsa": _SPARSE_DEEPSEEK,
 }
-
-
-def family_or_default(model_type: object) -> ModelFamily:
-    """The family to take module names from. Most models that are not in the table use Llama's names."""
-    return FAMILIES.get(str(model_type), FAMILIES["llama"])

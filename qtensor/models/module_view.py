@@ -1,25 +1,11 @@
-"""The structure of a live model: its wrappers, linear layers, head, attention layers and fold targets."""
+"""The structure of a live model: its wrappers, linear layers, head and attention layers."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .._compat import compiled_original
-from .families import FAMILIES, family_or_default
-
-
-class FoldTarget(NamedTuple):
-    """Layers that share an input, and the layer whose output channels can absorb their smoothing.
-
-    If the producer is a value projection, `channel_map` has its channel for each channel that the readers take.
-    """
-
-    producer: str
-    readers: list[str]
-    channel_map: Tensor | None = None
 
 
 def unwrap(model: nn.Module, *, any_wrapper: bool = False) -> nn.Module:
@@ -63,7 +49,7 @@ def attention_layers(model: nn.Module) -> dict[str, Any]:
 
 def key_channels(attention: nn.Module) -> int | None:
     """KV heads × head dim, if the module has a separate key projection."""
-    projection = getattr(attention, family_or_default(_model_type(attention)).key_projection, None)
+    projection = getattr(attention, "k_proj", None)
     return None if projection is None else projection.weight.shape[0]
 
 
@@ -72,28 +58,3 @@ def head_mesh(attention: nn.Module) -> Any:
     weights = (weight for weight in attention.parameters() if isinstance(weight, DTensor))
     mesh = next((weight.device_mesh for weight in weights if weight.placements[-1].is_shard(1)), None)
     return mesh[mesh.mesh_dim_names[-1]] if mesh is not None and mesh.ndim > 1 and mesh.mesh_dim_names else mesh
-
-
-def fold_targets(model: nn.Module) -> Iterator[FoldTarget]:
-    """Yield a target for each input whose producer is known. A head that is tied to the embedding has none."""
-    for name, module in model.named_modules():
-        prefix = f"{name}." if name else ""
-        for model_type, family in FAMILIES.items():
-            if _model_type(attention := getattr(module, family.attention, None)) == model_type:
-                maps = {f"{family.attention}.{family.value_projection}": _value_channels(attention)}
-                for fused in family.block:
-                    if producer := fused.producer:
-                        yield FoldTarget(prefix + producer, [prefix + own for own in fused.layers], maps.get(producer))
-            elif _model_type(module) == model_type and hasattr(module, family.head) and not has_tied_head(module):
-                yield FoldTarget(prefix + family.final_norm, [prefix + family.head])
-
-
-def _model_type(module: Any) -> str:
-    return getattr(getattr(module, "config", None), "model_type", "")
-
-
-def _value_channels(attention: Any) -> Tensor:
-    """For each channel of the attention's output, the value channel that it averages. Grouped heads repeat one."""
-    channels = torch.arange(getattr(attention, FAMILIES[_model_type(attention)].output_projection).in_features)
-    heads, within = channels // attention.head_dim, channels % attention.head_dim
-    return heads // attention.num_key_value_groups * attention.head_dim + within

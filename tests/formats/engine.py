@@ -1,5 +1,8 @@
 """A tensor-parallel decoder with the arithmetic of vLLM and vllm-ascend, in float64. It does not use qtensor."""
 
+import re
+from collections import defaultdict
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,12 +15,24 @@ _FUSED["up_proj"] = "gate_up_proj"
 
 def run_whole(folder):
     """Run an unsharded checkpoint. Layers are fused on loading, and the last input scale wins."""
-    tensors, fused = stored(folder), {}
+    tensors, fused = _stack_experts(stored(folder)), {}
     for layer, module in _FUSED.items():
         for key in [key for key in tensors if f".{layer}." in key]:
             name, tensor = key.replace(layer, module), tensors.pop(key)
             fused[name] = torch.cat([fused[name], tensor]) if name in fused and ".input_" not in key else tensor
     return _forward([tensors | fused], read_json(folder / "config.json"))
+
+
+def _stack_experts(tensors):
+    stacks = defaultdict(lambda: defaultdict(list))
+    for key in sorted(tensors):  # gate comes before up
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(.*)", key):
+            owner, index, layer, field = match.groups()
+            stack = f"{owner}.routed_experts.{'w2' if layer == 'down' else 'w13'}_{field}"
+            stacks[stack][int(index)].append(tensors.pop(key))
+        elif key.endswith("mlp.gate.weight"):
+            tensors[key.replace("mlp.", "mlp.experts.")] = tensors.pop(key)
+    return tensors | {key: torch.stack([torch.cat(own[e]) for e in range(len(own))]) for key, own in stacks.items()}
 
 
 def run_shards(folder, world_size):
@@ -36,7 +51,7 @@ def linear(tensors, name, x, adds_bias=True):
             deq_scale = torch.from_numpy(deq_scale.numpy().astype(np.uint32).view(np.float32))
         codes = (x / own["input_scale"].double() + own["input_offset"].double()).round().clamp(-128, 127)
         return (codes @ weight.T + (own["quant_bias"] if adds_bias else 0)) * deq_scale
-    step = own["input_scale"].double() if "input_scale" in own else x.abs().amax(-1, keepdim=True) / 127
+    step = own["input_scale"].double() if "input_scale" in own else x.abs().amax(-1, keepdim=True).clamp(1e-30) / 127
     zero = own.get("input_zero_point", torch.zeros(1)).double()
     return (((x / step).round() + zero).clamp(-128, 127) - zero) @ weight.T * step * own["weight_scale"].T + bias
 
@@ -60,7 +75,21 @@ def _forward(ranks, config):
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return linear(rank, f"{name}.o_proj", mixed.transpose(1, 2).flatten(2), adds_bias)
 
+    def experts(rank, name, x):
+        """Qwen3-MoE's, without renormalized weights."""
+        scores = linear(rank, f"{name}.gate", x).softmax(-1)
+        scores = scores * (scores >= scores.topk(config["num_experts_per_tok"]).values[..., -1:])
+        prefix, total = f"{name}.routed_experts.", 0
+        stacks = {key.removeprefix(prefix).replace("_", ".", 1): rank[key] for key in rank if key.startswith(prefix)}
+        for index, score in enumerate(scores.split(1, dim=-1)):
+            own = {key: stack[index] for key, stack in stacks.items()}
+            gate, up = linear(own, "w13", x).chunk(2, dim=-1)
+            total = total + score * linear(own, "w2", F.silu(gate) * up)
+        return total
+
     def mlp(rank, name, x, adds_bias):
+        if f"{name}.experts.gate.weight" in rank:
+            return experts(rank, f"{name}.experts", x)
         gate, up = linear(rank, f"{name}.gate_up_proj", x).chunk(2, dim=-1)
         return linear(rank, f"{name}.down_proj", F.silu(gate) * up, adds_bias)
 

@@ -76,7 +76,6 @@ def test_what_engines_cannot_run_is_refused_before_anything_is_written(format, m
     ("format", "dtype", "options", "message"),
     [
         ("compressed-tensors", None, {"kv_cache": True}, "key_scale: vLLM takes cache scales to be for FP8"),
-        ("ascend", None, {"quantize_head": True}, "keeps lm_head in float"),
         ("ascend", torch.float32, {}, "bfloat16 or float16, not float32"),
         ("ascend", "float16", {}, "dtype='float16' cannot be served"),
         ("gguf", None, {}, "format='gguf' is not known"),
@@ -138,7 +137,7 @@ def test_model_that_is_no_decoder_is_refused_by_its_type(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("make", "message"),
-    [(gpt2, "type 'gpt2'"), (lambda: llama("Qwen3", attention_bias=True), "sets attention_bias, and vLLM's qwen3")],
+    [(gpt2, "type 'gpt2'"), (lambda: llama("Qwen3", attention_bias=True), "sets attention_bias, which vLLM's qwen3")],
 )
 def test_ascend_refuses_models_that_its_engine_lacks(make, message, tmp_path):
     with pytest.raises(ValueError, match=message):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...io.folders import CONFIG, DAMAGE_HINT, read_json
 from ...models.config_view import DecoderSpec
+from ...models.engine_modules import heads
 from ...ops import FLOAT_DTYPES
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import HFCheckpoint
@@ -33,7 +34,7 @@ class AscendCheckpoint(HFCheckpoint):
 
     def state_dict(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
         state = super().state_dict(model, names)
-        for key in [key for key in state if key.endswith("norm.bias")]:
+        for key in [key for key in state if key.endswith("norm.bias") and not _has_bias(model, key)]:
             if state.pop(key).any():
                 raise ValueError(
                     f"{key} in {self.folder} shifts a norm's output, which transformers' models cannot do. "
@@ -81,7 +82,8 @@ class AscendCheckpoint(HFCheckpoint):
             warnings.warn(f"The cache scales of {self.folder} are not used, since they have offsets.", stacklevel=2)
             return {}
         decoder, found = DecoderSpec(self.config, self.folder / CONFIG), {}
-        shape, channels = (decoder.kv_heads, decoder.head_dim), decoder.kv_heads * decoder.head_dim
+        _, kv = heads(decoder.settings)
+        shape, channels = (kv.count, kv.width), kv.length
         for attention in decoder.attention_names():
             for buffer, stem in CACHE_STEMS.items():
                 key = f"{attention}.{stem}_scale"
@@ -136,3 +138,12 @@ class AscendCheckpoint(HFCheckpoint):
                     f"Use a checkpoint of {STATIC}, {DYNAMIC} or {SPARSE} layers."
                 )
         return schemes
+
+
+def _has_bias(model: nn.Module, key: str) -> bool:
+    """Whether the model has this bias, as a LayerNorm does and an RMSNorm does not."""
+    try:
+        model.get_parameter(key)
+    except AttributeError:
+        return False
+    return True

@@ -3,6 +3,7 @@
 A static layer computes `y = (x_q · W_qᵀ + quant_bias) × deq_scale`.
 """
 
+import re
 from pathlib import Path
 
 import torch
@@ -11,11 +12,14 @@ from torch import Tensor
 from ...attention.scales import KEY_SCALE, VALUE_SCALE
 from ...io.safetensors_reader import are_scales, dtype_name
 from ...kernels.blocks import row_chunks
+from ...models.config_view import HEAD
 
 FORMAT, STEM, DESCRIPTION = "ascend", "quant_model_weights", "quant_model_description.json"
 VERSION = "1.0.0"
 UNQUANTIZED, STATIC, DYNAMIC, SPARSE, COMPRESSED, CACHE = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8S", "W8A8SC", "C8"
 CACHE_STEMS = {KEY_SCALE: "k_proj.kv_cache", VALUE_SCALE: "v_proj.kv_cache"}  # what the format calls each buffer
+TIED_HEAD = {f"{HEAD}.weight": UNQUANTIZED}  # the engine looks the head up even if it is not stored
+ALWAYS_FLOAT = re.compile(r"\.kv_b_proj\.weight$")  # the engine multiplies queries and outputs by slices of it
 
 
 def description_name(folder: Path) -> str | None:

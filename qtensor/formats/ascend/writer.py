@@ -1,5 +1,6 @@
 """Encoding a quantized model's state dict in the Ascend format."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,12 +12,10 @@ from . import schema
 from .schema import CACHE, CACHE_STEMS, DYNAMIC, STATIC, UNQUANTIZED
 
 
-def encode(state: dict[str, Tensor], head: str, dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return the tensors to store and their description, given a folded state dict and the output head's name."""
-    if isinstance(state.get(f"{head}.weight"), Int8Weight):
-        raise ValueError(f"vllm-ascend keeps {head} in float. Quantize without quantize_head.")
+def encode(state: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors to store and their labels, given folded tensors under a checkpoint's names."""
     tensors: dict[str, Tensor] = {}
-    labels = {f"{head}.weight": UNQUANTIZED}  # the engine looks the head up even if it is tied
+    labels: dict[str, str] = {}
     for key, tensor in state.items():
         name, _, attribute = key.rpartition(".")
         if isinstance(tensor, Int8Weight) and tensor.is_static:
@@ -24,6 +23,8 @@ def encode(state: dict[str, Tensor], head: str, dtype: torch.dtype) -> tuple[dic
         elif isinstance(tensor, Int8Weight):
             label, own = DYNAMIC, _encode_weight(tensor)
         elif attribute in CACHE_STEMS:
+            if f"{name}.kv_b_proj.weight" in state:
+                raise ValueError(f"vllm-ascend caches {name}'s latents, not its keys. Quantize without kv_cache.")
             stem, flat = CACHE_STEMS[attribute], tensor.flatten().float()
             label, own = CACHE, {f"{stem}_scale": flat, f"{stem}_offset": torch.zeros_like(flat)}
         elif attribute == QUERY_SCALE:  # the engine keeps queries in float
@@ -32,10 +33,15 @@ def encode(state: dict[str, Tensor], head: str, dtype: torch.dtype) -> tuple[dic
             label, own = UNQUANTIZED, {attribute: tensor}
         tensors |= {f"{name}.{field}": value for field, value in own.items()}
         labels |= {f"{name}.{field}": label for field in own}
+    return tensors, labels
+
+
+def description(labels: Mapping[str, str]) -> dict[str, Any]:
+    """Return the description file's content, given the labels of all tensors."""
     header = {"version": schema.VERSION, "model_quant_type": STATIC if STATIC in labels.values() else DYNAMIC}
     if CACHE in labels.values():
         header |= {"kv_cache_type": CACHE, "kv_quant_type": CACHE}
-    return tensors, header | {"group_size": 0, "metadata": {}} | labels
+    return header | {"group_size": 0, "metadata": {}} | schema.TIED_HEAD | dict(labels)
 
 
 def _encode_weight(weight: Int8Weight) -> dict[str, Tensor]:

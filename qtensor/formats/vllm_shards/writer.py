@@ -56,7 +56,7 @@ def shard(
             schemes[ascend.COMPRESSED] = schemes.pop(ascend.SPARSE)
         configs = {}
         if isinstance(checkpoint, AscendCheckpoint):
-            description = {f"{checkpoint.family.head}.weight": ascend.UNQUANTIZED} | checkpoint.description
+            description = ascend.TIED_HEAD | checkpoint.description
             configs[ascend.DESCRIPTION] = compression.relabel(description) if compress_processes else description
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
         # Last, since no loader accepts a folder without it.

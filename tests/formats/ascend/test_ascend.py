@@ -4,8 +4,18 @@ import torch
 import qtensor
 from qtensor.attention.kv_cache import Int8KVCache
 from tests.formats import engine
-from tests.formats.helpers import PROMPT, edit_json, edit_tensors, logits, make_sparse, quantized, read_json, stored
-from tests.tiny_models import llama, relative_error
+from tests.formats.helpers import (
+    PROMPT,
+    edit_json,
+    edit_tensors,
+    logits,
+    make_sparse,
+    quantized,
+    read_json,
+    stored,
+    typical_error,
+)
+from tests.tiny_models import family, llama, relative_error
 
 DESCRIPTION, LAYER = "quant_model_description.json", "model.layers.0.self_attn.o_proj"
 
@@ -74,6 +84,24 @@ def test_cache_scales_are_stored_per_head_and_round_trip(tmp_path):
     edit_tensors(tmp_path, lambda tensors: tensors[f"{key}_offset"].fill_(3))
     with pytest.warns(UserWarning, match="cache scales .* are not used"):
         assert not hasattr(qtensor.from_pretrained(tmp_path).model.layers[1].self_attn, "key_scale")
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma3", "mixtral", "glm4_moe", "deepseek_v3", "qwen3_vl"])
+@pytest.mark.filterwarnings("ignore:.* of the exported weights")
+def test_other_families_round_trip_with_the_labels_that_the_engine_takes(name, tmp_path):
+    qtensor.export(model := quantized(family(name)), tmp_path, "ascend", torch.float16)
+    assert typical_error(logits(qtensor.from_pretrained(tmp_path)), logits(model)) < 0.05
+    labels = {key: label for key, label in read_json(tmp_path / DESCRIPTION).items() if key.endswith(".weight")}
+    assert labels.keys() >= {key for key in stored(tmp_path) if key.endswith(".weight")}
+    assert {label for key, label in labels.items() if ".experts." in key} <= {"W8A8_DYNAMIC"}
+    assert {label for key, label in labels.items() if key.endswith(("kv_b_proj.weight", ".gate.weight"))} <= {"FLOAT"}
+    assert "W8A8" in labels.values()
+
+
+def test_untied_head_may_be_int8(tmp_path):
+    qtensor.export(model := quantized(quantize_head=True), tmp_path, "ascend", torch.float16)
+    assert read_json(tmp_path / DESCRIPTION)["lm_head.weight"] == "W8A8"
+    assert relative_error(engine.run_whole(tmp_path), logits(model)) < 0.04
 
 
 def with_old_names(folder):

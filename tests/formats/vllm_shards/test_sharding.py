@@ -33,13 +33,9 @@ def test_float_shards_compute_what_transformers_does(kind, tmp_path):
     assert relative_error(engine.run_shards(tmp_path / "shards", 4), logits(model)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("format", "options"),
-    [("ascend", {}), ("compressed-tensors", {"quantize_head": True})],
-    ids=["ascend", "int8 head"],
-)
-def test_mixed_layers_are_sharded(format, options, tmp_path):
-    model = quantized(llama(**BIASED), dynamic_fraction=0.5, skip="*.1.mlp", **options)
+@pytest.mark.parametrize("format", ["ascend", "compressed-tensors"])
+def test_mixed_layers_and_an_int8_head_are_sharded(format, tmp_path):
+    model = quantized(llama(**BIASED), dynamic_fraction=0.5, skip="*.1.mlp", quantize_head=True)
     qtensor.export(model, tmp_path / "whole", format, torch.float16)
     shard(tmp_path / "whole", tmp_path / "shards", 2)
     assert relative_error(engine.run_shards(tmp_path / "shards", 2), logits(model)) < 0.04
