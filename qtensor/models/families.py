@@ -28,7 +28,7 @@ class ModelFamily:
         is_tied_by_default: What a config without `tie_word_embeddings` means.
         has_tied_head: False if the engine's tied model has only the embedding, and no module for the head.
         vision_tower: Lists the modules of a vision-language model's encoder.
-        is_shardable: False if the engine's own tensors are not known, but only which layers it fuses.
+        is_shardable: False if the engine's tensors depend on its release or its kernels.
     """
 
     block: Callable[[Settings, int], Block]
@@ -168,7 +168,7 @@ FAMILIES = {  # by `config.model_type`
     "ministral3": ModelFamily(_mistral),
     "granite": ModelFamily(_llama),
     "smollm3": ModelFamily(_llama, is_tied_by_default=True),
-    "phi3": ModelFamily(_phi3),
+    "phi3": ModelFamily(_phi3, is_shardable=False),  # vLLM 0.32 and 0.35 order gate_up_proj's rows differently
     "gemma2": replace(_gemma(head_norm=None), has_tied_head=False),
     "gemma3_text": _gemma(head_norm=Kind.FLOAT),
     "glm4": ModelFamily(_glm4, norms=(*_PRE_NORMS, "post_self_attn_layernorm", "post_mlp_layernorm")),

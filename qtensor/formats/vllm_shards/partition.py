@@ -86,7 +86,7 @@ class RankPartition:
         if not decoder.family.is_shardable or (has_latent_attention and checkpoint.format == ASCEND):
             raise ValueError(
                 f"{checkpoint.folder} is a {decoder.model_type} model in the format {checkpoint.format}, whose "
-                "tensors in the engine depend on its kernels. Serve it unsharded: the engine shards it as it loads."
+                "layout in the engine depends on its release or kernels. Serve it unsharded: the engine splits it."
             )
         if stacked := next((key for key in checkpoint.files.specs if key.endswith(".experts.down_proj")), None):
             raise ValueError(
