@@ -168,7 +168,7 @@ class Encoder:
                 state[key] = tensor.dequantize()
                 notes[key].append(_DEQUANTIZED)
             elif tensor.rotation > 1:
-                raise ValueError(f"{key} is rotated, which engines cannot run. Quantize without rotate, or use save.")
+                raise ValueError(f"{key} is rotated, which exports do not carry. Quantize without rotate, or use save.")
         if any(map(is_smoothed, state.values())):
             state = fold_smoothing(state, self.folds, self._dtype)
         for key, tensor in state.items():

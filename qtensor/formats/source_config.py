@@ -32,7 +32,7 @@ def config_with_source_keys(config: Any) -> dict[str, Any]:
             return None
 
     if (expected := parse()) is not None:
-        for section, key, value in _older_keys(content, _read_source(config)):
+        for section, key, value in _older_keys(config, content, _read_source(config)):
             if key not in section:
                 section[key] = value
                 if parse() != expected:
@@ -40,13 +40,15 @@ def config_with_source_keys(config: Any) -> dict[str, Any]:
     return content
 
 
-def _older_keys(section: dict[str, Any], source: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def _older_keys(config: Any, section: dict[str, Any], source: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Yield candidates in order of preference. The live settings come first, since the user may have changed them."""
     for key, nested in list(section.items()):
         if isinstance(nested, dict) and "model_type" in nested:
-            yield from _older_keys(nested, own if isinstance(own := source.get(key), dict) else {})
+            yield from _older_keys(getattr(config, key, None), nested, own if isinstance(own := source.get(key), dict) else {})
     if "dtype" in section:
         yield section, "torch_dtype", section["dtype"]
+    aliases = getattr(config, "attribute_map", {})
+    yield from ((section, alias, section[key]) for alias, key in aliases.items() if key in section)
     rope = section.get("rope_parameters") or {}
     if isinstance(local := rope.get("sliding_attention"), dict):
         yield section, "rope_local_base_freq", local.get("rope_theta")

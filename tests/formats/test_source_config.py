@@ -24,6 +24,7 @@ def test_export_states_rope_theta_and_dtype_as_transformers_4_reads_them(tmp_pat
     ("kind", "keys"),
     [
         ("llama", {"rope_theta": 5e5, "rope_scaling": YARN}),
+        ("qwen3_moe", {"num_experts": 6}),
         ("gpt_neox", {"rotary_emb_base": 7e4, "rotary_pct": 0.5}),
         (
             "gemma3_text",
