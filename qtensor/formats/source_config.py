@@ -40,11 +40,15 @@ def config_with_source_keys(config: Any) -> dict[str, Any]:
     return content
 
 
-def _older_keys(config: Any, section: dict[str, Any], source: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def _older_keys(
+    config: Any, section: dict[str, Any], source: dict[str, Any]
+) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Yield candidates in order of preference. The live settings come first, since the user may have changed them."""
     for key, nested in list(section.items()):
         if isinstance(nested, dict) and "model_type" in nested:
-            yield from _older_keys(getattr(config, key, None), nested, own if isinstance(own := source.get(key), dict) else {})
+            yield from _older_keys(
+                getattr(config, key, None), nested, own if isinstance(own := source.get(key), dict) else {}
+            )
     if "dtype" in section:
         yield section, "torch_dtype", section["dtype"]
     aliases = getattr(config, "attribute_map", {})

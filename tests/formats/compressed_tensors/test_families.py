@@ -1,10 +1,11 @@
 """Exports of families that no table describes, read by stock transformers and by qtensor."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight
@@ -159,3 +160,14 @@ def test_missing_expert_is_refused(name, lost, tmp_path):
 def test_float_checkpoint_with_renamed_keys_is_read(name, tmp_path):
     (model := family(name)).save_pretrained(tmp_path)
     assert torch.equal(logits(qtensor.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("llm-compressor-llama", 7), ("llm-compressor-mixtral", 6), ("compressed-tensors-gpt-oss", 6)]
+)
+def test_stored_checkpoint_gives_the_logits_of_its_writer(name, weights):
+    """The models have random weights. llm-compressor 0.15 gave its two static scales, and computed their logits."""
+    folder = Path(__file__).parents[1] / "golden" / name
+    model, expected = qtensor.from_pretrained(folder), load_file(folder / "expected.safetensors")
+    assert len(int8_names(model)) == weights
+    assert typical_error(model(expected["input_ids"]).logits, expected["logits"]) < 1e-5
