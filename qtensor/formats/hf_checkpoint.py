@@ -90,7 +90,8 @@ class HFCheckpoint:
         if model not in self._sources:
             shapes = {key: self.files.specs[key].shape for key in self.other_keys()}
             for name in self.schemes:
-                shapes[key] = self.files.specs[key := f"{name}.weight"].shape[:: -1 if self.is_transposed(name) else 1]
+                shape = self.files.specs[f"{name}.weight"].shape
+                shapes[f"{name}.weight"] = shape[::-1] if self.is_transposed(name) else shape
                 if (key := f"{name}.bias") in self.files.specs:
                     shapes[key] = self.files.specs[key].shape
             self._sources[model] = {name: each for each in find_sources(model, shapes) for name in each.shapes}

@@ -146,7 +146,7 @@ def _copy_structure(module: nn.Module, configs: dict[int, Any]) -> nn.Module:
     clone.training = False
     if isinstance(base := getattr(module, "base_layer", None), nn.Module):  # a PEFT layer, as it is once merged
         clone.base_layer = _copy_structure(base, configs)
-        clone.forward = clone.base_layer.forward  # type: ignore[method-assign]
+        clone.forward = clone.base_layer.forward
         return clone
     for name, child in own_modules(module).items():
         own_modules(clone)[name] = None if child is None else _copy_structure(child, configs)

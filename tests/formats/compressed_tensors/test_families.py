@@ -99,6 +99,14 @@ def test_what_the_export_changes_is_said(tmp_path):
     assert tensors["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("error:.* of the exported weights")
+@pytest.mark.parametrize("name", ["olmo2", "deepseek_v3"])
+def test_exportable_model_is_exported_unchanged(name, tmp_path):
+    model = quantized(family(name), exportable=True)
+    qtensor.export(model, tmp_path)
+    assert typical_error(logits(qtensor.from_pretrained(tmp_path)), logits(model)) < 1e-5
+
+
 def test_int8_embedding_is_written_as_floats_and_stays_tied(tmp_path):
     model = quantized(llama(tie_word_embeddings=True), quantize_head=True)
     with pytest.warns(UserWarning, match="embed_tokens.weight, were written as floats"):
