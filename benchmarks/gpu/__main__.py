@@ -10,11 +10,11 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import NamedTuple
 
 _ROOT = Path(__file__).parents[2]
@@ -47,28 +47,31 @@ def run_stages(stages: Sequence[Stage], write: Callable[[str], None]) -> list[st
     for name, seconds, commands in stages:
         deadline += seconds
         write(f"\n== {name}\n")
+        processes = [*map(_start, commands)]
         with ThreadPoolExecutor(len(commands)) as pool:
-            runs = [pool.submit(_run, command, deadline, write) for command in commands]
-        problems = [(command[-1], run.result()) for command, run in zip(commands, runs, strict=True)]
-        failures += [f"{name}: {subject} {problem}" for subject, problem in problems if problem]
+            try:
+                wait([pool.submit(_relay, each, write) for each in processes], deadline - time.monotonic())
+                statuses = [process.poll() for process in processes]
+            finally:  # also after Ctrl-C, which does not reach their sessions
+                for process in processes:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it has started
+        for command, status in zip(commands, statuses, strict=True):
+            if status != 0:
+                problem = "ran out of time" if status is None else f"failed with status {status}"
+                failures.append(f"{name}: {command[-1]} {problem}")
     return failures
 
 
-def _run(command: list[str], deadline: float, write: Callable[[str], None]) -> str | None:
-    def stop() -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it has started, which hold the pipe open
+def _start(command: list[str]) -> subprocess.Popen:
+    arguments = sys.executable, "-u", *command
+    return subprocess.Popen(arguments, cwd=_ROOT, stdout=PIPE, stderr=STDOUT, start_new_session=True)
 
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen([sys.executable, "-u", *command], cwd=_ROOT, start_new_session=True, **streams)  # type: ignore[call-overload]
+
+def _relay(process: subprocess.Popen, write: Callable[[str], None]) -> None:
     with process:
-        (timer := threading.Timer(deadline - time.monotonic(), stop)).start()
-        for line in process.stdout:
+        for line in process.stdout or ():
             write(line.decode(errors="replace"))
-    timer.cancel()
-    if process.returncode == -signal.SIGKILL and time.monotonic() >= deadline:
-        return "ran out of time"
-    return f"failed with status {process.returncode}" if process.returncode else None
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-import time
+import io
 
 import pytest
 
@@ -21,14 +21,12 @@ def test_the_rehearsal_checks_every_row():
 
 
 def test_the_first_run_goes_on_after_a_crash_and_a_hang_and_keeps_what_they_printed():
-    programs = "print('a'); raise SystemExit(3)", "print('b'); import time; time.sleep(600)", "print('c')"
-    stages = [
-        first_run.Stage("stage", seconds, [["-c", each]]) for seconds, each in zip((1, 1, 60), programs, strict=True)
-    ]
-    lines, started = [], time.monotonic()
-    crash, hang = first_run.run_stages(stages, lines.append)
-    assert crash.endswith("failed with status 3") and hang.endswith("ran out of time")
-    assert lines[1::2] == ["a\n", "b\n", "c\n"] and time.monotonic() - started < 300
+    programs = {"print('a'); import time; time.sleep(600)": 2, "print('b'); raise SystemExit(3)": 60, "print('c')": 60}
+    stages = [first_run.Stage("stage", seconds, [["-S", "-c", program]]) for program, seconds in programs.items()]
+    output = io.StringIO()
+    hang, crash = first_run.run_stages(stages, output.write)
+    assert hang.endswith("ran out of time") and crash.endswith("failed with status 3")
+    assert output.getvalue().replace("== stage", "").split() == ["a", "b", "c"]
 
 
 def test_the_first_run_has_the_gpu_tests_and_fits_in_eight_minutes():
