@@ -135,6 +135,7 @@ class UnpackingLoader(WeightLoader):
         if files:
             checkpoint = PackedCheckpoint(TensorFiles(Path(files[0]).parent, [Path(file).name for file in files]))
             self._stored = {key: tensor.to("meta") for key, tensor in checkpoint.views()}
+        self._matrices = {key for key, each in model.named_parameters() if each.ndim > 1}
         self._int8: set[str] = set()  # by the model's names
         self._on_disk: dict[str, Int8Weight] = {}
 
@@ -166,6 +167,11 @@ class UnpackingLoader(WeightLoader):
         return [*renamings, unpack, *others] if claimed else [*renamings, *others]
 
     def finish(self, model: Any) -> None:
+        if packed := [key for key, each in model.named_parameters() if each.ndim == 1 and key in self._matrices]:
+            raise ValueError(
+                f"This release of transformers has left {packed[0]} packed, since it does not let a quantizer convert "
+                "weights. Upgrade it to 5.27 or later, or load the folder with qtensor.from_pretrained."
+            )
         unshare_offloaded(model)
         weights = {locate_tensor(model, key): weight for key, weight in self._on_disk.items()}
         weights |= {target: weights[source] for target, source in tied_parameters(model) if source in weights}

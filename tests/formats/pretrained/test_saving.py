@@ -12,6 +12,8 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, QTensorConfig
@@ -122,6 +124,29 @@ def test_a_later_version_is_refused(reader, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=r"version 2.*Upgrade qtensor"):
         reader(tmp_path)
+
+
+def test_a_transformers_that_would_leave_weights_packed_is_refused(monkeypatch):
+    quantizer = "qtensor.formats.pretrained.quantizer.QTensorQuantizer"
+    monkeypatch.setattr(f"{quantizer}.update_weight_conversions", lambda self, transforms, model: transforms)
+    monkeypatch.setattr(f"{quantizer}.param_needs_quantization", lambda *_: True)  # 5.1 checks no shapes
+    monkeypatch.setattr(transformers.PreTrainedModel, "initialize_weights", lambda self: None)
+    with pytest.raises(ValueError, match=r"packed.*qtensor\.from_pretrained"):
+        load(GOLDEN)
+
+
+def save_sharded_model(folder):
+    model = fully_shard(load(GOLDEN))
+    with pytest.raises(ValueError, match="sharded over ranks"):
+        model.save_pretrained(folder)
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    model.save_pretrained(folder, state_dict=state)
+
+
+def test_a_sharded_model_is_saved_from_its_full_state_dict(ranks, tmp_path):
+    ranks.run(2, save_sharded_model, tmp_path)
+    ids = torch.arange(4)[None]
+    assert torch.equal(load(tmp_path)(ids).logits, load(GOLDEN)(ids).logits)
 
 
 def test_a_pipeline_quantizes_saves_and_loads(tmp_path):
