@@ -5,13 +5,16 @@ import re
 import shlex
 
 _OPTIONS = "skip|rotate|smooth|symmetric|dynamic_fraction|kv_cache|quantize_head|quantize_vision|dtype|max_part_size"
-_STRING = r"""'[^']*'|"[^"]*\""""
+_STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
 _ASSIGNMENT = re.compile(
     rf"(?<![\w./-])({_OPTIONS})=(\[(?:{_STRING}|, )*\]|{_STRING}|True|False|-?\d+(?:\.\d+)?|(?!\w))"
 )
 _PHRASES = {
     " (overwrite=True in Python)": "",
     ", in .layers": "",
+    " (exportable=True)": "",
+    "exportable=True needs a causal language model. Leave it out": "It cannot be exported. Use --format qtensor",
+    "without kv_cache": "without --kv-cache",
     "Quantizing with exportable=True": "Quantizing straight to this format",
     "or use qtensor.save": "or keep to qtensor's own format",
     "without rotate, or use save": "without --rotate, or keep to qtensor's own format",

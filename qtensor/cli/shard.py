@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats.encoder import FORMATS
+from ..formats.vllm_shards.partition import check_divisible
 from ..formats.vllm_shards.writer import shard
 from ..io.atomic import check_output_folder, staging_folder
 from ..io.folders import CONFIG, existing_folder, read_json
@@ -59,7 +60,9 @@ def _servable(arguments: argparse.Namespace) -> Iterator[Path]:
             f"--enable-compress needs a W8A8S checkpoint, and {folder} is in qtensor's format. Leave it out."
         )
     check_output_folder(arguments.output, overwrite=arguments.overwrite, inputs=[folder])
-    DecoderSpec(read_json(folder, CONFIG), folder / CONFIG).check_servable()
+    decoder = DecoderSpec(read_json(folder, CONFIG), folder / CONFIG)
+    decoder.check_servable()
+    check_divisible(decoder.modules(), arguments.tensor_parallel_size, folder)
     with staging_folder(arguments.output.resolve(), exclusive=False) as scratch:
         exported = scratch / "export"
         options = {"output": exported, "format": arguments.format or FORMATS[0], "trust_remote_code": False}

@@ -29,6 +29,7 @@ def test_folder_from_save_pretrained_is_exported_and_sharded(model_folder, succe
     for name in ("own", "out"):
         succeeds("shard", tmp_path / name, "--tensor-parallel-size", 2, "-o", tmp_path / f"{name}-2")
     assert contents(tmp_path / "own-2") == contents(tmp_path / "out-2")
+    assert "own cannot be split" in fails("shard", tmp_path / "own", "--tensor-parallel-size", 4, "-o", tmp_path / "4")
     assert "quantized already" in fails("quantize", tmp_path / "own", "-o", tmp_path / "twice")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["expected", "out", "out-2", "own", "own-2"]
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -60,7 +61,7 @@ class RankPartition:
         decoder.check_servable()
         modules = list(decoder.modules())
         self._check_layout_is_known(modules)
-        self._check_divisible(modules)
+        check_divisible(modules, world_size, checkpoint.folder)
         checkpoint.check_shardable(dtype)
         stored = {*checkpoint.other_keys(), *(f"{name}.weight" for name in checkpoint.schemes)}
         self._norms_have_bias = checkpoint.format == ASCEND and any("norm.bias" in key for key in stored)
@@ -92,22 +93,6 @@ class RankPartition:
             raise ValueError(
                 f"{checkpoint.folder} stores all experts in one tensor ({stacked}), and shards are made from one "
                 "tensor per expert. Quantize and export it first, or serve it unsharded."
-            )
-
-    def _check_divisible(self, modules: list[EngineModule]) -> None:
-        sections = dict.fromkeys(section for module in modules for layer in module.layers for section in layer.sections)
-        ordered = sorted(sections, key=lambda section: not section.unit.endswith("heads"))
-
-        def indivisible(ranks: int) -> Section | None:
-            uneven = (section for section in ordered if section.count % ranks)
-            return next((section for section in uneven if section.unit != KV_HEADS or ranks % section.count), None)
-
-        if found := indivisible(self._world_size):
-            largest = min(section.count for section in sections if section.unit != KV_HEADS)
-            sizes = ", ".join(str(ranks) for ranks in range(1, largest + 1) if not indivisible(ranks))
-            raise ValueError(
-                f"The {found.count} {found.unit} of {self._checkpoint.folder} cannot be split over "
-                f"{self._world_size} ranks. The tensor-parallel sizes that fit are {sizes}."
             )
 
     def _tensors_of(self, module: EngineModule) -> dict[str, list[SourceTensor]]:
@@ -185,6 +170,24 @@ class RankPartition:
         if not (spec := files.spec(key)).dtype.is_floating_point:
             return SourceTensor(spec, functools.partial(files.view, key))
         return SourceTensor(spec._replace(dtype=dtype), lambda: cast(key, files.view(key), dtype))
+
+
+def check_divisible(modules: Iterable[EngineModule], world_size: int, folder: Path) -> None:
+    """Raise unless all modules can be split over the ranks, and list the sizes that fit."""
+    sections = dict.fromkeys(section for module in modules for layer in module.layers for section in layer.sections)
+    ordered = sorted(sections, key=lambda section: not section.unit.endswith("heads"))
+
+    def indivisible(ranks: int) -> Section | None:
+        uneven = (section for section in ordered if section.count % ranks)
+        return next((section for section in uneven if section.unit != KV_HEADS or ranks % section.count), None)
+
+    if found := indivisible(world_size):
+        largest = min(section.count for section in sections if section.unit != KV_HEADS)
+        sizes = ", ".join(str(ranks) for ranks in range(1, largest + 1) if not indivisible(ranks))
+        raise ValueError(
+            f"The {found.count} {found.unit} of {folder} cannot be split over "
+            f"{world_size} ranks. The tensor-parallel sizes that fit are {sizes}."
+        )
 
 
 def _is_per_tensor(sources: dict[str, SourceTensor]) -> bool:
