@@ -56,3 +56,17 @@ def torchao_static_(model: nn.Module, batches: Sequence[Tensor]) -> None:
         for name, layer in layers.items()
     }
     quantize_(model, FqnToConfig(configs), filter_fn=None)
+
+
+def llm_compressor_(model: Any, batches: Sequence[Tensor]) -> None:
+    """Apply llm-compressor's W8A8 example: SmoothQuant at 0.8 and GPTQ, with per-token input scales."""
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+    recipe = [
+        SmoothQuantModifier(smoothing_strength=0.8),
+        GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"]),
+    ]
+    samples: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in batches]
+    oneshot(model=model, dataset=torch.utils.data.DataLoader(samples, batch_size=None), recipe=recipe)

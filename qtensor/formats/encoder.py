@@ -17,6 +17,7 @@ from ..integrations.transformers import GENERATION_CONFIG
 from ..integrations.transformers_checkpoints import float32_keys, skeleton
 from ..io.folders import CONFIG, write_json
 from ..models.config_view import DecoderSpec
+from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
 from ..models.folds import Fold, find_folds
 from ..models.module_view import has_tied_head, output_head
 from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
@@ -29,9 +30,6 @@ from .compressed_tensors import schema as compressed_tensors
 from .compressed_tensors.writer import encode as encode_compressed_tensors
 from .compressed_tensors.writer import quantization_config
 from .engine_rules import (
-    ALWAYS_FLOAT,
-    ALWAYS_PER_TOKEN,
-    FLOAT_HEADS,
     check_fused_layers,
     input_scheme,
     without_tiny_scales,

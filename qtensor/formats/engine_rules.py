@@ -1,6 +1,5 @@
 """What serving engines ask of an int8 model, beyond what a format can hold."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -12,12 +11,6 @@ from ..quantization.algorithms.folding import with_inner
 from ..tensors.int8.weight import Int8Weight
 from .hf_checkpoint import FLOAT
 from .stored_layout import EXPERT_LAYER
-
-# vLLM builds these without its quantization config, and would cast their codes to floats.
-ALWAYS_FLOAT = re.compile(r"\.(shared_expert_gate|indexer\.wk|indexer\.weights_proj)\.weight$")
-FLOAT_HEADS = ("gpt_oss",)  # by model type
-# vLLM recovers this weight by running the layer on an identity matrix, which a static input scale would distort.
-ALWAYS_PER_TOKEN = re.compile(r"\.kv_b_proj\.weight$")
 
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),

@@ -94,7 +94,7 @@ def find_stacked_experts(model: nn.Module) -> dict[tuple[nn.Module, str], tuple[
         reason = "3-D, and its module could not be run on made-up tokens to see whether it holds experts"
         for module, convention in _callers(owner, parents.get(owner)):
             try:
-                experts = _probe(module, convention)
+                experts = _probe(module, convention, getattr(owner, attributes[0]))
             except UnsupportedUse as use:
                 reason = f"3-D, and goes into {use}, which is no matmul of one expert"
                 continue
@@ -122,12 +122,11 @@ def _callers(owner: nn.Module, parent: nn.Module | None) -> Iterator[tuple[nn.Mo
     yield from ((owner, convention) for convention in _SORTED)
 
 
-def _probe(module: nn.Module, convention: Convention) -> StackedExperts | None:
-    """Run the module dry, at each width that its tokens might have."""
+def _probe(module: nn.Module, convention: Convention, like: Tensor) -> StackedExperts | None:
+    """Run the module dry, at each width that its tokens might have, and find its stacks as long as `like`."""
     owners = {"": module} | {f"{name}.": child for name, child in module.named_children()}
     weights = {prefix + name: weight for prefix, owner in owners.items() for name, weight in _stacks(owner).items()}
-    first = next(iter(weights.values()))
-    count, dtype = len(first), first.dtype
+    count, dtype = len(like), like.dtype
     names = [name for name, weight in weights.items() if len(weight) == count]
     for width in dict.fromkeys(size for name in names for size in weights[name].shape[1:]):
         matmuls: list[ExpertMatmul] = []
@@ -137,14 +136,14 @@ def _probe(module: nn.Module, convention: Convention) -> StackedExperts | None:
                 arguments = convention.arguments(torch.ones(5 if count == 3 else 3, width, dtype=dtype), count)
                 inspect.signature(type(module).forward).bind(module, *arguments)
                 copy = stand_in(module, _without_values)
-                watching = ExpertMatmuls({name: copy.get_parameter(name) for name in names}, matmuls.append, dry=True)
+                watching = ExpertMatmuls({name: copy.get_parameter(name) for name in weights}, matmuls.append, dry=True)
                 with warnings.catch_warnings(action="ignore"), watching:
                     copy.forward(*arguments)
         except UnsupportedUse:
             raise
         except Exception:  # whatever a module raises on arguments that are not its own
             continue
-        if matmuls:
+        if matmuls := [matmul for matmul in matmuls if matmul.name in names]:
             return StackedExperts(module, convention, count, _stacked_weights(matmuls, weights))
     return None
 

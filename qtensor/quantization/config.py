@@ -32,6 +32,8 @@ class _Int8Config(TorchaoConfig):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
         if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
             raise ValueError(f"rotate={self.rotate!r} is invalid. Use True, or a power of two up to {MAX_ROTATION}.")
+        if self.exportable and self._rotation > 1:
+            raise ValueError("A rotated model cannot be exported. Leave out rotate= or exportable=True.")
         if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
             raise ValueError(f"smooth={self.smooth!r} is not supported. Use True, False, or a strength from 0 to 1.")
 
@@ -51,7 +53,7 @@ class Int8DynamicConfig(_Int8Config):
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            Rotated models are more accurate, but most serving engines cannot run them.
+            Rotated models are more accurate, but cannot be exported.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
         exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
@@ -93,7 +95,7 @@ class Int8StaticConfig(_Int8Config):
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            Rotated models are more accurate, but most serving engines cannot run them.
+            Rotated models are more accurate, but cannot be exported.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
         exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs.

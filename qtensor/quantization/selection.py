@@ -12,6 +12,7 @@ from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
 from ..integrations.offloading import stored_value
 from ..integrations.peft import adapter_modules, is_peft
+from ..models.engine_layers import ALWAYS_FLOAT
 from ..models.experts import StackedExperts, StackedWeight, find_stacked_experts
 from ..models.module_view import is_conv1d, is_linear
 from ..models.routing import expert_lists, router_modules
@@ -92,6 +93,7 @@ def select(
     filter_fn: FilterFn | None,
     *,
     quantize_vision: bool = False,
+    exportable: bool = False,
     everything: bool = False,
     again: Collection[nn.Module] = (),
 ) -> LayerSelection:
@@ -132,6 +134,8 @@ def select(
             return ADAPTER
         if module in routers:
             return ROUTER
+        if exportable and ALWAYS_FLOAT.search(f"{name}.weight"):
+            return "serving engines keep it in float (exportable=True)"
         if module in towers:
             return TOWER
         others = [] if layer.experts else [owner for owner, _ in layer.owners if not is_linear(owner)]

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from qtensor import Int8StaticConfig, quantize_
-from tests.tiny_models import activations, mlp
+from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, quantize_
+from tests.tiny_models import activations, family, mlp
 
 
 def test_errors_are_those_of_the_layers_and_the_largest_comes_first():
@@ -36,3 +36,19 @@ def test_the_plot_has_a_bar_for_each_layer_and_keeps_names_as_text(tmp_path):
     figure = report.plot(tmp_path / "report.png")
     assert [bar.get_width() for bar in figure.axes[0].patches] == [100 * layer.error for layer in report.layers[::-1]]
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_parameter_is_accounted_for():
+    model = family("qwen3_moe")
+    report = quantize_(model, Int8DynamicConfig(skip="*.1.mlp.experts.down_proj"))
+    floats = {name: each.numel() for name, each in model.named_parameters() if not isinstance(each, Int8Weight)}
+    assert {name: tensor.numel for name, tensor in report.float_tensors.items()} == floats
+    assert report.int8_fraction == pytest.approx(1 - sum(floats.values()) / model.num_parameters())
+    assert next(iter(report.float_tensors)) == "model.layers.1.mlp.experts.down_proj"
+    for name, reason in [
+        ("model.layers.1.mlp.experts.down_proj", "matches skip="),
+        ("model.embed_tokens.weight", "an embedding"),
+        ("lm_head", "the output head"),
+        ("model.layers.0.mlp.gate.weight", "a router"),
+    ]:
+        assert any(name in line and reason in line and "% of the" in line for line in str(report).splitlines())

@@ -5,7 +5,9 @@ noise between the two. With the input's range held at 1, the variance that the n
 
     input step² / 12 × Σₖ ‖weight[:, k]‖² / sₖ²  +  Σₙ row step[n]² / 12 × Σₖ sₖ² × mean(xₖ²)
 
-where a row's step follows its largest smoothed weight. That is convex in log s, and `balance` minimizes it.
+where a row's step follows its largest smoothed weight. `balance` minimizes that, with one correction: a row's noise
+levels off at its signal, once its other weights all round to zero. Massive activations are read by a few such rows,
+which would otherwise keep their channels large and every other channel coarse.
 """
 
 from typing import NamedTuple
@@ -43,13 +45,16 @@ def balance(channels: InputChannels, weight: Tensor) -> Tensor:
     if not (weight.any() and energy.any()):
         return limit.float()
     weight /= weight.max()
-    column_energy, powers = weight.square().sum(dim=0), weight.pow_(_SOFT_MAX_POWER)
+    squares, (peaks, columns) = weight.square(), weight.max(dim=1)
+    row_signal = (squares @ energy - peaks.square() * energy[columns]).clamp(min=0)  # a row's peak is stored exactly
+    column_energy, powers = squares.sum(dim=0), weight.pow_(_SOFT_MAX_POWER)
     fraction = torch.ones_like(limit)
     for _ in range(_ITERATIONS):
         gains = fraction**-_SOFT_MAX_POWER
         row_sums = (powers @ gains).clamp(min=torch.finfo(powers.dtype).tiny)
         row_steps = row_sums ** (2 / _SOFT_MAX_POWER) / 127**2
         signal = energy * fraction**2
+        row_steps *= (row_signal / (row_signal + row_steps * signal.sum() / 12)).nan_to_num(0.0) ** 2  # its slope
         upward = column_energy / (fraction * 255) ** 2 + (row_steps / row_sums) @ powers * gains * signal.sum()
         downward = signal * row_steps.sum()
         ratio = _reduce_groups(upward, channels.groups, "sum") / _reduce_groups(downward, channels.groups, "sum")
@@ -68,8 +73,7 @@ def balance_rotated(channels: InputChannels, weight: Tensor, block: int) -> Tens
     peaks, energy = channels.range.double().square() / block, channels.energy * _WEIGHT_CREST**2 / len(blocks)
     duals = torch.ones(int(blocks[-1]) + 1, dtype=torch.float64)
     for _ in range(_ITERATIONS):
-        costs = _reduce_groups(duals[blocks] / duals.sum() * peaks + energy, channels.groups, "sum")
-        squares = (_reduce_groups(columns, channels.groups, "sum") / costs).sqrt()
+        squares = (columns / (duals[blocks] / duals.sum() * peaks + energy)).sqrt()
         ranges = torch.zeros_like(duals).index_add_(0, blocks, peaks * squares)
         duals = (duals * ranges / (duals @ ranges)).clamp(min=_MIN_DUAL / len(duals))
     return squares.sqrt().float()

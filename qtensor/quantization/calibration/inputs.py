@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...integrations.transformers import is_pretrained
+from ...models.engine_layers import ALWAYS_PER_TOKEN
 from ...models.folds import Fold, find_folds
 from ..config import Int8Config
 from ..layer_scales import LayerScales, full_weight
@@ -25,10 +26,9 @@ Folds = Mapping[str, Fold]  # by the name of each layer that is a reader
 def layer_folds(model: nn.Module, layers: Sequence[LinearLayer], config: Int8Config) -> dict[str, Fold]:
     """Find what each layer's smoothing can be folded into. No weight is read, so the model may be on meta.
 
-    Smoothing follows the folds even if no export is planned, since that costs next to nothing. Only a rotated model,
-    which is seldom exported, needs `exportable` for that.
+    Smoothing follows the folds even if no export is planned, since that costs next to nothing.
     """
-    if config.smooth is False or (config._rotation > 1 and not config.exportable):
+    if config.smooth is False or config._rotation > 1:
         return {}
     by_owner, folds = {owner: layer for layer in layers for owner in layer.owners}, {}
     for language_model in list(_outermost_pretrained(model)) or [model] * config.exportable:
@@ -71,7 +71,7 @@ def solve_inputs(
     scales: dict[str, LayerScales] = {}
     for statistics, layers in inputs:
         # Engines scale the inputs of experts per token. Those still share their smoothing with a shared expert.
-        routed = [layer.name for layer in layers if config.exportable and (layer.experts or layer.is_listed)]
+        routed = [layer.name for layer in layers if config.exportable and _is_served_per_token(layer)]
         solve = ScaleSolver.dynamic if layers[0].name in per_token or len(routed) == len(layers) else ScaleSolver.static
         fold = folds.get(layers[0].name)
         groups = fold.channels.unique(return_inverse=True)[1] if fold else torch.arange(layers[0].in_features)
@@ -109,6 +109,10 @@ def fit_rotated_inputs(
         else:
             fitted[own] = fit(own, merged(statistics))
     return {name: fitted[own] for name, own in scales.items() if own in fitted}
+
+
+def _is_served_per_token(layer: LinearLayer) -> bool:
+    return bool(layer.experts or layer.is_listed or ALWAYS_PER_TOKEN.search(layer.keys[0]))
 
 
 def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:

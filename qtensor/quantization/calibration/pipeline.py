@@ -70,6 +70,7 @@ def run_calibration(
         config.quantize_head,
         filter_fn,
         quantize_vision=config.quantize_vision,
+        exportable=config.exportable,
         again=recalibrated(model, config),
     )
     layers = selection.layers

@@ -16,6 +16,7 @@ from .statistics import InputStatistics
 
 _BASE_CREST = 5  # the crest factor (peak / rms) at which the headroom is one median channel's range
 _HEADROOM_POWER = 1.5
+_FLOOR_QUANTILE = 0.95  # the headroom is at most this quantile of the channels' ranges
 _ROTATED_HEADROOM = 1.1
 _ATTENTION_HEADROOM = 0.5  # each channel's range grows by this fraction of the median range in its head
 _SMALLEST_RANGE = 2.0**-40
@@ -41,7 +42,7 @@ class ScaleSolver(NamedTuple):
         """Per-tensor scales. With a rotation, the input scale is an estimate until `fit_rotated` replaces it."""
         rotation, symmetric = self.config._rotation, self.config.symmetric
         if rotation > 1:
-            peaks = self.statistics.peak
+            peaks = _raised(self.statistics.peak)
             smoothing = self._smooth(peaks)
             blocks = [block.square().mean().sqrt() for block in (peaks * smoothing).split(rotation)]
             return LayerScales(smoothing, rotation, float(torch.stack(blocks).max() / 127))
@@ -49,7 +50,8 @@ class ScaleSolver(NamedTuple):
         # The range that each channel needs, for each fraction of the codes that might lie above zero.
         fractions = torch.tensor([[0.5]]) if symmetric else torch.arange(1, _ZERO_POINTS)[:, None] / _ZERO_POINTS
         ranges = torch.maximum(above / fractions, below / (1 - fractions))
-        smoothing = self._smooth(ranges[(ranges.square() @ self.weight.square().sum(dim=0)).argmin()])
+        # Every channel has the same say. A massive one-sided one would otherwise leave the rest no codes below zero.
+        smoothing = self._smooth(ranges[ranges.clamp(min=_SMALLEST_RANGE).log().sum(dim=1).argmin()])
         return LayerScales(smoothing, 1, *_scale_and_zero_point(below * smoothing, above * smoothing, symmetric))
 
     def dynamic(self) -> LayerScales:
@@ -58,8 +60,10 @@ class ScaleSolver(NamedTuple):
         Those call for the peaks of typical tokens. But the few outlier tokens depend on the weights of their own
         channels, which the true peaks keep precise. The geometric mean of the two serves both.
         """
+        if (rotation := self.config._rotation) > 1:
+            return LayerScales(self._smooth(_raised(self.statistics.peak)), rotation)
         ranges = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * self.statistics.peak.sqrt()
-        return LayerScales(self._smooth(ranges + ranges.median()), self.config._rotation)
+        return LayerScales(self._smooth(2 * _raised(ranges)))  # a symmetric scale spans both signs
 
     def _smooth(self, ranges: Tensor) -> Tensor:
         smooth = self.config.smooth
@@ -98,6 +102,15 @@ def _attention_scale(peak: Tensor) -> Tensor:
     return _round_up(widened / 127, 6).clamp(min=SMALLEST_SCALE)
 
 
+def _raised(peaks: Tensor) -> Tensor:
+    """Add the median live channel's peak, in quadrature.
+
+    A ReLU's channel may be silent throughout calibration. Smoothing would magnify it without bound, and on the first
+    token where it fires, a rotation would spread that over its block.
+    """
+    return peaks.hypot(peaks[peaks > 0].median()) if peaks.any() else peaks
+
+
 def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
     """Each channel's range below zero and above it, widened in quadrature by a multiple of the median channel's.
 
@@ -109,7 +122,8 @@ def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
         return below, above
     crest = (statistics.unit_peak / (statistics.unit_energy / statistics.tokens).sqrt())[live].median()
     headroom = (crest / _BASE_CREST) ** _HEADROOM_POWER
-    return below.hypot(headroom * below[live].median()), above.hypot(headroom * above[live].median())
+    floors = [(headroom * side[live].median()).minimum(side[live].quantile(_FLOOR_QUANTILE)) for side in (below, above)]
+    return below.hypot(floors[0]), above.hypot(floors[1])
 
 
 def _scale_and_zero_point(below: Tensor, above: Tensor, symmetric: bool) -> tuple[float, int]:
