@@ -63,7 +63,14 @@ def select_layers(model: nn.Module, arguments: argparse.Namespace) -> LayerSelec
     """Refuse to write a model with no quantized layer, unless it is in qtensor's format and has KV cache scales."""
 
     def selection(skip: Sequence[str]) -> LayerSelection:
-        return select(model, skip, arguments.quantize_head, None, quantize_vision=arguments.quantize_vision)
+        return select(
+            model,
+            skip,
+            arguments.quantize_head,
+            None,
+            quantize_vision=arguments.quantize_vision,
+            exportable=arguments.format != native.FORMAT,
+        )
 
     layers, skipped = selected = selection(arguments.skip)
     if layers or (arguments.kv_cache and arguments.format == native.FORMAT):

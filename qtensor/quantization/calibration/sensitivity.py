@@ -23,7 +23,7 @@ from ..selection import LinearLayer
 from .outputs import Outputs, float_tensors
 from .runner import Batch, ModelRunner, gathered, progress, whole_stand_in
 
-_PROBE_TOKENS = 512
+_PROBE_TOKENS = 256  # memory grows with it: every layer's input and gradients are held
 _DIRECTIONS = 4
 
 Recipe = Mapping[str, LayerScales]  # by layer name
@@ -44,7 +44,7 @@ def most_sensitive(
 ) -> list[str]:
     """Name up to `budget` layers that gain most from the second recipe. The layers of one input go together."""
     layers = [layer for readers in inputs for layer in readers]
-    before, after = output_costs(runner, list(runner.recent)[:1], layers, recipes, group)
+    before, after = output_costs(runner, list(runner.recent), layers, recipes, group)
     chosen: list[str] = []
     for readers in sorted(inputs, key=lambda own: sum(after[each.name] - before[each.name] for each in own) / len(own)):
         if len(chosen) + len(readers) <= budget:
@@ -59,10 +59,10 @@ def output_costs(
     recipes: Sequence[Recipe],
     group: ProcessGroup | None,
 ) -> list[dict[str, float]]:
-    """For each recipe, the cost of each of these float layers, in proportion. A tied embedding counts as float."""
+    """For each recipe, the cost of each of these float layers on the first batch. A tied embedding counts as float."""
 
     def run() -> list[dict[str, float]]:
-        calls = _trace(runner, [_shortened(batch) for batch in batches], layers)
+        calls = _trace(runner, [_shortened(batch) for batch in batches[:1]], layers)
         costs: list[dict[str, float]] = [{} for _ in recipes]
         for layer in progress(layers, "Finding sensitive layers"):
             for recipe, own in zip(recipes, costs, strict=True):
@@ -107,7 +107,9 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
             directions = outputs.cotangents(generator)
             gradients = iter(torch.autograd.grad(outputs.matrices, tapped, directions, True, allow_unused=True))
             for call in new:
-                call.gradients.append([next(gradients) for _ in call.outputs])
+                call.gradients.append(tree_map_only(Tensor, Tensor.bfloat16, [next(gradients) for _ in call.outputs]))
+        for call in new:
+            call.outputs.clear()  # and with them the graph
 
     with contextlib.ExitStack() as hooks:
         for module in dict.fromkeys(module for layer in layers for module in _callers(layer)):
@@ -144,7 +146,9 @@ def _outputs(module: nn.Module, call: Batch) -> list[Tensor]:
 
 def _shortened(batch: Batch) -> Batch:
     """Cut a batch to about `_PROBE_TOKENS` tokens, if dim 0 is clearly its batch dimension."""
-    first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)), None)
-    if first is None or not batch.sequences() or (first.ndim == 2 and first.is_floating_point()):
+    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+    if not batch.sequences() or ((first := tensors[0]).ndim == 2 and first.is_floating_point()):
         return batch
+    if all(each.shape == first.shape[:2] and not each.is_floating_point() for each in tensors):  # ids and their masks
+        batch = tree_map_only(Tensor, lambda each: each[:, : 2 * _PROBE_TOKENS].contiguous(), batch)
     return batch.select(slice(math.ceil(_PROBE_TOKENS / max(1, first.shape[1]))))
