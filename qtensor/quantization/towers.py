@@ -17,16 +17,19 @@ def tower_modules(model: nn.Module) -> set[nn.Module]:
 def _towers(model: Any) -> Iterator[nn.Module]:
     config, language_model = model.config, getattr(model, "language_model", None)
     if not isinstance(language_model, nn.Module):
-        if (
-            config.is_encoder_decoder or not model.can_generate()
-        ):  # such as TrOCR or CLIP, where both parts are the model
-            return
-        text = config.get_text_config()
-        language_model = next((each for each in model.modules() if getattr(each, "config", None) is text), model)
+        if config.is_encoder_decoder or not model.can_generate():
+            return  # both parts are the model, as in TrOCR or CLIP
+        text = config.get_text_config(decoder=True)
+        with_text = (each for each in model.modules() if getattr(each, "config", None) is text)
+        language_model = model if text is config else max(with_text, key=_size, default=model)
     if language_model is model:  # one config describes all, so only a tower's own config gives it away
-        configs = [getattr(config, name, None) for name in ("vision_config", "audio_config")]
+        configs = [
+            own for name in ("vision_config", "audio_config") if (own := getattr(config, name, None)) is not None
+        ]
         for module in model.modules():
-            towers = [each for each in module.children() if any(getattr(each, "config", 0) is own for own in configs)]
+            towers = [
+                each for each in module.children() if any(getattr(each, "config", None) is own for own in configs)
+            ]
             yield from towers if module is model.base_model else [module] if towers else []
     else:
         yield from _beside(model, language_model, model.get_output_embeddings())
@@ -37,3 +40,7 @@ def _beside(module: nn.Module, language_model: nn.Module, head: nn.Module | None
         if child is not language_model and child is not head:
             holds_it = any(each is language_model or each is head for each in child.modules())
             yield from _beside(child, language_model, head) if holds_it else [child]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -103,7 +103,7 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
         )
         outputs = outputs._replace(matrices=[rows for rows in outputs.matrices if rows.requires_grad])
         tapped = [tensor for call in new for tensor in call.outputs]
-        for _ in range(_DIRECTIONS):
+        for _ in range(_DIRECTIONS if tapped and outputs.matrices else 0):
             directions = outputs.cotangents(generator)
             gradients = iter(torch.autograd.grad(outputs.matrices, tapped, directions, True, allow_unused=True))
             for call in new:
