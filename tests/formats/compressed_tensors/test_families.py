@@ -1,6 +1,7 @@
 """Exports of families that no table describes, read by stock transformers and by qtensor."""
 
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -99,11 +100,11 @@ def test_what_the_export_changes_is_said(tmp_path):
     assert tensors["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
 
 
-@pytest.mark.filterwarnings("error:.* of the exported weights")
 @pytest.mark.parametrize("name", ["olmo2", "deepseek_v3"])
 def test_exportable_model_is_exported_unchanged(name, tmp_path):
     model = quantized(family(name), exportable=True)
-    qtensor.export(model, tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        qtensor.export(model, tmp_path)
     assert typical_error(logits(qtensor.from_pretrained(tmp_path)), logits(model)) < 1e-5
 
 
