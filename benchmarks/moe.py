@@ -64,10 +64,11 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     bf16 = float_block(hidden_size, expert_size)
     baselines = {"grouped_mm": bf16, "eager": with_eager_experts(bf16)}
     calibration = [torch.randn(1, 256, hidden_size, dtype=torch.bfloat16)]
-    for name, config in {"per-token": Int8DynamicConfig(), "static": Int8StaticConfig(calibration)}.items():
+    configs: dict[str, Any] = {"per-token": Int8DynamicConfig(), "static": Int8StaticConfig(calibration)}
+    for name, config in configs.items():
         quantize_(ours := copy.deepcopy(bf16), config)
-        ratio = stored_bytes(ours), stored_bytes(bf16)
-        yield Row.ratio(f"MoE block bytes / bf16's, {name}", *(size / 1e6 for size in ratio), "MB", BYTES_TARGET)
+        megabytes = stored_bytes(ours) / 1e6, stored_bytes(bf16) / 1e6
+        yield Row.ratio(f"MoE block bytes / bf16's, {name}", *megabytes, "MB", BYTES_TARGET)
         for tokens, target in TIME_TARGETS.items():
             rounds = 2 if options.toy else 201 if tokens == 1 else 15
             inputs = torch.randn(rounds + 1, 1, tokens, hidden_size, dtype=torch.bfloat16)

@@ -19,7 +19,8 @@ class ActivationQuantizer(NamedTuple):
     zero_point: Tensor | None = None  # int32 [1]
 
     def contiguous(self) -> "ActivationQuantizer":
-        return self._make(each.contiguous() if isinstance(each, Tensor) else each for each in self)
+        static = (None if each is None else each.contiguous() for each in (self.input_scale, self.zero_point))
+        return ActivationQuantizer(self.smoothing.contiguous(), self.rotation, *static)
 
     def transform(self, x: Tensor) -> Tensor:
         """Smooth and rotate `x`, in fp32."""

@@ -21,11 +21,8 @@ class Block(nn.Module):
     def __init__(self, width: int, device: str) -> None:
         super().__init__()
         options: dict = {"device": device, "dtype": torch.bfloat16}
-        linear, kv_width, mlp_width = (
-            partial(nn.Linear, bias=False, **options),
-            width * _KV_HEADS // _HEADS,
-            7 * width // 2,
-        )
+        linear: Callable[[int, int], nn.Linear] = partial(nn.Linear, bias=False, **options)
+        kv_width, mlp_width = width * _KV_HEADS // _HEADS, 7 * width // 2
         self.norms = nn.ModuleList(nn.RMSNorm(width, **options) for _ in range(2))
         self.qkv = nn.ModuleList(linear(width, outputs) for outputs in (width, kv_width, kv_width))
         self.out, self.down = linear(width, width), linear(mlp_width, width)

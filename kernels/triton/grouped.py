@@ -29,7 +29,7 @@ def int8_grouped_linear(
     if not (M * E * N and has_int8_cores(target)):
         return reference.int8_grouped_linear(x, offsets, quantizer, codes, scale)
     x, smoothing, codes, scale = map(k_major, (x, quantizer.smoothing, codes, scale))
-    offsets, *static = (each if each is None else each.contiguous() for each in (offsets, *quantizer[2:]))
+    offsets, static = offsets.contiguous(), [None if each is None else each.contiguous() for each in quantizer[2:]]
     x_codes, x_scale, output = codes.new_empty((M + 1, K)), scale.new_empty(M), x.new_empty((M, N))
     tensors = x, offsets, smoothing, *static, codes, scale, x_codes, x_scale, output
     strides = x.stride(0), smoothing.stride(0), *codes.stride()[:2], scale.stride(0)

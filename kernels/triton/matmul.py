@@ -36,17 +36,17 @@ def prepare_matmul(
 ) -> Callable[[], Tensor]:
     """Allocate all that a GEMM needs, and return the call that runs it alone."""
     x_codes, x_scale, zero_point = x._replace(codes=k_major(x.codes))
-    M, others = len(x_codes), (x_scale, zero_point, scale, bias)
+    M, (N, K), others = len(x_codes), codes.shape, (x_scale, zero_point, scale, bias)
 
     def describe() -> Gemm:
         pointers = *map(Pointer.to, (x_codes, codes, *others)), Pointer(dtype)
-        return Gemm(M, *codes.shape, codes.device, pointers, (x_codes.stride(0), codes.stride(0), x_scale.stride(0)))
+        return Gemm(M, N, K, codes.device, pointers, (x_codes.stride(0), codes.stride(0), x_scale.stride(0)))
 
     if (gemm := describe()).has_ones_row:
         x_codes = F.pad(x_codes, (0, 0, 0, 1), value=1).contiguous()
         gemm = describe()
     bound = bind_gemm(gemm, forced or choose_candidate(gemm, codes, zero_point, scale, bias))
-    output, row_sums = scale.new_empty((M, len(codes)), dtype=dtype), sum_rows(codes) if gemm.needs_row_sums else None
+    output, row_sums = scale.new_empty((M, N), dtype=dtype), sum_rows(codes) if gemm.needs_row_sums else None
     scratch = scale.new_empty(bound.scratch_bytes // 4, dtype=torch.int32)
     scratch[: bound.counters].zero_()
     run = on_device(codes.device, bound.run)
