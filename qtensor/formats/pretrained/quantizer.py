@@ -68,7 +68,8 @@ class QTensorQuantizer(HfQuantizer):
         return TensorStep(self._loader.quantize)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        vars(self).pop("_loader").finish(model)
+        self._loader.finish(model)
+        del self._loader
         for parameter in filter(is_int8, model.parameters()):
             parameter.requires_grad_(False)
         add_state_dict_hooks(model)
@@ -105,7 +106,7 @@ class QTensorQuantizer(HfQuantizer):
                 if is_int8(parameter):
                     weight = stored_value(module, name)
                     if (codes := getattr(weight, "codes", weight)) not in floats:
-                        floats[codes] = float_parameter(weight.to(dtype)).requires_grad_()
+                        floats[codes] = nn.Parameter(float_parameter(weight.to(dtype)))
                     replace_weight(module, name, floats[codes])
         return model
 
