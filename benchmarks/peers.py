@@ -12,6 +12,32 @@ def fused_adamw(params: Iterable[Tensor], lr: float = 1e-3) -> torch.optim.Optim
     return torch.optim.AdamW(params, lr=lr, fused=True)
 
 
+class Lion(torch.optim.Optimizer):
+    """Lion (arXiv 2302.06675) with fp32 momentum, which torch.optim lacks. It takes one tensor at a time."""
+
+    def __init__(
+        self, params: Iterable[Any], lr: float = 1e-4, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            lr, (beta1, beta2) = group["lr"], group["betas"]
+            for param in (param for param in group["params"] if param.grad is not None):
+                if not self.state[param]:
+                    self.state[param]["exp_avg"] = torch.zeros_like(param)
+                momentum = self.state[param]["exp_avg"]
+                param.mul_(1 - lr * group["weight_decay"]).sub_(param.grad.lerp(momentum, beta1).sign_(), alpha=lr)
+                momentum.lerp_(param.grad, 1 - beta2)
+
+
+def hidden_matrices(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """The matrices of a decoder's layers, which Muon takes, and the other parameters."""
+    is_hidden = {param: param.ndim > 1 and ".layers." in name for name, param in model.named_parameters()}
+    return [param for param in is_hidden if is_hidden[param]], [param for param in is_hidden if not is_hidden[param]]
+
+
 def optimizers() -> dict[str, Callable[..., torch.optim.Optimizer]]:
     """The 8-bit AdamWs that are installed."""
     names = [name for name in ("torchao", "bitsandbytes") if importlib.util.find_spec(name)]

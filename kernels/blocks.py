@@ -6,6 +6,7 @@ The tables are part of the stored format. Add new ones; never change one.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,11 @@ def row_chunks(rows: int, columns: int) -> list[slice]:
     """Slices of whole rows, of about `CHUNK_ELEMENTS` elements each."""
     height = max(1, CHUNK_ELEMENTS // max(1, columns))
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
+
+
+def chunk_slices(shape: Sequence[int]) -> list[Any]:
+    """Indices that split a tensor along dim 0 into chunks of about `CHUNK_ELEMENTS` elements, between blocks."""
+    return row_chunks(shape[0], math.prod(shape[1:])) if shape else [...]
 
 
 def zero_code(qmap: str, signed: bool) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import matrix_shape, row_chunks
+from .blocks import chunk_slices, matrix_shape
 from .commands import Command, NativeCall
 
 # Rounding noise is seed × SEED_STRIDE + element index × INDEX_STRIDE + step × STEP_STRIDE, modulo 2³². As a signed
@@ -30,7 +30,7 @@ class StepOperands(NamedTuple):
 
     param: Tensor
     grad: Tensor
-    step: Tensor  # an fp32 scalar that already counts this step
+    step: Tensor | None  # an fp32 scalar that already counts this step. Without one, the count is 0.
     moments: Sequence[Tensor]  # up to three state tensors, in the optimizer's order: uint8 codes or fp32, contiguous
     scales: Sequence[Tensor]  # one for each moment, or none if those are fp32
     corrections: Sequence[Tensor]  # of a master weight, int8 and contiguous: none, the high byte, or both bytes
@@ -39,26 +39,29 @@ class StepOperands(NamedTuple):
     index_stride: int  # the row length of the full parameter
 
     def written(self) -> list[Tensor]:
-        return [self.param, self.step, *self.moments, *self.scales, *self.corrections]
+        step = [] if self.step is None else [self.step]
+        return [self.param, *step, *self.moments, *self.scales, *self.corrections]
 
     def is_contiguous(self) -> bool:
         return self.param.is_contiguous() and self.grad.is_contiguous()
 
-    def chunks(self) -> list["StepOperands"]:
-        """Split into views of a few rows each. Stepping them is bitwise identical to stepping the whole."""
-        if self.param.ndim < 2:
+    def chunks(self, block_size: int) -> list["StepOperands"]:
+        """Split into views of a few rows or of part of a vector, which step to the same bits as the whole."""
+        if not self.param.ndim:
             return [self]
-        return [
-            self._replace(
-                param=self.param[rows],
-                grad=self.grad[rows],
-                moments=[moment[rows] for moment in self.moments],
-                scales=[scale[rows] for scale in self.scales],
-                corrections=[correction[rows] for correction in self.corrections],
-                first_index=self.first_index + rows.start * self.index_stride,
+        chunks, is_vector = [], self.param.ndim == 1
+        for part in chunk_slices(self.param.shape):
+            blocks = (..., slice(part.start // block_size, -(-part.stop // block_size))) if is_vector else part
+            chunk = self._replace(
+                param=self.param[part],
+                grad=self.grad[part],
+                moments=[moment[part] for moment in self.moments],
+                scales=[scale[blocks] for scale in self.scales],
+                corrections=[correction[part] for correction in self.corrections],
+                first_index=self.first_index + part.start * (1 if is_vector else self.index_stride),
             )
-            for rows in row_chunks(*matrix_shape(self.param.shape))
-        ]
+            chunks.append(chunk)
+        return chunks
 
     def kernel_shape(self) -> tuple[int, int]:
         """The rows and columns that a kernel iterates over. Without scales or gaps in the index, one row is enough."""
@@ -99,7 +102,7 @@ def contiguous_commands(plan: Planner, batch: Sequence[StepOperands], options: A
         ]
 
     contiguous = [each for each in batch if each.is_contiguous()]
-    chunks = [chunk for each in batch if not each.is_contiguous() for chunk in each.chunks()]
+    chunks = [chunk for each in batch if not each.is_contiguous() for chunk in each.chunks(options.block_size)]
     commands = step(contiguous) if contiguous else []
     size = max((chunk.param.numel() for chunk in chunks), default=0)
     buffers = [torch.empty(size, dtype=torch.float32, device=batch[0].param.device) for _ in range(2)]

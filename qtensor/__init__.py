@@ -16,6 +16,11 @@ from .formats.native.writer import save
 from .formats.pretrained import registration as _registration
 from .formats.vllm_shards.shard_folder import load_shard
 from .optim.adam import Adam8bit, AdamW8bit
+from .optim.in_backward import step_in_backward
+from .optim.lion import Lion8bit
+from .optim.master import load_master_state_dict, master_state_dict
+from .optim.muon import Muon8bit
+from .optim.sgd import SGD8bit
 from .quantization.api import quantize_
 from .quantization.calibration.pipeline import calibrate
 from .quantization.config import Int8DynamicConfig, Int8StaticConfig
@@ -39,7 +44,10 @@ __all__ = [
     "Int8SequenceParallel",
     "Int8StaticConfig",
     "Int8Weight",
+    "Lion8bit",
+    "Muon8bit",
     "OptimState8bit",
+    "SGD8bit",
     "ScaleRecorder",
     "backends",
     "calibrate",
@@ -48,10 +56,13 @@ __all__ = [
     "fuse_",
     "latest_checkpoint",
     "load",
+    "load_master_state_dict",
     "load_scales",
     "load_shard",
+    "master_state_dict",
     "quantize_",
     "save",
+    "step_in_backward",
 ]
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -73,6 +73,14 @@ NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
 def is_forward_ad_active() -> bool:
     """Whether tensors may carry tangents, as under `torch.func.jvp`."""
     return forward_ad._current_level >= 0
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the running backward pass, or now if there is none."""
+    if torch._C._current_graph_task_id() < 0:
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 @contextlib.contextmanager

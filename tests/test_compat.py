@@ -140,7 +140,16 @@ def finds_accelerates_hook():
     return c.accelerate_hook(hooks.add_hook_to_module(nn.ReLU(), hook := hooks.ModelHook())) is hook
 
 
+def waits_for_the_backward_pass():
+    calls, x = [], torch.ones((), requires_grad=True)
+    c.after_backward(lambda: calls.append(x.grad))
+    x.register_hook(lambda _: c.after_backward(lambda: calls.append(x.grad)))
+    (3 * x).backward()
+    return calls == [None, 3]
+
+
 CHECKS = {
+    "after_backward": waits_for_the_backward_pass,
     "state_dict_hooks": runs_state_dict_hooks,
     "accelerate_hook": finds_accelerates_hook,
     "TensorGuards": guards_work,

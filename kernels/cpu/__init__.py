@@ -9,5 +9,7 @@ from .optim.adam import adam_step as adam_step
 from .optim.adam import plan_adam_step as plan_adam_step
 from .optim.blocks import dequantize_blocks as dequantize_blocks
 from .optim.blocks import quantize_blocks as quantize_blocks
+from .optim.momentum import momentum_step as momentum_step
+from .optim.momentum import plan_momentum_step as plan_momentum_step
 
 DEVICE_TYPES = ("cpu",)

@@ -17,7 +17,7 @@ def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
         return
     for tensors in batch:
         if tensors.param.numel():
-            for chunk in tensors.chunks():
+            for chunk in tensors.chunks(options.block_size):
                 _step_chunk(chunk, options)
 
 
@@ -29,6 +29,7 @@ def _step_chunk(tensors: StepOperands, options: AdamOptions) -> None:
         dequantize_blocks(moment, tensors.scales[i], "power", i == 0, options.block_size) if tensors.scales else moment
         for i, moment in enumerate(stored)
     ]
+    assert tensors.step is not None
     lr, step = options.lr.double().reshape(()), tensors.step.double()
 
     if options.grad_scale is not None:

@@ -22,11 +22,11 @@ def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, blo
     table = code_table(qmap, signed, codes.device)
     values = scale.new_empty(codes.shape)
     for rows in row_chunks(*codes.shape):
-        values[rows] = table[codes[rows].int()] * _per_element(scale[rows], block_size, codes.shape[1])
+        values[rows] = table[codes[rows].int()] * per_element(scale[rows], block_size, codes.shape[1])
     return values
 
 
-def _per_element(per_block: Tensor, block_size: int, columns: int) -> Tensor:
+def per_element(per_block: Tensor, block_size: int, columns: int) -> Tensor:
     return per_block.repeat_interleave(min(block_size, columns), dim=1)[:, :columns]
 
 
@@ -36,7 +36,7 @@ def encode(values: Tensor, qmap: str, signed: bool, block_size: int, dither: Ten
     magnitudes = values.abs() if signed else values.clamp(min=0)
     blocks = F.pad(magnitudes, (0, -columns % block_size)).view(*scale_shape(values.shape, block_size), block_size)
     scale = blocks.amax(dim=2).clamp(min=MIN_SCALE)
-    scales = _per_element(scale, block_size, columns)
+    scales = per_element(scale, block_size, columns)
     if qmap == "dynamic":
         table = code_table(qmap, signed, values.device)
         codes = torch.bucketize((values / scales).contiguous(), (table[:-1] + table[1:]) / 2, right=True)

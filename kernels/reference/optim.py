@@ -1,5 +1,7 @@
 """What every optimizer's step shares: master weights, stochastic rounding and its noise."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,29 +13,39 @@ def _ulp(param: Tensor) -> Tensor:
     return (param.float().view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=floor) * ulp_at_one
 
 
-def load_param(tensors: StepOperands) -> Tensor:
+def join_master(param: Tensor, corrections: Sequence[Tensor]) -> Tensor:
     """The parameter in fp32, with its master-weight correction if it has one."""
-    if not tensors.corrections:
-        return tensors.param.float()
-    high, *low = (correction.int() for correction in tensors.corrections)
+    if not corrections:
+        return param.float()
+    high, *low = (correction.int() for correction in corrections)
     correction = high * 256 + (low[0] & 0xFF if low else 0)
-    return tensors.param.float() + correction * 2.0**-16 * _ulp(tensors.param)
+    return param.float() + correction * 2.0**-16 * _ulp(param)
+
+
+def split_master(values: Tensor, param: Tensor, corrections: Sequence[Tensor], carry: Tensor | int) -> None:
+    """Round fp32 `values` into the parameter, and store the error. `carry` is added to a low byte that is dropped."""
+    param.copy_(values)
+    correction = ((values - param) / _ulp(param) * 2.0**16).nan_to_num(0.0).round().int()
+    if len(corrections) == 1:
+        correction = correction + carry
+    correction = correction.clamp(-(2**15), 2**15 - 1)
+    for destination, byte in zip(corrections, [correction >> 8, (correction << 24) >> 24], strict=False):
+        destination.copy_(byte)
+
+
+def load_param(tensors: StepOperands) -> Tensor:
+    return join_master(tensors.param, tensors.corrections)
 
 
 def store_param(tensors: StepOperands, values: Tensor, noise: Tensor, stochastic_round: bool) -> None:
     """Round fp32 `values` into the parameter, and store the rounding error in its corrections, if any."""
-    if tensors.param.dtype == torch.bfloat16 and stochastic_round and not tensors.corrections:
+    if tensors.corrections:
+        split_master(values, tensors.param, tensors.corrections, carry=(noise >> 8) & 0xFF)
+        return
+    if tensors.param.dtype == torch.bfloat16 and stochastic_round:
         truncated = (values.view(torch.int32) + (noise & 0xFFFF)) & ~0xFFFF
         values = torch.where(values.isnan(), values, truncated.view(torch.float32))
     tensors.param.copy_(values)
-    if not tensors.corrections:
-        return
-    correction = ((values - tensors.param) / _ulp(tensors.param) * 2.0**16).nan_to_num(0.0).round().int()
-    if len(tensors.corrections) == 1:
-        correction = correction + ((noise >> 8) & 0xFF)  # the low byte is dropped, so round stochastically
-    correction = correction.clamp(-(2**15), 2**15 - 1)
-    for destination, byte in zip(tensors.corrections, [correction >> 8, (correction << 24) >> 24], strict=False):
-        destination.copy_(byte)
 
 
 def rounding_noise(tensors: StepOperands, rows: int, columns: int) -> Tensor:
@@ -41,5 +53,9 @@ def rounding_noise(tensors: StepOperands, rows: int, columns: int) -> Tensor:
     device = tensors.param.device
     row_starts = torch.arange(rows, device=device)[:, None] * tensors.index_stride + tensors.first_index
     index = row_starts + torch.arange(columns, device=device)
-    noise = tensors.seed * SEED_STRIDE + index * INDEX_STRIDE + tensors.step.long() * STEP_STRIDE
-    return (((noise + 2**31) & 0xFFFF_FFFF) - 2**31).int()
+    step = 0 if tensors.step is None else tensors.step.long()
+    return wrap_to_int32(tensors.seed * SEED_STRIDE + index * INDEX_STRIDE + step * STEP_STRIDE)
+
+
+def wrap_to_int32(values: Tensor) -> Tensor:
+    return (((values + 2**31) & 0xFFFF_FFFF) - 2**31).int()

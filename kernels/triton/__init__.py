@@ -9,6 +9,8 @@ from .grouped import int8_grouped_linear as int8_grouped_linear
 from .linear import int8_linear as int8_linear
 from .linear import plan_int8_linear as plan_int8_linear
 from .matmul import int8_matmul as int8_matmul
+from .momentum import momentum_step as momentum_step
+from .momentum import plan_momentum_step as plan_momentum_step
 from .runtime import DEVICE_TYPES as DEVICE_TYPES
 from .runtime import check_machine as check_machine
 from .weights import dequantize_weight as dequantize_weight

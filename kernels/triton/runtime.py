@@ -17,7 +17,7 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# The interpreter runs on the host, where it cannot follow the device addresses in the Adam step's table.
+# The interpreter runs on the host, where it cannot follow the device addresses in a fused step's table.
 DEVICE_TYPES = ("cpu",) if INTERPRETED else ("cuda",)
 
 

@@ -32,9 +32,11 @@ class FusedStep:
         name: The kernel, a function of a list of `StepOperands` and the options.
         options: The named tuple of hyperparameters, with a `block_size`. Its annotations give the op's schema.
         moment_counts: How many moments a parameter may have.
+        needs_steps: Whether each parameter must have a step count.
     """
 
-    def __init__(self, name: str, options: Any, moment_counts: Sequence[int]) -> None:
+    def __init__(self, name: str, options: Any, moment_counts: Sequence[int], needs_steps: bool = True) -> None:
+        self.needs_steps = needs_steps
         self._name, self._options, self._moment_counts = name, options, moment_counts
         scalars = ", ".join(
             f"Tensor? {field}=None" if kind == Tensor | None else f"{kind.__name__} {field}"
@@ -74,7 +76,8 @@ class FusedStep:
             [each for field in zip(*kind, strict=True) for each in field] for kind in (moments, scales, corrections)
         ]
         keys = [key for field in noise_keys for key in field]
-        return [functools.partial(self._op, params, grads, steps, *state, keys, *options)]
+        counts = [step for step in steps if step is not None]
+        return [functools.partial(self._op, params, grads, counts, *state, keys, *options)]
 
     def plan(self, batch: Sequence[StepOperands], options: Any) -> Launch | None:
         """Plan many steps of admitted parameters on one device. Return None if their backend or strides forbid that."""
@@ -88,7 +91,8 @@ class FusedStep:
             return
         check_block_format("power", options.block_size)
         if (
-            not count == len(grads) == len(steps) == len(noise_keys) / 3
+            not count == len(grads) == len(noise_keys) / 3
+            or len(steps) not in (count, count * self.needs_steps)
             or len(moments) / count not in self._moment_counts
             or len(scales) not in (0, len(moments))
             or len(corrections) not in (0, count, 2 * count)
@@ -98,7 +102,7 @@ class FusedStep:
         batch = []
         for i in range(count):
             state = moments[i::count], scales[i::count], corrections[i::count]
-            batch.append(StepOperands(params[i], grads[i], steps[i], *state, *noise_keys[i::count]))
+            batch.append(StepOperands(params[i], grads[i], steps[i] if steps else None, *state, *noise_keys[i::count]))
         with torch.no_grad():
             for stage in self.admit(batch, options):
                 kernel(self._name, params[0].device.type)(stage, self.admit_options(options))
@@ -109,7 +113,8 @@ def _admit(operands: StepOperands, block_size: int) -> StepOperands:
     param, grad, step, moments, scales, corrections, *_ = operands
     shape, device = param.shape, param.device
     check_writable("a parameter", param, shape, FLOAT_DTYPES[1:] if corrections else FLOAT_DTYPES, device)
-    check_writable("a step count", step, (), FP32, step.device if step.is_cpu else device)
+    if step is not None:
+        check_writable("a step count", step, (), FP32, step.device if step.is_cpu else device)
     for name, state, state_shape, dtypes in (
         ("a moment", moments, shape, UINT8 if scales else FP32),
         ("a moment's scale", scales, scale_shape(shape, block_size), FP32),

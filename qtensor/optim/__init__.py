@@ -1,3 +1,6 @@
-"""Optimizers with 8-bit state."""
+"""Optimizers with 8-bit state, where users of torch.optim look for them."""
 
-from .adam import Adam8bit, AdamW8bit  # where users of torch.optim look for them
+from .adam import Adam8bit, AdamW8bit
+from .lion import Lion8bit
+from .muon import Muon8bit
+from .sgd import SGD8bit

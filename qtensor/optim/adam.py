@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from ..kernels.adam import AdamOptions
 from ..ops.fused_step import FusedStep
 from .base import Optimizer8bit
-from .checks import check_range
+from .checks import check_betas, check_range
 from .state import Slot
 
 _SCALING_DEVICES = ("cuda",)  # whose kernel can skip a step by itself
@@ -17,7 +17,7 @@ _SCALING_DEVICES = ("cuda",)  # whose kernel can skip a step by itself
 class Adam8bit(Optimizer8bit):
     """`torch.optim.Adam` with 8-bit moments, stepped by one fused kernel.
 
-    Vectors and parameters of under 4,096 elements keep fp32 moments, as does a group with `"state_bits": 32`.
+    Short vectors and parameters of under 4,096 elements keep fp32 moments, as does a group with `"state_bits": 32`.
 
     Args:
         params: The fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.
@@ -81,10 +81,7 @@ class Adam8bit(Optimizer8bit):
     def _check_options(self, group: dict[str, Any]) -> None:
         super()._check_options(group)
         check_range("eps", "epsilon value", group["eps"])
-        if len(group["betas"]) != 2:
-            raise ValueError(f"Invalid betas: {group['betas']}. Give two, one for each moment.")
-        for index, beta in enumerate(group["betas"]):
-            check_range(f"betas[{index}]", f"beta parameter at index {index}", beta, below=1)
+        check_betas(group["betas"])
 
     def _kernel_options(self, group: dict[str, Any], **common: Any) -> AdamOptions:
         return AdamOptions(
@@ -102,6 +99,8 @@ class Adam8bit(Optimizer8bit):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Whether a GradScaler may set `grad_scale` and `found_inf`, and leave unscaling and skipping to the kernel."""
+        if super()._step_supports_amp_scaling:
+            return True
         if not all(self._state_spec(number).counts_on_device for number in range(len(self.param_groups))):
             return False
         devices = {param.device for group in self.param_groups for param in group["params"]}
@@ -111,7 +110,7 @@ class Adam8bit(Optimizer8bit):
 class AdamW8bit(Adam8bit):
     """`torch.optim.AdamW` with 8-bit moments, stepped by one fused kernel.
 
-    Vectors and parameters of under 4,096 elements keep fp32 moments, as does a group with `"state_bits": 32`.
+    Short vectors and parameters of under 4,096 elements keep fp32 moments, as does a group with `"state_bits": 32`.
 
     Args:
         params: The fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.

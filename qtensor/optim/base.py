@@ -1,22 +1,24 @@
 """The base class of the 8-bit optimizers."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
+from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
 from ..distributed.dtensor import local, wrap_like
-from ..kernels.commands import run_whole
+from ..kernels.commands import Command, run_whole
 from ..ops.fused_step import FusedStep
 from ..ops.launch_cache import LaunchCache
 from ..tensors.base import as_dense
 from . import checks, loading
 from .state import CORRECTIONS, Slot, StateSpec
-from .stepping import prepare_step
+from .stepping import GroupStep, prepare_step
 
 
 class Optimizer8bit(Optimizer):
@@ -28,6 +30,7 @@ class Optimizer8bit(Optimizer):
 
     _slots: ClassVar[tuple[Slot, ...]]
     _fused_step: ClassVar[FusedStep]
+    _backward_stepper: Any = None  # the handle of step_in_backward, while it is active
 
     def __init__(
         self,
@@ -43,7 +46,9 @@ class Optimizer8bit(Optimizer):
         self._block_size, self._stochastic_round = block_size, stochastic_round
         self._master_weight_bits = master_bits and int(master_bits)
         self._state_bits: dict[int, int] = {}  # by group index
+        self._known_groups: dict[int, tuple[dict[str, Any], int]] = {}  # by id, each with its state's bits
         self._launches = LaunchCache()
+        self._write_hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._check_options(defaults)
         super().__init__(params, defaults)
 
@@ -58,6 +63,22 @@ class Optimizer8bit(Optimizer):
             raise ValueError(
                 "differentiable=True is not supported: rounding has no gradient. Use torch.optim for that."
             )
+
+    def _check_added(self, param: Tensor, name: str | int) -> None:
+        checks.check_not_fsdp1(param)
+
+    def _prepare_step(self, step: GroupStep) -> Sequence[Command]:
+        """Check some parameters of a group, create their state, and return the commands that step them."""
+        return prepare_step(self, step)
+
+    def _batch_size(self, param: Tensor) -> int:
+        """How many parameters like this one are better stepped together."""
+        return 1
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler hands its scale to `step`, which is where `step_in_backward` can refuse it."""
+        return self._backward_stepper is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a parameter group, as `torch.optim.Optimizer.add_param_group` does.
@@ -75,41 +96,62 @@ class Optimizer8bit(Optimizer):
             param_group = {key: value for key, value in param_group.items() if key != "state_bits"}
         super().add_param_group(param_group)
         try:
-            for param in param_group["params"]:
-                checks.check_not_fsdp1(param)
-        except ValueError:
+            for position, param in enumerate(param_group["params"]):
+                self._check_added(
+                    param, param_group["param_names"][position] if "param_names" in param_group else position
+                )
+        except (ValueError, RuntimeError):
             self.param_groups.pop()
             raise
         self._state_bits[len(self.param_groups) - 1] = state_bits
+        self._known_groups[id(param_group)] = param_group, state_bits
 
     @_compat.disable_dynamo  # the step is one fused kernel already
-    def step(self, closure: Callable[[], Any] | None = None, *, _subset: Iterable[int] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Perform one optimization step. An error or an interrupt leaves it either complete or not begun.
 
         Args:
             closure: Reevaluates the model and returns the loss.
-            _subset: Internal. Steps only the parameters with these indices, as `state_dict` numbers them. Each gets
-                the bits that a full step would give it, and step hooks run as usual.
 
         Returns:
             What `closure` returned, or None.
         """
-        _compat.check_graph_capture(self)
+        if "capturable" in self.defaults:  # the others can always be captured
+            _compat.check_graph_capture(self)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with torch.no_grad():
-            commands, indices = [], range(0)
-            subset = None if _subset is None else checks.check_subset(_subset, self.param_groups)
-            for number, group in enumerate(self.param_groups):
-                indices = range(indices.stop, indices.stop + len(group["params"]))
-                chosen = indices if subset is None else [index for index in subset if index in indices]
-                spec, lr = self._state_spec(number), group["lr"]
-                lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
-                rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
-                options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
-                commands += prepare_step(self, group, indices.start, chosen, spec, options)
-            run_whole(commands)
+        if self._backward_stepper is not None:
+            self._backward_stepper._end_iteration(self)
+        self._step_subset(None)
         return loss
+
+    def _step_subset(self, subset: Sequence[int] | None) -> None:
+        """Step the parameters with these ascending indices, or all. Each gets the bits that a full step gives it."""
+        self._run_write_hooks()
+        with torch.no_grad():
+            commands: list[Command] = []
+            indices = range(0)
+            for number, group in enumerate(self.param_groups):
+                params, indices = group["params"], range(indices.stop, indices.stop + len(group["params"]))
+                chosen = indices if subset is None else [index for index in subset if index in indices]
+                if subset is None or chosen:
+                    spec, lr = self._state_spec(number), group["lr"]
+                    lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
+                    rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
+                    options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
+                    with_grads = [index for index in chosen if params[index - indices.start].grad is not None]
+                    commands += self._prepare_step(GroupStep(group, indices.start, with_grads, spec, options))
+            run_whole(commands)
+
+    def _register_write_hook(self, hook: Callable[[], None]) -> RemovableHandle:
+        """Call `hook` before parameters are written, which `step_in_backward` does outside of `step` and its hooks."""
+        handle = RemovableHandle(self._write_hooks)
+        self._write_hooks[handle.id] = hook
+        return handle
+
+    def _run_write_hooks(self) -> None:
+        for hook in list(self._write_hooks.values()):
+            hook()
 
     def _state_spec(self, number: int) -> StateSpec:
         group = self.param_groups[number]
@@ -117,11 +159,24 @@ class Optimizer8bit(Optimizer):
         master_bits = group.get("master_weight_bits", self._master_weight_bits)
         return StateSpec(
             slots=tuple(slot for slot in self._slots if slot.enabled_by is None or group[slot.enabled_by]),
-            state_bits=group.get("state_bits", self._state_bits.get(number, 8)),
+            state_bits=group.get("state_bits", self._state_bits_of(number)),
             block_size=group.get("block_size", self._block_size),
             master_weight_bits=master_bits and int(master_bits),
-            counts_on_device=bool(group.get("capturable") or group.get("fused")),
+            counts_on_device=bool(group.get("capturable") or group.get("fused")) or "capturable" not in self.defaults,
+            needs_step=self._fused_step.needs_steps,
         )
+
+    def _state_bits_of(self, number: int) -> int:
+        """They follow a group that moves, since DeepSpeed steps each alone. A replacement gets its position's."""
+        known = self._known_groups.get(id(self.param_groups[number]))
+        return known[1] if known else self._state_bits.get(number, 8)
+
+    def _state_bits_by_position(self) -> dict[int, int]:
+        return {number: self._state_bits_of(number) for number in range(len(self.param_groups))}
+
+    def _initial_state_spec(self, number: int) -> StateSpec:
+        """The part of a group's state that may be created ahead of the first step."""
+        return self._state_spec(number)
 
     @torch.no_grad()
     def _initialize_state(self) -> None:
@@ -130,7 +185,7 @@ class Optimizer8bit(Optimizer):
             for position, param in enumerate(group["params"]):
                 if param.requires_grad:
                     checks.check_parameter(param, position)
-                    self._state_spec(number).conform(self.state[param], param)
+                    self._initial_state_spec(number).conform(self.state[param], param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check a state dict, and then copy it into this optimizer's own format and memory.
@@ -139,21 +194,24 @@ class Optimizer8bit(Optimizer):
             state_dict: From this class, its `torch.optim` counterpart, or torchao's or bitsandbytes' 8-bit one.
         """
         own_state, checked = self.state, []
+        self._state_bits = self._state_bits_by_position()  # loading replaces the groups
 
         # The stock method would cast state to each parameter's dtype, and share memory with `state_dict`. So it is
         # given the groups alone, between two hooks.
         def check(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-            checked.append(
-                loading.check(state_dict, self.param_groups, [*self.defaults, *checks.GROUP_OPTIONS], self._slots)
-            )
+            options, needs_step = [*self.defaults, *checks.GROUP_OPTIONS], self._fused_step.needs_steps
+            checked.append(loading.check(state_dict, self.param_groups, options, self._slots, needs_step))
             return {"state": checked[0].others, "param_groups": checked[0].groups}
 
         @torch.no_grad()
         def fill(_: Optimizer) -> None:
             for number, group in enumerate(self.param_groups):
-                spec = self._state_spec(number)
+                specs = self._initial_state_spec(number), self._state_spec(number)
                 for param in group["params"]:
                     if saved := checked[0].states.get(param):
+                        spec = specs[
+                            self._slots[0].key in saved
+                        ]  # without a moment, it was saved before its first step
                         self.state[param] = loading.fill(own_state.get(param, {}), saved, param, spec, self._slots)
 
         with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(fill, prepend=True):
@@ -170,11 +228,20 @@ class Optimizer8bit(Optimizer):
         return state_dict | {"state": state, "param_groups": copy.deepcopy(state_dict["param_groups"])}
 
     def __getstate__(self) -> dict[str, Any]:
-        options = ("_block_size", "_stochastic_round", "_master_weight_bits", "_state_bits")
-        return super().__getstate__() | {name: getattr(self, name) for name in options}
+        options = {name: getattr(self, name) for name in ("_block_size", "_stochastic_round", "_master_weight_bits")}
+        return super().__getstate__() | options | {"_state_bits": self._state_bits_by_position()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_launches": LaunchCache()})
+        groups = enumerate(self.param_groups)
+        self._known_groups = {id(group): (group, self._state_bits.get(number, 8)) for number, group in groups}
+        vars(self).setdefault("_write_hooks", OrderedDict())
+
+
+def unwrap(optimizer: Any) -> Any:
+    """Return the optimizer inside wrappers that keep it as `optimizer`, as Accelerate's and Lightning's do."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrap(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 
 
 def _float_copy(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Checks of hyperparameters, parameters and gradients, which run before anything changes."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,12 +30,11 @@ def check_range(name: str, description: str, value: Any, below: float | None = N
         raise ValueError(f"Invalid {description}: {value}. Use at least 0{limit}.")
 
 
-def check_subset(indices: Iterable[int], groups: list[dict[str, Any]]) -> list[int]:
-    """Return the distinct indices of parameters, in order."""
-    subset, count = sorted(set(indices)), sum(len(group["params"]) for group in groups)
-    if subset and not 0 <= subset[0] <= subset[-1] < count:
-        raise IndexError(f"The subset {subset} is not among the optimizer's parameters. Use 0 to {count - 1}.")
-    return subset
+def check_betas(betas: Any) -> None:
+    if len(betas) != 2:
+        raise ValueError(f"Invalid betas: {betas}. Give two.")
+    for index, beta in enumerate(betas):
+        check_range(f"betas[{index}]", f"beta parameter at index {index}", beta, below=1)
 
 
 def check_not_fsdp1(param: Tensor) -> None:

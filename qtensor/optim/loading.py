@@ -22,7 +22,11 @@ class CheckedStateDict(NamedTuple):
 
 
 def check(
-    state_dict: dict[str, Any], groups: Sequence[dict[str, Any]], options: Sequence[str], slots: Sequence[Slot]
+    state_dict: dict[str, Any],
+    groups: Sequence[dict[str, Any]],
+    options: Sequence[str],
+    slots: Sequence[Slot],
+    needs_step: bool,
 ) -> CheckedStateDict:
     """Match a state dict to `groups`, which supply the `options` that another library's groups lack."""
     if not {"state", "param_groups"} <= state_dict.keys():
@@ -44,9 +48,8 @@ def check(
         for name, param in zip(saved_group["params"], group["params"], strict=True):
             try:
                 if state := saved.others.pop(name, None):
-                    saved.states[param] = _check_state(
-                        foreign.translate(state, [slot.key for slot in slots]), param, slots
-                    )
+                    state = foreign.translate(state, [slot.key for slot in slots])
+                    saved.states[param] = _check_state(state, param, slots, needs_step)
             except ValueError as error:
                 raise ValueError(
                     f"The saved state of parameter {name!r} cannot be loaded: {error}. "
@@ -55,12 +58,16 @@ def check(
     return saved
 
 
-def _check_state(state: State, param: Tensor, slots: Sequence[Slot]) -> State:
+def _check_state(state: State, param: Tensor, slots: Sequence[Slot], needs_step: bool) -> State:
     signed = {slot.key: slot.signed for slot in slots}
-    required = ["step", *(slot.key for slot in slots if slot.enabled_by is None)]
+    # Older releases of torch.optim.SGD save None where there is no momentum.
+    state = {key: value for key, value in state.items() if value is not None or key not in signed}
+    required = ["step"] * needs_step + [slot.key for slot in slots if slot.enabled_by is None]
+    if not required and state.keys() - {"step", *CORRECTIONS}:  # it may be another optimizer's
+        required = [slots[0].key]
     if missing := [key for key in required if state.get(key) is None]:
         raise ValueError(f"it has no {' or '.join(missing)}")
-    step = state["step"]
+    step = state.get("step", 0)
     if not (step.numel() == 1 if isinstance(step, Tensor) else isinstance(step, int | float)) or not step >= 0:
         raise ValueError(f"its step count is {step!r}")
     for key in state.keys() & {*signed, *CORRECTIONS}:

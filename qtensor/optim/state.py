@@ -18,6 +18,7 @@ CORRECTIONS = ("master_high", "master_low")  # the bytes that a master weight ad
 
 _MIN_ELEMENTS = 4096
 _MIN_COLUMNS = 4  # a row of this many takes half of fp32's bytes
+_MIN_VECTOR_ELEMENTS = 1 << 20  # longer than any bias or norm: a wrapper's flattened parameters
 
 State = dict[str, Any]
 
@@ -39,10 +40,12 @@ class StateSpec(NamedTuple):
     block_size: int
     master_weight_bits: int | None
     counts_on_device: bool
+    needs_step: bool  # if not, only 16-bit parameters get a count, which advances their rounding noise
 
     def keys(self, param: Tensor) -> dict[str, Slot | None]:
         """Each key of `param`'s state, with its slot if it is a moment."""
-        return {"step": None} | {slot.key: slot for slot in self.slots} | dict.fromkeys(self._corrections(param))
+        step: dict[str, Slot | None] = {"step": None} if self._counts_steps(param) else {}
+        return step | {slot.key: slot for slot in self.slots} | dict.fromkeys(self.corrections(param))
 
     def zeros(self, key: str, slot: Slot | None, param: Tensor) -> Tensor:
         shard = local(param)
@@ -93,10 +96,10 @@ class StateSpec(NamedTuple):
         return StepOperands(
             param=local(param),
             grad=grad,
-            step=as_dense(state["step"]),
+            step=as_dense(state["step"]) if self._counts_steps(param) else None,
             moments=[moment.codes if isinstance(moment, OptimState8bit) else as_dense(moment) for moment in moments],
             scales=[moment.scale for moment in moments if isinstance(moment, OptimState8bit)],
-            corrections=[as_dense(local(state[key])) for key in self._corrections(param)],
+            corrections=[as_dense(local(state[key])) for key in self.corrections(param)],
             seed=seed,
             first_index=sum(map(math.prod, zip(shard_offset(param), contiguous_strides(param.shape), strict=True))),
             index_stride=matrix_shape(param.shape)[1],
@@ -105,9 +108,14 @@ class StateSpec(NamedTuple):
     def _quantizes(self, param: Tensor) -> bool:
         """Decide from the global shape, so that all ranks and all world sizes agree."""
         rows, columns = matrix_shape(param.shape)
-        return self.state_bits == 8 and param.ndim > 1 and rows * columns >= _MIN_ELEMENTS and columns >= _MIN_COLUMNS
+        least = _MIN_ELEMENTS if param.ndim > 1 else _MIN_VECTOR_ELEMENTS
+        return self.state_bits == 8 and rows * columns >= least and columns >= _MIN_COLUMNS
 
-    def _corrections(self, param: Tensor) -> tuple[str, ...]:
+    def _counts_steps(self, param: Tensor) -> bool:
+        return self.needs_step or param.dtype != torch.float32
+
+    def corrections(self, param: Tensor) -> tuple[str, ...]:
+        """The keys of `param`'s master weight."""
         if self.master_weight_bits is None or param.dtype == torch.float32:
             return ()
         return CORRECTIONS[: self.master_weight_bits // 8 - 2]

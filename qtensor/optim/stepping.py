@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +24,27 @@ from . import checks
 from .state import State, StateSpec
 
 
+class GroupStep(NamedTuple):
+    """The step of those parameters of one group that were chosen and have gradients."""
+
+    group: dict[str, Any]
+    first_index: int  # of the group's first parameter. A parameter's index in the optimizer seeds its rounding noise.
+    indices: list[int]
+    spec: StateSpec
+    options: Any  # the kernel's
+
+    def param(self, index: int) -> Any:
+        return self.group["params"][index - self.first_index]
+
+    def name(self, index: int) -> str | int:
+        names = self.group.get("param_names")
+        return names[index - self.first_index] if names else index
+
+
 class _GroupLaunch(NamedTuple):
     by_device: list[tuple[np.ndarray, Launch]]  # each with the positions of its gradients
     host_counts: list[ctypes.c_float]  # adding to a scalar tensor takes 20 times as long
+    counted: list[int]  # the positions of the parameters that have step counts
     written: Footprint  # sorted
     grads: Footprint
 
@@ -38,83 +56,95 @@ class _GroupLaunch(NamedTuple):
         if self.grads.moved_to(addresses).count_overlaps(self.written).any():
             return None
         if counts and _found_inf(options) is None:
-            increments = map(operator.add, map(operator.attrgetter("value"), counts), itertools.repeat(1))
-            count = NativeCall(deque, map(setattr, counts, itertools.repeat("value"), increments), 0)
+            values = map(operator.add, map(operator.attrgetter("value"), counts), itertools.repeat(1))
+            increments: list[Command] = [NativeCall(deque, map(setattr, counts, itertools.repeat("value"), values), 0)]
         else:
-            count = _count_step([state[param]["step"] for param in params], options)
+            increments = count_step((state[params[position]]["step"] for position in self.counted), options)
         return [
-            count,
+            *increments,
             *(each for positions, launch in self.by_device for each in launch(addresses[positions], options)),
         ]
 
 
-def prepare_step(
-    optimizer: Any, group: dict[str, Any], first_index: int, chosen: Sequence[int], spec: StateSpec, options: Any
-) -> list[Command]:
-    """Check the chosen parameters that have gradients, create their state, and return the commands that step them.
-
-    A parameter's index in the optimizer seeds its rounding noise. `first_index` is that of the group's first one.
-    """
-    dense, strided = [], []  # one such as a channels_last weight must not cost the others their plan
-    for index in chosen:
-        if (param := group["params"][index - first_index]).grad is not None:
-            (dense if param.layout == torch.strided and param.is_contiguous() else strided).append(index)
-    parts = [(key, indices) for key, indices in enumerate((dense, strided)) if indices]
-    arguments = optimizer, group, first_index, spec, options
-    return [command for key, indices in parts for command in _prepare((chosen[0], key), indices, *arguments)]
+def prepare_step(optimizer: Any, step: GroupStep) -> list[Command]:
+    """Check the parameters, create their state, and return the commands that step them."""
+    params, first_index = step.group["params"], step.first_index
+    dense: list[int] = []
+    strided: list[int] = []  # one such as a channels_last weight must not cost the others their plan
+    for index in step.indices:
+        param = params[index - first_index]
+        (dense if param.layout == torch.strided and param.is_contiguous() else strided).append(index)
+    parts = (step._replace(indices=indices) for indices in (dense, strided) if indices)
+    return [command for part in parts for command in _prepare(optimizer, part)]
 
 
-def _prepare(
-    cache_key: object,
-    indices: list[int],
-    optimizer: Any,
-    group: dict[str, Any],
-    first_index: int,
-    spec: StateSpec,
-    options: Any,
-) -> list[Command]:
+def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
+    group, first_index, indices, spec, options = step
     params = [group["params"][index - first_index] for index in indices]
     state, op = optimizer.state, optimizer._fused_step
     options = options if is_traced() else op.admit_options(options)  # fake tensors have no memory to check
     key = spec, indices, options.stochastic_round
     settings, written, grads = _dependencies(params, state, key)
-    launch = None if is_traced() else optimizer._launches.get(cache_key, settings, written, grads)
+    launch = None if is_traced() else optimizer._launches.get(indices[0], settings, written, grads)
     commands: list[Command] | None = launch.commands(params, state, grads, options) if launch else None
     if commands is None:
-        names, batch = group.get("param_names"), []
-        for index, param in zip(indices, params, strict=True):
-            name = names[index - first_index] if names else index
-            checks.check_parameter(param, name)
-            checks.check_gradient(param.grad, name)
-            spec.conform(state[param], param)
-            batch.append(spec.operands(param, shard_like(param.grad, param), state[param], seed=index))
+        batch = _operands(state, step)
         settings, written, grads = _dependencies(params, state, key)
         stages = [batch] if is_traced() else op.admit(batch, options)
         if launch := _plan(op, stages, grads, options):
-            optimizer._launches.put(cache_key, settings, written, grads, launch)
+            optimizer._launches.put(indices[0], settings, written, grads, launch)
             commands = launch.commands(params, state, grads, options)
         if commands is None:
             commands = [command for stage in stages for command in _unplanned(op, stage, options)]
-    torch.autograd.graph.increment_version([*written, *(param for param in params if type(param) is DTensor)])
+    _mark_written(written, params)
     return commands
+
+
+def admit_each(optimizer: Any, step: GroupStep) -> dict[int, StepOperands]:
+    """Check the parameters, create their state, and return their operands by index, to be stepped one at a time."""
+    batch, op = _operands(optimizer.state, step), optimizer._fused_step
+    if batch and not is_traced():
+        batch = [operands for stage in op.admit(batch, op.admit_options(step.options)) for operands in stage]
+    _mark_written([tensor for operands in batch for tensor in operands.written()], map(step.param, step.indices))
+    return {operands.seed: operands for operands in batch}
+
+
+def count_step(steps: Iterable[Tensor | None], options: Any) -> list[Command]:
+    """Return the commands that count the step, unless a GradScaler has it skipped, which only the device knows."""
+    if not (counts := [step for step in steps if step is not None]):
+        return []
+    if (found_inf := _found_inf(options)) is None:
+        return [NativeCall(foreach_add_, counts, 1)]
+    return [NativeCall(foreach_add_, counts, (found_inf == 0).reshape(()).to(counts[0], non_blocking=True))]
 
 
 def _found_inf(options: Any) -> Tensor | None:
     return getattr(options, "found_inf", None)
 
 
-def _count_step(counts: list[Tensor], options: Any) -> Command:
-    """Count the step, unless a GradScaler has it skipped, which only the device knows."""
-    if (found_inf := _found_inf(options)) is None:
-        return NativeCall(foreach_add_, counts, 1)
-    return NativeCall(foreach_add_, counts, (found_inf == 0).reshape(()).to(counts[0], non_blocking=True))
+def _operands(state: dict[Tensor, State], step: GroupStep) -> list[StepOperands]:
+    batch = []
+    for index in step.indices:
+        param, name = step.param(index), step.name(index)
+        checks.check_parameter(param, name)
+        checks.check_gradient(param.grad, name)
+        step.spec.conform(state[param], param)
+        batch.append(step.spec.operands(param, shard_like(param.grad, param), state[param], seed=index))
+    return batch
+
+
+def _mark_written(written: list[Tensor], params: Iterable[Tensor]) -> None:
+    torch.autograd.graph.increment_version([*written, *(param for param in params if type(param) is DTensor)])
 
 
 def _unplanned(op: FusedStep, batch: Sequence[StepOperands], options: Any) -> list[Command]:
+    def kind(each: StepOperands) -> object:
+        return each.param.device, each.step is None, len(each.scales), len(each.corrections)
+
     commands: list[Command] = []
-    for positions in _group(batch, lambda each: (each.param.device, len(each.scales), len(each.corrections))):
+    for positions in _group(batch, kind):
         alike = [batch[position] for position in positions]
-        commands += _count_step([each.step for each in alike], options), *op.commands(alike, options)
+        commands += *count_step((each.step for each in alike), options), *op.commands(alike, options)
     return commands
 
 
@@ -129,10 +159,11 @@ def _plan(op: FusedStep, stages: list[list[StepOperands]], grads: list[Tensor], 
         if (launch := op.plan([batch[position] for position in positions], options)) is None:
             return None
         launches.append((np.array(positions), launch))
-    on_host = all(each.step.is_cpu for each in batch)
-    counts = [ctypes.c_float.from_address(each.step.data_ptr()) for each in batch if on_host]
+    steps = {position: each.step for position, each in enumerate(batch) if each.step is not None}
+    on_host = all(step.is_cpu for step in steps.values())
+    counts = [ctypes.c_float.from_address(step.data_ptr()) for step in steps.values() if on_host]
     footprint = Footprint.of(tensor for each in batch for tensor in each.written()).sorted()
-    return _GroupLaunch(launches, counts, footprint, Footprint.of(grads))
+    return _GroupLaunch(launches, counts, list(steps), footprint, Footprint.of(grads))
 
 
 def _group(batch: Sequence[StepOperands], key: Callable[[StepOperands], object]) -> list[list[int]]:

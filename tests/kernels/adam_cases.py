@@ -1,4 +1,4 @@
-"""Arguments for the Adam step, as they might be in the middle of training."""
+"""Arguments for the fused steps, as they might be in the middle of training."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,12 @@ import torch
 from qtensor.kernels import reference
 from qtensor.kernels.adam import AdamOptions
 from qtensor.kernels.blocks import matrix_shape
+from qtensor.kernels.momentum import MomentumOptions
 from qtensor.kernels.optim import StepOperands
 from tests.kernels.cases import random_codes
 
 OPTIONS = AdamOptions(torch.tensor(0.01), 0.9, 0.999, 1e-8, 0.1, True, False, True, 256)
+LION_OPTIONS = MomentumOptions(torch.tensor(0.01), True, 256, 0.99, 0.01, 0.9, 0.1, True, 0.1, True)
 
 
 class AdamVariant(NamedTuple):
@@ -56,3 +58,10 @@ def adam_tensors(variant, shape, generator, block_size=256, step=10):
     corrections = [random_codes(shape, generator) for _ in range(variant.correction_bytes)]
     param, grad, count = normal().to(variant.param), normal().to(variant.grad), torch.tensor(float(step))
     return StepOperands(param, grad, count, moments, scales, corrections, 3, 0, matrix[1])
+
+
+def momentum_tensors(variant, shape, generator, block_size=256, moments=1):
+    """As the optimizers make them, with a step count only for a 16-bit parameter."""
+    tensors = adam_tensors(variant, shape, generator, block_size)
+    step = None if variant.param == torch.float32 else tensors.step
+    return tensors._replace(step=step, moments=tensors.moments[:moments], scales=tensors.scales[:moments])

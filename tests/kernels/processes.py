@@ -8,7 +8,8 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 _CONFORMANCE = [
-    f"tests/kernels/test_{name}.py" for name in ("activations", "adam", "blocks", "grouped", "matmul", "weights")
+    f"tests/kernels/test_{name}.py"
+    for name in ("activations", "adam", "blocks", "grouped", "matmul", "momentum", "weights")
 ]
 
 

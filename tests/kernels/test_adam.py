@@ -32,8 +32,8 @@ options = st.builds(
 )
 
 
-def stepped(backend, batch, options=OPTIONS, misalignment=0):
-    return backend.run_in_place("adam_step", batch, options, misalignment=misalignment)[1][0]
+def stepped(backend, batch, options=OPTIONS, misalignment=0, kernel="adam_step"):
+    return backend.run_in_place(kernel, batch, options, misalignment=misalignment)[1][0]
 
 
 def master_weight(tensors):
@@ -44,10 +44,10 @@ def master_weight(tensors):
     return param + (high.double() * 256 + sum(byte.view(torch.uint8).double() for byte in low)) / 65536 * ulp
 
 
-def assert_steps_like_the_reference(backend, batch, options=OPTIONS, misalignment=0):
+def assert_steps_like_the_reference(backend, batch, options=OPTIONS, misalignment=0, kernel="adam_step"):
     expected_batch = copy.deepcopy(batch)
-    reference.adam_step(expected_batch, options)
-    for actual, expected in zip(stepped(backend, batch, options, misalignment), expected_batch, strict=True):
+    getattr(reference, kernel)(expected_batch, options)
+    for actual, expected in zip(stepped(backend, batch, options, misalignment, kernel), expected_batch, strict=True):
         precision = max(torch.finfo(actual.param.dtype).eps, 1e-6)
         assert_close(actual.param, expected.param, rtol=precision, atol=1e-6, equal_nan=True)
         if actual.param.dtype != torch.float32:  # so the rounding noise is the same

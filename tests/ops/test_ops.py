@@ -17,6 +17,12 @@ def adam_arguments():
     return *tensors, [0, 0, 20], torch.tensor(1e-3), 0.9, 0.999, 1e-8, 0.01, True, False, True, 16
 
 
+def momentum_arguments():
+    params, grads, _, codes, scales, corrections, noise_keys, lr, *_ = adam_arguments()
+    options = lr, True, 16, 0.9, 1.0, 0.9, 1.0, False, 0.01, False, False
+    return params, grads, [], codes[:1], scales[:1], corrections, noise_keys, *options
+
+
 def int8(*shape):
     return torch.randint(-127, 128, shape, dtype=torch.int8)
 
@@ -35,6 +41,7 @@ ARGUMENTS = {
     "quantize_blocks": lambda: (torch.randn(4, 20), "power", True, 16),
     "dequantize_blocks": lambda: (int8(4, 20).view(torch.uint8), torch.rand(4, 2), "dynamic", False, 16),
     "adam_step": adam_arguments,
+    "momentum_step": momentum_arguments,
     "quantize_activations": lambda: (torch.randn(5, 20), *input_scales()),
     "int8_matmul": lambda: (int8(5, 20), torch.rand(5), None, int8(6, 20), torch.rand(6), torch.rand(6), torch.half),
     "int8_linear": lambda: (torch.randn(2, 5, 20), *input_scales(), int8(6, 20), torch.rand(6), None),

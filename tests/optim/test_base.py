@@ -82,15 +82,10 @@ def test_stepping_subsets_gives_the_bits_of_a_full_step(monkeypatch, backend, su
     for step, subset in itertools.product(range(4), subsets):
         for index, param in enumerate(in_parts):
             param.grad = gradient(param, index, step)
-        optimizer.step(_subset=subset)
+        optimizer._step_subset(sorted(subset))
     train(full, range(4))
     assert_same_bits(in_parts, whole)
     torch.testing.assert_close(optimizer.state_dict()["state"], full.state_dict()["state"], rtol=0, atol=0)
-
-
-def test_a_subset_outside_the_optimizer_is_refused():
-    with pytest.raises(IndexError, match="Use 0 to 3"):
-        AdamW8bit(parameters(*SHAPES)).step(_subset=iter([1, 4]))
 
 
 def test_each_subset_is_planned_once(monkeypatch):
@@ -99,6 +94,6 @@ def test_each_subset_is_planned_once(monkeypatch):
         param.grad = torch.ones_like(param)
     for _ in range(2):
         for index in range(len(params)):
-            optimizer.step(_subset=[index])
+            optimizer._step_subset([index])
         monkeypatch.setattr(FusedStep, "plan", None)
     assert [optimizer.state[param]["step"] for param in params] == [2] * 4

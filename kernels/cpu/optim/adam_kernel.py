@@ -7,12 +7,11 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from numba import float32, int64
+from numba import float32
 
 from ...blocks import MAX_BLOCK_SIZE
-from ...optim import DITHER_PER_NOISE, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE
+from ...optim import DITHER_PER_NOISE, INDEX_STRIDE
 from ..simd.memory import (
-    BF16,
     float_size,
     load,
     load_float,
@@ -20,18 +19,15 @@ from ..simd.memory import (
     read,
     scratch,
     store,
-    store_bf16,
-    store_float,
     write,
 )
-from ..simd.runtime import Kernel, claim_task, inline, job_type, struct, struct_reader
+from ..simd.runtime import Kernel, inline
 from ..simd.target import LANES
 from ..simd.vectors import (
     Vec,
     absolute,
     bits_of,
     fma,
-    lane_ids,
     maximum,
     minimum,
     registers,
@@ -40,21 +36,11 @@ from ..simd.vectors import (
     to_float,
     where,
 )
-from .master_weights import load_master, store_master
+from .master_weights import load_param, store_param
 from .power_codes import add_signed, add_unsigned, block_scale, load_unsigned, store_signed, store_unsigned
+from .step_loop import PREFETCH_ELEMENTS, block_loop, step_job_type
 
-TensorEntry = struct(
-    *("param", "grad", "step", "seed", "first_index", "index_stride"),
-    *("columns", "blocks_per_row", "blocks", "blocks_per_task", "first_task", "end_task"),
-    *("first", "second", "largest", "first_scale", "second_scale", "largest_scale", "high", "low"),
-)
-_entry_at = struct_reader(TensorEntry)
-AdamJob = job_type(
-    *("entries", "tasks", "block_size", "stochastic_round"),
-    doubles=("lr", "beta1", "beta2", "eps", "decay", "l2", "sign"),
-)
-
-_PREFETCH_ELEMENTS = 1024
+AdamJob = step_job_type("lr", "beta1", "beta2", "eps", "decay", "l2", "sign")
 
 # A block is staged on the stack, in the L1 cache, until its scales are known. These are the offsets of its arrays.
 _FIRST, _ROOT, _LARGEST_ROOT, _DITHER, _FIRST_DITHER, _STAGED_ELEMENTS = range(0, 6 * MAX_BLOCK_SIZE, MAX_BLOCK_SIZE)
@@ -135,18 +121,15 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
     def step_vector(
         args: _StepArgs, scales: _Moments, at: int, count: int, noise: Vec, staged: int, absmax: Any
     ) -> None:
-        params, moments = args.params, args.moments
-        prefetch(args.grads + (at + _PREFETCH_ELEMENTS) * float_size(grad_dtype))
+        moments = args.moments
+        prefetch(args.grads + (at + PREFETCH_ELEMENTS) * float_size(grad_dtype))
         grad = load_float(grad_dtype, args.grads, at, count)
-        if master:
-            param = load_master(param_dtype, params, args.high, args.low, at, count)
-        else:
-            param = load_float(param_dtype, params, at, count)
+        param = load_param(param_dtype, master, args, at, count)
         if coupled:
             grad = fma(param, args.l2, grad)
 
         if quantized:
-            prefetch(moments.first + at + _PREFETCH_ELEMENTS)
+            prefetch(moments.first + at + PREFETCH_ELEMENTS)
             first = add_signed(moments.first, at, count, scales.first * args.beta1, grad * args.weight1)
             second = add_unsigned(moments.second, at, count, scales.second * args.beta2, grad * args.weight2 * grad)
         else:
@@ -159,12 +142,7 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
             largest = maximum(load(float32, moments.largest, at, count), second)
 
         param = fma(first / fma(sqrt(largest), args.rsqrt_bias2, args.eps), args.neg_step_size, param * args.decay)
-        if master:
-            store_master(param_dtype, params, args.high, args.low, at, count, param, noise)
-        elif param_dtype == BF16 and args.stochastic_round:
-            store_bf16(params, at, count, param, noise & 0xFFFF)
-        else:
-            store_float(param_dtype, params, at, count, param)
+        store_param(param_dtype, master, args, at, count, param, noise)
 
         if quantized:
             dither, decaying = to_float(noise) * DITHER_PER_NOISE, absolute(grad) < absolute(first)
@@ -185,8 +163,8 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
     @inline
     def encode_vector(args: _StepArgs, scales: _Moments, at: int, count: int, staged: int) -> None:
         # The loops share the prefetching, so that memory is busy during both.
-        prefetch(args.params + (at + _PREFETCH_ELEMENTS) * float_size(param_dtype))
-        prefetch(args.moments.second + at + _PREFETCH_ELEMENTS)
+        prefetch(args.params + (at + PREFETCH_ELEMENTS) * float_size(param_dtype))
+        prefetch(args.moments.second + at + PREFETCH_ELEMENTS)
         first, first_dither = load(float32, staged, _FIRST, LANES), load(float32, staged, _FIRST_DITHER, LANES)
         root, dither = load(float32, staged, _ROOT, LANES), load(float32, staged, _DITHER, LANES)
         store_signed(args.moments.first, at, count, first, scales.first, first_dither)
@@ -225,26 +203,5 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
         if full < width:
             encode_vector(args, scales, start + full, width % LANES, staged + 4 * full)
 
-    def adam(job: Any) -> None:
-        cursor = 0
-        while True:
-            task = claim_task(job)
-            if task >= job.tasks:
-                return
-            while task >= _entry_at(job.entries, cursor).end_task:
-                cursor += 1
-            entry = _entry_at(job.entries, cursor)
-            step = read(float32, entry.step, 0)
-            args = _step_args(job, entry, step)
-            noise = lane_ids() * INDEX_STRIDE + (entry.seed * SEED_STRIDE + int64(step) * STEP_STRIDE)
-            first_block = (task - entry.first_task) * entry.blocks_per_task
-            row, column = first_block // entry.blocks_per_row, first_block % entry.blocks_per_row * job.block_size
-            for block in range(first_block, min(first_block + entry.blocks_per_task, entry.blocks)):
-                start, width = row * entry.columns + column, min(job.block_size, entry.columns - column)
-                index = entry.first_index + row * entry.index_stride + column
-                step_block(args, entry, block, start, width, noise + index * INDEX_STRIDE)
-                column += width
-                if column == entry.columns:
-                    row, column = row + 1, 0
-
-    return Kernel(adam, AdamJob, f"_{param_dtype}{grad_dtype}{quantized:d}{amsgrad:d}{master:d}{coupled:d}")
+    variant = f"_adam{param_dtype}{grad_dtype}{quantized:d}{amsgrad:d}{master:d}{coupled:d}"
+    return Kernel(block_loop(_step_args, step_block), AdamJob, variant)

@@ -1,10 +1,12 @@
-"""A 16-bit parameter with one or two bytes of correction, read and written as fp32."""
+"""Reading and writing a parameter as fp32. A 16-bit one may have one or two bytes of correction."""
+
+from typing import Any
 
 import torch
 from numba import int8, uint8
 
 from ...optim import EXPONENT_BITS, ULP
-from ..simd.memory import BF16, load, load_float, store, store_float
+from ..simd.memory import BF16, load, load_float, store, store_bf16, store_float
 from ..simd.runtime import inline
 from ..simd.vectors import Vec, bits_of, from_bits, maximum, minimum, round_even, to_float, to_int, where
 
@@ -18,7 +20,7 @@ def _correction_unit(dtype_id: int, param: Vec) -> Vec:
 
 
 @inline
-def load_master(dtype_id: int, params: int, high: int, low: int, index: int, count: int) -> Vec:
+def _load_master(dtype_id: int, params: int, high: int, low: int, index: int, count: int) -> Vec:
     """Load master weights as fp32. The address `low` is 0 if only the high bytes are kept."""
     param = load_float(dtype_id, params, index, count)
     correction = load(int8, high, index, count) << 8
@@ -28,7 +30,7 @@ def load_master(dtype_id: int, params: int, high: int, low: int, index: int, cou
 
 
 @inline
-def store_master(
+def _store_master(
     dtype_id: int, params: int, high: int, low: int, index: int, count: int, values: Vec, noise: Vec
 ) -> None:
     store_float(dtype_id, params, index, count, values)
@@ -41,3 +43,22 @@ def store_master(
     store(int8, high, index, count, correction >> 8)
     if low:
         store(int8, low, index, count, correction)
+
+
+@inline
+def load_param(dtype_id: int, master: bool, args: Any, index: int, count: int) -> Vec:
+    """Load a parameter. `args` has the addresses `params`, `high` and `low`."""
+    if master:
+        return _load_master(dtype_id, args.params, args.high, args.low, index, count)
+    return load_float(dtype_id, args.params, index, count)
+
+
+@inline
+def store_param(dtype_id: int, master: bool, args: Any, index: int, count: int, values: Vec, noise: Vec) -> None:
+    """Round fp32 values into a parameter. `args` also has `stochastic_round`."""
+    if master:
+        _store_master(dtype_id, args.params, args.high, args.low, index, count, values, noise)
+    elif dtype_id == BF16 and args.stochastic_round:
+        store_bf16(args.params, index, count, values, noise & 0xFFFF)
+    else:
+        store_float(dtype_id, args.params, index, count, values)

@@ -28,8 +28,14 @@ _SIGN_BIT = 1 << 31
 
 
 @inline
+def load_levels(codes: int, index: int, count: int) -> Vec:
+    """Load signed codes as whole numbers from −127 to 127."""
+    return to_float(load_padded(uint8, codes, index, count, SIGNED_ZERO) - SIGNED_ZERO)
+
+
+@inline
 def load_signed(codes: int, index: int, count: int, scale: float) -> Vec:
-    root = to_float(load_padded(uint8, codes, index, count, SIGNED_ZERO) - SIGNED_ZERO) * (1 / SIGNED_LEVELS)
+    root = load_levels(codes, index, count) * (1 / SIGNED_LEVELS)
     return root * absolute(root) * scale
 
 

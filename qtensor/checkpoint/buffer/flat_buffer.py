@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ...io.gc_pause import gc_paused
 from ...io.safetensors_reader import dtype_name
+from ...optim.base import Optimizer8bit
 from ...tensors.flat_view import FlatView, carve
 from .copy_queue import CopyQueue
 from .optimizer_state import register_in_place_load, rewrap_state
@@ -67,6 +68,8 @@ class FlatBuffer:
             hooks.enter_context(optimizer.register_step_pre_hook(wait))
             hooks.enter_context(optimizer.register_load_state_dict_pre_hook(wait))
             register_in_place_load(optimizer, hooks)
+            if isinstance(optimizer, Optimizer8bit):  # which may also step during the backward pass
+                hooks.enter_context(optimizer._register_write_hook(wait))
         weakref.finalize(self, hooks.close)
 
     @property

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import ops
-from ...kernels.blocks import MIN_SCALE, code_table, matrix_shape, row_chunks, scale_shape, zero_code
+from ...kernels.blocks import MIN_SCALE, chunk_slices, code_table, matrix_shape, row_chunks, scale_shape, zero_code
 from .. import pickling
 from ..base import aten
 from ..geometry import ViewGeometry
@@ -105,7 +105,17 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
                 rows = slice(first, first + view.numel // columns)
                 codes = self.codes.view(self._base_matrix)[rows].view(view.size)
                 return self._alias({"codes": codes, "scale": self.scale[rows]}, None)
+        if view and view.numel and self.codes.ndim == 1:
+            return self._view_of_blocks(view)
         return super()._view_at(view)
+
+    def _view_of_blocks(self, view: ViewGeometry) -> Self:
+        """A vector is one row, which may be huge. So its view is based on just the blocks that it touches."""
+        blocks, span = view.rows(self._format.span), self._format.span
+        codes = self.codes[blocks.start * span : blocks.stop * span]
+        view = view._replace(offset=view.offset - blocks.start * span)
+        is_whole = view == ViewGeometry.contiguous(codes.shape)
+        return self._alias({"codes": codes, "scale": self.scale[:, blocks]}, None if is_whole else view)
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
         return self._format.dequantize(self.codes.view(self._base_matrix)[rows], self.scale[rows])
@@ -113,6 +123,9 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
     def _chunks(self) -> list[Any]:
         """Split column slices too: torch.distributed.checkpoint loads through them."""
         view, columns = self._geometry, self._base_matrix[1]
+        if self.ndim == self.codes.ndim == 1 and view.is_contiguous:  # cut between blocks
+            chunks = chunk_slices([view.offset + view.numel])
+            return [slice(max(0, chunk.start - view.offset), chunk.stop - view.offset) for chunk in chunks]
         if self.ndim < 2 or view.stride[0] != columns:
             return [...]
         return row_chunks(view.size[0], columns)

@@ -20,7 +20,14 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu import stub_driver
 from qtensor.kernels import triton as kernels
 from qtensor.kernels.activations import ActivationQuantizer, Int8Input
-from tests.kernels.adam_cases import OPTIONS, VARIANTS, adam_tensors, with_scalars_on_device
+from tests.kernels.adam_cases import (
+    LION_OPTIONS,
+    OPTIONS,
+    VARIANTS,
+    adam_tensors,
+    momentum_tensors,
+    with_scalars_on_device,
+)
 
 K = 4096
 ZERO_POINT = torch.empty(1, dtype=torch.int32)
@@ -79,6 +86,7 @@ def usual_launches():
         "adam bf16": adam("bf16-amsgrad", K, amsgrad=False),
         "adam amsgrad": adam("bf16-amsgrad", K),
         "adam master weights": adam("bf16-master24", K),
+        "momentum": (kernels.momentum_step, [momentum_tensors(VARIANTS["bf16-amsgrad"], (2, K), None)], LION_OPTIONS),
         "dequantize weight": (kernels.dequantize_weight, int8_codes, torch.empty(1, 4), torch.empty(1, K), 64, x.dtype),
         "activations dynamic": (kernels.quantize_activations, wide, ActivationQuantizer(torch.empty(14336))),
         "matmul decoding": linear(1, ZERO_POINT, N=1024),
@@ -98,6 +106,7 @@ def rare_launches():
         "quantize": (kernels.quantize_blocks, column, "dynamic", False, 8),
         "dequantize": (kernels.dequantize_blocks, column.to(torch.uint8), column, "dynamic", True, 8),
         "adam": (kernels.adam_step, *with_scalars_on_device(tensors, options)),
+        "momentum": (kernels.momentum_step, [momentum_tensors(VARIANTS["fp32"], (1,), None, moments=0)], LION_OPTIONS),
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
         "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
         "grouped": grouped(1, E=1, N=1, K=1, dtype=torch.float32),

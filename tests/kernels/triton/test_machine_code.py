@@ -38,7 +38,7 @@ def facts():
 
 @pytest.fixture
 def kernels(facts, target):
-    assert len(facts[target]) == 17
+    assert len(facts[target]) == 18
     return facts[target]
 
 
@@ -80,6 +80,7 @@ def test_the_rare_variants_compile(facts):
         "quantize",
         "dequantize",
         "adam",
+        "momentum",
         "activations",
         "matmul",
         "grouped",

@@ -1,4 +1,4 @@
-"""The pointer table that makes the Adam step a multi-tensor kernel: a row of int64 fields for each parameter."""
+"""The pointer table that makes a fused step a multi-tensor kernel: a row of int64 fields for each parameter."""
 
 import ctypes
 from collections.abc import Sequence
@@ -32,13 +32,14 @@ class TensorTable:
             rows, columns = tensors.kernel_shape()
             blocks = rows * ceil_div(columns, width)
             noise = (seed * SEED_STRIDE + first_index * INDEX_STRIDE) & _UINT32, (index_stride * INDEX_STRIDE) & _UINT32
-            count = 0, 0 if step.is_cpu else step.data_ptr()
+            count = 0, 0 if step is None or step.is_cpu else step.data_ptr()
             state = tensors.state_addresses()
             entries.append((self.programs, rows, columns, blocks, *noise, *count, param.data_ptr(), 0, *state))
             self.programs += ceil_div(blocks, blocks_per_program)
         self._entries = np.array(entries, dtype=np.int64)
-        self._counted_on_host = np.flatnonzero([tensors.step.is_cpu for tensors in batch])
-        self._host_counts = [ctypes.c_float.from_address(each.step.data_ptr()) for each in batch if each.step.is_cpu]
+        on_host = {i: each.step for i, each in enumerate(batch) if each.step is not None and each.step.is_cpu}
+        self._counted_on_host = np.array(list(on_host), dtype=np.int64)
+        self._host_counts = [ctypes.c_float.from_address(step.data_ptr()) for step in on_host.values()]
 
     def send(self, grads: np.ndarray) -> Tensor:
         """Fill in this step's gradients and step counts, and start copying the table to the parameters' device."""

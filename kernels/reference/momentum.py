@@ -1,0 +1,51 @@
+"""The step of SGD, Lion and Muon."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..blocks import SIGNED_LEVELS, SIGNED_ZERO, matrix_shape
+from ..momentum import PARAM_STRIDE, MomentumOptions
+from ..optim import DITHER_PER_NOISE, StepOperands
+from .blocks import dequantize_blocks, encode, per_element
+from .optim import load_param, rounding_noise, store_param, wrap_to_int32
+
+
+def momentum_step(batch: Sequence[StepOperands], options: MomentumOptions) -> None:
+    """Update each parameter, and its momentum if it has one, in place."""
+    for tensors in batch:
+        if tensors.param.numel():
+            for chunk in tensors.chunks(options.block_size):
+                _step_chunk(chunk, options)
+
+
+def _step_chunk(tensors: StepOperands, options: MomentumOptions) -> None:
+    shape, lr = matrix_shape(tensors.param.shape), options.lr.double().reshape(())
+    param, grad = load_param(tensors).reshape(shape), tensors.grad.reshape(shape).float()
+    old = tensors.moments[0].view(shape) if tensors.moments else torch.zeros_like(grad)
+    if tensors.scales:
+        old = dequantize_blocks(old, tensors.scales[0], "power", True, options.block_size)
+    noise = rounding_noise(tensors, *shape)
+    dither = wrap_to_int32(noise + param.view(torch.int32).long().square() * PARAM_STRIDE).float() * DITHER_PER_NOISE
+
+    if options.maximize:
+        grad = -grad
+    if options.decoupled_weight_decay:
+        param = param * (1 - lr * options.weight_decay).float()
+    elif options.weight_decay:
+        grad = grad + param * options.weight_decay
+    update = old * options.update_beta + grad * options.update_weight
+    new = old * options.beta + grad * options.weight
+    param = param - (update.sign() if options.use_sign else update) * lr.float()
+    store_param(tensors, param.view(tensors.param.shape), noise.view(tensors.param.shape), options.stochastic_round)
+
+    if tensors.scales:
+        # Rounding to nearest adds half the variance that stochastic rounding does, but it would lose every change that
+        # is smaller than the gap between two codes. So only those are rounded stochastically.
+        unit = per_element(tensors.scales[0] * SIGNED_LEVELS**-2, options.block_size, shape[1])
+        gap = 2 * (tensors.moments[0].view(shape).float() - SIGNED_ZERO).abs() * unit
+        dither = torch.where((new - old).abs() < gap, dither, 0.0)
+        new, scale = encode(new.nan_to_num(0.0, 0.0, 0.0), "power", True, options.block_size, dither)
+        tensors.scales[0].copy_(scale)
+    if tensors.moments:
+        tensors.moments[0].view(shape).copy_(new)

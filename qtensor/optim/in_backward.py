@@ -1,0 +1,176 @@
+"""Stepping each parameter as soon as its gradient is complete, so that the gradients never exist all at once."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .. import _compat
+from ..distributed.dtensor import local
+from ..ops.gate import Footprint
+from . import checks
+from .base import Optimizer8bit, unwrap
+
+
+def step_in_backward(optimizer: Optimizer) -> "BackwardStepper":
+    """Step each parameter during the backward pass, when its gradient is complete, and free that gradient.
+
+    Keep the training loop as it is, with `optimizer.step()` after each backward pass. The results have the same bits.
+    But no gradient is left to read or change afterwards: `clip_grad_norm_` does nothing. Gradient accumulation,
+    `GradScaler` and `DistributedDataParallel` raise an error.
+
+    Args:
+        optimizer: One of qtensor's optimizers, or Accelerate's or Lightning's wrapper of one.
+
+    Returns:
+        A handle, whose `remove()` undoes this.
+    """
+    inner = unwrap(optimizer)
+    if not isinstance(inner, Optimizer8bit):
+        raise TypeError(
+            f"step_in_backward cannot step a {type(inner).__name__} one parameter at a time. "
+            "Use AdamW8bit, Adam8bit, SGD8bit, Lion8bit or Muon8bit."
+        )
+    if inner._backward_stepper is not None:
+        raise ValueError("This optimizer steps in backward already. Call remove() on the earlier handle first.")
+    if getattr(optimizer, "scaler", None) is not None:  # Accelerate's, in fp16
+        raise ValueError(f"step_in_backward cannot be used with a GradScaler. {_NO_SCALER}")
+    return BackwardStepper(inner)
+
+
+_NO_SCALER = "A scaler must see every gradient before any weight changes. Train in bf16, which needs none."
+
+
+class BackwardStepper:
+    """The hooks of `step_in_backward`. They end with `remove()`, or with the optimizer."""
+
+    def __init__(self, optimizer: Optimizer8bit) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        for index, param in enumerate(params):
+            if param.requires_grad:
+                checks.check_parameter(param, index)
+        _check_not_ddp(params)
+        self._optimizer = weakref.ref(optimizer)
+        self._places: dict[Tensor, tuple[int, int]] = {}  # each parameter's group, and its position there
+        self._arrived: set[Tensor] = set()  # since the last optimizer.step()
+        self._waiting: dict[Tensor, int] = {}  # those of them that still have their gradient, with their indices
+        self._options: list[dict[str, Any]] = []  # as the first of them found them
+        self._has_run = False
+
+        # A parameter that shares memory may be read after its own gradient is complete, so optimizer.step() takes it.
+        footprint, hooks = Footprint.of(map(local, params)), ExitStack()
+        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
+        for param, overlaps in zip(params, footprint.count_overlaps(footprint.sorted()), strict=True):
+            if param.requires_grad and overlaps <= 1:
+                hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
+        self._remove_hooks = weakref.finalize(self, hooks.close)
+        optimizer._backward_stepper = self
+
+    def remove(self) -> None:
+        """Go back to keeping gradients until `optimizer.step()`."""
+        self._remove_hooks()
+        if (optimizer := self._optimizer()) is not None and optimizer._backward_stepper is self:
+            optimizer._backward_stepper = None
+
+    @_compat.disable_dynamo
+    def _on_gradient(self, param: Tensor) -> None:
+        optimizer = self._optimizer()
+        if optimizer is None or param.grad is None or (index := self._index_of(param, optimizer)) is None:
+            return
+        if param in self._arrived:
+            param.grad = None
+            raise RuntimeError(
+                f"Parameter {index} got a second gradient before optimizer.step(), and step_in_backward has applied "
+                "its first. That comes from gradient accumulation, a skipped optimizer.step(), or a module that runs "
+                "twice under FSDP2 or reentrant checkpointing. Call optimizer.step() after every backward pass, "
+                "checkpoint with use_reentrant=False, or remove() the handle."
+            )
+        if not self._has_run:
+            _check_not_ddp(self._places)  # the model may have been wrapped meanwhile
+            self._has_run = True
+        if not self._arrived:
+            self._options = _options_of(optimizer)
+        self._arrived.add(param)
+        self._waiting[param] = index
+        if len(self._waiting) >= optimizer._batch_size(param):
+            self._step_waiting()
+        elif len(self._waiting) == 1:
+            _compat.after_backward(self._step_waiting)
+
+    def _step_waiting(self) -> None:
+        if self._waiting and (optimizer := self._optimizer()) is not None:
+            optimizer._step_subset(sorted(self._waiting.values()))
+            for param in self._waiting:
+                param.grad = None
+            self._waiting.clear()
+
+    def _index_of(self, param: Tensor, optimizer: Optimizer) -> int | None:
+        """The parameter's index in the optimizer, whose groups may have been edited."""
+        groups, (number, position) = optimizer.param_groups, self._places.get(param, (0, 0))
+        params = groups[number]["params"] if number < len(groups) else ()
+        if param not in self._places or position >= len(params) or params[position] is not param:
+            self._places = {
+                each: (number, position)
+                for number, group in enumerate(groups)
+                for position, each in enumerate(group["params"])
+            }
+            if param not in self._places:
+                return None
+            number, position = self._places[param]
+        return sum(len(group["params"]) for group in groups[:number]) + position
+
+    def _end_iteration(self, optimizer: Optimizer8bit) -> None:
+        """Raise if the loop did something after the backward pass that came too late. `optimizer.step()` calls this."""
+        stepped, self._arrived, self._waiting = self._arrived - self._waiting.keys(), set(), {}
+        if not stepped:
+            return
+        if hasattr(optimizer, "found_inf"):
+            raise RuntimeError(
+                f"step_in_backward has applied a GradScaler's scaled gradients: reload the weights. {_NO_SCALER}"
+            )
+        if any(param.grad is not None for param in stepped):
+            raise RuntimeError(
+                "A parameter that step_in_backward has stepped has a gradient again, as after a wrapper's all-reduce. "
+                "Changes to gradients come too late after the backward pass, so remove() the handle."
+            )
+        for before, now in zip(self._options, _options_of(optimizer), strict=False):
+            if changed := [name for name in before if before[name] != now[name]]:
+                raise RuntimeError(
+                    f"{changed[0]} was changed after the backward pass, in which step_in_backward used its old value. "
+                    "Set it before the backward pass, and step a scheduler after optimizer.step()."
+                )
+
+
+def _call_if_alive(method: weakref.WeakMethod, *arguments: Any) -> None:
+    if (alive := method()) is not None:
+        alive(*arguments)
+
+
+def _options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each group's options. A tensor on an accelerator is told by its version, since reading it would wait."""
+
+    def describe(tensor: Tensor) -> Any:
+        return tensor.item() if tensor.is_cpu else (id(tensor), _compat.version_of(tensor))
+
+    options = [{name: group.get(name) for name in optimizer.defaults} for group in optimizer.param_groups]
+    return _compat.tree_map_only(Tensor, describe, options)
+
+
+def _check_not_ddp(params: Iterable[Tensor]) -> None:
+    """DDP leaves no mark on its parameters, so look for the wrapper itself."""
+    if not dist.is_initialized():
+        return
+    own = set(params)
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    if any(not own.isdisjoint(wrapper.parameters()) for wrapper in wrappers):
+        raise RuntimeError(
+            "step_in_backward cannot be used with DistributedDataParallel: it averages gradients in buckets, after "
+            "each rank would have stepped with its own. Shard the model with fully_shard instead."
+        )

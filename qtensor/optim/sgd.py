@@ -1,0 +1,112 @@
+"""SGD with 8-bit momentum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..kernels.commands import Command
+from ..kernels.momentum import MomentumOptions
+from .checks import check_range
+from .momentum import MomentumOptimizer8bit
+from .state import Slot, StateSpec
+from .stepping import GroupStep
+
+
+class SGD8bit(MomentumOptimizer8bit):
+    """`torch.optim.SGD` with 8-bit momentum, stepped by one fused kernel.
+
+    Short vectors and parameters of under 4,096 elements keep fp32 momentum, as does a group with `"state_bits": 32`.
+
+    Args:
+        params: The fp32, bf16 or fp16 parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate.
+        momentum: The momentum factor. At 0, no momentum is stored.
+        dampening: The share of each gradient after the first that the momentum leaves out.
+        weight_decay: The L2 penalty.
+        nesterov: Whether to use Nesterov momentum.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
+        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
+        master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
+        foreach: Ignored. The step is always fused.
+        differentiable: Must be False.
+        fused: Ignored too.
+    """
+
+    _slots = (Slot("momentum_buffer", signed=True, enabled_by="momentum"),)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        block_size: int = 256,
+        bf16_stochastic_round: bool = True,
+        master_weight_bits: int | None = None,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):  # as in torch.optim, a group may still turn momentum off
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening.")
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "foreach": foreach,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        super().__init__(params, defaults, block_size, bf16_stochastic_round, master_weight_bits)
+
+    def _check_options(self, group: dict[str, Any]) -> None:
+        super()._check_options(group)
+        check_range("momentum", "momentum value", group["momentum"])
+
+    def _kernel_options(self, group: dict[str, Any], **common: Any) -> MomentumOptions:
+        beta = float(group["momentum"])
+        weight = 1 - float(group["dampening"]) if beta else 1.0
+        update_beta, update_weight = (beta * beta, 1 + beta * weight) if group["nesterov"] else (beta, weight)
+        return MomentumOptions(
+            beta=beta,
+            weight=weight,
+            update_beta=update_beta,
+            update_weight=update_weight,
+            weight_decay=float(group["weight_decay"]),
+            maximize=bool(group["maximize"]),
+            **common,
+        )
+
+    def _prepare_step(self, step: GroupStep) -> Sequence[Command]:
+        if not step.group["dampening"]:
+            return super()._prepare_step(step)
+        # A momentum starts as the whole gradient.
+        first = [index for index in step.indices if "momentum_buffer" not in self.state.get(step.param(index), ())]
+        later = sorted({*step.indices} - {*first})
+        common = {name: getattr(step.options, name) for name in ("lr", "stochastic_round", "block_size")}
+        undampened = self._kernel_options(step.group | {"dampening": 0}, **common)
+        return [
+            *super()._prepare_step(step._replace(indices=first, options=undampened)),
+            *super()._prepare_step(step._replace(indices=later)),
+        ]
+
+    def _initial_state_spec(self, number: int) -> StateSpec:
+        """With dampening, only the lack of a momentum marks the first step."""
+        spec = self._state_spec(number)
+        return spec._replace(slots=()) if self.param_groups[number]["dampening"] else spec
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state dict. As in `torch.optim.SGD`, its state is empty if no parameter has any."""
+        if not any(self.state.values()):
+            self.state.clear()
+        return super().state_dict()
