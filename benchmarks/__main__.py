@@ -18,6 +18,8 @@ from .common import Row
 
 NAMES = (
     "optimizer",
+    "other_optimizers",
+    "in_backward",
     "sharded_step",
     "linear",
     "forward",

@@ -2,8 +2,8 @@
 
     python -m benchmarks.convergence
 
-Drift is the final distance from fp32 AdamW's weights when both get identical gradients, relative to the norm of fp32
-AdamW's total update. The curves are drawn to convergence.png in the --output folder.
+Drift is the final distance from the fp32 optimizer's weights when both get identical gradients, relative to the norm of
+its total update. Muon is paired with AdamW. AdamW's curves are drawn to convergence.png in the --output folder.
 """
 
 import argparse
@@ -14,36 +14,56 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 
-from qtensor import AdamW8bit
+from qtensor import AdamW8bit, Lion8bit, Muon8bit, SGD8bit
 
 from . import common, peers
 from .common import Row
 
 LR, LENGTH, BATCH = 3e-3, 64, 8
 
-OptimizerFactory = Callable[..., torch.optim.Optimizer]
+Recipe = Callable[[nn.Module], list[Optimizer]]
+
+
+def alone(kind: Callable[..., Optimizer], lr: float = LR, **options: float) -> Recipe:
+    return lambda model: [kind(model.parameters(), lr=lr, **options)]
+
+
+def paired(muon: Callable[..., Optimizer], adamw: Callable[..., Optimizer]) -> Recipe:
+    def recipe(model: nn.Module) -> list[Optimizer]:
+        matrices, others = peers.hidden_matrices(model)
+        return [muon(matrices, lr=LR, adjust_lr_fn="match_rms_adamw"), adamw(others, lr=LR)]
+
+    return recipe
+
+
+# Each optimizer in fp32 and in 8 bits.
+TWINS = {
+    "Muon": (paired(torch.optim.Muon, torch.optim.AdamW), paired(Muon8bit, AdamW8bit)),
+    "SGD": (alone(torch.optim.SGD, 0.1, momentum=0.9), alone(SGD8bit, 0.1, momentum=0.9)),
+    "Lion": (alone(peers.Lion, LR / 5, weight_decay=0.05), alone(Lion8bit, LR / 5, weight_decay=0.05)),
+}
 
 
 def train(
-    make: OptimizerFactory, seed: int, steps: int, followers: Sequence[OptimizerFactory] = ()
+    recipe: Recipe, seed: int, steps: int, followers: Sequence[Recipe] = ()
 ) -> tuple[list[float], float, list[float]]:
     """Train, and return the losses, the final held-out loss, and the drift of each follower.
 
-    A follower is an optimizer that is fed this run's gradients.
+    A follower is fed this run's gradients.
     """
     data = torch.tensor(list(common.python_manual().encode()))
     training, held_out = data[:-32768], data[-32768:].view(-1, LENGTH)
     model, losses = common.tiny_llama(seed=seed), []
     start = parameters_to_vector(model.parameters()).detach()
-    copies = [copy.deepcopy(list(model.parameters())) for _ in followers]
-    optimizers = [
-        factory(params, lr=LR)
-        for factory, params in zip([make, *followers], [model.parameters(), *copies], strict=True)
-    ]
-    schedules = [torch.optim.lr_scheduler.OneCycleLR(each, LR, steps, cycle_momentum=False) for each in optimizers]
+    models = [copy.deepcopy(model) for _ in followers]
+    copies = [list(each.parameters()) for each in models]
+    optimizers = [each for make, its in zip([recipe, *followers], [model, *models], strict=True) for each in make(its)]
+    schedules = [OneCycleLR(each, each.defaults["lr"], steps, cycle_momentum=False) for each in optimizers]
     order = torch.Generator().manual_seed(seed)
     for _ in range(steps):
         batch = training[torch.randint(len(training) - LENGTH, (BATCH, 1), generator=order) + torch.arange(LENGTH)]
@@ -75,10 +95,26 @@ def draw(curves: dict[str, list[list[float]]], path: Path) -> None:
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     steps, seeds = (10, [0]) if options.toy else (1000, [0, 1, 2])
-    eight_bit: dict[str, OptimizerFactory] = {"qtensor": AdamW8bit} | ({} if options.no_peers else peers.optimizers())
-    runs = {
-        "fp32 AdamW": [train(torch.optim.AdamW, seed, steps, [] if seed else [*eight_bit.values()]) for seed in seeds]
-    }
+    for name in options.optimizers:
+        yield from adamw_rows(options, steps, seeds) if name == "AdamW" else twin_rows(name, steps, seeds)
+
+
+def twin_rows(name: str, steps: int, seeds: list[int]) -> Iterator[Row]:
+    fp32, eight_bit = TWINS[name]
+    theirs = [train(fp32, seed, steps, [] if seed else [eight_bit]) for seed in seeds]
+    yield Row(f"{name}8bit's drift from fp32 {name} / the norm of its total update", theirs[0][2][0])
+    finals = {"fp32": [final for _, final, _ in theirs], "ours": [train(eight_bit, seed, steps)[1] for seed in seeds]}
+    gaps = {f"seed {seed}": 100 * (finals["ours"][i] / finals["fp32"][i] - 1) for i, seed in enumerate(seeds)}
+    gap = 100 * abs(sum(finals["ours"]) / sum(finals["fp32"]) - 1)
+    yield Row(
+        f"Final held-out loss, % from fp32 {name}'s", gap, 0.5, gaps | {"fp32's": statistics.mean(finals["fp32"])}
+    )
+
+
+def adamw_rows(options: argparse.Namespace, steps: int, seeds: list[int]) -> Iterator[Row]:
+    kinds = {"qtensor": AdamW8bit} | ({} if options.no_peers else peers.optimizers())
+    fp32, eight_bit = alone(torch.optim.AdamW), {name: alone(kind) for name, kind in kinds.items()}
+    runs = {"fp32 AdamW": [train(fp32, seed, steps, [] if seed else [*eight_bit.values()]) for seed in seeds]}
     drifts = dict(zip(eight_bit, runs["fp32 AdamW"][0][2], strict=True))
     yield Row("Drift from fp32 AdamW / the norm of its total update", ours := drifts.pop("qtensor"), None, drifts)
     if "bitsandbytes" in drifts:
@@ -94,4 +130,6 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    common.run(benchmark, common.parser(__doc__))
+    arguments = common.parser(__doc__)
+    arguments.add_argument("--optimizers", nargs="+", choices=["AdamW", *TWINS], default=["AdamW", *TWINS])
+    common.run(benchmark, arguments)

@@ -31,6 +31,11 @@ def optimizer_on(
     return make(params)
 
 
+def bytes_per_parameter(optimizer: torch.optim.Optimizer) -> float:
+    total = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
+    return total / sum(param.numel() for param in optimizer.state)
+
+
 def first_step(shapes: Sequence[Sequence[int]]) -> None:
     print(common.seconds(optimizer_on(shapes, AdamW8bit).step))
 
@@ -59,10 +64,6 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         steps = {"fp32": optimizer_on(small, peers.fused_adamw).step, "ours": optimizer_on(small, AdamW8bit).step}
         times = common.median_times(steps, 41)
         yield Row(f"Step time / fused fp32 AdamW's, 2,000 tensors of shape {shape}", times["ours"] / times["fp32"], 1.0)
-
-    def bytes_per_parameter(optimizer: torch.optim.Optimizer) -> float:
-        total = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
-        return total / sum(param.numel() for param in optimizer.state)
 
     yield Row("State bytes per parameter", bytes_per_parameter(ours), 2.05, {"fp32": bytes_per_parameter(baseline)})
     yield Row("First step with a cold cache, s", cold_start(shapes), 15)

@@ -27,6 +27,12 @@ def test_the_lora_tutorial_keeps_its_gain_through_the_merge_and_the_export(tmp_p
     assert tuned < base - 0.1 and max(merged, calibrated, exported) < tuned + 0.1 * (base - tuned)
 
 
+def test_the_muon_tutorial_learns_in_under_five_bytes_per_parameter():
+    output = subprocess.check_output([sys.executable, TUTORIALS / "muon.py", "--toy", "--lr", "3e-3"], text=True)
+    before, size, after = map(float, re.findall(r"\d+\.\d+", output))
+    assert after < before - 1 and size < 5
+
+
 def test_a_killed_fsdp2_job_resumes_on_three_ranks(tmp_path):
     def launch(ranks, *options):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
