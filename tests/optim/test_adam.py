@@ -303,7 +303,7 @@ def test_a_compiled_training_step_gives_the_same_bits():
     [
         (lambda: torch.zeros(4, dtype=torch.complex64), "'bad' is torch.complex64"),
         (lambda: torch.zeros(4, dtype=torch.float64), "'bad' is torch.float64"),
-        (lambda: Int8Weight.from_float(torch.ones(4, 4)), "'bad' is a Int8Weight"),
+        (lambda: Int8Weight.from_float(torch.ones(4, 4)), "bad is an unfrozen Int8Weight"),
         (lambda: torch.zeros(4), "'bad' has a sparse gradient"),
     ],
 )
@@ -313,7 +313,7 @@ def test_what_cannot_be_stepped_is_refused_before_anything_changes(bad, message)
     if "sparse" in message:
         bad.grad = bad.grad.to_sparse()
     optimizer = AdamW8bit([{"params": [("good", good)]}, {"params": [("bad", bad)]}])
-    with pytest.raises((TypeError, RuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         optimizer.step()
     assert_same_bits([good], parameters((64, 256)))
     assert not any(state.get("step", 0) for state in optimizer.state.values())
