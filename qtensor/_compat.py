@@ -123,6 +123,17 @@ def accelerate_hook(module: nn.Module) -> Any:
     return vars(module).get("_hf_hook")
 
 
+def selects_kernels(value: Any) -> bool:
+    """Whether this is a transformers config, which names the model's attention and experts kernels."""
+    return hasattr(value, "_attn_implementation")
+
+
+def select_plain_kernels(config: Any) -> None:
+    """Make a transformers config select PyTorch's own kernels."""
+    config._attn_implementation = "sdpa" if config._attn_implementation == "sdpa" else "eager"
+    config._experts_implementation = "eager"
+
+
 def is_fsdp1(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 

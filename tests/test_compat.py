@@ -148,7 +148,20 @@ def waits_for_the_backward_pass():
     return calls == [None, 3]
 
 
+def transformers_config(**options):
+    return pytest.importorskip("transformers").MixtralConfig(**options)
+
+
+def selects_eager_kernels():
+    config = transformers_config(attn_implementation="flex_attention", experts_implementation="grouped_mm")
+    before = set(map(str, vars(config).values()))
+    c.select_plain_kernels(config)
+    return before - set(map(str, vars(config).values())) == {"flex_attention", "grouped_mm"}
+
+
 CHECKS = {
+    "selects_kernels": lambda: c.selects_kernels(transformers_config()) and not c.selects_kernels(nn.ReLU()),
+    "select_plain_kernels": selects_eager_kernels,
     "after_backward": waits_for_the_backward_pass,
     "state_dict_hooks": runs_state_dict_hooks,
     "accelerate_hook": finds_accelerates_hook,

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.scales import SCALE_NAMES
-from ..integrations.transformers import GENERATION_CONFIG
-from ..integrations.transformers_checkpoints import float32_keys, skeleton
+from ..integrations.transformers import GENERATION_CONFIG, float32_keys, skeleton
 from ..io.folders import CONFIG, write_json
 from ..models.config_view import DecoderSpec
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS

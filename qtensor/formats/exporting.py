@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..integrations.transformers import is_pretrained
-from ..integrations.transformers_checkpoints import copy_remote_code
+from ..integrations.transformers import copy_remote_code, is_pretrained
 from ..io.atomic import write_folder
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
 from ..models.module_view import unwrap

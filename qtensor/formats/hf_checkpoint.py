@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..integrations.transformers import is_pretrained
-from ..integrations.transformers_checkpoints import float32_keys
+from ..integrations.transformers import float32_keys, is_pretrained
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
 from ..models.config_view import DecoderSpec, is_known_decoder

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..integrations import hub
-from ..integrations.transformers import empty_model, model_class
-from ..integrations.transformers_loading import locate_tensor, planned_dtype, unsaved_tensors
+from ..integrations.transformers import empty_model, model_class, unsaved_tensors
+from ..integrations.transformers_loading import locate_tensor, planned_dtype
 from ..io.folders import CONFIG, existing_folder, read_json
 from ..io.gc_pause import gc_paused
 from ..models.module_view import unwrap

@@ -1,11 +1,12 @@
 """Building, describing and instrumenting transformers models.
 
-Private names of transformers are used only here and in transformers_*.py. It is imported only when it is needed.
+Private names of transformers are used only here and in _compat.py. It is imported only when it is needed.
 """
 
 import contextlib
 import copy
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..io.folders import CONFIG, read_json
 
@@ -114,6 +115,54 @@ def model_class(folder: Path, *, trust_remote_code: bool) -> Any:
             f"{way_out} the model yourself, and pass it to qtensor.load."
         )
     return kind
+
+
+def skeleton(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Build the model that a config describes on the meta device."""
+    with torch.device("meta"):
+        return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+
+
+def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
+    """Tell whether transformers keeps a tensor in fp32 when the model is in `dtype`, as it does a router's bias."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    own = model.state_dict(keep_vars=True) if model.dtype == dtype else {}
+    built = {key for key, tensor in own.items() if getattr(tensor, "dtype", None) == torch.float32}
+    return lambda key: key in built or any(re.search(pattern, key) for pattern in patterns)
+
+
+def copy_remote_code(model: Any, folder: Path) -> None:
+    """Copy the source files of a model that was loaded with `trust_remote_code`, as `save_pretrained` does."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    for part in (model, model.config):
+        if part._auto_class is not None:
+            custom_object_save(part, folder)
+
+
+def was_loaded(parameter: Tensor) -> bool:
+    """Whether `from_pretrained` found this parameter in the checkpoint, and did not initialize it."""
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+def use_own_names(model: nn.Module) -> None:
+    """Make `save_pretrained` keep the model's names and layout, and not restore the original checkpoint's."""
+    vars(model)["_weight_conversions"] = []
+
+
+def unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The entries of the model's state dict that `save_pretrained` leaves out, because the model computes them."""
+    keys = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return {key: tensor.clone() for key, tensor in model.state_dict().items() if key in keys and not tensor.is_meta}
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def ignored_key_patterns(model: Any) -> list[str]:
+    """Regular expressions for the keys of a checkpoint that the model does not load, such as a draft head's."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
 def _eager_attention(module: nn.Module) -> Any:

@@ -7,21 +7,15 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from .transformers import ignored_key_patterns
 
 Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 _OLD_BUFFERS = r"rotary_emb\.inv_freq$|\.position_ids$"
-
-
-def skeleton(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    """Build the model that a config describes on the meta device."""
-    with torch.device("meta"):
-        return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
 
 
 def to_checkpoint(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -43,7 +37,7 @@ def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], st
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    ignored = re.compile("|".join([_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    ignored = re.compile("|".join([_OLD_BUFFERS, *ignored_key_patterns(model)]))
 
     def convert(target: str, patterns: dict[str, str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(by_pattern[next(iter(patterns.values()))])
@@ -66,29 +60,12 @@ def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], st
     yield from ((list(patterns), partial(convert, target, patterns)) for target, patterns in groups.items())
 
 
-def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
-    """Tell whether transformers keeps a tensor in fp32 when the model is in `dtype`, as it does a router's bias."""
-    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
-    own = model.state_dict(keep_vars=True) if model.dtype == dtype else {}
-    built = {key for key, tensor in own.items() if getattr(tensor, "dtype", None) == torch.float32}
-    return lambda key: key in built or any(re.search(pattern, key) for pattern in patterns)
-
-
 def unstacks_when_quantized(experts: Any) -> bool:
     """Whether transformers turns this module into 2-D layers when it loads a compressed-tensors checkpoint."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
     patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(experts).__name__, {})
     return "compressed-tensors" in patch.get("quantization_methods", ())
-
-
-def copy_remote_code(model: Any, folder: Path) -> None:
-    """Copy the source files of a model that was loaded with `trust_remote_code`, as `save_pretrained` does."""
-    from transformers.dynamic_module_utils import custom_object_save
-
-    for part in (model, model.config):
-        if part._auto_class is not None:
-            custom_object_save(part, folder)
 
 
 @contextlib.contextmanager

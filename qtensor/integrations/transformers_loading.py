@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._compat import own_parameters
 from ..tensors.callers import callers
 from ..tensors.int8.weight import Int8Weight
-from .transformers import is_pretrained
-from .transformers_checkpoints import float32_keys
+from .transformers import float32_keys, is_pretrained
 
 QUANT_METHOD = "qtensor"
 
@@ -57,26 +56,6 @@ def planned_dtype(model: Any, key: str) -> torch.dtype:
     """The dtype in which transformers loads a tensor of an empty model. Some stay fp32 in a 16-bit model."""
     is_kept = float32_keys(model, model.config.dtype)(key)
     return torch.float32 if is_kept else getattr(*locate_tensor(model, key)).dtype
-
-
-def was_loaded(parameter: Tensor) -> bool:
-    """Whether `from_pretrained` found this parameter in the checkpoint, and did not initialize it."""
-    return getattr(parameter, "_is_hf_initialized", False)
-
-
-def use_own_names(model: nn.Module) -> None:
-    """Make `save_pretrained` keep the model's names and layout, and not restore the original checkpoint's."""
-    vars(model)["_weight_conversions"] = []
-
-
-def unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The entries of the model's state dict that `save_pretrained` leaves out, because the model computes them."""
-    keys = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    return {key: tensor.clone() for key, tensor in model.state_dict().items() if key in keys and not tensor.is_meta}
-
-
-def saves_only_adapters(model: nn.Module) -> bool:
-    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def state_to_save() -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._compat import own_buffers, own_modules, own_parameters
+from .._compat import own_buffers, own_modules, own_parameters, select_plain_kernels, selects_kernels
 from .module_view import output_head
 
 _MATMULS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.__matmul__}
@@ -136,7 +136,7 @@ def _copy_structure(module: nn.Module, configs: dict[int, Any]) -> nn.Module:
     nn.Module.__init__(clone)
     attributes = {name: value for name, value in vars(module).items() if name not in vars(clone) and name != "forward"}
     for name, value in attributes.items():
-        if hasattr(value, "_attn_implementation"):
+        if selects_kernels(value):
             value = configs[id(value)] = configs.get(id(value)) or _plain_config(value)
         elif getattr(value, "__self__", None) is module:
             value = value.__func__.__get__(clone)
@@ -161,8 +161,8 @@ def _copy_structure(module: nn.Module, configs: dict[int, Any]) -> nn.Module:
 def _plain_config(config: Any) -> Any:
     """A transformers config that selects PyTorch's own kernels, and no cache."""
     config = copy.deepcopy(config)
-    config._attn_implementation = "sdpa" if config._attn_implementation == "sdpa" else "eager"
-    config._experts_implementation, config.use_cache = "eager", False
+    select_plain_kernels(config)
+    config.use_cache = False
     return config
 
 

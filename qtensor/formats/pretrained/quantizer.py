@@ -8,7 +8,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 
 from ...integrations.accelerate import add_state_dict_hooks
 from ...integrations.offloading import replace_weight, stored_value, unshare_offloaded
-from ...integrations.transformers_loading import QUANT_METHOD, saves_only_adapters, state_to_save, use_own_names
+from ...integrations.transformers import saves_only_adapters, use_own_names
+from ...integrations.transformers_loading import QUANT_METHOD, state_to_save
 from ...quantization.config import Int8DynamicConfig
 from ...quantization.layer_scales import float_parameter
 from ...quantization.selection import is_int8

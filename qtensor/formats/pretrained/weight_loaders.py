@@ -13,7 +13,8 @@ from transformers.integrations.accelerate import get_device
 from ...attention.scales import SCALE_NAMES
 from ...integrations.offloading import is_offloaded, replace_weight, restore_ties, unshare_offloaded
 from ...integrations.packed_weights import is_packed, unpack_weight
-from ...integrations.transformers_loading import locate_tensor, planned_dtype, tied_parameters, ties_applied, was_loaded
+from ...integrations.transformers import was_loaded
+from ...integrations.transformers_loading import locate_tensor, planned_dtype, tied_parameters, ties_applied
 from ...io.resident_memory import MappedPages, return_freed_memory
 from ...io.safetensors_reader import TensorFiles
 from ...models.module_view import attention_layers
