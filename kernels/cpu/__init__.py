@@ -1,5 +1,6 @@
 """numba kernels, compiled for the host's vector units."""
 
+from .attention.launch import int8_attention as int8_attention
 from .gemm.activations import quantize_activations as quantize_activations
 from .gemm.linear import int8_grouped_linear as int8_grouped_linear
 from .gemm.linear import int8_linear as int8_linear

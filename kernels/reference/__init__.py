@@ -1,6 +1,7 @@
 """Every kernel in plain PyTorch. These run on any device, and define the results that other backends must match."""
 
 from .adam import adam_step as adam_step
+from .attention import int8_attention as int8_attention
 from .blocks import dequantize_blocks as dequantize_blocks
 from .blocks import quantize_blocks as quantize_blocks
 from .linear import int8_grouped_linear as int8_grouped_linear

@@ -8,9 +8,16 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..integrations.accelerate import resident_buffer
+from ..integrations.transformers import attention_implementation
 from ..models.module_view import attention_layers, head_mesh
+from ..ops.launch_cache import is_traced
+from . import interface
+from .cached_states import CachedStates, dequantize
+from .growing_codes import GrowingCodes
 from .scale_files import heads_of_rank
 from .scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
+
+_TAKE_SUBCLASSES = ("sdpa", "eager", interface.NAME)  # other attention functions may read raw pointers, or compile
 
 
 class Int8KVCache(DynamicCache):
@@ -52,6 +59,7 @@ class Int8KVCache(DynamicCache):
             layer = _Int8Layer() if is_full else _Int8SlidingLayer(stock[name].sliding_window)
             layer.scales = [_local_scale(attention, scale) for scale in (KEY_SCALE, VALUE_SCALE)]
             layer.owner = f"{name}, like any {type(attention).__name__},"
+            layer.defers_dequantizing = attention_implementation(attention) in _TAKE_SUBCLASSES
             self.layers[attention.layer_idx] = layer
 
     @property
@@ -67,35 +75,65 @@ def cache_keyword(model: nn.Module) -> str:
 
 
 def _local_scale(attention: nn.Module, name: str) -> Tensor:
-    """The scales of this rank's heads, shaped to broadcast over tokens."""
+    """The scales of this rank's heads."""
     scale = resident_buffer(attention, name)
     if (mesh := head_mesh(attention)) is not None:
         scale = scale[heads_of_rank(len(scale), mesh.get_local_rank(), mesh.size())]
-    return scale.float().clamp(min=SMALLEST_SCALE)[:, None, :]
+    return scale.float().clamp(min=SMALLEST_SCALE)
 
 
 class _Int8Layer(DynamicLayer):
-    """A cache layer that holds int8 codes. The base class concatenates, crops and reorders any dtype."""
+    """A cache layer that holds int8 codes. The base class crops and reorders any dtype."""
 
-    scales: list[Tensor]  # of keys and of values: [heads, 1, head dim]
+    scales: list[Tensor]  # of keys and of values: [heads, head dim]
     owner: str  # for errors
+    defers_dequantizing: bool
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._buffers = GrowingCodes(), GrowingCodes()
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        super().lazy_initialization(key_states.to(torch.int8), value_states.to(torch.int8))
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         key_scale, value_scale = self.scales
-        cached = [list(states.shape[1::2]) for states in (key_states, value_states)]
-        if cached != (measured := [list(scale.shape[::2]) for scale in self.scales]):
+        if (key_states.shape[1::2], value_states.shape[1::2]) != (key_scale.shape, value_scale.shape):
+            cached = [list(states.shape[1::2]) for states in (key_states, value_states)]
             raise ValueError(
                 f"{self.owner} reshapes its keys and values after the cache: their [heads, head size] are {cached} "
-                f"there, and {measured} in attention, where the scales were measured. Use the stock cache."
+                f"there, and {[list(scale.shape) for scale in self.scales]} in attention, where the scales were "
+                "measured. Use the stock cache."
             )
-        codes = _quantize(key_states, key_scale), _quantize(value_states, value_scale)
-        keys, values = super().update(*codes, *args, **kwargs)
-        return (keys * key_scale).to(key_states.dtype), (values * value_scale).to(value_states.dtype)
+        levels = _round(key_states, key_scale), _round(value_states, value_scale)
+        wrap: Any = dequantize
+        if is_traced() or type(key_states) is not Tensor:
+            keys, values = super().update(*(each.to(torch.int8) for each in levels), *args, **kwargs)
+        else:
+            keys, values = self._append(*levels)
+            wrap = CachedStates if self.defers_dequantizing else dequantize
+        return wrap(keys, key_scale, key_states.dtype), wrap(values, value_scale, value_states.dtype)
+
+    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Do what the base class's `update` does, without its copy."""
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        self.keys, self.values = self._buffers[0].append(self.keys, keys), self._buffers[1].append(self.values, values)
+        return self.keys, self.values
 
 
 class _Int8SlidingLayer(_Int8Layer, DynamicSlidingWindowLayer):
     """A sliding-window cache layer that holds int8 codes."""
 
+    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        past, new = self.sliding_window - 1, keys.shape[2]
+        keys, values = super()._append(keys, values)
+        self.cumulative_length += new
+        if getattr(self, "record_past", False):  # speculative decoding will crop
+            return keys[:, :, -past - new :], values[:, :, -past - new :]
+        self.keys, self.values = self._buffers[0].keep_last(keys, past), self._buffers[1].keep_last(values, past)
+        return keys, values
 
-def _quantize(states: Tensor, scale: Tensor) -> Tensor:
-    return (states.detach() / scale).round_().clamp_(-128, 127).to(torch.int8)
+
+def _round(states: Tensor, scale: Tensor) -> Tensor:
+    return (states.detach() / scale.unsqueeze(1)).round_().clamp_(-128, 127)

@@ -85,9 +85,9 @@ def watch_attention(layers: Mapping[str, Any], callback: Callable[..., None]) ->
     def attend(original: Any, module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if module in names:
             callback(names[module], query, key, value)
-        return (original or _eager_attention(module))(module, query, key, value, *args, **kwargs)
+        return (original or eager_attention(module))(module, query, key, value, *args, **kwargs)
 
-    kinds = {module.config._attn_implementation or "eager" for module in names}
+    kinds = set(map(attention_implementation, names))
     overrides = dict(functions._local_mapping)
     functions.update({kind: functools.partial(attend, functions.get(kind)) for kind in kinds})
     try:
@@ -165,7 +165,11 @@ def ignored_key_patterns(model: Any) -> list[str]:
     return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
-def _eager_attention(module: nn.Module) -> Any:
+def attention_implementation(module: Any) -> str:
+    return module.config._attn_implementation or "eager"
+
+
+def eager_attention(module: nn.Module) -> Any:
     """The eager attention function, which each model defines in its own file."""
     files = (sys.modules[cls.__module__] for cls in type(module).__mro__)
     return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))

@@ -1,5 +1,6 @@
 """The kernels as `torch.ops.qtensor`, which tracing and compiling can see. kernels/reference defines each result."""
 
+from .attention import int8_attention
 from .blocks import check_block_format, dequantize_blocks, quantize_blocks
 from .grouped_linear import int8_grouped_linear
 from .library import FLOAT_DTYPES, PLAIN_TYPES

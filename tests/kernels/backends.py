@@ -48,7 +48,8 @@ class Guards(TorchDispatchMode):
         for memory, geometry in self._placed:
             outside = torch.ones_like(memory, dtype=torch.bool)
             outside.as_strided(*geometry).fill_(False)
-            assert (memory[outside].view(torch.uint8) == _GUARD_BYTE).all(), f"wrote outside {geometry}"
+            guards = memory.view(torch.uint8).view(len(memory), -1)[outside]  # copying bools would change them
+            assert (guards == _GUARD_BYTE).all(), f"wrote outside {geometry}"
 
 
 class Backend:

@@ -37,6 +37,11 @@ def grouped_arguments(ends=(2, 2, 4)):
     return torch.randn(5, 20), offsets, torch.rand(3, 20) + 0.5, 4, *static, int8(3, 6, 20), torch.rand(3, 6)
 
 
+def attention_arguments():
+    cache = int8(2, 3, 5, 8), torch.rand(3, 8) / 99, int8(2, 3, 5, 4), torch.rand(3, 4)
+    return torch.randn(2, 6, 1, 8), *cache, 0.3, 20.0, torch.rand(2, 6, 1, 5) > 0.3, torch.randn(6)
+
+
 ARGUMENTS = {
     "quantize_blocks": lambda: (torch.randn(4, 20), "power", True, 16),
     "dequantize_blocks": lambda: (int8(4, 20).view(torch.uint8), torch.rand(4, 2), "dynamic", False, 16),
@@ -45,6 +50,7 @@ ARGUMENTS = {
     "quantize_activations": lambda: (torch.randn(5, 20), *input_scales()),
     "int8_matmul": lambda: (int8(5, 20), torch.rand(5), None, int8(6, 20), torch.rand(6), torch.rand(6), torch.half),
     "int8_linear": lambda: (torch.randn(2, 5, 20), *input_scales(), int8(6, 20), torch.rand(6), None),
+    "int8_attention": attention_arguments,
     "int8_grouped_linear": grouped_arguments,
     "dequantize_weight": lambda: (int8(6, 20), torch.rand(6), torch.rand(20), 4, torch.bfloat16),
 }

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu import stub_driver
 from qtensor.kernels import triton as kernels
 from qtensor.kernels.activations import ActivationQuantizer, Int8Input
+from qtensor.kernels.attention import Int8States, Softmax
 from tests.kernels.adam_cases import (
     LION_OPTIONS,
     OPTIONS,
@@ -50,6 +51,12 @@ def grouped(M, E=64, N=256, K=2048, dtype=torch.bfloat16):
     offsets, codes = torch.empty(E, dtype=torch.int32), torch.empty(E, N, K, dtype=torch.int8)
     quantizer = ActivationQuantizer(torch.empty(E, K), 1, torch.empty(E), offsets)
     return kernels.int8_grouped_linear, torch.empty(M, K, dtype=dtype), offsets, quantizer, codes, torch.empty(E, N)
+
+
+def attention(size, T=4096, kv_heads=8, **softmax):
+    states = Int8States(torch.empty(1, kv_heads, T, size, dtype=torch.int8), torch.empty(kv_heads, size))
+    query = torch.empty(1, 4 * kv_heads, 1, size, dtype=torch.bfloat16)
+    return kernels.int8_attention, query, states, states, Softmax(0.1, **softmax)
 
 
 def forced(candidate):
@@ -89,6 +96,7 @@ def usual_launches():
         "momentum": (kernels.momentum_step, [momentum_tensors(VARIANTS["bf16-amsgrad"], (2, K), None)], LION_OPTIONS),
         "dequantize weight": (kernels.dequantize_weight, int8_codes, torch.empty(1, 4), torch.empty(1, K), 64, x.dtype),
         "activations dynamic": (kernels.quantize_activations, wide, ActivationQuantizer(torch.empty(14336))),
+        "attention": attention(128),
         "matmul decoding": linear(1, ZERO_POINT, N=1024),
         "matmul batched decoding": linear(48, ZERO_POINT),
         "matmul medium": matmul(128, None, K=576),
@@ -109,6 +117,7 @@ def rare_launches():
         "momentum": (kernels.momentum_step, [momentum_tensors(VARIANTS["fp32"], (1,), None, moments=0)], LION_OPTIONS),
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
         "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
+        "attention": attention(1, 1, 1, softcap=9.0, mask=torch.empty(1, 4, 1, 1) > 0, sinks=torch.empty(4)),
         "grouped": grouped(1, E=1, N=1, K=1, dtype=torch.float32),
     }
 

@@ -38,7 +38,7 @@ def facts():
 
 @pytest.fixture
 def kernels(facts, target):
-    assert len(facts[target]) == 18
+    assert len(facts[target]) == 20
     return facts[target]
 
 
@@ -51,6 +51,10 @@ def test_matmuls_run_on_int8_tensor_cores(target, kernels):
         assert count(kernels[f"matmul {size}"], CARDS[target].int8_mma)
     for size in ("decoding", "batched decoding", "grouped decoding"):  # the newer instructions need 64 rows
         assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_mma}|{CARDS['sm80'].int8_mma}")
+
+
+def test_attention_runs_on_fp16_tensor_cores(kernels):
+    assert count(kernels["_split_kernel"], r"HG?MMA|UTCHMMA|v_mfma_f32_\w+f16")
 
 
 def test_operands_reach_the_tensor_cores_without_byte_shuffles(target, kernels):
@@ -84,6 +88,8 @@ def test_the_rare_variants_compile(facts):
         "activations",
         "matmul",
         "grouped",
+        "attention",
+        "_split_kernel",
         "_row_sums_kernel",
         "_grouped_quantize_kernel",
     }

@@ -1,0 +1,1 @@
+"""Attention over an int8 cache."""

@@ -1,0 +1,111 @@
+"""The keys and values that the int8 cache hands to attention, which stay int8 if a kernel can read them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _compat, ops
+from ..kernels.attention import MAX_HEAD_SIZE
+from ..ops.attention import MASK_DTYPES
+from ..ops.launch_cache import is_traced
+
+_MAX_GROUP_ROWS = 64  # queries for each KV head. More of them repay dequantizing for a float kernel.
+_METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))}
+
+
+class CachedStates(Tensor):
+    """A layer's keys or values, `[batch, KV heads, tokens, head size]`, for the length of one attention call.
+
+    `scaled_dot_product_attention` reads the codes when it decodes. Anything else dequantizes them, once, and from then
+    on this stands for that plain tensor. So a model that does something unforeseen to them still gets the right result.
+    """
+
+    codes: Tensor
+    scale: Tensor  # [KV heads, head size]
+    _dtype: torch.dtype  # which is read without `__torch_function__`
+    _dense: Tensor | None = None
+
+    @staticmethod
+    def __new__(cls: Any, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Any:
+        states = _compat.make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
+        states.codes, states.scale, states._dtype = codes, scale, dtype
+        return states
+
+    def dense(self) -> Tensor:
+        if self._dense is None:
+            self._dense = dequantize(self.codes, self.scale, self._dtype)
+        return self._dense
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _METADATA and args[0]._dense is None:
+            with _compat.no_torch_function():
+                return function(*args, **kwargs)
+        if function is F.scaled_dot_product_attention and (output := _sdpa(*args, **kwargs)) is not None:
+            return output
+        return cls.__torch_dispatch__(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = _compat.tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (codes * scale[:, None]).to(dtype)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor | None:
+    """Return grouped-query attention computed from the codes, or None if the call needs float keys and values."""
+    if not (isinstance(key, CachedStates) and isinstance(value, CachedStates) and key._dense is value._dense is None):
+        return None
+    for tensor in (query, mask, sinks):
+        needs_grad = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+        if tensor is not None and (type(tensor) not in ops.PLAIN_TYPES or needs_grad):
+            return None
+    if is_traced() or _compat.is_forward_ad_active() or query.ndim != 4:
+        return None
+    if _compat.is_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
+        query = query.to(torch.get_autocast_dtype(query.device.type))
+    elif not query.dtype == key._dtype == value._dtype:
+        return None
+    (B, H, L, key_size), (batch, kv_heads, T, value_size) = query.shape, value.codes.shape
+    if batch != B or H % kv_heads or _MAX_GROUP_ROWS * kv_heads < H * L or max(key_size, value_size) > MAX_HEAD_SIZE:
+        return None
+    if query.dtype not in ops.FLOAT_DTYPES or not (mask is None or mask.dtype in MASK_DTYPES):
+        return None
+    softmax = (
+        key_size**-0.5 if scale is None else scale,
+        softcap,
+        None if mask is None else mask.expand(B, H, L, T),
+        None if sinks is None else sinks.float(),
+    )
+    return ops.int8_attention(query, key.codes, key.scale, value.codes, value.scale, *softmax)
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **unknown: Any,
+) -> Tensor | None:
+    if unknown or dropout_p or is_causal or not (enable_gqa or query.shape[1:2] == key.shape[1:2]):
+        return None
+    return attend(query, key, value, attn_mask, scale)
