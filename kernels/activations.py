@@ -1,11 +1,14 @@
 """The parameters of the activation quantizer, which every backend's int8 linear layer takes."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .hadamard import rotate
+
+MAX_SIBLINGS = 3  # layers of one input that a launch serves
+LAYER_TENSORS = 6  # the length of `Int8Layer.tensors`
 
 
 class ActivationQuantizer(NamedTuple):
@@ -33,6 +36,26 @@ class Int8Input(NamedTuple):
     codes: Tensor  # int8 [M, K]
     scale: Tensor  # fp32 [M]
     zero_point: Tensor | None = None
+
+
+class Int8Layer(NamedTuple):
+    """The operands of `int8_linear`, but for the input."""
+
+    quantizer: ActivationQuantizer
+    codes: Tensor  # int8 [N, K]
+    scale: Tensor  # fp32 [N]
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, rotation: int, tensors: Sequence[Any]) -> "Int8Layer":
+        codes, scale, smoothing, input_scale, zero_point, bias = tensors[:LAYER_TENSORS]
+        return cls(ActivationQuantizer(smoothing, rotation, input_scale, zero_point), codes, scale, bias)
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """The tensors, in the order in which a planned launch takes them."""
+        smoothing, _, input_scale, zero_point = self.quantizer
+        return self.codes, self.scale, smoothing, input_scale, zero_point, self.bias
 
 
 def unfused_linear(quantize_activations: Callable, int8_matmul: Callable) -> Callable[..., Tensor]:

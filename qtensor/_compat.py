@@ -1,7 +1,9 @@
 """Every private name of PyTorch, numba or CPython that qtensor uses. tests/test_compat.py checks each one."""
 
 import contextlib
+import functools
 import importlib
+import os
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -68,6 +70,19 @@ DCP_METADATA_GLOBALS = {  # the private ones that a checkpoint's pickled metadat
 PATHLIB_MODULES = ("pathlib", "pathlib._local")  # CPython 3.13 pickles paths under the second
 
 NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
+INDUCTOR_PASSES = "torch._inductor.fx_passes.post_grad"
+
+
+def add_inductor_rewrite(passes: Any, op: OpOverload, rewrite: Callable[[torch.fx.Node], None]) -> None:
+    """Have Inductor call `rewrite` on each call of an op, from last to first. `passes` is `INDUCTOR_PASSES`."""
+    matcher = importlib.import_module("torch._inductor.pattern_matcher")
+    register = matcher.register_graph_pattern(matcher.CallFunctionVarArgs(op), pass_dict=passes.pass_patterns[-1])
+    register(lambda match, *args, **kwargs: rewrite(match.output_node()))
+
+
+def environment_reader(name: str) -> Callable[[], object]:
+    """A function that gives a variable's raw value. `os.environ.get` raises and catches twice if it is unset."""
+    return functools.partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
 
 
 def is_forward_ad_active() -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from .kernels import forks, prepared, reference
 
+VARIABLE = "QTENSOR_BACKEND"
+
 # A backend is a module under kernels/ with DEVICE_TYPES and any of the reference's functions. If importing it does not
 # prove that it works, it also has a check_machine() that raises. Beside a kernel it may have plan_<kernel>, which
 # specializes it for given operands.
@@ -30,7 +32,7 @@ def backends() -> dict[str, str | None]:
 
 def override() -> str:
     """The name of the backend that the user forces, if any."""
-    return os.environ.get("QTENSOR_BACKEND", "")
+    return os.environ.get(VARIABLE, "")
 
 
 def kernel(function: str, device_type: str) -> Callable[..., Any]:

@@ -159,10 +159,25 @@ def selects_eager_kernels():
     return before - set(map(str, vars(config).values())) == {"flex_attention", "grouped_mm"}
 
 
+def reads_the_environment():
+    read = c.environment_reader("QTENSOR_TEST")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QTENSOR_TEST", "1")
+        return read() and not c.environment_reader("QTENSOR_UNSET")()
+
+
+def has_our_rewrite():
+    patterns = importlib.import_module(c.INDUCTOR_PASSES).pass_patterns[-1]
+    return len(patterns["call_function", torch.ops.qtensor.int8_linear.default]) == 1
+
+
 CHECKS = {
     "selects_kernels": lambda: c.selects_kernels(transformers_config()) and not c.selects_kernels(nn.ReLU()),
     "select_plain_kernels": selects_eager_kernels,
     "after_backward": waits_for_the_backward_pass,
+    "environment_reader": reads_the_environment,
+    "INDUCTOR_PASSES": lambda: importlib.import_module(c.INDUCTOR_PASSES).post_grad_passes,
+    "add_inductor_rewrite": has_our_rewrite,
     "state_dict_hooks": runs_state_dict_hooks,
     "accelerate_hook": finds_accelerates_hook,
     "TensorGuards": guards_work,

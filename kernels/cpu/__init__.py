@@ -6,6 +6,7 @@ from .gemm.linear import int8_grouped_linear as int8_grouped_linear
 from .gemm.linear import int8_linear as int8_linear
 from .gemm.linear import int8_matmul as int8_matmul
 from .gemm.linear import plan_int8_linear as plan_int8_linear
+from .gemm.linear import plan_int8_linears as plan_int8_linears
 from .optim.adam import adam_step as adam_step
 from .optim.adam import plan_adam_step as plan_adam_step
 from .optim.blocks import dequantize_blocks as dequantize_blocks

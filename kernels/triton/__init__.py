@@ -9,6 +9,7 @@ from .blocks import quantize_blocks as quantize_blocks
 from .grouped import int8_grouped_linear as int8_grouped_linear
 from .linear import int8_linear as int8_linear
 from .linear import plan_int8_linear as plan_int8_linear
+from .linear import plan_int8_linears as plan_int8_linears
 from .matmul import int8_matmul as int8_matmul
 from .momentum import momentum_step as momentum_step
 from .momentum import plan_momentum_step as plan_momentum_step

@@ -3,13 +3,15 @@
 Before a matmul, one more program prepares what else that needs, and so saves it a launch.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
 
-from ..activations import ActivationQuantizer
+from ..activations import MAX_SIBLINGS, ActivationQuantizer
 from ..hadamard import MAX_ROTATION
 from .block_codes import MIN_SCALE
 from .floats import INFINITY, bits_of, from_bits, load_floats, round_to_int
@@ -44,6 +46,23 @@ def bind_quantizer(
     outputs, (chunk, warps) = map(Pointer, (torch.int8, torch.float32, torch.int32)), choose_chunk(K, device)
     scalars = M, K, 0, counters, K, chunk, count_stages(rotation)
     return bind(_kernel, M + 1, device, (*inputs, *outputs), *scalars, num_warps=warps)
+
+
+def bind_sibling_quantizers(
+    x: Pointer, quantizers: tuple[tuple[Any, ...], ...], M: int, K: int, device: torch.device
+) -> BoundKernel:
+    """Bind several layers' quantizers as one launch, in which neighboring programs read the same row.
+
+    Each of `quantizers` is the pointers to smoothing, input_scale and zero_point, the rotation, and the counter count.
+    The result takes x, and then for each layer what that of `bind_quantizer` takes after x.
+    """
+    outputs, (chunk, warps) = [*map(Pointer, (torch.int8, torch.float32, torch.int32))], choose_chunk(K, device)
+    pointers = [pointer for each in quantizers for pointer in (*each[:3], *outputs)]
+    absent = MAX_SIBLINGS - len(quantizers)
+    counters = [each[4] for each in quantizers] + [0] * absent
+    stages = [count_stages(each[3]) for each in quantizers] + [0] * absent
+    scalars = *[None] * 6 * absent, M, *counters, K, chunk, *stages
+    return bind(_siblings_kernel, (M + 1) * len(quantizers), device, (x, *pointers), *scalars, num_warps=warps)
 
 
 def choose_chunk(K: int, device: torch.device) -> tuple[int, int]:
@@ -119,6 +138,39 @@ def fill_with_ones(codes: tl.tensor, K: tl.constexpr, CHUNK: tl.constexpr) -> No
         tl.store(codes + columns, tl.full((CHUNK,), 1, tl.int8), columns < K)
 
 
+@triton.jit
+def _quantize_or_prepare(
+    row: tl.tensor,
+    x: tl.tensor,
+    smoothing: tl.tensor,
+    input_scale: tl.tensor,
+    zero_point: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    counters: tl.tensor,
+    M: tl.tensor,
+    x_stride: tl.tensor,
+    input_scale_stride: tl.tensor,
+    counter_count: tl.tensor,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    codes += row * K
+    if row < M:
+        index = row * input_scale_stride, 0
+        quantize_row(
+            x + row * x_stride, smoothing, input_scale, zero_point, index, codes, scales + row, K, CHUNK, STAGES
+        )
+    elif counters is not None:
+        fill_with_ones(codes, K, CHUNK)
+        start = counter_count * 0
+        while start < counter_count:
+            counter = tl.arange(0, CHUNK) + start
+            tl.store(counters + counter, 0, counter < counter_count)
+            start += CHUNK
+
+
 @triton.jit(do_not_specialize=["M", "input_scale_stride", "counter_count"])
 def _kernel(
     x: tl.tensor,
@@ -137,16 +189,38 @@ def _kernel(
     STAGES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    codes += row * K
-    if row < M:
-        index = row * input_scale_stride, 0
-        quantize_row(
-            x + row * x_stride, smoothing, input_scale, zero_point, index, codes, scales + row, K, CHUNK, STAGES
-        )
-    elif counters is not None:
-        fill_with_ones(codes, K, CHUNK)
-        start = counter_count * 0
-        while start < counter_count:
-            counter = tl.arange(0, CHUNK) + start
-            tl.store(counters + counter, 0, counter < counter_count)
-            start += CHUNK
+    _quantize_or_prepare(
+        row, x, smoothing, input_scale, zero_point, codes, scales, counters,
+        M, x_stride, input_scale_stride, counter_count, K, CHUNK, STAGES,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["M", "count_a", "count_b", "count_c"])
+def _siblings_kernel(
+    x: tl.tensor,
+    smoothing_a: tl.tensor, input_scale_a: tl.tensor, zero_point_a: tl.tensor,
+    codes_a: tl.tensor, scales_a: tl.tensor, counters_a: tl.tensor,
+    smoothing_b: tl.tensor, input_scale_b: tl.tensor, zero_point_b: tl.tensor,
+    codes_b: tl.tensor, scales_b: tl.tensor, counters_b: tl.tensor,
+    smoothing_c: tl.tensor, input_scale_c: tl.tensor, zero_point_c: tl.tensor,
+    codes_c: tl.tensor, scales_c: tl.tensor, counters_c: tl.tensor,
+    M: tl.tensor, count_a: tl.tensor, count_b: tl.tensor, count_c: tl.tensor,
+    K: tl.constexpr, CHUNK: tl.constexpr, STAGES_A: tl.constexpr, STAGES_B: tl.constexpr, STAGES_C: tl.constexpr,
+) -> None:  # fmt: skip
+    layers: tl.constexpr = 2 if smoothing_c is None else 3
+    row, layer = (tl.program_id(0) // layers).to(tl.int64), tl.program_id(0) % layers
+    if layer == 0:
+        _quantize_or_prepare(
+            row, x, smoothing_a, input_scale_a, zero_point_a, codes_a, scales_a, counters_a,
+            M, K, 0, count_a, K, CHUNK, STAGES_A,
+        )  # fmt: skip
+    elif layer == 1:
+        _quantize_or_prepare(
+            row, x, smoothing_b, input_scale_b, zero_point_b, codes_b, scales_b, counters_b,
+            M, K, 0, count_b, K, CHUNK, STAGES_B,
+        )  # fmt: skip
+    elif smoothing_c is not None:
+        _quantize_or_prepare(
+            row, x, smoothing_c, input_scale_c, zero_point_c, codes_c, scales_c, counters_c,
+            M, K, 0, count_c, K, CHUNK, STAGES_C,
+        )  # fmt: skip

@@ -5,6 +5,7 @@ through the gate once, plan a launch, and repeat it while nothing that it relies
 tensor alive.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from .. import _compat, backend
 
 _ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boundary.
+_read_backend_variable = _compat.environment_reader(backend.VARIABLE)
 
 
 def is_traced() -> bool:
@@ -37,7 +39,8 @@ class LaunchCache:
         passed: the tensors that it is given anew on each call.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: float = math.inf) -> None:
+        self._capacity = capacity  # for keys that nobody removes. A full cache starts again.
         self._plans: dict[Hashable, _Plan] = {}
 
     def get(self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> Any:
@@ -52,6 +55,8 @@ class LaunchCache:
     ) -> None:
         if not is_traced() and (fingerprint := _fingerprint(settings, bound, passed)):
             guards = _compat.TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            if len(self._plans) >= self._capacity:
+                self._plans.clear()
             self._plans[key] = _Plan(fingerprint, guards, launch)
 
     def __reduce__(self) -> Any:
@@ -68,5 +73,5 @@ def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Ten
         offsets = [None if each.is_nested else (each.storage_offset(), each.data_ptr() % _ALIGNMENT) for each in passed]
     except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all
         return None
-    modes = backend.override(), torch.is_grad_enabled(), _compat.is_forward_ad_active(), torch.get_num_threads()
+    modes = _read_backend_variable(), torch.is_grad_enabled(), _compat.is_forward_ad_active(), torch.get_num_threads()
     return settings, addresses, sizes, offsets, modes

@@ -1,22 +1,20 @@
-"""The ops of the int8 linear layer. A schema has no structs, so it lists the fields of each named tuple."""
+"""The ops of an int8 layer's parts. A schema has no structs, so it lists the fields of each named tuple."""
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend import kernel, planner
+from ..backend import kernel
 from ..kernels.activations import ActivationQuantizer, Int8Input
 from ..kernels.hadamard import MAX_ROTATION
 from .gate import readable, readable_or_none
-from .library import FLOAT_DTYPES, FP32, INT8, INT32, PLAIN_TYPES, check_power_of_two, define
+from .library import FLOAT_DTYPES, FP32, INT8, INT32, check_power_of_two, define
 
 MAX_IN_FEATURES = 65_536  # this many terms of 255 × 128 still fit in int32
 
 QUANTIZER_SCHEMA = "Tensor smoothing, int rotation, Tensor? input_scale, Tensor? zero_point"
-_WEIGHT_SCHEMA = "Tensor codes, Tensor scale, Tensor? bias"
+WEIGHT_SCHEMA = "Tensor codes, Tensor scale, Tensor? bias"
 
 
 def check_rotation(rotation: int) -> None:
@@ -28,7 +26,7 @@ def check_in_features(features: int) -> None:
         raise ValueError(f"An int8 matmul takes 1 to {MAX_IN_FEATURES} input features, not {features}.")
 
 
-def _admit_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> tuple[Tensor, ActivationQuantizer]:
+def admit_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> tuple[Tensor, ActivationQuantizer]:
     smoothing, rotation, input_scale, zero_point = quantizer
     check_rotation(rotation)
     x = readable("the input", x, (*x.shape[:-1], smoothing.numel()), FLOAT_DTYPES, smoothing.device)
@@ -40,7 +38,7 @@ def _admit_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> 
     )
 
 
-def _admit_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+def admit_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     check_in_features(x.shape[-1])
     return (
         readable("the weight", codes, (scale.numel(), x.shape[-1]), INT8, x.device),
@@ -59,12 +57,12 @@ def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
         raise ValueError("quantize_activations takes a dense matrix with at least one column. Reshape the input.")
     quantizer = ActivationQuantizer(*fields)
     per_row = quantizer.input_scale is not None and quantizer.input_scale.numel() == len(x)
-    x, quantizer = _admit_input(x, quantizer, len(x) if per_row else 1)
+    x, quantizer = admit_input(x, quantizer, len(x) if per_row else 1)
     return kernel("quantize_activations", x.device.type)(x.detach(), quantizer)
 
 
 @define(
-    f"int8_matmul(Tensor x_codes, Tensor x_scale, Tensor? zero_point, {_WEIGHT_SCHEMA}, ScalarType dtype) -> Tensor",
+    f"int8_matmul(Tensor x_codes, Tensor x_scale, Tensor? zero_point, {WEIGHT_SCHEMA}, ScalarType dtype) -> Tensor",
     lambda x, x_scale, zero_point, codes, scale, bias, dtype: x.new_empty((x.shape[0], codes.shape[0]), dtype=dtype),
 )
 def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
@@ -77,18 +75,7 @@ def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"An int8 matmul outputs fp32, bf16 or fp16, not {dtype}.")
     with torch.no_grad():
-        return kernel("int8_matmul", x_codes.device.type)(x, *_admit_weight(x_codes, codes, scale, bias), dtype)
-
-
-@define(
-    f"int8_linear(Tensor x, {QUANTIZER_SCHEMA}, {_WEIGHT_SCHEMA}) -> Tensor",
-    lambda x, *operands: x.new_empty((*x.shape[:-1], operands[-3].shape[0])),
-)
-def int8_linear(x: Tensor, *operands: Any) -> Tensor:
-    *fields, codes, scale, bias = operands
-    x, quantizer = _admit_input(x, ActivationQuantizer(*fields))
-    with torch.no_grad():
-        return kernel("int8_linear", x.device.type)(x, quantizer, *_admit_weight(x, codes, scale, bias))
+        return kernel("int8_matmul", x_codes.device.type)(x, *admit_weight(x_codes, codes, scale, bias), dtype)
 
 
 @define(
@@ -111,29 +98,3 @@ def dequantize_weight(codes: Tensor, scale: Tensor, smoothing: Tensor, rotation:
             *(t if experts else t[None] for t in tensors), rotation, dtype
         )
     return values if experts else values.squeeze_(0)
-
-
-def plan_int8_linear(
-    x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
-) -> Callable[..., Tensor] | None:
-    """Return the layer as a function of its tensors, or None if the call must go through the op.
-
-    The function takes x, codes, scale, smoothing, input_scale, zero_point and bias. A backend may specialize its kernel
-    for these, and the function keeps none of them alive.
-    """
-    operands = [each for each in (x, *quantizer, codes, scale, bias) if isinstance(each, Tensor)]
-    if any(type(each) not in PLAIN_TYPES or each.is_nested or each.is_meta for each in operands) or not x.ndim:
-        return None
-    if x.dtype not in FLOAT_DTYPES or not 0 < x.shape[-1] == codes.shape[1]:
-        return None
-    admitted_x, admitted = _admit_input(x, quantizer)
-    admitted_all = (admitted_x, *admitted, *_admit_weight(x, codes, scale, bias))
-    if not all(map(operator.is_, admitted_all, (x, *quantizer, codes, scale, bias))):  # a launch could not find a copy
-        return None
-    plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
-    rotation = quantizer.rotation
-
-    def unplanned(x: Tensor, codes: Tensor, scale: Tensor, smoothing: Tensor, *others: Any) -> Tensor:
-        return run(x, ActivationQuantizer(smoothing, rotation, *others[:2]), codes, scale, others[2])
-
-    return (plan and plan(x, quantizer, codes, scale, bias)) or unplanned

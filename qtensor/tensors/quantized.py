@@ -241,7 +241,8 @@ class QuantizedTensor(TensorSubclass):
         return self.codes.is_shared()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(self._inner_names), (self._format, self.dtype, self._view)
+        with _compat.no_torch_function():  # a compiled model's guards call this for each weight, on each call
+            return list(self._inner_names), (self._format, self.dtype, self._view)
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Self:

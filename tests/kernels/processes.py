@@ -9,7 +9,7 @@ from pathlib import Path
 _ROOT = Path(__file__).parents[2]
 _CONFORMANCE = [
     f"tests/kernels/test_{name}.py"
-    for name in ("activations", "adam", "attention", "blocks", "grouped", "matmul", "momentum", "weights")
+    for name in ("activations", "adam", "attention", "blocks", "grouped", "matmul", "momentum", "siblings", "weights")
 ]
 
 

@@ -42,6 +42,12 @@ def attention_arguments():
     return torch.randn(2, 6, 1, 8), *cache, 0.3, 20.0, torch.rand(2, 6, 1, 5) > 0.3, torch.randn(6)
 
 
+def sibling_arguments():
+    smoothing, rotation, *static = input_scales()
+    first, second = (int8(6, 20), torch.rand(6), smoothing), (int8(3, 20), torch.rand(3), torch.rand(20))
+    return torch.randn(2, 5, 20), [rotation, 1], [*first, *static, None, *second, None, None, torch.rand(3)]
+
+
 ARGUMENTS = {
     "quantize_blocks": lambda: (torch.randn(4, 20), "power", True, 16),
     "dequantize_blocks": lambda: (int8(4, 20).view(torch.uint8), torch.rand(4, 2), "dynamic", False, 16),
@@ -50,6 +56,7 @@ ARGUMENTS = {
     "quantize_activations": lambda: (torch.randn(5, 20), *input_scales()),
     "int8_matmul": lambda: (int8(5, 20), torch.rand(5), None, int8(6, 20), torch.rand(6), torch.rand(6), torch.half),
     "int8_linear": lambda: (torch.randn(2, 5, 20), *input_scales(), int8(6, 20), torch.rand(6), None),
+    "int8_linears": sibling_arguments,
     "int8_attention": attention_arguments,
     "int8_grouped_linear": grouped_arguments,
     "dequantize_weight": lambda: (int8(6, 20), torch.rand(6), torch.rand(20), 4, torch.bfloat16),

@@ -15,12 +15,14 @@ from ..simd.runtime import atomic_add, atomic_load, inline, job_type, yield_core
 from ..simd.target import LANES
 from ..simd.vectors import Vec, to_float
 from .activations import QUANTIZER_FIELDS, quantize_row
+from .reuse import refresh_quantizer, refresh_token
 
 GemmJob = job_type(
     *QUANTIZER_FIELDS,
     *("x_scale", "M", "weight", "scale", "N", "bias", "bias_dtype_id", "output_dtype_id"),
     *("threads", "token_bytes", "packed_offset", "remainders_offset", "workspace", "output"),
-    counters=("claimed_tokens", "ready_tokens", "claimed_buffers"),
+    *("kept", "has_kept_quantizer"),  # see reuse.py. `kept` is zero if the job keeps nothing.
+    counters=("claimed_tokens", "ready_tokens", "claimed_buffers", "claimed_quantizer", "ready_quantizer"),
 )
 
 # A token's slot in the workspace starts with a header of 32-bit fields. Its codes follow, padded to whole vectors.
@@ -56,6 +58,11 @@ def token_preparer(finish: Callable[[Any, int], None]) -> Any:
     """Build the first phase, which calls `finish(job, token)` once a token's codes are in the workspace."""
 
     def prepare_tokens(job: Any) -> None:
+        if job.kept:
+            if atomic_add(job, "claimed_quantizer", 1) == 0:
+                job.has_kept_quantizer = refresh_quantizer(job)
+                atomic_add(job, "ready_quantizer", 1)
+            _wait_for_quantizer(job, 1)
         count = _TASK_ELEMENTS // job.K + 1
         while True:
             first = atomic_add(job, "claimed_tokens", count)
@@ -63,8 +70,9 @@ def token_preparer(finish: Callable[[Any, int], None]) -> Any:
                 return
             end = min(first + count, job.M)
             for token in range(first, end):
-                _load_token(job, token)
-                finish(job, token)
+                if not (job.kept and refresh_token(job, token) and job.has_kept_quantizer):
+                    _load_token(job, token)
+                    finish(job, token)
             atomic_add(job, "ready_tokens", end - first)
 
     return inline(prepare_tokens)
@@ -83,6 +91,7 @@ def waiter(counter: str) -> Any:
     return inline(wait)
 
 
+_wait_for_quantizer = waiter("ready_quantizer")
 wait_for_tokens = waiter("ready_tokens")  # after the first phase, each token is claimed by a running thread
 
 

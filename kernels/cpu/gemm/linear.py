@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...activations import ActivationQuantizer, Int8Input, unfused_linear
+from ...activations import ActivationQuantizer, Int8Input, Int8Layer, unfused_linear
 from ...groups import looped_linear
 from ..simd.memory import DTYPE_IDS, address_of
 from ..simd.runtime import Kernel
 from ..simd.target import AVX512, LANES, VNNI, X86
-from . import gemv, grouped, tiled
+from . import gemv, grouped, reuse, tiled
 from .activations import quantize_activations, quantizer_fields
 from .job import HEADER_BYTES, VECTOR_BYTES, GemmJob, padded_k
 from .saturation import REMAINDER_BYTES_PER_CODE
@@ -25,6 +25,7 @@ _SATURATES = X86 and not VNNI
 _TILE = (8, 2) if AVX512 else (4, 1)  # tokens × vectors of output channels
 _BYTES_PER_THREAD = 1 << 15  # the least work that is worth another thread
 _WORKSPACE_BYTES = 1 << 22
+_KEPT_BYTES = 1 << 25  # a larger input would come from main memory, and take as long to compare as to quantize
 
 
 class _Workspace(threading.local):
@@ -33,12 +34,14 @@ class _Workspace(threading.local):
     It is a numpy array, because a tensor made under FakeTensorMode would have no memory.
     """
 
-    def __init__(self) -> None:
-        self._memory = np.empty(_WORKSPACE_BYTES + VECTOR_BYTES, np.uint8)
+    K = 0  # of the input that it holds
+
+    def __init__(self, size: int) -> None:
+        self._memory = np.zeros(size + VECTOR_BYTES, np.uint8)  # pages take no memory until they are written
         self.address = -(-self._memory.ctypes.data // VECTOR_BYTES) * VECTOR_BYTES
 
 
-_workspace = _Workspace()
+_workspace, _kept = _Workspace(_WORKSPACE_BYTES), _Workspace(_KEPT_BYTES)
 
 
 class _GemmConfig(NamedTuple):
@@ -73,6 +76,12 @@ def plan_int8_linear(
         return None
     template = GemmJob(*quantizer_fields(x, quantizer))
     return _plan_gemm(template, x.shape[:-1], codes, scale, bias, x.dtype)
+
+
+def plan_int8_linears(x: Tensor, layers: Sequence[Int8Layer]) -> Callable[..., list[Tensor]] | None:
+    """Plan layers of one input. They need no common launch to share its quantization: see reuse.py."""
+    launches: list[Any] = [plan_int8_linear(x, *layer) for layer in layers]
+    return (lambda x, tensors: [launch(x) for launch in launches]) if all(launches) else None
 
 
 def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -138,9 +147,18 @@ def _plan_gemm(
     if bias is not None:
         template.bias, template.bias_dtype_id = bias.data_ptr(), DTYPE_IDS[bias.dtype]
 
+    copy_bytes = reuse.copy_bytes(M, K, dtype.itemsize)
+    can_keep = not template.x_scale and M >= tiled.MIN_M and copy_bytes + workspace_bytes <= _KEPT_BYTES
+    may_have_siblings = 2 * N >= K  # a layer that narrows its input is seldom the first of several to read it
+    options: dict[str, Any] = {"dtype": dtype} if template.x_scale else {}  # a keyword takes time to parse
+    new_job = GemmJob.from_buffer_copy
+
     def launch(x: Tensor, *planned_operands: object) -> Tensor:
-        output, job = x.new_empty(shape, dtype=dtype), GemmJob.from_buffer_copy(template)
-        job.workspace, _owner = _find_workspace(x, workspace_bytes)
+        output, job = x.new_empty(shape, **options), new_job(template)
+        if can_keep and (may_have_siblings or _kept.K == K):
+            job.kept, job.workspace, _kept.K = _kept.address, _kept.address + copy_bytes, K
+        else:
+            job.workspace, _owner = _find_workspace(x, workspace_bytes)
         job.x, job.output = x.data_ptr(), output.data_ptr()
         if M and N:
             kernel.run(threads, job)

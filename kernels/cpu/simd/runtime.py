@@ -99,7 +99,10 @@ class Kernel:
         self.run(min(threads, torch.get_num_threads()), self._job(*arguments))
 
     def run(self, threads: int, job: ctypes.Structure) -> None:
-        self.command(threads, job)()
+        if self._compiled and _openmp_parallel and threads > 1 and not forks.is_forked:  # spare building a command
+            _openmp_parallel(self._compiled, ctypes.addressof(job), threads, 0)
+        else:
+            self.command(threads, job)()
 
     def command(self, threads: int, job: ctypes.Structure) -> Command:
         """Compile the kernel if need be, and return a call that runs the job and keeps it alive."""

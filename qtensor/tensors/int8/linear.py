@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _compat, ops
 from ...ops.launch_cache import is_traced
-from ...ops.linear import plan_int8_linear
+from ...ops.planned_linear import plan_int8_linear
 from . import exporters
 from .weight import Int8Weight
 

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu import stub_driver
 from qtensor.kernels import triton as kernels
-from qtensor.kernels.activations import ActivationQuantizer, Int8Input
+from qtensor.kernels.activations import ActivationQuantizer, Int8Input, Int8Layer
 from qtensor.kernels.attention import Int8States, Softmax
 from tests.kernels.adam_cases import (
     LION_OPTIONS,
@@ -47,6 +47,12 @@ def linear(M, zero_point, N=4096):
     return kernels.int8_linear, torch.empty(M, K, dtype=dtype), quantizer, *weight
 
 
+def siblings(count):
+    _, x, *layer = linear(1, ZERO_POINT, N=1024)
+    layers = [Int8Layer(*layer)] * count
+    return (lambda: kernels.plan_int8_linears(x, layers)(x, layers[0].tensors * count),)
+
+
 def grouped(M, E=64, N=256, K=2048, dtype=torch.bfloat16):
     offsets, codes = torch.empty(E, dtype=torch.int32), torch.empty(E, N, K, dtype=torch.int8)
     quantizer = ActivationQuantizer(torch.empty(E, K), 1, torch.empty(E), offsets)
@@ -69,6 +75,7 @@ def hopper_launches():
     with_vendor = mock.patch.object(kernels.vendor_gemm, "int_mm", lambda *_: torch.empty(1, dtype=torch.int32))
     return {f"async {tile.block_n}": forced(tile) for tile in kernels.tiles.ASYNC_TILES} | {
         "vendor's epilogue": (with_vendor(*forced(kernels.matmul.VENDOR)),),
+        "q, k and v": siblings(3),
         "decoding, no zero point": linear(1, None, N=1024),
     }
 
@@ -118,6 +125,7 @@ def rare_launches():
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
         "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
         "attention": attention(1, 1, 1, softcap=9.0, mask=torch.empty(1, 4, 1, 1) > 0, sinks=torch.empty(4)),
+        "gate and up": siblings(2),
         "grouped": grouped(1, E=1, N=1, K=1, dtype=torch.float32),
     }
 

@@ -90,6 +90,9 @@ def test_the_rare_variants_compile(facts):
         "grouped",
         "attention",
         "_split_kernel",
+        "gate and up",
+        "_gemm_kernel",
+        "_siblings_kernel",
         "_row_sums_kernel",
         "_grouped_quantize_kernel",
     }
@@ -97,6 +100,11 @@ def test_the_rare_variants_compile(facts):
 
 def test_a_zero_point_takes_no_tensor_core_work(facts):
     assert count(facts["sm90"]["matmul decoding"], "IMMA") == count(facts["hopper"]["decoding, no zero point"], "IMMA")
+
+
+def test_siblings_are_quantized_by_one_kernel_with_wide_loads(facts):
+    kernel = facts["hopper"]["_siblings_kernel"]
+    assert count(kernel, CARDS["sm90"].wide_load) and not kernel["spilled"]
 
 
 def test_two_blocks_of_hoppers_large_tile_fit_on_one_sm(facts):
