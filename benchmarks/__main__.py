@@ -23,6 +23,7 @@ NAMES = (
     "sharded_step",
     "linear",
     "forward",
+    "decoding",
     "moe",
     "launch",
     "memory",
