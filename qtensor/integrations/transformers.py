@@ -101,13 +101,10 @@ def model_class(folder: Path, *, trust_remote_code: bool) -> Any:
     transformers, config = import_transformers(), read_json(folder, CONFIG)
     names, own_code = config.get("architectures"), config.get("auto_map")
     name = str(names[0]) if isinstance(names, list) and names else ""
-    references = (
-        [each for each in own_code.values() if str(each).endswith(f".{name}")] if isinstance(own_code, dict) else []
-    )
+    own_code = own_code if isinstance(own_code, dict) else {}
+    references = [(auto_class, each) for auto_class, each in own_code.items() if str(each).endswith(f".{name}")]
     if references and trust_remote_code:
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-        return get_class_from_dynamic_module(references[0], folder)
+        return _remote_class(folder, *references[0])
     if transformers.PreTrainedModel not in getattr(kind := getattr(transformers, name, None), "__mro__", ()):
         way_out = "Pass trust_remote_code=True to run the folder's code, or build" if references else "Build"
         raise ValueError(
@@ -173,6 +170,18 @@ def eager_attention(module: nn.Module) -> Any:
     """The eager attention function, which each model defines in its own file."""
     files = (sys.modules[cls.__module__] for cls in type(module).__mro__)
     return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
+
+
+def _remote_class(folder: Path, auto_class: str, reference: str) -> Any:
+    """Import a folder's class as an Auto class would, so that it can generate, and is saved with its code."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    kind: Any = get_class_from_dynamic_module(reference, folder)
+    kind._auto_class = auto_class
+    if not kind.config_class.__module__.startswith("transformers."):
+        kind.config_class.register_for_auto_class()
+    return add_generation_mixin_to_remote_model(kind)
 
 
 def _compute_buffers(model: Any) -> None:

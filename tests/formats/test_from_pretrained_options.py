@@ -86,3 +86,7 @@ def test_a_folders_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
         qtensor.from_pretrained(folder)
     assert_same(loaded := qtensor.from_pretrained(folder, trust_remote_code=True), model)
     assert type(loaded).__name__ == "OwnForCausalLM"
+    for name, write in WRITERS.items():
+        write(loaded, copy := tmp_path / f"by-{name}")
+        assert (copy / "own_model.py").read_text() == CODE
+        assert_same(qtensor.from_pretrained(copy, trust_remote_code=True), model)

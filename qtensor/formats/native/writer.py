@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ...integrations.transformers import GENERATION_CONFIG, is_pretrained, write_configs
+from ...integrations.transformers import GENERATION_CONFIG, copy_remote_code, is_pretrained, write_configs
 from ...io.atomic import write_folder
 from ...io.checksums import config_checksums, write_manifest
 from ...io.folders import CONFIG
@@ -57,6 +57,8 @@ class NativeWriter:
 
     def write(self, folder: Path, max_part_size: int) -> None:
         files = write_tensors(folder, STEM, self._tensors, max_part_size)
+        if is_pretrained(self._model):
+            copy_remote_code(self._model, folder)
         write_description(self._model, folder, files, self._contents)
 
 
