@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from ..tensors.callers import callers
+from .transformers_loading import QUANT_METHOD
 
 _USE_QTENSOR_CONFIG = (
     "Give from_pretrained quantization_config=qtensor.QTensorConfig(config) in place of TorchAoConfig."
@@ -18,6 +19,7 @@ class TorchaoConfig:
     """A base class that registers each subclass as a torchao config, with `_apply_to` as its handler."""
 
     version: ClassVar[int] = 1  # torchao's configs all have one
+    quant_method: ClassVar[str] = QUANT_METHOD  # so that transformers hands it to our quantizer, which says what to do
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _register(cls)  # type: ignore[arg-type]

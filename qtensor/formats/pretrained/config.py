@@ -49,6 +49,15 @@ class QTensorConfig(QuantizationConfigMixin):
         """Return what config.json holds: the method and the format's version. Each weight carries its own settings."""
         return dict(SETTINGS)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return an entry of `to_dict`. transformers takes this for a dict when it is given a loaded model's config.
+
+        Args:
+            key: The entry's name.
+            default: What to return if there is none.
+        """
+        return SETTINGS.get(key, default)
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
 

@@ -28,6 +28,9 @@ class QTensorQuantizer(HfQuantizer):
     is_qat_trainable = True  # or Trainer would refuse to train a float head, and even to evaluate
 
     def __init__(self, quantization_config: QTensorConfig | None, **kwargs: Any) -> None:
+        if not isinstance(quantization_config, QTensorConfig | None):
+            name = type(quantization_config).__name__
+            raise TypeError(f"from_pretrained takes no bare {name}. Pass qtensor.QTensorConfig({name}(...)).")
         super().__init__(quantization_config or QTensorConfig(), **kwargs)
 
     # from_pretrained calls these, in this order.

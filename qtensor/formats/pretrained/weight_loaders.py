@@ -1,6 +1,7 @@
 """How weights become int8 during `from_pretrained`: quantized as they are read, or unpacked from a saved model."""
 
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,13 @@ class CalibratingLoader(WeightLoader):
         self._config = config
 
     def finish(self, model: Any) -> None:
-        quantize_(model, self._config, rollback=False)
+        """New layers are left to train."""
+
+        def is_from_checkpoint(module: nn.Module, _: str) -> bool:
+            matrices = (name for name, each in module.named_parameters(recurse=False) if each.ndim > 1)
+            return all(_is_from_checkpoint(module, name) for name in matrices)
+
+        quantize_(model, self._config, is_from_checkpoint, rollback=False)
 
 
 class QuantizingLoader(WeightLoader):
@@ -120,7 +127,7 @@ class QuantizingLoader(WeightLoader):
         unshare_offloaded(model)
         restore_ties(model)
         floats = match_layers(model, self._measured, None, set()).layers
-        layers = [layer for layer in floats if is_offloaded(*layer.owners[0]) or was_loaded(layer.weight)]
+        layers = [layer for layer in floats if _is_from_checkpoint(*layer.owners[0])]
         apply(layers, self._measured._layers, rollback=False)
         self._pages.release()
         for name, attention in self._measured._attention.items():
@@ -136,6 +143,12 @@ class UnpackingLoader(WeightLoader):
         if files:
             checkpoint = PackedCheckpoint(TensorFiles(Path(files[0]).parent, [Path(file).name for file in files]))
             self._stored = {key: tensor.to("meta") for key, tensor in checkpoint.views()}
+            if not any(isinstance(tensor, Int8Weight) for tensor in self._stored.values()):
+                warnings.warn(
+                    f"The config says that {checkpoint.files.folder} is quantized, but it has no int8 weights, so the "
+                    "model stays float. To quantize it as it loads, remove quantization_config from the config.",
+                    stacklevel=1,
+                )
         self._matrices = {key for key, each in model.named_parameters() if each.ndim > 1}
         self._int8: set[str] = set()  # by the model's names
         self._on_disk: dict[str, Int8Weight] = {}
@@ -188,6 +201,10 @@ class UnpackingLoader(WeightLoader):
                 return nn.Parameter(weight, requires_grad=False)
         self._on_disk[key] = weight  # a view of the checkpoint's file
         return None
+
+
+def _is_from_checkpoint(module: nn.Module, name: str) -> bool:
+    return is_offloaded(module, name) or was_loaded(getattr(module, name))
 
 
 class _Unpack(TensorStep):

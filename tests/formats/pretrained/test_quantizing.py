@@ -75,9 +75,9 @@ def test_one_float_weight_is_held_at_a_time(tmp_path, monkeypatch):
     assert alive == [1] * 14
 
 
-@pytest.mark.parametrize("kind", ["tied", "mixtral"])
-def test_layers_on_disk_are_int8_and_stay_there(kind, tmp_path):
-    load, config = saved(MODELS[kind](), tmp_path / "float"), Int8DynamicConfig(quantize_head=True)
+@pytest.mark.parametrize(("kind", "batches"), [("tied", None), ("mixtral", None), ("tied", [IDS])])
+def test_layers_on_disk_are_int8_and_stay_there(kind, batches, tmp_path):
+    load, config = saved(MODELS[kind](), tmp_path / "float"), Int8DynamicConfig(quantize_head=True, calibration=batches)
     expected = quantized(load(), config)
     options = {"device_map": partly_on_disk(expected), "offload_folder": tmp_path / "offload"}
     model = load(quantization_config=QTensorConfig(config), **options)
@@ -112,10 +112,12 @@ def test_the_memory_footprint_counts_codes_and_scales(tmp_path):
     assert (weight.nelement(), weight.element_size()) == (160 * 96, 4)
 
 
-def test_layers_that_the_checkpoint_lacks_are_left_to_train(tmp_path):
+@pytest.mark.parametrize("batches", [None, [IDS]])
+def test_layers_that_the_checkpoint_lacks_are_left_to_train(batches, tmp_path):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
     transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=VOCABULARY, **sizes)).save_pretrained(tmp_path)
-    model = transformers.BertForSequenceClassification.from_pretrained(tmp_path, quantization_config=QTensorConfig())
+    config = QTensorConfig(Int8DynamicConfig(calibration=batches))
+    model = transformers.BertForSequenceClassification.from_pretrained(tmp_path, quantization_config=config)
     assert len(int8_names(model)) == 6
     model(IDS).logits.sum().backward()
     assert model.bert.pooler.dense.weight.grad.any() and model.classifier.weight.grad.any()
@@ -134,6 +136,16 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
         load(quantization_config=QTensorConfig())
     with pytest.raises(TypeError, match="takes an Int8DynamicConfig"):
         QTensorConfig("int8")
+    with pytest.raises(TypeError, match=r"QTensorConfig\(Int8DynamicConfig"):
+        load(quantization_config=Int8DynamicConfig())
+
+
+def test_a_loaded_models_config_loads_its_folder_and_warns_of_a_float_one(tmp_path):
+    load = saved(llama(), tmp_path / "float")
+    (model := load(quantization_config=QTensorConfig())).save_pretrained(tmp_path / "int8")
+    assert_same(load(tmp_path / "int8", config=model.config), model)
+    with pytest.warns(UserWarning, match="has no int8 weights"):
+        assert int8_names(load(config=model.config)) == []
 
 
 def test_torchao_config_loads_and_points_here(tmp_path):
