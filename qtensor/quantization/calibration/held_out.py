@@ -4,13 +4,16 @@ The model keeps the scales of all batches, which do not depend on their order or
 once more from the statistics as they stood before the last batches, and runs the model with those on these batches.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ..._compat import tree_map_only
 from ...distributed.ranks import on_every_rank
+from ...integrations.offloading import execution_device
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
@@ -98,7 +101,8 @@ class _Check:
         if not verdict.is_bad:
             return verdict
 
-        (costs,) = output_costs(self.runner, self.batches, self.layers, [recipe], group)
+        with self._same_draws():
+            (costs,) = output_costs(self.runner, self.batches, self.layers, [recipe], group)
         worst, total = sorted(costs, key=lambda name: -costs[name])[:_CULPRITS], sum(costs.values())
         culprits = [name for name in worst if costs[name] >= _CULPRIT_SHARE * total] or worst
         others = [layer for layer in self.layers if layer.name not in culprits]
@@ -131,13 +135,21 @@ class _Check:
             return seen.held_in or seen.inputs
 
         solved = solve_inputs(inputs, config, self.folds, per_token)
-        return {**self.scales, **fit_rotated_inputs(solved, observe_rotated, config.symmetric)}
+        with self._same_draws():
+            return {**self.scales, **fit_rotated_inputs(solved, observe_rotated, config.symmetric)}
 
     def _outputs(self) -> list[Outputs]:
         outputs: list[Outputs] = []
         record = lambda output: outputs.append(Outputs.of(output, self.runner))  # noqa: E731
-        on_every_rank(lambda: self.runner.call(self.batches, record), self.config.process_group)
+        batches = tree_map_only(torch.Tensor, torch.clone, list(self.batches))  # the model may change them in place
+        with self._same_draws():
+            on_every_rank(lambda: self.runner.call(batches, record), self.config.process_group)
         return outputs
+
+    def _same_draws(self) -> contextlib.AbstractContextManager[None]:
+        """Restore the random state after each pass. Some models draw noise or masks in eval mode too, as a VAE does."""
+        device = execution_device(self.runner.model)
+        return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
     def _distance(
         self, layers: Sequence[LinearLayer], recipe: Mapping[str, LayerScales], exact: Sequence[Outputs]

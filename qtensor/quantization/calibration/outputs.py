@@ -1,6 +1,7 @@
 """The distance between two outputs of a model: the KL divergence of its logits, or else their relative error."""
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ class Outputs(NamedTuple):
     def of(output: Any, runner: ModelRunner) -> "Outputs":
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         are_logits = isinstance(logits, Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
-        tensors = [each for each in float_tensors(logits if are_logits else output) if each.ndim and each.numel()]
+        tensors = [each for each in _dense_outputs(logits if are_logits else output) if each.ndim and each.numel()]
         matrices = (evenly_spaced(runner.token_rows(each), _COMPARED_TOKENS) for each in tensors)
         return Outputs([rows.clone() for rows in matrices], are_logits)
 
@@ -59,3 +60,9 @@ class Outputs(NamedTuple):
 
 def float_tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _dense_outputs(output: Any) -> list[Tensor]:
+    """The float tensors of a model's output, which may hold dataclasses. Sparse ones have no rows to compare."""
+    leaves = (vars(leaf) if is_dataclass(leaf) and hasattr(leaf, "__dict__") else leaf for leaf in tree_leaves(output))
+    return [each for each in float_tensors(list(leaves)) if each.layout == torch.strided or each.is_nested]

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import warnings
 
 import pytest
@@ -118,3 +119,31 @@ def test_channels_that_calibration_never_saw_fire_are_not_magnified(config, rota
     expected = layer(unseen)
     quantize_(layer, config(list(batches), rotate=rotate))
     assert relative_error(layer(unseen), expected) < 0.05
+
+
+@dataclasses.dataclass
+class Prediction:
+    values: torch.Tensor
+
+
+class Wrapped(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.inner, self.call = mlp(), forward
+
+    def forward(self, x):
+        return self.call(self.inner, x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda inner, x: inner(x + torch.randn_like(x)),
+        lambda inner, x: inner(x.neg_()),
+        lambda inner, x: Prediction(inner(x)),
+        lambda inner, x: (inner(x), x.to_sparse()),
+    ],
+    ids=["random", "in place", "dataclass", "sparse"],
+)
+def test_an_unusual_forward_is_judged_by_its_rounding_alone(forward):
+    assert 0 < quantize_(Wrapped(forward), dynamic(activations())).output_error < 0.05
