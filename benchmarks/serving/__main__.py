@@ -40,7 +40,8 @@ class Jobs:
     """Work for vLLM, which runs in a Python of its own because it pins other versions of our dependencies."""
 
     def __init__(self, options: argparse.Namespace, name: str) -> None:
-        self.folder, self._python, self._jobs = (options.output / "serving" / name).resolve(), options.python, {}
+        self.folder, self._python = (options.output / "serving" / name).resolve(), options.python
+        self._jobs: dict[str, dict[str, Any]] = {}
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
 
@@ -81,11 +82,11 @@ def agreement(name: str, results: list[dict[str, Any]], ours: Tensor, exact: Ten
 
 
 def real_model(options: argparse.Namespace) -> Iterator[Row]:
-    jobs, expected, tokenizer = Jobs(options, "model"), {}, AutoTokenizer.from_pretrained(common.MODEL)
+    jobs, expected, tokenizer = Jobs(options, "model"), dict[str, Tensor](), AutoTokenizer.from_pretrained(common.MODEL)
     calibration, rows = (common.token_rows(text, 4, toy=False) for text in common.texts(options))
     original, batches = common.language_model(toy=False), list(calibration.split(1))
     exact, task = log_probs(original, rows), {"rows": rows.tolist(), "prompt": tokenizer(PROMPT).input_ids}
-    recipes = {
+    recipes: dict[str, Any] = {
         "static": qtensor.Int8StaticConfig(batches),
         "per-token": qtensor.Int8DynamicConfig(calibration=batches),
     }

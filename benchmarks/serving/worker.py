@@ -75,14 +75,14 @@ def load(job: dict[str, Any], rank: int) -> dict[str, Any]:
     whole, sharded = states[0], states[-1]
     return {
         "differing": [key for key in whole if describe(whole[key]) != describe(sharded[key])],
-        "unfilled": [key for key in whole if whole[key].ndim > 1 and not whole[key].any()],
+        "unfilled": [key for key in whole if key.endswith("weight") and not whole[key].any()],
         "tensors": {key: describe(tensor) for key, tensor in whole.items()},
     }
 
 
 def describe(tensor: torch.Tensor) -> list[Any]:
     """Its shape, and a checksum unless it is a single value. Those are placeholders for the FP8 cache's scales."""
-    return [list(tensor.shape), zlib.crc32(tensor.float().contiguous().numpy()) if tensor.numel() > 1 else 0]
+    return [list(tensor.shape), zlib.crc32(tensor.float().numpy().tobytes()) if tensor.numel() > 1 else 0]
 
 
 def run(action: Callable[[dict[str, Any], int], dict[str, Any]], job: dict[str, Any], rank: int) -> None:
