@@ -19,8 +19,8 @@ def int8_cache_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Decode from an `Int8KVCache`'s codes. Leave any other call to the model's eager attention function."""
     tensors = {name for name, option in options.items() if isinstance(option, Tensor)}.difference(_IGNORED_TENSORS)
-    # An eager function reads sinks from the module.
-    is_told_all = "s_aux" in options or not hasattr(module, "sinks")
+    # An eager function may read these from the module.
+    is_told_all = options.get("scaling") is not None and ("s_aux" in options or not hasattr(module, "sinks"))
     if tensors <= {"s_aux"} and is_told_all and not (options.get("dropout") or options.get("output_attentions")):
         softmax = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
         if (output := attend(query, key, value, attention_mask, *softmax)) is not None:
