@@ -8,7 +8,7 @@ from torch import Tensor
 from .hadamard import rotate
 
 MAX_SIBLINGS = 3  # layers of one input that a launch serves
-LAYER_TENSORS = 6  # the length of `Int8Layer.tensors`
+LAYER_TENSORS = 6  # the length of `LinearOperands.tensors`
 
 
 class ActivationQuantizer(NamedTuple):
@@ -38,7 +38,7 @@ class Int8Input(NamedTuple):
     zero_point: Tensor | None = None
 
 
-class Int8Layer(NamedTuple):
+class LinearOperands(NamedTuple):
     """The operands of `int8_linear`, but for the input."""
 
     quantizer: ActivationQuantizer
@@ -47,7 +47,7 @@ class Int8Layer(NamedTuple):
     bias: Tensor | None
 
     @classmethod
-    def of(cls, rotation: int, tensors: Sequence[Any]) -> "Int8Layer":
+    def of(cls, rotation: int, tensors: Sequence[Any]) -> "LinearOperands":
         codes, scale, smoothing, input_scale, zero_point, bias = tensors[:LAYER_TENSORS]
         return cls(ActivationQuantizer(smoothing, rotation, input_scale, zero_point), codes, scale, bias)
 

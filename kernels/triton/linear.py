@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..activations import LAYER_TENSORS, ActivationQuantizer, Int8Layer, unfused_linear
+from ..activations import LAYER_TENSORS, ActivationQuantizer, LinearOperands, unfused_linear
 from ..prepared import prepared
 from .activations import bind_quantizer, bind_sibling_quantizers, k_major, quantize_activations
 from .gemm import Gemm, sum_rows
@@ -37,7 +37,7 @@ def plan_int8_linear(
     return _plan(x, quantizer, codes, scale, bias, _kept_row_sums)
 
 
-def plan_int8_linears(x: Tensor, layers: Sequence[Int8Layer]) -> Callable[..., list[Tensor]] | None:
+def plan_int8_linears(x: Tensor, layers: Sequence[LinearOperands]) -> Callable[..., list[Tensor]] | None:
     """Plan layers of one input, with one launch for all their quantizers. Like `int8_linear`, it keeps no row sums."""
     if len(layers) == 1:
         launch = _plan(x, *layers[0], sum_rows)
@@ -80,7 +80,7 @@ def _plan(
     bias: Tensor | None,
     row_sums_of: Callable[[Tensor], Tensor],
 ) -> Callable[..., Tensor] | None:
-    if (plan := _plan_gemm(x, Int8Layer(quantizer, codes, scale, bias), row_sums_of)) is None:
+    if (plan := _plan_gemm(x, LinearOperands(quantizer, codes, scale, bias), row_sums_of)) is None:
         return None
     (*pointers, rotation, counters), quantizer_at, workspace_shape, scales_offset, scratch_offset, multiply = plan
     K = codes.shape[1]
@@ -106,7 +106,7 @@ class _GemmPlan(NamedTuple):
     multiply: Callable[[int, Tensor, Tensor, Tensor], Tensor]  # of the stream, x, the workspace and the codes
 
 
-def _plan_gemm(x: Tensor, layer: Int8Layer, row_sums_of: Callable[[Tensor], Tensor]) -> _GemmPlan | None:
+def _plan_gemm(x: Tensor, layer: LinearOperands, row_sums_of: Callable[[Tensor], Tensor]) -> _GemmPlan | None:
     quantizer, codes, scale, bias = layer
     (smoothing, rotation, input_scale, zero_point), (N, K), device = quantizer, codes.shape, x.device
     M, shape = x.numel() // K, (*x.shape[:-1], N)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backend import kernel, planner
-from ..kernels.activations import LAYER_TENSORS, MAX_SIBLINGS, ActivationQuantizer, Int8Layer
+from ..kernels.activations import LAYER_TENSORS, MAX_SIBLINGS, ActivationQuantizer, LinearOperands
 from .launch_cache import LaunchCache
 from .library import FLOAT_DTYPES, PLAIN_TYPES, define
 from .linear import QUANTIZER_SCHEMA, WEIGHT_SCHEMA, admit_input, admit_weight
@@ -35,7 +35,7 @@ def int8_linear(x: Tensor, smoothing: Tensor, rotation: int, *operands: Any) -> 
     lambda x, rotations, tensors: [_fake_output(x, codes) for codes in tensors[::LAYER_TENSORS]],
 )
 def int8_linears(x: Tensor, rotations: list[int], tensors: Sequence[Any]) -> list[Tensor]:
-    """Apply sibling layers to one input. `tensors` has each layer's `Int8Layer.tensors` in turn."""
+    """Apply sibling layers to one input. `tensors` has each layer's `LinearOperands.tensors` in turn."""
     if not 0 < len(rotations) <= MAX_SIBLINGS or len(tensors) != LAYER_TENSORS * len(rotations):
         raise ValueError(f"There must be 1 to {MAX_SIBLINGS} rotations, and {LAYER_TENSORS} tensors for each.")
     return _run(x, rotations, tensors)
@@ -46,7 +46,7 @@ def _run(x: Tensor, rotations: list[int], tensors: Sequence[Any]) -> list[Tensor
     settings = rotations, [each is None for each in tensors]
     if (launch := _launches.get(key, settings, bound, (x,))) is not None:
         return launch(x, tensors)
-    given = [Int8Layer.of(each, tensors[LAYER_TENSORS * i :]) for i, each in enumerate(rotations)]
+    given = [LinearOperands.of(each, tensors[LAYER_TENSORS * i :]) for i, each in enumerate(rotations)]
     inputs, layers = zip(*(_admit(x, layer) for layer in given), strict=True)
     admitted = itertools.chain(inputs[:1], *(layer.tensors for layer in layers))
     plan = planner("int8_linears", x.device.type)
@@ -61,21 +61,21 @@ def _address(codes: Any) -> int:
     return codes.data_ptr() if codes is not None and codes.layout is torch.strided else 0
 
 
-def _admit(x: Tensor, layer: Int8Layer) -> tuple[Tensor, Int8Layer]:
+def _admit(x: Tensor, layer: LinearOperands) -> tuple[Tensor, LinearOperands]:
     if any(each is None for each in (layer.codes, layer.scale, layer.quantizer.smoothing)):
         raise ValueError("A layer's codes, scale and smoothing must be tensors, not None.")
     x, quantizer = admit_input(x, layer.quantizer)
-    return x, Int8Layer(quantizer, *admit_weight(x, *layer[1:]))
+    return x, LinearOperands(quantizer, *admit_weight(x, *layer[1:]))
 
 
 def plan_int8_linear(
     x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
-    """Return the layer as a function of x and `Int8Layer.tensors`, or None if the call must go through the op.
+    """Return the layer as a function of x and `LinearOperands.tensors`, or None if the call must go through the op.
 
     A backend may specialize its kernel for these operands, and the function keeps none of them alive.
     """
-    layer = Int8Layer(quantizer, codes, scale, bias)
+    layer = LinearOperands(quantizer, codes, scale, bias)
     operands = [each for each in (x, *layer.tensors) if each is not None]
     if any(type(each) not in PLAIN_TYPES or each.is_nested or each.is_meta for each in operands) or not x.ndim:
         return None
@@ -86,4 +86,4 @@ def plan_int8_linear(
         return None
     plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
     rotation = quantizer.rotation
-    return (plan and plan(x, *layer)) or (lambda x, *tensors: run(x, *Int8Layer.of(rotation, tensors)))
+    return (plan and plan(x, *layer)) or (lambda x, *tensors: run(x, *LinearOperands.of(rotation, tensors)))

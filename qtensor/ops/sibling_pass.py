@@ -10,7 +10,7 @@ import wrapt
 from torch.fx import Node
 
 from .. import _compat
-from ..kernels.activations import MAX_SIBLINGS, ActivationQuantizer, Int8Layer
+from ..kernels.activations import MAX_SIBLINGS, ActivationQuantizer, LinearOperands
 from .planned_linear import int8_linear, int8_linears
 
 _CONTEXT = ("mutation_region_id", "custom")  # a call may not move across an in-place op, or to another stream
@@ -48,5 +48,5 @@ def _are_siblings(other: Node, node: Node) -> bool:
     return is_ready and all(other.meta.get(name) == node.meta.get(name) for name in _CONTEXT)
 
 
-def _layer_of(*arguments: Any) -> Int8Layer:
-    return Int8Layer(ActivationQuantizer(*arguments[:-3]), *arguments[-3:])
+def _layer_of(*arguments: Any) -> LinearOperands:
+    return LinearOperands(ActivationQuantizer(*arguments[:-3]), *arguments[-3:])

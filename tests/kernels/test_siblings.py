@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from qtensor import Int8Weight, ops
-from qtensor.kernels.activations import Int8Layer
+from qtensor.kernels.activations import LinearOperands
 
 STATIC = {"input_scale": 0.03, "zero_point": 7}
 
@@ -28,7 +28,7 @@ def alone(x, weight):
 def test_one_launch_gives_what_each_layer_gives(backend, monkeypatch, M, options):
     monkeypatch.setenv("QTENSOR_BACKEND", backend.name)
     weights = [make_weight(N, **each).to(backend.device) for N, each in zip((48, 16, 20), options, strict=False)]
-    tensors = [t for each in weights for t in Int8Layer(each._quantizer, each.codes, each.scale, None).tensors]
+    tensors = [t for each in weights for t in LinearOperands(each._quantizer, each.codes, each.scale, None).tensors]
     for x in torch.randn(2, M, 64, device=backend.device).half():
         outputs = ops.int8_linears(x, [weight.rotation for weight in weights], tensors)
         assert all(torch.equal(output, alone(x, weight)) for output, weight in zip(outputs, weights, strict=True))

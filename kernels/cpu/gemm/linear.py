@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...activations import ActivationQuantizer, Int8Input, Int8Layer, unfused_linear
+from ...activations import ActivationQuantizer, Int8Input, LinearOperands, unfused_linear
 from ...groups import looped_linear
 from ..simd.memory import DTYPE_IDS, address_of
 from ..simd.runtime import Kernel
@@ -78,7 +78,7 @@ def plan_int8_linear(
     return _plan_gemm(template, x.shape[:-1], codes, scale, bias, x.dtype)
 
 
-def plan_int8_linears(x: Tensor, layers: Sequence[Int8Layer]) -> Callable[..., list[Tensor]] | None:
+def plan_int8_linears(x: Tensor, layers: Sequence[LinearOperands]) -> Callable[..., list[Tensor]] | None:
     """Plan layers of one input. They need no common launch to share its quantization: see reuse.py."""
     launches: list[Any] = [plan_int8_linear(x, *layer) for layer in layers]
     return (lambda x, tensors: [launch(x) for launch in launches]) if all(launches) else None

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu import stub_driver
 from qtensor.kernels import triton as kernels
-from qtensor.kernels.activations import ActivationQuantizer, Int8Input, Int8Layer
+from qtensor.kernels.activations import ActivationQuantizer, Int8Input, LinearOperands
 from qtensor.kernels.attention import Int8States, Softmax
 from tests.kernels.adam_cases import (
     LION_OPTIONS,
@@ -49,7 +49,7 @@ def linear(M, zero_point, N=4096):
 
 def siblings(count):
     _, x, *layer = linear(1, ZERO_POINT, N=1024)
-    layers = [Int8Layer(*layer)] * count
+    layers = [LinearOperands(*layer)] * count
     return (lambda: kernels.plan_int8_linears(x, layers)(x, layers[0].tensors * count),)
 
 
