@@ -2,14 +2,15 @@
 
     python -m benchmarks.in_backward
 
-The peak is the parameters, the state and the growth of the resident size in an iteration on 8 tokens, whose activations
-are negligible. The largest gradient counts toward it, so the targets are for Llama-3-8B's proportions: its 32 layers,
-at an eighth of every width. It reads /proc, so it needs Linux.
+The peak is the parameters, the state and the most that PyTorch's allocator holds beyond them in an iteration on 2
+tokens, whose activations are negligible. The largest gradient counts toward it, so the targets are for Llama-3-8B's
+proportions: its 32 layers, at an eighth of every width.
 """
 
 import argparse
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -64,13 +65,22 @@ def iteration(
     return run
 
 
+def peak_allocated(action: Callable[[], None]) -> int:
+    """The most bytes that `action` has allocated at a time, kernels' own temporaries included."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        action()
+    assert profile.kineto_results is not None
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
 def peak_bytes(model: Any, recipe: Recipe, in_backward: bool) -> float:
     """Per parameter that trains."""
-    run = iteration(model := copy.deepcopy(model), optimizers := recipe(model), (1, 8), in_backward)
+    run = iteration(model := copy.deepcopy(model), optimizers := recipe(model), (1, 2), in_backward)
     run()
     states = {param: state for optimizer in optimizers for param, state in optimizer.state.items()}
     held = sum(tensor.nbytes for param, state in states.items() for tensor in (param, *state.values()))
-    return (held + common.peak_growth(run)) / sum(param.numel() for param in states)
+    return (held + peak_allocated(run)) / sum(param.numel() for param in states)
 
 
 def memory_rows(toy: bool) -> Iterator[Row]:
