@@ -41,6 +41,17 @@ def paired(muon: Callable[..., Optimizer], adamw: Callable[..., Optimizer]) -> R
     return recipe
 
 
+def nudged(recipe: Recipe) -> Recipe:
+    """The same run from weights that are a few ULPs away, which shows how far chance alone moves the final loss."""
+
+    def nudge(model: nn.Module) -> list[Optimizer]:
+        for param in model.parameters():
+            param.detach().mul_(1 + 1e-6 * torch.randn_like(param))
+        return recipe(model)
+
+    return nudge
+
+
 # Each optimizer in fp32 and in 8 bits.
 TWINS = {
     "Muon": (paired(torch.optim.Muon, torch.optim.AdamW), paired(Muon8bit, AdamW8bit)),
@@ -103,12 +114,14 @@ def twin_rows(name: str, steps: int, seeds: list[int]) -> Iterator[Row]:
     fp32, eight_bit = TWINS[name]
     theirs = [train(fp32, seed, steps, [] if seed else [eight_bit]) for seed in seeds]
     yield Row(f"{name}8bit's drift from fp32 {name} / the norm of its total update", theirs[0][2][0])
-    finals = {"fp32": [final for _, final, _ in theirs], "ours": [train(eight_bit, seed, steps)[1] for seed in seeds]}
-    gaps = {f"seed {seed}": 100 * (finals["ours"][i] / finals["fp32"][i] - 1) for i, seed in enumerate(seeds)}
-    gap = 100 * abs(sum(finals["ours"]) / sum(finals["fp32"]) - 1)
-    yield Row(
-        f"Final held-out loss, % from fp32 {name}'s", gap, 0.5, gaps | {"fp32's": statistics.mean(finals["fp32"])}
-    )
+    expected = [final for _, final, _ in theirs]
+    for label, recipe, target in ((f"{name}8bit", eight_bit, 0.5), (f"nudged fp32 {name}", nudged(fp32), None)):
+        finals = [train(recipe, seed, steps)[1] for seed in seeds]
+        gaps = {f"seed {seed}": 100 * (finals[i] / expected[i] - 1) for i, seed in enumerate(seeds)}
+        gap = 100 * abs(sum(finals) / sum(expected) - 1)
+        yield Row(
+            f"Final held-out loss of {label}, % from fp32's", gap, target, gaps | {"fp32's": statistics.mean(expected)}
+        )
 
 
 def adamw_rows(options: argparse.Namespace, steps: int, seeds: list[int]) -> Iterator[Row]:
