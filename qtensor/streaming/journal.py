@@ -73,10 +73,11 @@ class Journal:
         for name in self._unlisted():
             with (path := self.folder / name).open("r+b") as file:
                 os.fsync(file.fileno())
-            self._files[name] = self._known.pop(name, None) or {
+            self._files[name] = self._known.get(name) or {
                 "size": path.stat().st_size,
                 "crc32": file_checksum(path),
             }
+        self._known.clear()
         self._files = {name: record for name, record in self._files.items() if name not in self._obsolete}
         with replacing(self.folder / _MANIFEST) as staged:
             write_manifest(staged, {"version": _VERSION, "identity": self._identity, "files": self._files})

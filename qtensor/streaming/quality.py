@@ -36,7 +36,7 @@ def text_batch(model: Any, sequence: Tensor) -> TextBatch:
 
 
 def predicted_ids(batch: TextBatch) -> Tensor:
-    return batch.get("decoder_input_ids", batch["input_ids"])[0]
+    return batch["decoder_input_ids" if "decoder_input_ids" in batch else "input_ids"][0]
 
 
 class HeldOutText:

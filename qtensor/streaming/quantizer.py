@@ -78,7 +78,7 @@ class BlockQuantizer:
         together = [[fold.producer, *fold.readers] for fold in self._folds.values()] if encoder else []
         if dataflow and self._calibration:  # layers that read one input share their scales
             names = {name for layer in selection.layers for name in layer.keys}
-            together += filter(None, (names.intersection(readers) for readers in dataflow.shared_inputs))
+            together += filter(None, (sorted(names.intersection(readers)) for readers in dataflow.shared_inputs))
         quantized = {key: layer.keys for key, layer in self._layers.items()}
         self._schedule = make_schedule(source.skeleton, units, dataflow, quantized, together)
 
@@ -102,9 +102,10 @@ class BlockQuantizer:
         # The written files are measured, so that their rounding counts.
         written = self._source.open_written(writer.folder)
         schedule = self._schedule._replace(steps=[step for step in self._schedule.steps if step.calls])
-        *_, (after, kl) = written.for_each_step(
+        measured = written.for_each_step(
             schedule, journal, "measuring", lambda _: text.measure_quantized(written.model)
         )
+        [(after, kl)] = filter(None, measured)  # only the last step gives logits
         before = steps[len(schedule.steps) - 1]["perplexity"]
         return writer.folder, Outcome(self._report(steps, kl), (before, after))
 

@@ -66,8 +66,8 @@ def make_schedule(
         reads[number] |= dict.fromkeys(sorted(skeleton.keys[name] for name in call.weights))
 
     homes: dict[str, list[int]] = {}  # by key: the slots that must be in the step that writes it
-    for number, keys in enumerate(reads):
-        for key in keys:
+    for number, read in enumerate(reads):
+        for key in read:
             homes.setdefault(key, [number])
     for key, names in quantized.items():  # not the lookups in a tied embedding, which see float weights
         users = [number for number, call in enumerate(calls) if key in reads[number] and _runs(call.unit, names)]
@@ -81,7 +81,7 @@ def make_schedule(
     blocks, steps = {unit.name for unit in units if unit.is_block}, []
     starts = [number for number in range(len(slots)) if number not in joined]
     for start, stop in itertools.pairwise([*starts, len(slots)]):
-        keys = list(dict.fromkeys(key for keys in reads[start:stop] for key in keys))
+        keys = list(dict.fromkeys(key for read in reads[start:stop] for key in read))
         writes = [key for key in keys if start <= homes[key][0] < stop]
         own = range(start, min(stop, len(calls)))
         needs = set[int]().union(*(calls[number].needs for number in own))

@@ -85,7 +85,7 @@ class StreamedModel:
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Read tensors onto the device, under all of their names."""
         chosen = {key: next(filter(self._stored.__contains__, self.skeleton.names[key]), key) for key in keys}
-        stored, state = self.reader.read(self.model, chosen.values()), {}
+        stored, state = self.reader.read(self.model, chosen.values()), dict[str, Tensor]()
         for key, name in chosen.items():
             self._check(key, tensor := stored.pop(name))
             state |= dict.fromkeys(self.skeleton.names[key], tensor.to(self.device))

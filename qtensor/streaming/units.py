@@ -46,7 +46,7 @@ def intercepting(modules: Iterable[nn.Module], handler: Callable[..., Any]) -> I
             undo.callback(setattr, module, "forward", forward)
         else:
             undo.callback(delattr, module, "forward")
-        module.forward = functools.wraps(forward)(lambda *args, **kwargs: handler(module, forward, args, kwargs))  # type: ignore[method-assign]
+        module.forward = functools.wraps(forward)(lambda *args, **kwargs: handler(module, forward, args, kwargs))
 
     with contextlib.ExitStack() as undo:
         for module in dict.fromkeys(modules):
@@ -80,7 +80,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _by_place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    return dict(enumerate(args)) | kwargs  # type: ignore[return-value]
+    return dict(enumerate(args)) | kwargs
 
 
 def _is_block_list(module: nn.Module) -> bool:
