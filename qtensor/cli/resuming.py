@@ -14,7 +14,7 @@ from ..formats.ascend.schema import description_name
 from ..formats.native import reader as native
 from ..io.atomic import check_output_folder
 from ..io.folders import CONFIG, auxiliary_files, copy_files
-from ..streaming.footprint import Footprint
+from ..streaming.footprint import RunFootprint
 from ..streaming.journal import Journal, open_journal
 from ..streaming.streamed_model import StreamedModel
 from .info import version
@@ -27,7 +27,7 @@ _IRRELEVANT = ("output", "overwrite", "model", "folder", "calibration")  # the l
 
 @contextlib.contextmanager
 def resumable(
-    arguments: argparse.Namespace, source: StreamedModel, footprint: Footprint, text: Any = None
+    arguments: argparse.Namespace, source: StreamedModel, footprint: RunFootprint, text: Any = None
 ) -> Iterator[Journal]:
     """Open the journal of this run. Call it under the lock that `replacing_folder` takes."""
     way_out = "Free some, or use a larger machine."

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ..formats.encoder import Encoder
-from .footprint import Footprint, estimate_footprint
+from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
 from .output import OutputWriter, Piece, ServingOutput
 from .schedule import Step, make_schedule
@@ -22,7 +22,7 @@ class BlockConverter:
         together = ([fold.producer, *fold.readers] for fold in encoder.folds)
         self._schedule = make_schedule(source.skeleton, list(find_units(source.model)), None, {}, together)
 
-    def footprint(self, max_part_size: int) -> Footprint:
+    def footprint(self, max_part_size: int) -> RunFootprint:
         """An int8 weight counts with its float size in memory, which leaves room for one copy of its codes."""
         specs = self._source.skeleton.specs
         ratio = sum(spec.nbytes for spec in self._source.reader.files.specs.values()) / sum(

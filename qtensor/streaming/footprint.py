@@ -13,7 +13,7 @@ _STACKING_COPIES = 2  # experts are read one by one, stacked, and joined with an
 _STORED_ACTIVATIONS = 2  # a block's input and its output
 
 
-class Footprint(NamedTuple):
+class RunFootprint(NamedTuple):
     """Estimates in bytes. The memory is what the largest step takes, beyond the interpreter and its libraries."""
 
     memory: int
@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
 
 def estimate_footprint(
     source: StreamedModel, schedule: Schedule, int8: Collection[str], batches: Sequence[TextBatch], max_part_size: int
-) -> Footprint:
+) -> RunFootprint:
     """Estimate a pass that writes the tensors with the keys `int8` as int8, and runs `batches`."""
     specs, tokens = source.skeleton.specs, len(predicted_ids(batches[0])) if batches else 0
 
@@ -45,7 +45,7 @@ def estimate_footprint(
         values = _STORED_ACTIVATIONS * all_tokens * hidden + min(all_tokens, COMPARED_TOKENS) * vocabulary
         disk += values * embedding.itemsize
     largest = max(schedule.steps, key=memory)
-    return Footprint(memory(largest), largest.name, disk)
+    return RunFootprint(memory(largest), largest.name, disk)
 
 
 def int8_bytes(shape: Sequence[int]) -> int:

@@ -23,7 +23,7 @@ from ..quantization.layer_scales import LayerScales
 from ..quantization.report import LayerReport, Report
 from ..quantization.selection import LayerSelection
 from .dataflow import trace_dataflow
-from .footprint import Footprint, estimate_footprint
+from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
 from .output import NativeOutput, OutputWriter, ServingOutput
 from .quality import HeldOutText, TextBatch
@@ -82,7 +82,7 @@ class BlockQuantizer:
         quantized = {key: layer.keys for key, layer in self._layers.items()}
         self._schedule = make_schedule(source.skeleton, units, dataflow, quantized, together)
 
-    def footprint(self, max_part_size: int) -> Footprint:
+    def footprint(self, max_part_size: int) -> RunFootprint:
         batches = [*self._calibration, *self._held_out]
         return estimate_footprint(self._source, self._schedule, self._layers.keys(), batches, max_part_size)
 
