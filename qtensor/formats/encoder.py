@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..attention.scales import SCALE_NAMES
 from ..integrations.transformers import GENERATION_CONFIG, float32_keys, skeleton
+from ..integrations.transformers_checkpoints import converted_keys, split_only_when_quantized
 from ..io.folders import CONFIG, write_json
 from ..models.config_view import DecoderSpec
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
@@ -45,9 +46,16 @@ _UNSMOOTHED = (
     "lost smoothing that cannot be folded, and use per-token scales. Quantizing with exportable=True is better"
 )
 _PER_TOKEN = "use per-token scales, since engines have no static ones for them"
+_CONVERTED = (
+    "use per-token scales, since transformers splits or joins them as it loads, and cannot do so to static ones"
+)
 _DEQUANTIZED = "were written as floats, since engines have no int8 for them"
 _UNREADABLE = (
     "are of a kind that transformers cannot load in int8. Open the folder with vLLM or qtensor.from_pretrained"
+)
+_UNSPLITTABLE = (
+    "are floats that transformers has to split, which it fails to do in this format if all of their kind are float. "
+    "Quantize them too, or open the folder with vLLM or qtensor.from_pretrained"
 )
 
 
@@ -101,6 +109,7 @@ class Encoder:
         if format == ascend.FORMAT:
             self._float_weights |= set(filter(ascend.ALWAYS_FLOAT.search, self._first_names))
         self._stays_float32 = float32_keys(self._skeleton, self._dtype)
+        self._converted, self._split = converted_keys(self._skeleton), split_only_when_quantized(self._skeleton)
 
     @functools.cached_property
     def folds(self) -> list[Fold]:
@@ -122,7 +131,7 @@ class Encoder:
     def check_selection(self, keys: Collection[str]) -> None:
         """Raise, before any work, if the model could not be exported with just these parameters in int8."""
         weights = (key for key, value in self._skeleton.named_parameters() if value.ndim > 1)
-        check_fused_layers({key: "int8" if key in keys else FLOAT for key in weights})
+        check_fused_layers({key: "int8" if key in keys else FLOAT for key in weights}, self._converted)
 
     @torch.no_grad()
     def encode(self, state: Mapping[str, Tensor]) -> Encoded:
@@ -132,13 +141,16 @@ class Encoder:
         servable = self._servable(unique, notes)
         aliases = {key: self._first_names.get(key, key) for key in state if key not in unique}
         servable |= {key: servable[first] for key, first in aliases.items() if key != f"{self._head}.weight"}
-        check_fused_layers({key: input_scheme(tensor) for key, tensor in servable.items() if tensor.ndim > 1})
+        schemes = {key: input_scheme(tensor) for key, tensor in servable.items() if tensor.ndim > 1}
+        check_fused_layers(schemes, self._converted)
         stored = to_stored(self._skeleton, servable)
         if self._format == ascend.FORMAT:
             return Encoded(*encode_ascend(stored, self._dtype), dict(notes))
         for key, tensor in servable.items():
             if isinstance(tensor, Int8Weight) and not transformers_reads(self._skeleton, key):
                 notes[key].append(_UNREADABLE)
+            elif not isinstance(tensor, Int8Weight) and key in self._split:
+                notes[key].append(_UNSPLITTABLE)
         return Encoded(*encode_compressed_tensors(stored), dict(notes))
 
     def finish(self, folder: Path, labels: dict[str, Any], notes: Mapping[str, list[str]]) -> None:
@@ -177,6 +189,9 @@ class Encoder:
                 elif tensor.is_static and (is_expert or ALWAYS_PER_TOKEN.search(key)):
                     tensor = per_token(tensor)
                     notes[key].append(_PER_TOKEN)
+                elif tensor.is_static and key in self._converted and self._format == compressed_tensors.FORMAT:
+                    tensor = per_token(tensor)
+                    notes[key].append(_CONVERTED)
                 state[key] = without_tiny_scales(tensor, state.get(key.removesuffix("weight") + "bias"))
             elif tensor.is_floating_point() and not key.endswith(_ATTENTION_SCALES):
                 state[key] = cast(key, tensor, torch.float32 if self._stays_float32(key) else self._dtype)

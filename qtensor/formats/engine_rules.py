@@ -24,11 +24,18 @@ _FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
 _LARGEST_BIAS_STEPS = 2**30  # Ascend adds the bias to the int32 accumulator
 
 
-def check_fused_layers(schemes: Mapping[str, str]) -> None:
-    """Raise unless the weights that engines run as one layer quantize their input alike, given each one's scheme."""
+def check_fused_layers(schemes: Mapping[str, str], stored_as: Mapping[str, str]) -> None:
+    """Raise unless the weights that engines run as one layer quantize their input alike.
+
+    Args:
+        schemes: Each weight's scheme.
+        stored_as: The checkpoint's name for each weight that it may join with others.
+    """
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key, scheme in schemes.items():
         parent, _, layer = (name := key.removesuffix(".weight")).rpartition(".")
+        if key in stored_as:
+            modules[stored_as[key].removesuffix(".weight")].setdefault(scheme, name)
         if expert := EXPERT_LAYER.fullmatch(name):
             modules[expert["owner"]].setdefault(scheme, name)
         elif parent.endswith(".experts") and not layer.endswith("bias"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import re
 import warnings
 from collections import defaultdict
@@ -23,6 +24,32 @@ def to_checkpoint(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, state)
+
+
+def converted_keys(model: Any) -> dict[str, str]:
+    """The tensors that a checkpoint splits, joins or rearranges. Those that it joins map to the same name."""
+    return {key: name for key, name, _ in _converters_by_key(model)}
+
+
+def split_only_when_quantized(model: Any) -> set[str]:
+    """The weights that transformers cuts from a compressed-tensors checkpoint's only if some like them are int8."""
+    return {
+        key
+        for key, _, converter in _converters_by_key(model)
+        if len(converter.target_patterns) > 1 and all(each.endswith(".weight") for each in converter.source_patterns)
+    }
+
+
+def _converters_by_key(model: Any) -> Iterator[tuple[str, str, Any]]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    transforms = get_model_conversion_mapping(model, add_legacy=False)
+    converters = [(each, each.reverse_transform()) for each in transforms if isinstance(each, WeightConverter)]
+    for key, (converter, reverse) in itertools.product(model.state_dict(), converters):
+        name, pattern = reverse.rename_source_key(key)
+        if pattern is not None:
+            yield key, name, converter
 
 
 def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], str | Conversion]]:

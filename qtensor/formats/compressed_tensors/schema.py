@@ -13,6 +13,7 @@ WEIGHTS = {strategy: INT8 | {"strategy": strategy} for strategy in ("channel", "
 
 # transformers stacks a checkpoint's experts as it loads them, and computes `weight × weight_scale` for each only if the
 # first group that mentions experts has 8-bit float weights. This group says so, and its pattern matches no layer.
+# Without it, transformers also loses any float weight that it splits or joins, such as OLMo Hybrid's convolutions.
 EXPERTS_FOR_TRANSFORMERS = {
     "targets": ["re:(?!)experts"],
     "weights": WEIGHTS["channel"] | {"type": "float"},

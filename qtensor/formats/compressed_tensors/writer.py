@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...attention.scales import KEY_SCALE
+from ...integrations.transformers_checkpoints import converted_keys
 from ...models.module_view import output_head
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import FLOAT
@@ -50,11 +51,13 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[st
         for number, (scheme, names) in enumerate(targets.items())
     }
     has_experts = any(parameter.ndim == 3 and ".experts." in name for name, parameter in model.named_parameters())
+    if has_experts or converted_keys(model):
+        groups = {"experts_for_transformers": EXPERTS_FOR_TRANSFORMERS} | groups
     return {
         "quant_method": FORMAT,
         "format": "int-quantized",
         "quantization_status": "compressed",
-        "config_groups": ({"experts_for_transformers": EXPERTS_FOR_TRANSFORMERS} if has_experts else {}) | groups,
+        "config_groups": groups,
         "ignore": ignored,
         "kv_cache_scheme": None,
     }

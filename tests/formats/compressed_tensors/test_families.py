@@ -108,6 +108,40 @@ def test_exportable_model_is_exported_unchanged(name, tmp_path):
     assert typical_error(logits(qtensor.from_pretrained(tmp_path)), logits(model)) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("olmo_hybrid", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("sarvam_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
+    ],
+)
+def test_transformers_loads_a_static_model_whose_weights_it_joins_or_splits(name, options, tmp_path):
+    original = logits(model := family(name, **options))
+    expected = logits(quantized(model))
+    qtensor.export(model, tmp_path)
+    theirs = load_with_transformers(model, tmp_path)
+    assert typical_error(logits(theirs), expected) < 1.3 * typical_error(expected, original) < 0.2
+
+
+def hrm():
+    """Its checkpoints join the attention's gate with q, k and v."""
+    return family("hrm_text", num_key_value_heads=6, num_hidden_layers=1)
+
+
+def test_weights_that_a_checkpoint_joins_must_be_quantized_alike(tmp_path):
+    with pytest.raises(ValueError, match=r"gqkv_proj as one layer, .*self_attn\.gate_proj is float"):
+        qtensor.export(dynamic(hrm(), skip="*self_attn.gate_proj"), tmp_path)
+
+
+def test_float_weights_that_transformers_fails_to_split_are_named(tmp_path):
+    model = dynamic(hrm(), skip="*mlp")
+    with pytest.warns(UserWarning, match=r"mlp\.gate_proj\.weight, are floats that transformers has to split"):
+        qtensor.export(model, tmp_path)
+    assert torch.equal(logits(qtensor.from_pretrained(tmp_path)), logits(model))
+    with pytest.raises(ValueError, match="gate_up_proj"):  # once it stops raising, the warning can go
+        type(model).from_pretrained(tmp_path)
+
+
 def test_int8_embedding_is_written_as_floats_and_stays_tied(tmp_path):
     model = quantized(llama(tie_word_embeddings=True), quantize_head=True)
     with pytest.warns(UserWarning, match="embed_tokens.weight, were written as floats"):
