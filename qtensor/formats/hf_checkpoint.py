@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..integrations.transformers import float32_keys, is_pretrained
+from ..integrations.transformers import float32_keys, is_pretrained, unsaved_tensors
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
 from ..models.config_view import DecoderSpec, is_known_decoder
@@ -72,7 +72,7 @@ class HFCheckpoint:
     def check_complete(self, model: nn.Module) -> None:
         """Raise unless the headers show a tensor of the right size for each of the model's."""
         sources, own = self.sources_of(model), model.state_dict(keep_vars=True)
-        stored = {id(tensor) for name, tensor in own.items() if name in sources}
+        stored = {id(own[name]) for name in own.keys() & (sources.keys() | unsaved_tensors(model).keys())}
         for name, tensor in own.items():
             if id(tensor) not in stored and name.removesuffix(".bias") not in self.schemes:
                 raise ValueError(f"{self.folder} has no tensor for the model's {name}. {DAMAGE_HINT}")

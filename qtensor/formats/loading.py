@@ -45,7 +45,6 @@ def load(
         saved_kind, state, buffers, *_ = native.read(path)
     elif is_packed_folder(path):
         saved_kind, state, buffers = "model", PackedCheckpoint.open(path).state_dict(), {}
-        state = state if isinstance(model, Optimizer) else unsaved_tensors(unwrap(model)) | state
     else:
         checkpoint, saved_kind, buffers = open_checkpoint(path), "model", {}
         state = {} if isinstance(model, Optimizer) else checkpoint.state_dict(unwrap(model))
@@ -58,6 +57,7 @@ def load(
             model.load_state_dict(state)
             raise
     else:
+        state = state if (path / native.MANIFEST).exists() else unsaved_tensors(unwrap(model)) | state
         load_state(unwrap(model), state, buffers, path, None if device is None else torch.device(device))
 
 

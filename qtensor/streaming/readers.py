@@ -13,6 +13,7 @@ from ..formats.loading import open_checkpoint
 from ..formats.native import reader as native
 from ..formats.native.state_tree import StateDecoder
 from ..formats.pretrained.reader import PackedCheckpoint, is_packed_folder
+from ..integrations.transformers import unsaved_tensors
 from ..io.checksums import read_manifest
 from ..io.folders import CONFIG, DAMAGE_HINT, parsing
 from ..io.safetensors_reader import TensorFiles
@@ -108,8 +109,9 @@ class PackedReader:
         self.dtype: torch.dtype | None = None
 
     def stored_names(self, model: nn.Module) -> Collection[str]:
+        available = self.files.specs.keys() | unsaved_tensors(model).keys()
         for key, names in Skeleton(model).names.items():
-            if self.files.specs.keys().isdisjoint(names):
+            if available.isdisjoint(names):
                 raise ValueError(f"{self.files.folder} has no tensor {key}. {DAMAGE_HINT}")
         return self.files.specs
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..integrations.transformers import empty_model
+from ..integrations.transformers import empty_model, unsaved_tensors
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorSpec
 from ..tensors.int8.weight import Int8Weight
@@ -29,6 +29,7 @@ class StreamedModel:
     def __init__(self, model: Any, reader: WeightReader, device: torch.device) -> None:
         self.model, self.reader, self.device = model, reader, device
         self._stored = set(reader.stored_names(model))
+        self._computed = {name: each for name, each in unsaved_tensors(model).items() if name not in self._stored}
         self._untie()
         self.skeleton = Skeleton(model)
 
@@ -85,7 +86,8 @@ class StreamedModel:
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Read tensors onto the device, under all of their names."""
         chosen = {key: next(filter(self._stored.__contains__, self.skeleton.names[key]), key) for key in keys}
-        stored, state = self.reader.read(self.model, chosen.values()), dict[str, Tensor]()
+        names = [name for name in chosen.values() if name not in self._computed]
+        stored, state = self._computed | self.reader.read(self.model, names), dict[str, Tensor]()
         for key, name in chosen.items():
             self._check(key, tensor := stored.pop(name))
             state |= dict.fromkeys(self.skeleton.names[key], tensor.to(self.device))

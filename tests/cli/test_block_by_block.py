@@ -13,6 +13,7 @@ from transformers.models.llama import modeling_llama
 import qtensor
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.cli.helpers import SEQUENCES, assert_same_export, assert_same_state
+from tests.formats.pretrained.helpers import marian
 from tests.tiny_models import VOCABULARY, family, llama
 
 CALIBRATION, HELD_OUT = SEQUENCES[:4], SEQUENCES[4]
@@ -173,3 +174,13 @@ def test_blocks_with_side_effects_are_quantized_in_memory(
     assert f"in memory, not block by block, since {reason}" in succeeds("quantize", model_folder, *flags)
     qtensor.quantize_(expected := llama(), qtensor.Int8StaticConfig(CALIBRATION))
     assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_tensors_that_transformers_never_saves_are_computed(is_calibrated, tokenizer, flags, succeeds, tmp_path):
+    for part in (model := marian(), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    assert_same_state(qtensor.from_pretrained(tmp_path / "model"), model)
+    succeeds("quantize", tmp_path / "model", *(flags if is_calibrated else flags[-2:]))
+    positions = qtensor.from_pretrained(tmp_path / "out").model.decoder.embed_positions.weight
+    assert torch.equal(positions, model.model.decoder.embed_positions.weight)
