@@ -17,7 +17,7 @@ from ..formats.native import reader as native
 from ..integrations.hub import locate
 from ..integrations.transformers import empty_model
 from ..io.atomic import check_output_folder, replacing_folder
-from ..io.folders import existing_folder
+from ..io.folders import auxiliary_files, existing_folder
 from ..quantization.selection import LayerSelection
 from ..streaming.journal import open_journal
 from ..streaming.quality import TextBatch, predicted_ids, text_batch
@@ -128,6 +128,7 @@ def _open_source(arguments: argparse.Namespace) -> StreamedModel:
             f"{arguments.model} is quantized already, or in qtensor's format. Give the original float model, "
             "or convert this one with qtensor export."
         )
+    auxiliary_files(folder)  # they are copied last, and one that links out of the folder is refused
     is_native = arguments.format == native.FORMAT
     checkpoint.dtype = served_dtype(arguments.format, arguments.dtype, checkpoint.dtype)
     must_generate = bool(arguments.calibration) or not is_native

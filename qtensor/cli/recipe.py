@@ -51,7 +51,7 @@ def make_config(arguments: argparse.Namespace, batches: Sequence[Any]) -> Int8Co
         raise ValueError(
             f"{_flag(name)} is for calibrated scales, which --dynamic does without. Leave out one of them."
         )
-    if calibrated == {"smooth": False} or not (calibrated or arguments.calibration):
+    if (len(calibrated) == 1 and arguments.smooth is False) or not (calibrated or arguments.calibration):
         return Int8DynamicConfig(**chosen)
     if not arguments.calibration:
         name = next(name for name, value in calibrated.items() if value is not False)

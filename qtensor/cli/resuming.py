@@ -12,6 +12,7 @@ import torch
 
 from ..formats.ascend.schema import description_name
 from ..formats.native import reader as native
+from ..integrations.transformers import GENERATION_CONFIG
 from ..io.atomic import check_output_folder
 from ..io.folders import CONFIG, auxiliary_files, copy_files
 from ..streaming.footprint import RunFootprint
@@ -35,6 +36,7 @@ def resumable(
         way_out = "Free some, lower --sequence-length, or use a larger machine."
     for device in dict.fromkeys([source.device, torch.device("cpu")]):  # weights pass through the host
         check_memory(footprint.memory, device, f"The largest step, {footprint.largest_step},", way_out)
+    states = _source_states(source)
     with open_journal(arguments.output, _identity(arguments, source, text)) as journal:
         output = printable(str(arguments.output))
         if journal.restart_reason:
@@ -43,6 +45,10 @@ def resumable(
             print(f"Resuming the unfinished run for {output} from its last finished block.", flush=True)
         check_output_folder(arguments.output, overwrite=arguments.overwrite, size=footprint.disk - journal.nbytes)
         yield journal
+        for path, _ in sorted(states.items() ^ _source_states(source).items()):
+            raise ValueError(
+                f"{path} changed during the run, so the result could mix two models, and was not kept. Run it again."
+            )
 
 
 def move_to_staging(folder: Path, source: Path, staged: Path, arguments: argparse.Namespace) -> None:
@@ -60,11 +66,21 @@ def copy_other_files(source: Path, folder: Path) -> None:
     copy_files(source, [name for name in names if not (folder / name).exists()], folder)
 
 
+def _source_paths(source: StreamedModel) -> list[Path]:
+    """The weights, configs and code. A tokenizer counts by its tokens, and a log in the same folder not at all."""
+    files = source.reader.files
+    configs = (CONFIG, GENERATION_CONFIG, native.MANIFEST, description_name(files.folder))
+    names = (name for name in auxiliary_files(files.folder) if name in configs or name.endswith(".py"))
+    return [*files.paths, *(files.folder / name for name in names)]
+
+
+def _source_states(source: StreamedModel) -> dict[Path, tuple[int, int]]:
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in source.reader.files.paths}
+
+
 def _identity(arguments: argparse.Namespace, source: StreamedModel, text: Any) -> str:
     """A digest of all that the output depends on. qtensor counts by its code, which may change within a version."""
-    files = source.reader.files
-    paths = [*files.paths, *(files.folder / name for name in auxiliary_files(files.folder))]
-    stats = [(path.resolve(), path.stat()) for path in paths]
+    stats = [(path.resolve(), path.stat()) for path in _source_paths(source)]
     parts = {
         "options": {name: value for name, value in vars(arguments).items() if name not in _IRRELEVANT},
         "files": [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats],

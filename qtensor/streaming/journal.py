@@ -90,6 +90,8 @@ class Journal:
             if manifest["identity"] != self._identity:
                 self.restart_reason = "had other inputs, options or versions"
                 return {}
+            if any(path.is_symlink() for path in self.folder.rglob("*")):
+                raise ValueError("a link would lead the run out of its folder")
             files = manifest["files"]
             if all(file_checksum(file_of_size(self.folder, name, own)) == own["crc32"] for name, own in files.items()):
                 return files

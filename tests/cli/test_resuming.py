@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import qtensor
 from qtensor.cli import main
 from qtensor.streaming.journal import Journal
 from qtensor.streaming.streamed_model import StreamedModel
@@ -74,7 +75,11 @@ def damaged_piece(folder):
     flip_bit(next(folder.glob(".out.resume/*layers.0*")), 8 * 40_000)
 
 
-@pytest.mark.parametrize("change", [other_option, other_text, other_weights, damaged_piece])
+def linked_output(folder):
+    (path := folder / ".out.resume" / "output").symlink_to(path.rename(folder / "elsewhere"))
+
+
+@pytest.mark.parametrize("change", [other_option, other_text, other_weights, damaged_piece, linked_output])
 def test_changed_run_starts_afresh(change, model_folder, flags, stops, succeeds, tmp_path):
     command = ["quantize", shutil.copytree(model_folder, tmp_path / "model"), *flags]
     stops(2, *command)
@@ -82,3 +87,22 @@ def test_changed_run_starts_afresh(change, model_folder, flags, stops, succeeds,
     assert "starts afresh" in succeeds(*command)
     succeeds(*command, "-o", tmp_path / "whole")
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_log_in_the_source_folder_does_not_restart_the_run(model_folder, stops, succeeds, tmp_path):
+    command = ["quantize", shutil.copytree(model_folder, tmp_path / "model"), "-o", tmp_path / "out"]
+    stops(2, *command)
+    (tmp_path / "model" / "nohup.out").write_text("Killed")
+    assert "Resuming" in succeeds(*command)
+
+
+def test_source_that_changes_during_the_run_is_refused(model_folder, fails, tmp_path, monkeypatch):
+    source, commit = shutil.copytree(model_folder, tmp_path / "model"), Journal._commit
+    monkeypatch.setattr(Journal, "_commit", lambda journal: (commit(journal), (source / "model.safetensors").touch()))
+    assert "model.safetensors changed during the run" in fails("quantize", source, "-o", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_smoothing_strength_of_zero_is_not_taken_for_false(command, succeeds, tmp_path):
+    succeeds(*command, "--dynamic", "--smooth", "0")
+    assert len(qtensor.from_pretrained(tmp_path / "out").model.layers[0].mlp.up_proj.weight.smoothing.unique()) > 1
