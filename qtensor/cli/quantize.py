@@ -128,12 +128,19 @@ def _open_source(arguments: argparse.Namespace) -> StreamedModel:
             f"{arguments.model} is quantized already, or in qtensor's format. Give the original float model, "
             "or convert this one with qtensor export."
         )
-    auxiliary_files(folder)  # they are copied last, and one that links out of the folder is refused
+    if "adapter_config.json" in auxiliary_files(folder):  # which also refuses a link out of the folder, before any work
+        raise ValueError(
+            f"{folder} also holds a PEFT adapter, which would be left out. Merge it into the model, or move it away."
+        )
     is_native = arguments.format == native.FORMAT
     checkpoint.dtype = served_dtype(arguments.format, arguments.dtype, checkpoint.dtype)
     must_generate = bool(arguments.calibration) or not is_native
     kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=must_generate)
-    return StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), HFReader(checkpoint), arguments.device)
+    source = StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), HFReader(checkpoint), arguments.device)
+    if unused := checkpoint.sources_of(source.model).keys() - source.skeleton.keys.keys():
+        message = f"{kind.__name__} has no place for {len(unused)} of the tensors in {folder}, such as {min(unused)}."
+        warnings.warn(f"{message} They are left out.", stacklevel=1)
+    return source
 
 
 def _batches(

@@ -11,6 +11,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import qtensor
+from qtensor.cli import main
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.cli.helpers import SEQUENCES, assert_same_export, assert_same_state
 from tests.formats.pretrained.helpers import marian
@@ -184,3 +185,13 @@ def test_tensors_that_transformers_never_saves_are_computed(is_calibrated, token
     succeeds("quantize", tmp_path / "model", *(flags if is_calibrated else flags[-2:]))
     positions = qtensor.from_pretrained(tmp_path / "out").model.decoder.embed_positions.weight
     assert torch.equal(positions, model.model.decoder.embed_positions.weight)
+
+
+def test_nothing_in_the_source_is_left_out_in_silence(fails, tmp_path, capsys):
+    model = llama()
+    model.value_head = torch.nn.Linear(96, 1)
+    model.save_pretrained(folder := tmp_path / "model")
+    assert main(["quantize", str(folder), "-o", str(tmp_path / "out")]) == 0
+    assert re.search(r"no place for 2 .* such as value_head\.bias", capsys.readouterr().err)
+    (folder / "adapter_config.json").write_text("{}")
+    assert "holds a PEFT adapter" in fails("quantize", folder, "-o", tmp_path / "other")
