@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.scales import SCALE_NAMES
-from ..integrations.transformers import GENERATION_CONFIG, float32_keys, skeleton
+from ..integrations.transformers import GENERATION_CONFIG, borrowed_class, float32_keys, skeleton
 from ..integrations.transformers_checkpoints import converted_keys, split_only_when_quantized
 from ..io.folders import CONFIG, write_json
 from ..models.config_view import DecoderSpec
@@ -90,7 +90,9 @@ class Encoder:
         self._model, self._format, self._dtype = model, format, served_dtype(format, dtype, model.dtype)
         self._config = config = copy.deepcopy(model.config)
         vars(config).pop("quantization_config", None)
-        config.architectures = [type(model).__name__]
+        # Engines choose a loader by this name, and a family that borrows another's class keeps its own tensor names.
+        if not (config.architectures and type(model) is borrowed_class(config.model_type)):
+            config.architectures = [type(model).__name__]
         for section in (config, config.get_text_config()):
             section.tie_word_embeddings = has_tied_head(model)
         self._skeleton = skeleton(type(model), config, self._dtype)

@@ -54,8 +54,10 @@ def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None, **
     transformers = import_transformers()
     kind = kind or model_class(folder, trust_remote_code=False)
     options = {"attn_implementation": None} | options  # the file may name a hub kernel
+    model_type = str(read_json(folder, CONFIG).get("model_type"))
+    config_class = transformers.CONFIG_MAPPING[model_type] if kind is borrowed_class(model_type) else kind.config_class
     try:
-        config, unused = kind.config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
+        config, unused = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
         vars(config).pop("quantization_config", None)
         config.name_or_path = folder
         implementations = {name: options[name] for name in _IMPLEMENTATIONS if options.get(name) is not None}
@@ -105,13 +107,28 @@ def model_class(folder: Path, *, trust_remote_code: bool) -> Any:
     references = [(auto_class, each) for auto_class, each in own_code.items() if str(each).endswith(f".{name}")]
     if references and trust_remote_code:
         return _remote_class(folder, *references[0])
-    if transformers.PreTrainedModel not in getattr(kind := getattr(transformers, name, None), "__mro__", ()):
+    kind = getattr(transformers, name, None)
+    if kind is None and name.endswith("ForCausalLM"):
+        kind = borrowed_class(str(config.get("model_type")))
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         way_out = "Pass trust_remote_code=True to run the folder's code, or build" if references else "Build"
         raise ValueError(
             f"{folder / CONFIG} names the architectures {names!r}, which transformers does not have. "
             f"{way_out} the model yourself, and pass it to qtensor.load."
         )
     return kind
+
+
+def borrowed_class(model_type: str) -> Any:
+    """The causal language model of another family that transformers runs this one as, like EXAONE as Llama, or None."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    transformers = import_transformers()
+    if (name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)) is None:
+        return None
+    kind, config_class = getattr(transformers, name), transformers.CONFIG_MAPPING[model_type]
+    is_own = kind.__module__.rpartition(".")[0] == config_class.__module__.rpartition(".")[0]
+    return None if is_own else kind
 
 
 def skeleton(model_class: Any, config: Any, dtype: torch.dtype) -> Any:

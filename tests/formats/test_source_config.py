@@ -3,12 +3,13 @@
 import json
 
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import qtensor
 from qtensor.formats.source_config import config_with_source_keys
-from tests.formats.helpers import quantized, read_json
-from tests.tiny_models import llama
+from tests.formats.helpers import logits, quantized, read_json, stored, typical_error
+from tests.tiny_models import family, llama
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -18,6 +19,18 @@ def test_export_states_rope_theta_and_dtype_as_transformers_4_reads_them(tmp_pat
     config = read_json(tmp_path / "config.json")
     assert (config["rope_theta"], config["torch_dtype"]) == (1e5, "float32")
     assert not config.keys() & {"rotary_emb_base", "rope_scaling"}
+
+
+def test_family_that_runs_as_llama_keeps_the_architecture_that_goes_with_its_tensor_names(tmp_path):
+    model = family("exaone", architectures=["ExaoneForCausalLM"])
+    qtensor.quantize_(model, qtensor.Int8DynamicConfig())
+    qtensor.export(model, tmp_path)
+    assert read_json(tmp_path / "config.json")["architectures"] == ["ExaoneForCausalLM"]
+    assert "transformer.h.0.mlp.c_fc_0.weight_scale" in stored(tmp_path)
+    ours = qtensor.from_pretrained(tmp_path)
+    assert type(ours.config) is type(model.config)  # Llama's would not know EXAONE's own keys
+    assert torch.equal(logits(ours), logits(model))
+    assert typical_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.05
 
 
 @pytest.mark.parametrize(
