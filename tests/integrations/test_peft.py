@@ -155,6 +155,16 @@ def test_lora_on_int8_experts_trains_and_survives_a_merge(kind, peft_first):
     assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
+def test_experts_that_have_adapters_are_calibrated_as_they_are_without():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    plain, adapted = family("qwen3_moe"), peft.get_peft_model(family("qwen3_moe"), config)
+    for model in (plain, adapted):
+        quantize_(model, Int8StaticConfig(tokens(1)))
+    [batch] = tokens(1, seed=1)
+    with adapted.disable_adapter():
+        assert torch.equal(adapted(batch).logits, plain(batch).logits)
+
+
 def test_merging_and_unmerging_does_not_drift():
     quantize_(model := llama(), Int8DynamicConfig())
     model = peft.get_peft_model(model, METHODS["lora"]())

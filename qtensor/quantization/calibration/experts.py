@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ..._compat import tree_leaves, tree_map_only
+from ...integrations.peft import is_peft
 from ...models.expert_matmuls import ExpertMatmul, ExpertMatmuls
 from ...models.experts import StackedExperts, stand_in
 from ...models.routing import expert_lists
@@ -80,7 +82,7 @@ class ExpertWatcher:
 
     def _replay(self, experts: StackedExperts, layers: dict[str, LinearLayer], module: Any, *call: Any) -> None:
         self.weights.clear()
-        whole = whole_stand_in(module)
+        _drop_adapters(whole := whole_stand_in(module))
         for path, layer in layers.items():
             weight = whole.get_parameter(path)
             floats = gathered(self._float_weights[layer.name]) if self._float_weights else as_dense(weight)
@@ -178,6 +180,18 @@ def listed_experts(
             if own := [by_module[module] for module in expert.modules() if module in by_module]:
                 found[names[expert]] = container, expert, own
     return found
+
+
+def _drop_adapters(copy: nn.Module) -> None:
+    """Undo the parametrizations with which PEFT adapts experts during a call. Experts run in int8 only without them."""
+    for module in list(filter(parametrize.is_parametrized, copy.modules())):
+        lists: Any = module.parametrizations
+        if all(is_peft(each) for own in lists.values() for each in own):
+            # remove_parametrizations would edit the class, which the copy shares with the running module.
+            module.__class__ = parametrize.type_before_parametrizations(module)
+            del module.parametrizations
+            for name, own in lists.items():
+                module.register_parameter(name, own.original)
 
 
 def _run(module: nn.Module, layers: dict[str, LinearLayer], record: Callable, args: Any, kwargs: Any) -> None:
