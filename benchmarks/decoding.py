@@ -117,7 +117,8 @@ def cache_rows(options: argparse.Namespace) -> Iterator[Row]:
 
     caches = {"int8": functools.partial(qtensor.Int8KVCache, model), "bf16": DynamicCache}
     taken = milliseconds_per_token({name: functools.partial(decode, make) for name, make in caches.items()}, options)
-    yield Row.ratio(f"Decoding at {CONTEXT} tokens, int8 cache / bf16 cache, 135M", *taken.values(), "ms", 0.8)
+    measure = f"Decoding at {CONTEXT} tokens, int8 cache / bf16 cache, 135M"
+    yield Row.ratio(measure, taken["int8"], taken["bf16"], "ms", 0.8)
 
 
 def small_rows(options: argparse.Namespace) -> Iterator[Row]:

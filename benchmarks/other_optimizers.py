@@ -8,7 +8,7 @@ Muon gets the matrices of the decoder's layers.
 
 import argparse
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -31,13 +31,15 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 def sgd_and_lion_rows(shapes: list[tuple[int, ...]]) -> Iterator[Row]:
     def fastest_sgd(momentum: float) -> torch.optim.Optimizer:
-        kinds = [functools.partial(torch.optim.SGD, momentum=momentum, **{way: True}) for way in ("fused", "foreach")]
+        sgd = functools.partial(torch.optim.SGD, momentum=momentum)
+        kinds = [functools.partial(sgd, fused=True), functools.partial(sgd, foreach=True)]
         candidates = {str(index): optimizer_on(shapes, kind) for index, kind in enumerate(kinds)}
         times = common.median_times({name: each.step for name, each in candidates.items()}, 3)
         return candidates[min(times, key=times.__getitem__)]
 
     baseline = fastest_sgd(0.9)
-    for name, make in {"SGD8bit": functools.partial(SGD8bit, momentum=0.9), "Lion8bit": Lion8bit}.items():
+    makers: dict[str, Callable] = {"SGD8bit": functools.partial(SGD8bit, momentum=0.9), "Lion8bit": Lion8bit}
+    for name, make in makers.items():
         ours = optimizer_on(shapes, make)
         times = common.median_times({"ours": ours.step, "fp32": baseline.step}, 21)
         yield Row.ratio(f"{name} step time / the fastest fp32 SGD's", times["ours"], times["fp32"], "s", 1.0)

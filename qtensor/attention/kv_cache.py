@@ -118,7 +118,8 @@ class _Int8Layer(DynamicLayer):
         """Do what the base class's `update` does, without its copy."""
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        self.keys, self.values = self._buffers[0].append(self.keys, keys), self._buffers[1].append(self.values, values)
+        self.keys: Tensor = self._buffers[0].append(self.keys, keys)
+        self.values: Tensor = self._buffers[1].append(self.values, values)
         return self.keys, self.values
 
 

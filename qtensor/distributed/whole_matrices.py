@@ -106,7 +106,8 @@ def _map(
     if any(shard.cuts[-1] for shard in batch):
         _all_to_all(*pieces(with_replicas=False), group, batch[0].values.dtype, device)
     _map(function, taken, mesh, mesh_dims[:-1])
-    _all_to_all(*reversed(pieces(with_replicas=True)), group, batch[0].values.dtype, device)
+    own, joined = pieces(with_replicas=True)
+    _all_to_all(joined, own, group, batch[0].values.dtype, device)
 
 
 def _joined(shard: _MatrixShard, device: torch.device) -> _MatrixShard:

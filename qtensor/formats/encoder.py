@@ -109,7 +109,7 @@ class Encoder:
         float_layers = [*embeddings, self._head] if config.model_type in FLOAT_HEADS else embeddings
         self._float_weights = {self._first_names.get(f"{name}.weight") for name in float_layers}
         if format == ascend.FORMAT:
-            self._float_weights |= set(filter(ascend.ALWAYS_FLOAT.search, self._first_names))
+            self._float_weights |= {name for name in self._first_names if ascend.ALWAYS_FLOAT.search(name)}
         self._stays_float32 = float32_keys(self._skeleton, self._dtype)
         self._converted, self._split = converted_keys(self._skeleton), split_only_when_quantized(self._skeleton)
 

@@ -138,9 +138,11 @@ def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
 
     It is mapped from a file in the offload folder. The file has no name, so it goes when the weight does.
     """
+    if not isinstance(weight, Int8Weight):
+        return weight
     for module, name in places:
         store, key = _store_and_key(hook, name) if (hook := offloading_hook(module)) else (None, None)
-        if key not in getattr(store, "index", ()) or not isinstance(weight, Int8Weight):
+        if key not in getattr(store, "index", ()):
             return weight
     data = pack_weight(weight)
     with tempfile.NamedTemporaryFile(dir=getattr(store, "save_folder", None)) as file, torch.inference_mode(False):

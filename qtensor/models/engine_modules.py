@@ -34,15 +34,15 @@ class Settings:
 
 
 class Section(NamedTuple):
-    """A run of rows or columns, made of `count` units of `width`, of which each rank takes an equal share."""
+    """A run of rows or columns, made of `units` of `width` each, of which each rank takes an equal share."""
 
     unit: str
-    count: int
+    units: int
     width: int = 1
 
     @property
     def length(self) -> int:
-        return self.count * self.width
+        return self.units * self.width
 
 
 class LayerSpec(NamedTuple):
@@ -191,8 +191,8 @@ def gated_delta_net(config: Settings, *, is_interleaved: bool) -> list[EngineMod
     qkvz = {"in_proj_qkv": [key, key, value], "in_proj_z": [value]}
     ba = {"in_proj_b": [gate], "in_proj_a": [gate]}
     if is_interleaved:
-        qkvz = {"in_proj_qkvz": [key._replace(width=2 * (key.length + value.length) // key.count)]}
-        ba = {"in_proj_ba": [key._replace(width=2 * value.count // key.count)]}
+        qkvz = {"in_proj_qkvz": [key._replace(width=2 * (key.length + value.length) // key.units)]}
+        ba = {"in_proj_ba": [key._replace(width=2 * value.units // key.units)]}
     filters = (2 * key.length + value.length, 1, config.size("linear_conv_kernel_dim"))
     modules = [
         column_parallel("in_proj_qkvz", qkvz, config.hidden),

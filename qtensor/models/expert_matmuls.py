@@ -91,7 +91,7 @@ class ExpertMatmuls(TorchDispatchMode):
         """Gather experts or cast them, and watch the result too."""
         experts, shape = weight.experts, weight.tensor.shape
         if func is not TO_COPY:
-            indices = args[1] if func is aten.index.Tensor else [None] * args[1] + [args[2]]
+            indices: Any = args[1] if func is aten.index.Tensor else [None] * args[1] + [args[2]]
             if len(shape) != 3 or len(indices) != 1 or indices[0].ndim != 1 or indices[0].dtype == torch.bool:
                 raise UnsupportedUse(str(func))
             experts = [weight.experts[index] for index in indices[0].tolist()]
@@ -105,7 +105,8 @@ class ExpertMatmuls(TorchDispatchMode):
 
     def _matmul(self, func: Any, weight: _Memory, args: Any, kwargs: Any) -> tuple[int, ...]:
         """Report each expert's rows, and return the output's shape."""
-        left, right = args[1:3] if func is aten.addmm.default else (*args, None)[:2]
+        operands: Any = args[1:3] if func is aten.addmm.default else (*args, None)[:2]
+        left, right = operands
         is_right = right is weight.tensor
         if func in (aten.mm.default, aten.addmm.default) and is_right:
             groups = [left]

@@ -7,6 +7,7 @@ applies that to a config. To add a family, add an entry to `FAMILIES`.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from . import engine_modules as parts
 from .engine_modules import EngineModule, Kind, Settings
@@ -148,7 +149,7 @@ def _with_vision(family: ModelFamily) -> ModelFamily:
     return replace(family, vision_tower=parts.qwen_vision_tower)
 
 
-def _hybrid(**options: bool) -> ModelFamily:
+def _hybrid(**options: Any) -> ModelFamily:
     return ModelFamily(functools.partial(_qwen_hybrid, **options), ("attention_bias",), norm_kind=Kind.FLOAT)
 
 

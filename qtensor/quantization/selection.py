@@ -70,7 +70,7 @@ class LinearLayer(NamedTuple):
 
     @property
     def stack(self) -> StackedWeight | None:
-        return self.experts and self.experts.weights[self.path]
+        return self.experts.weights[self.path] if self.experts else None
 
     @property
     def transposed(self) -> bool:

@@ -83,7 +83,7 @@ class AscendCheckpoint(HFCheckpoint):
             return {}
         decoder, found = DecoderSpec(self.config, self.folder / CONFIG), {}
         _, kv = heads(decoder.settings)
-        shape, channels = (kv.count, kv.width), kv.length
+        shape, channels = (kv.units, kv.width), kv.length
         for attention in decoder.attention_names():
             for buffer, stem in CACHE_STEMS.items():
                 key = f"{attention}.{stem}_scale"

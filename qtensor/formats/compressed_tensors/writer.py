@@ -46,7 +46,7 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[st
     """Describe a model, given the schemes of all its int8 layers."""
     targets = _targets(model, schemes)
     ignored = targets.pop(FLOAT, [])
-    groups = {
+    groups: dict[str, Any] = {
         f"group_{number}": {"targets": names, "weights": WEIGHTS["channel"], "input_activations": INPUTS[scheme]}
         for number, (scheme, names) in enumerate(targets.items())
     }

@@ -178,14 +178,14 @@ def check_divisible(modules: Iterable[EngineModule], world_size: int, folder: Pa
     ordered = sorted(sections, key=lambda section: not section.unit.endswith("heads"))
 
     def indivisible(ranks: int) -> Section | None:
-        uneven = (section for section in ordered if section.count % ranks)
-        return next((section for section in uneven if section.unit != KV_HEADS or ranks % section.count), None)
+        uneven = (section for section in ordered if section.units % ranks)
+        return next((section for section in uneven if section.unit != KV_HEADS or ranks % section.units), None)
 
     if found := indivisible(world_size):
-        largest = min(section.count for section in sections if section.unit != KV_HEADS)
+        largest = min(section.units for section in sections if section.unit != KV_HEADS)
         sizes = ", ".join(str(ranks) for ranks in range(1, largest + 1) if not indivisible(ranks))
         raise ValueError(
-            f"The {found.count} {found.unit} of {folder} cannot be split over "
+            f"The {found.units} {found.unit} of {folder} cannot be split over "
             f"{world_size} ranks. The tensor-parallel sizes that fit are {sizes}."
         )
 
@@ -210,7 +210,7 @@ def _slices(sections: tuple[Section, ...], world_size: int) -> Sequence[Sequence
     start = 0
     for section in sections:
         for rank, own in enumerate(slices):
-            units = heads_of_rank(section.count, rank, world_size)
+            units = heads_of_rank(section.units, rank, world_size)
             own.append(slice(start + units.start * section.width, start + units.stop * section.width))
         start += section.length
     return slices

@@ -61,7 +61,7 @@ def apply_in_turn(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScale
                 hooks.enter_context(
                     module.register_forward_pre_hook(functools.partial(enter, layer, installed), prepend=True)
                 )
-                hooks.enter_context(module.register_forward_hook(lambda *_, own=installed: own.close()))  # type: ignore[misc]
+                hooks.enter_context(module.register_forward_hook(lambda *_, own=installed: own.close()))
         return hooks.pop_all()
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def quantize_rows(matrix: Tensor, smoothing: Tensor, rotation: int) -> tuple[Ten
     codes, scale = matrix.new_empty(matrix.shape, dtype=torch.int8), smoothing.new_empty(matrix.shape[:-1])
     if matrix.is_meta:
         return codes, scale
-    for *expert, rows in itertools.product(*map(range, matrix.shape[:OUT]), row_chunks(*matrix.shape[OUT:])):
+    for expert, rows in itertools.product(np.ndindex(*matrix.shape[:OUT]), row_chunks(*matrix.shape[OUT:])):
         values = rotate(matrix[*expert, rows] / smoothing[*expert, :], rotation)
         scale[*expert, rows] = (values.abs().amax(dim=1) / 127).clamp(min=MIN_SCALE)
         codes[*expert, rows] = (values / scale[*expert, rows, None]).round_()

@@ -94,8 +94,12 @@ def _check_untrained(weight: Tensor) -> None:
         raise untrainable(f"A parameter of shape {list(weight.shape)}")
 
 
+class _UntrainableError(ValueError, TypeError):
+    """Programs catch either: our optimizers raise TypeError for any parameter that they cannot step."""
+
+
 def untrainable(name: str) -> ValueError:
-    return ValueError(
+    return _UntrainableError(
         f"{name} is an unfrozen Int8Weight, which cannot be trained: a step is far smaller than one int8 code. Freeze "
         "it with requires_grad_(False) and train an adapter such as LoRA, or keep its layer float with skip=."
     )
