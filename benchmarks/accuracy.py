@@ -110,7 +110,7 @@ def other_libraries(subject: Subject) -> Iterator[tuple[str, float]]:
     model, calibration, evaluation = subject
     evaluator, batches = Evaluator(model, evaluation), [batch["input_ids"] for batch in calibration]
     theirs: dict[str, Callable[[Any], object]] = {}
-    if importlib.util.find_spec("llmcompressor"):
+    if importlib.util.find_spec("llmcompressor") and model.name_or_path:  # it reads the model's folder
         theirs["llm-compressor, per-token"] = lambda copy: peers.llm_compressor_(copy, batches)
     theirs["torchao static"] = lambda copy: peers.torchao_static_(copy, batches)
     theirs["torchao dynamic"] = peers.torchao_dynamic_
