@@ -75,7 +75,7 @@ def plan_int8_linear(
     if codes.shape[1] % 4 or not all(tensor is None or tensor.is_contiguous() for tensor in operands):
         return None
     template = GemmJob(*quantizer_fields(x, quantizer))
-    return _plan_gemm(template, x.shape[:-1], codes, scale, bias, x.dtype)
+    return _plan_gemm(template, x.shape[:-1], codes, scale, bias, x.dtype, is_quantized=False)
 
 
 def plan_int8_linears(x: Tensor, layers: Sequence[LinearOperands]) -> Callable[..., list[Tensor]] | None:
@@ -91,7 +91,7 @@ def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None,
     x_codes, x_scale, codes, scale = x_codes.contiguous(), x_scale.contiguous(), codes.contiguous(), scale.contiguous()
     bias = None if bias is None else bias.contiguous()
     template = GemmJob(K=codes.shape[1], zero_point=address_of(zero_point), x_scale=x_scale.data_ptr())
-    return _plan_gemm(template, x_codes.shape[:1], codes, scale, bias, dtype)(x_codes)
+    return _plan_gemm(template, x_codes.shape[:1], codes, scale, bias, dtype, is_quantized=True)(x_codes)
 
 
 def int8_grouped_linear(
@@ -137,7 +137,14 @@ def _find_workspace(x: Tensor, size: int) -> tuple[int, Tensor | None]:
 
 
 def _plan_gemm(
-    template: Any, batch: torch.Size, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    template: Any,
+    batch: torch.Size,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *,
+    is_quantized: bool,
 ) -> Callable[..., Tensor]:
     """Return the function that launches a job, given a template that describes the input."""
     M, (N, K) = batch.numel(), codes.shape
@@ -148,9 +155,9 @@ def _plan_gemm(
         template.bias, template.bias_dtype_id = bias.data_ptr(), DTYPE_IDS[bias.dtype]
 
     copy_bytes = reuse.copy_bytes(M, K, dtype.itemsize)
-    can_keep = not template.x_scale and M >= tiled.MIN_M and copy_bytes + workspace_bytes <= _KEPT_BYTES
+    can_keep = not is_quantized and M >= tiled.MIN_M and copy_bytes + workspace_bytes <= _KEPT_BYTES
     may_have_siblings = 2 * N >= K  # a layer that narrows its input is seldom the first of several to read it
-    options: dict[str, Any] = {"dtype": dtype} if template.x_scale else {}  # a keyword takes time to parse
+    options: dict[str, Any] = {"dtype": dtype} if is_quantized else {}  # a keyword takes time to parse
     new_job = GemmJob.from_buffer_copy
 
     def launch(x: Tensor, *planned_operands: object) -> Tensor:
