@@ -37,6 +37,7 @@ is_zero_tensor, int_mm = Tensor._is_zerotensor, torch._int_mm
 version_of, schema_of = attrgetter("_version"), attrgetter("_schema")
 tree_leaves, tree_map_only, PYTREE_LOGGER = _pytree.tree_leaves, _pytree.tree_map_only, _pytree.__name__
 EXTENSION_PATH = torch._C.__file__
+enable_amx = torch.cpu._init_amx  # asks the operating system, and returns whether this process may use it
 
 # Ops.
 TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default

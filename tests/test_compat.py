@@ -215,6 +215,7 @@ CHECKS = {
     "tree_map_only": lambda: c.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0],
     "PYTREE_LOGGER": lambda: importlib.import_module(c.PYTREE_LOGGER).tree_leaves is c.tree_leaves,
     "EXTENSION_PATH": lambda: Path(c.EXTENSION_PATH).is_file(),
+    "enable_amx": lambda: isinstance(c.enable_amx(), bool),
     "TO_COPY": lambda: c.TO_COPY(torch.ones(1), dtype=torch.half).dtype == torch.half,
     "PIN_MEMORY": lambda: arguments_of(c.PIN_MEMORY) == ["self", "device"],
     "UNSAFE_VIEW": lambda: c.UNSAFE_VIEW(torch.ones(2, 2), [4]).shape == (4,),

@@ -17,6 +17,7 @@ from ..simd.target import LANES
 from ..simd.vectors import splat
 from . import gemv, tiled
 from .job import GemmJob, waiter
+from .microkernels import Tile
 from .saturation import REMAINDER_BYTES_PER_CODE
 
 # `whole` is the address of a GemmJob for all rows and the first expert. The strides are in bytes, between experts.
@@ -64,8 +65,8 @@ def _write_jobs(job: Any, whole: Any) -> None:
 
 
 @functools.cache
-def kernel(vnni: bool, tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
-    run_gemv, run_tiles = gemv.worker(vnni), tiled.worker(tile_m, tile_vectors, saturates)
+def kernel(vnni: bool, tile: Tile) -> Kernel:
+    run_gemv, run_tiles = gemv.worker(vnni), tiled.worker(tile)
 
     def grouped_gemm(job: Any) -> None:
         whole, thread = _gemm_job(job.whole, 0), atomic_add(job, "claimed", 1)
@@ -80,4 +81,4 @@ def kernel(vnni: bool, tile_m: int, tile_vectors: int, saturates: bool) -> Kerne
             else:
                 run_tiles(group, packed)
 
-    return Kernel(grouped_gemm, GroupedJob, f"_{vnni:d}_{tile_m}x{tile_vectors}_{saturates:d}")
+    return Kernel(grouped_gemm, GroupedJob, f"_{vnni:d}_{tile}")

@@ -15,14 +15,13 @@ from ...activations import ActivationQuantizer, Int8Input, LinearOperands, unfus
 from ...groups import looped_linear
 from ..simd.memory import DTYPE_IDS, address_of
 from ..simd.runtime import Kernel
-from ..simd.target import AVX512, LANES, VNNI, X86
+from ..simd.target import LANES, VNNI
 from . import gemv, grouped, reuse, tiled
 from .activations import quantize_activations, quantizer_fields
 from .job import HEADER_BYTES, VECTOR_BYTES, GemmJob, padded_k
+from .microkernels import BLOCK_N, host_tile
 from .saturation import REMAINDER_BYTES_PER_CODE
 
-_SATURATES = X86 and not VNNI
-_TILE = (8, 2) if AVX512 else (4, 1)  # tokens × vectors of output channels
 _BYTES_PER_THREAD = 1 << 15  # the least work that is worth another thread
 _WORKSPACE_BYTES = 1 << 22
 _KEPT_BYTES = 1 << 25  # a larger input would come from main memory, and take as long to compare as to quantize
@@ -179,13 +178,13 @@ def _choose_config(M: int, N: int, K: int, max_threads: int) -> _GemmConfig:
     threads, token_bytes = _count_threads(N * K * (1 + M // LANES), max_threads), HEADER_BYTES + padded_k(K)
     if M < tiled.MIN_M:
         return _GemmConfig(gemv.kernel(VNNI), threads, token_bytes, 0, 0, M * token_bytes)
-    return _with_tiled_workspace(tiled.kernel(*_TILE, _SATURATES), threads, M, K)
+    return _with_tiled_workspace(tiled.kernel(host_tile()), threads, M, K)
 
 
 @functools.lru_cache(maxsize=1024)
 def _choose_grouped_config(M: int, E: int, N: int, K: int, max_threads: int) -> _GemmConfig:
     threads = _count_threads(N * K * (min(M, E) + M // LANES), max_threads)
-    return _with_tiled_workspace(grouped.kernel(VNNI, *_TILE, _SATURATES), threads, M, K)
+    return _with_tiled_workspace(grouped.kernel(VNNI, host_tile()), threads, M, K)
 
 
 def _count_threads(work_bytes: int, max_threads: int) -> int:
@@ -194,7 +193,7 @@ def _count_threads(work_bytes: int, max_threads: int) -> int:
 
 def _with_tiled_workspace(kernel: Kernel, threads: int, M: int, K: int) -> _GemmConfig:
     token_bytes = HEADER_BYTES + padded_k(K)
-    packed = (M + _TILE[0]) * token_bytes
-    remainders = packed + threads * tiled.BLOCK_N * padded_k(K)
-    size = remainders + _SATURATES * M * token_bytes * REMAINDER_BYTES_PER_CODE
+    packed = (M + host_tile().tokens) * token_bytes
+    remainders = packed + threads * BLOCK_N * padded_k(K)
+    size = remainders + host_tile().saturates * M * token_bytes * REMAINDER_BYTES_PER_CODE
     return _GemmConfig(kernel, threads, token_bytes, packed, remainders, size)

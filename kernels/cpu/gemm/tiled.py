@@ -13,19 +13,18 @@ from typing import Any
 
 from numba import int8, int32
 
-from ..simd.memory import load, load_columns, prefetch, read, scratch, store, write
+from ..simd import amx
+from ..simd.memory import load, load_columns, read, scratch, store, write
 from ..simd.runtime import Kernel, atomic_add, claim_task, inline
 from ..simd.target import LANES
 from ..simd.vectors import Vec, dot4, dot4_saturating, registers, splat
 from . import saturation
 from .activations import zero_point_of
 from .job import HEADER_BYTES, SCALE, GemmJob, padded_k, store_outputs, token_at, token_preparer, wait_for_tokens
+from .microkernels import BLOCK_N, BLOCK_VECTORS, LINE_BYTES, Tile, microkernel
 
 _SHIFT, _OFFSET, _REMAINDERS = range(SCALE + 1, SCALE + 4)  # this kernel's fields in a token's header
-_LINE_BYTES = 64
 _SQUARE = LANES * LANES
-_BLOCK_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
-BLOCK_N = _BLOCK_VECTORS * LANES
 MIN_M = 4  # for fewer tokens, the GEMV is faster
 _BLOCK_M = 256  # more tokens would not fit in the cache, and fewer would pack the weights more often
 
@@ -41,12 +40,11 @@ def packing_buffer(job: Any, thread: int) -> int:
 
 
 @functools.cache
-def worker(tile_m: int, tile_vectors: int, saturates: bool) -> Any:
-    """Build the function with which a thread does its share of a job, given its `packing_buffer`.
-
-    A tile of `tile_m` tokens by `tile_vectors` vectors must fit in the registers.
-    """
-    dot, tile_size, sums_size = dot4_saturating if saturates else dot4, tile_m * tile_vectors, tile_m * BLOCK_N
+def worker(tile: Tile) -> Any:
+    """Build the function with which a thread does its share of a job, given its `packing_buffer`."""
+    tile_m, tile_vectors, saturates, uses_amx = tile
+    dot, multiply_tile, sums_size = dot4_saturating if saturates else dot4, microkernel(tile), tile_m * BLOCK_N
+    max_stride = LINE_BYTES * (2 if uses_amx else 1)  # the other loops prefetch one line for each dword
 
     @inline
     def center_token(job: Any, token: int) -> None:
@@ -83,73 +81,60 @@ def worker(tile_m: int, tile_vectors: int, saturates: bool) -> Any:
         return row_sums
 
     @inline
-    def multiply_tile(job: Any, token: int, packed: int, pitch: int, sums: int, ahead: int, stride: int) -> None:
-        """Accumulate one tile over K, prefetching from `ahead`. `pitch` is the bytes between packed vectors of rows.
-
-        It may read past the last token: the workspace is padded for that.
-        """
-        codes, token_bytes, tile = token_at(job, token) + HEADER_BYTES, job.token_bytes, registers(tile_size)
-        for i in range(tile_size):
-            tile[i] = splat(0)
-        for dword in range(job.K // 4):
-            prefetch(ahead + stride * dword)
-            for row in range(tile_m):
-                four_codes = splat(read(int32, codes + row * token_bytes, dword))
-                for column in range(tile_vectors):
-                    weights = load(int32, packed + column * pitch, dword * LANES, LANES)
-                    tile[row * tile_vectors + column] = dot(tile[row * tile_vectors + column], weights, four_codes)
-        for i in range(tile_size):
-            store(int32, sums, i // tile_vectors * BLOCK_N + i % tile_vectors * LANES, LANES, tile[i])
-
-    @inline
     def finish_token(job: Any, token: int, first_n: int, packed: int, pitch: int, row_sums: Any, sums: int) -> None:
-        header, exact = token_at(job, token), registers(_BLOCK_VECTORS)
+        header, exact = token_at(job, token), registers(BLOCK_VECTORS)
         shift, offset = read(int32, header, _SHIFT), read(int32, header, _OFFSET)
-        for vector in range(_BLOCK_VECTORS):
+        for vector in range(BLOCK_VECTORS):
             exact[vector] = load(int32, sums, vector * LANES, LANES) + row_sums[vector] * shift - offset
         for index in range(read(int32, header, _REMAINDERS) if saturates else 0):
             dword, four_codes = saturation.remainder(_remainders_at(job, token), index)
-            for vector in range(_BLOCK_VECTORS):
+            for vector in range(BLOCK_VECTORS):
                 weights = load(int32, packed + vector * pitch, dword * LANES, LANES)
                 exact[vector] = dot(exact[vector], weights, splat(four_codes))
-        for vector in range(_BLOCK_VECTORS):
+        for vector in range(BLOCK_VECTORS):
             if first_n + vector * LANES < job.N:
                 store_outputs(job, token, first_n + vector * LANES, exact[vector])
 
     prepare_tokens = token_preparer(center_token)
 
+    @inline
     def work(job: Any, packed: int) -> None:
         prepare_tokens(job)
         pitch, blocks = LANES * padded_k(job.K), -(-job.N // BLOCK_N)
-        sums, row_sums = scratch(sums_size), registers(_BLOCK_VECTORS)
+        sums, row_sums = scratch(sums_size), registers(BLOCK_VECTORS)
         task = claim_task(job)
         while task // blocks * _BLOCK_M < job.M:
             first_token, first_n = task // blocks * _BLOCK_M, task % blocks * BLOCK_N
             end_token = min(first_token + _BLOCK_M, job.M)
-            for vector in range(_BLOCK_VECTORS):
+            for vector in range(BLOCK_VECTORS):
                 row_sums[vector] = pack_rows(job, first_n + vector * LANES, packed + vector * pitch)
             wait_for_tokens(job, job.M)
 
             # The next task is claimed early, so that its weights can arrive during this one's arithmetic.
             task = claim_task(job)
-            tiles = -(-(end_token - first_token) // tile_m) * (_BLOCK_VECTORS // tile_vectors)
-            ahead, stride = job.weight + task % blocks * BLOCK_N * job.K, min(-(-4 * BLOCK_N // tiles), _LINE_BYTES)
+            tiles = -(-(end_token - first_token) // tile_m) * (BLOCK_VECTORS // tile_vectors)
+            ahead, stride = job.weight + task % blocks * BLOCK_N * job.K, min(-(-4 * BLOCK_N // tiles), max_stride)
             for top in range(first_token, end_token, tile_m):
-                for vector in range(0, _BLOCK_VECTORS, tile_vectors):
+                for vector in range(0, BLOCK_VECTORS, tile_vectors):
                     tile_sums = sums + 4 * LANES * vector
                     multiply_tile(job, top, packed + vector * pitch, pitch, tile_sums, ahead, stride)
                     ahead += stride * (job.K // 4)
                 for row in range(min(tile_m, end_token - top)):
                     finish_token(job, top + row, first_n, packed, pitch, row_sums, sums + 4 * BLOCK_N * row)
 
-    return inline(work)
+    def work_with_amx(job: Any, packed: int) -> None:
+        amx.configure()
+        work(job, packed)
+        amx.release()
+
+    return inline(work_with_amx) if uses_amx else work
 
 
 @functools.cache
-def kernel(tile_m: int, tile_vectors: int, saturates: bool) -> Kernel:
-    work = worker(tile_m, tile_vectors, saturates)
+def kernel(tile: Tile) -> Kernel:
+    work = worker(tile)
 
     def tiled_gemm(job: Any) -> None:
         work(job, packing_buffer(job, atomic_add(job, "claimed_buffers", 1)))
 
-    return Kernel(tiled_gemm, GemmJob, f"_{tile_m}x{tile_vectors}_{saturates:d}")
+    return Kernel(tiled_gemm, GemmJob, f"_{tile}")

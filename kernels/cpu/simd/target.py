@@ -8,6 +8,7 @@ _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith
 X86 = TRIPLE.startswith("x86_64")
 AVX512 = {"avx512f", "avx512bw", "avx512vl"} <= _ENABLED
 VNNI = ("avx512vnni" if AVX512 else "avxvnni") in _ENABLED
+AMX = AVX512 and VNNI and "amx-int8" in _ENABLED  # the operating system must allow it too
 
 # 32-bit elements in a register, and in a vector. Where a vector takes several registers, their instructions
 # interleave, and hide each other's latency.

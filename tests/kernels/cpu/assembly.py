@@ -1,6 +1,6 @@
 """Writes the CPU kernels' assembly for a processor into a folder. It runs none of it.
 
-python -m tests.kernels.cpu.assembly PROCESSOR FOLDER
+python -m tests.kernels.cpu.assembly PROCESSOR FOLDER KERNEL...
 """
 
 import os
@@ -9,7 +9,12 @@ from pathlib import Path
 
 _AVX2 = "+avx,+avx2,+f16c,+fma,+bmi,+bmi2,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+64bit"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
-FEATURES = {"haswell": _AVX2, "skylake-avx512": _AVX512, "icelake-server": f"{_AVX512},+avx512vnni"}
+FEATURES = {
+    "haswell": _AVX2,
+    "skylake-avx512": _AVX512,
+    "icelake-server": f"{_AVX512},+avx512vnni",
+    "sapphirerapids": f"{_AVX512},+avx512vnni,+amx-tile,+amx-int8",
+}
 
 
 def for_arm(portable_ir):
@@ -24,21 +29,23 @@ def for_arm(portable_ir):
     return machine.emit_assembly(module)
 
 
-def main(processor, folder):
+def main(processor, folder, *names):
     host = processor if processor in FEATURES else "haswell"
     os.environ |= {"NUMBA_CPU_NAME": host, "NUMBA_CPU_FEATURES": FEATURES[host]}
-    from qtensor.kernels.cpu.gemm import linear
+    from qtensor.kernels.cpu.gemm import linear, microkernels
     from qtensor.kernels.cpu.optim import adam_kernel
     from qtensor.kernels.cpu.simd import vectors
 
     if processor == "arm":
-        vectors.X86 = linear._SATURATES = False
+        vectors.X86 = microkernels.X86 = False
+    microkernels.enable_amx = lambda: True
     kernels = {
         "adam": adam_kernel.kernel(0, 0, True, False, False, False),
         "gemv": linear._choose_config(1, 64, 64, 1).kernel,
         "tiled": linear._choose_config(64, 64, 64, 1).kernel,
     }
-    for name, kernel in kernels.items():
+    for name in names:
+        kernel = kernels[name]
         kernel._compile()
         library = kernel._owner._library
         assembly = for_arm(library.get_llvm_str()) if processor == "arm" else library.get_asm_str()

@@ -8,6 +8,7 @@ import torch
 
 from qtensor.kernels.activations import Int8Input
 from qtensor.kernels.cpu.gemm import linear
+from qtensor.kernels.cpu.gemm.microkernels import Tile
 from qtensor.kernels.cpu.simd import target
 from tests.kernels.cpu.assembly import FEATURES
 from tests.kernels.processes import count_conformance_passes, run_python
@@ -35,7 +36,7 @@ def patch_gemm(monkeypatch):
 @pytest.mark.parametrize("vnni", [True, False] if target.X86 else [True])
 def test_the_avx512_gemms_are_exact_on_any_machine(patch_gemm, vnni):
     """Run their tiles and loops on this machine's instructions."""
-    patch_gemm(_TILE=(8, 2), VNNI=vnni, _SATURATES=not vnni)
+    patch_gemm(host_tile=lambda: Tile(8, 2, saturates=not vnni), VNNI=vnni)
     codes, zero_point = torch.randint(-128, 128, (53, 1100), dtype=torch.int8), torch.tensor([-77], dtype=torch.int32)
     for tokens in (3, 16, 30, 300):
         x = torch.randint(-128, 128, (tokens, 1100), dtype=torch.int8)
@@ -48,18 +49,19 @@ def test_the_avx512_gemms_are_exact_on_any_machine(patch_gemm, vnni):
 @pytest.mark.skipif(not target.X86, reason="needs an x86 processor")
 def test_cpu_kernels_compile_to_vector_instructions(tmp_path):
     expected = {
-        "haswell": [r"vsqrtps\s+%ymm", r"vpmaddwd\s.*%ymm", r"vpmaddubsw\s.*%ymm"],
-        "skylake-avx512": [r"vsqrtps\s+%zmm", r"vpmaddwd\s.*%zmm", r"vpmaddubsw\s.*%zmm"],
-        "icelake-server": [r"vsqrtps\s+%zmm", r"vpdpbusd\s.*%zmm", r"vpdpbusd\s.*%zmm"],
-        "arm": [r"fsqrt\s+v\d+\.4s", r"smull\s+v\d+\.4s", r"smull\s+v\d+\.4s"],
+        "haswell": {"adam": r"vsqrtps\s+%ymm", "gemv": r"vpmaddwd\s.*%ymm", "tiled": r"vpmaddubsw\s.*%ymm"},
+        "skylake-avx512": {"adam": r"vsqrtps\s+%zmm", "gemv": r"vpmaddwd\s.*%zmm", "tiled": r"vpmaddubsw\s.*%zmm"},
+        "icelake-server": {"adam": r"vsqrtps\s+%zmm", "gemv": r"vpdpbusd\s.*%zmm", "tiled": r"vpdpbusd\s.*%zmm"},
+        "sapphirerapids": {"tiled": r"tdpbsud\s+%tmm"},
+        "arm": {"adam": r"fsqrt\s+v\d+\.4s", "gemv": r"smull\s+v\d+\.4s", "tiled": r"smull\s+v\d+\.4s"},
     }
 
     def compile_for(processor):
         folder = str(tmp_path / processor)
-        run_python("-m", "tests.kernels.cpu.assembly", processor, folder, NUMBA_CACHE_DIR=folder)
+        run_python("-m", "tests.kernels.cpu.assembly", processor, folder, *expected[processor], NUMBA_CACHE_DIR=folder)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(compile_for, expected))
     for processor, instructions in expected.items():
-        for name, instruction in zip(["adam", "gemv", "tiled"], instructions, strict=True):
+        for name, instruction in instructions.items():
             assert re.search(instruction, (tmp_path / processor / f"{name}.s").read_text()), (processor, name)
