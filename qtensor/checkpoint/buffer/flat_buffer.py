@@ -25,7 +25,9 @@ from .training_state import TrainingState, check_fusable
 TABLE_VERSION = 1
 
 
-def fuse_(model: nn.Module, *optimizers: Optimizer, include_model: bool = True) -> "FlatBuffer":
+def fuse_(
+    model: nn.Module, *optimizers: Optimizer, include_model: bool = True, trainable_only: bool = False
+) -> "FlatBuffer":
     """Move the optimizers' state, and the model's parameters and persistent buffers, into one `FlatBuffer`.
 
     Training gives bitwise the same results afterwards. Call this after sharding the model and moving it to its device.
@@ -35,11 +37,13 @@ def fuse_(model: nn.Module, *optimizers: Optimizer, include_model: bool = True) 
         *optimizers: Its optimizers. Each of their parameters must be in `model`, and in one optimizer only. A
             wrapper that only forwards to an optimizer, as Accelerate's does, stands for that optimizer.
         include_model: If False, leave the model's tensors where they are. Checkpoints still hold them.
+        trainable_only: If True, leave frozen parameters out of the buffer and out of checkpoints. One that later
+            trains or is written to is saved from then on. Persistent buffers are always saved.
 
     Returns:
         The buffer, to pass to `AsyncCheckpointer`.
     """
-    return FlatBuffer(model, *optimizers, include_model=include_model)
+    return FlatBuffer(model, *optimizers, include_model=include_model, trainable_only=trainable_only)
 
 
 class FlatBuffer:
@@ -49,14 +53,17 @@ class FlatBuffer:
         model: The model.
         *optimizers: Its optimizers.
         include_model: If False, leave the model's tensors where they are.
+        trainable_only: If True, leave frozen parameters out of the buffer and out of checkpoints.
     """
 
     _metadata_by_id: dict[int, TensorMetadata]  # of each state tensor, as of the last refresh
 
     @gc_paused
     @torch.inference_mode(False)
-    def __init__(self, model: nn.Module, *optimizers: Optimizer, include_model: bool = True) -> None:
-        self._state = TrainingState(model, optimizers, include_model)
+    def __init__(
+        self, model: nn.Module, *optimizers: Optimizer, include_model: bool = True, trainable_only: bool = False
+    ) -> None:
+        self._state = TrainingState(model, optimizers, include_model, trainable_only)
         self._queues: weakref.WeakSet[CopyQueue] = weakref.WeakSet()  # of the mirrors in this process
         self._storage = BufferStorage(self._pack(), self.refresh, self._queues)
         self._record_metadata()
@@ -155,7 +162,7 @@ class FlatBuffer:
     def _pack(self) -> Packing:
         check_fusable(self._state.tensors())
         rewrap_state(self._state.optimizers, lambda plain: plain)
-        return pack(self._state.tensors(), self._state.padded_shards())
+        return pack(self._state.tensors(), self._state.aliases())
 
     def _record_metadata(self) -> None:
         """Wrap dense optimizer state in `FlatView`s, and record where every tensor now lies."""

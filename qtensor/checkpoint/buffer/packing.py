@@ -64,9 +64,10 @@ def align(nbytes: int) -> int:
 def pack(tensors: Sequence[StateTensor], aliases: Sequence[Tensor]) -> Packing:
     """Assign offsets to `tensors` and to `aliases` of them. The offsets do not depend on their current addresses."""
     named = [(*leaf, volatile) for key, tensor, volatile in tensors for leaf in plain_tensors(tensor, fqn(key))]
-    by_device = defaultdict(list)
+    by_device: dict[torch.device, list[PackedTensor]] = defaultdict(list)
     for position, fields in enumerate([*named, *((None, alias, False) for alias in aliases)]):
-        by_device[fields[1].device].append(PackedTensor(*fields, position))
+        if fields[0] or fields[1].device in by_device:  # aliases alone need no allocation
+            by_device[fields[1].device].append(PackedTensor(*fields, position))
 
     packing, offset = Packing([], [], []), 0
     for device in sorted(by_device, key=lambda device: (device.type == "cpu", str(device))):

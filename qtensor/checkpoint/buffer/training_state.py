@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..._compat import detach_fsdp2_shards, get_fqns, is_fsdp1, non_persistent_buffers, own_buffers, own_parameters
+from .frozen import FrozenParameters
 from .optimizer_state import create_state, needs_state
 from .tensor_metadata import StateKey, fqn, plain_tensors
 from .wrapped_optimizers import unwrap_optimizer
@@ -26,7 +27,9 @@ class StateTensor(NamedTuple):
 
 
 class TrainingState:
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], include_model: bool) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], include_model: bool, trainable_only: bool
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"The first argument must be the model, but is a {type(model).__name__}.")
         self.model, self._include_model = model, include_model
@@ -34,15 +37,22 @@ class TrainingState:
         # Strips the prefixes that DDP, torch.compile and activation checkpointing add to a name.
         self._canonical = functools.cache(lambda name: min(get_fqns(model, name)))
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
+        self._frozen = FrozenParameters() if trainable_only else None
+        self._left_out: dict[str, Tensor] = {}  # as of the last call of `tensors`
 
     def tensors(self) -> list[StateTensor]:
         """Collect the tensors anew, since any may have been replaced, and create missing optimizer state."""
         owned = list(self._model_tensors())
         self._parameter_names = {id(tensor): name for name, tensor, _ in reversed(owned)}
         stepped = self._stepped_parameters()
+        if self._frozen:
+            changing = {id(tensor) for _, tensor, volatile in owned if volatile}
+            candidates = {name: tensor for name, tensor, _ in owned if id(tensor) not in changing}
+            self._left_out = self._frozen.select(candidates, self.optimizers)
         tensors = [
             StateTensor(("model", name), tensor, volatile or (tensor.requires_grad and id(tensor) not in stepped))
             for name, tensor, volatile in owned
+            if name not in self._left_out
         ]
         for optimizer in self.optimizers:
             if missing := [param for param in _parameters(optimizer) if needs_state(optimizer, param)]:
@@ -60,6 +70,7 @@ class TrainingState:
     def state_dict(self) -> dict[str, Any]:
         """Build what `get_state_dict` returns, in a fraction of its time, and with the live tensors in it."""
         model = {self._canonical(key): value for key, value in self.model.state_dict(keep_vars=True).items()}
+        model = {name: value for name, value in model.items() if name not in self._left_out}
         state: dict[str, Any] = {}
         others: dict[str, Any] = {}
         groups = []
@@ -82,11 +93,14 @@ class TrainingState:
             return frozenset()
         return frozenset(f"model.{self._canonical(name)}" for name in parameters)
 
-    def padded_shards(self) -> list[Tensor]:
-        """Return the aliases of the parameters that FSDP2 all-gathers from, which must move with them."""
-        modules = self.model.modules() if self._include_model else ()
-        sharded = (module for module in modules if isinstance(module, FSDPModule))
-        return [leaf for module in sharded for shard in detach_fsdp2_shards(module) for _, leaf in plain_tensors(shard)]
+    def aliases(self) -> list[Tensor]:
+        """Return what must move with any tensor that it overlaps: FSDP2's padded shards, and left-out parameters."""
+        if not self._include_model:
+            return []
+        sharded = (module for module in self.model.modules() if isinstance(module, FSDPModule))
+        tensors = [shard for module in sharded for shard in detach_fsdp2_shards(module)]
+        tensors += [param for param in self._left_out.values() if not _why_not_fusable(param)]
+        return [leaf for tensor in tensors for _, leaf in plain_tensors(tensor)]
 
     def _model_tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
         """Yield each parameter and persistent buffer with its name, and whether a forward pass may modify it."""
