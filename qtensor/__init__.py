@@ -29,7 +29,7 @@ from .tensors.blockwise.state import OptimState8bit
 from .tensors.flat_view import FlatView
 from .tensors.int8.weight import Int8Weight
 
-# Int8KVCache and QTensorConfig are public too. Listing them would make `from qtensor import *` need transformers.
+# The names in __getattr__ are public too. Listing them would make `from qtensor import *` need transformers.
 __all__ = [
     "Adam8bit",
     "AdamW8bit",
@@ -68,9 +68,10 @@ __all__ = [
 if TYPE_CHECKING:
     from .attention.kv_cache import Int8KVCache as Int8KVCache
     from .formats.pretrained.config import QTensorConfig as QTensorConfig
+    from .integrations.trainer.optimizer import set_trainer_optimizer as set_trainer_optimizer
 else:
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         if name == "Int8KVCache":
             from .attention.kv_cache import Int8KVCache
 
@@ -79,4 +80,8 @@ else:
             from .formats.pretrained.config import QTensorConfig
 
             return QTensorConfig
+        if name == "set_trainer_optimizer":
+            from .integrations.trainer.optimizer import set_trainer_optimizer
+
+            return set_trainer_optimizer
         raise AttributeError(f"module 'qtensor' has no attribute {name!r}")

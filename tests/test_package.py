@@ -20,7 +20,7 @@ import qtensor
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "optim", "models", "integrations"]
-LAYERS += ["attention", "quantization", "checkpoint", "formats", "streaming", "cli"]
+LAYERS += ["attention", "quantization", "checkpoint", "trainer", "formats", "streaming", "cli"]
 FILE_ENDS = (".py", "/__init__.py")
 
 USE = """
@@ -100,11 +100,14 @@ def imported_files(path, tree):
                 yield next(file for file in candidates if (ROOT / "qtensor" / file).exists())
 
 
+def layer_of(path):
+    return LAYERS.index("trainer" if path.is_relative_to("integrations/trainer") else Path(path.parts[0]).stem)
+
+
 def test_imports_point_one_way():
     for path, tree in syntax_trees().items():
         for file in imported_files(path, tree) if len(path.parts) > 1 or path.stem in LAYERS else ():
-            layer, imported = (LAYERS.index(Path(each.parts[0]).stem) for each in (path, file))
-            assert imported <= layer, f"{path} imports {file}"
+            assert layer_of(file) <= layer_of(path), f"{path} imports {file}"
 
 
 def test_no_files_import_each_other():
@@ -137,7 +140,7 @@ def test_a_path_that_released_files_and_programs_name_still_resolves(path):
 
 
 def public_callables():
-    for name in [*qtensor.__all__, "Int8KVCache", "QTensorConfig"]:
+    for name in [*qtensor.__all__, "Int8KVCache", "QTensorConfig", "set_trainer_optimizer"]:
         yield name, (value := getattr(qtensor, name))
         members = (
             vars(base).items() for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qtensor")
