@@ -121,9 +121,9 @@ def saved_state(folder, *args, **options):
     return state_of(*resume(folder, *build(*args, seed=1, **options)))
 
 
-def save_in_process(buffer, folder, *, keep=None, extra=None):
+def save_in_process(buffer, folder, *, keep=None, extra=None, layout="default"):
     """Save with the worker's part done in this process, since a worker takes seconds to start."""
-    snapshotter = Snapshotter(buffer)
+    snapshotter = Snapshotter(buffer, layout)
     job = snapshotter.take(Path(folder), keep, extra)
     snapshotter.mirror.wait()
     if failure := writer.write(job):

@@ -12,6 +12,7 @@ from typing import Any, Self
 from ...io.atomic import check_local
 from ...kernels.commands import run_whole
 from ..buffer.flat_buffer import FlatBuffer
+from .layout import Layout, check_layout
 from .snapshot import AbandonedSave, SaveJob, Snapshotter
 from .worker import Rendezvous, Worker
 
@@ -60,13 +61,16 @@ class AsyncCheckpointer:
     Args:
         buffer: The result of `fuse_`.
         keep: After each save, delete all but this many checkpoints from the folder's parent. None keeps all.
+        layout: "default" saves "model", "optim" and "extra". "torchtitan" saves what its checkpoint manager loads:
+            the model's tensors and the entries of `extra` as top-level keys, and flattened keys under "optimizer".
     """
 
-    def __init__(self, buffer: FlatBuffer, *, keep: int | None = None) -> None:
+    def __init__(self, buffer: FlatBuffer, *, keep: int | None = None, layout: Layout = "default") -> None:
         if not isinstance(buffer, FlatBuffer):
             raise TypeError(f"Expected a FlatBuffer, not a {type(buffer).__name__}. Pass fuse_(model, optimizer).")
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep={keep!r} is not a number of checkpoints. Use 1 or more, or None to keep all.")
+        check_layout(layout)
         self._keep = keep
         self._saves: list[_SaveFuture] = []  # the last one, and earlier ones with unreported errors
         self._rendezvous = Rendezvous.for_default_group()
@@ -75,7 +79,7 @@ class AsyncCheckpointer:
         try:
             if self._rendezvous:  # once the workers have joined, a rank that dies is noticed without a timeout
                 self._worker.wait()
-            self._snapshotter = Snapshotter(buffer)
+            self._snapshotter = Snapshotter(buffer, layout)
         except BaseException:
             self._shut_down()
             raise
@@ -89,7 +93,8 @@ class AsyncCheckpointer:
 
         Args:
             folder: A local path that does not exist yet, or an empty folder.
-            extra: Saved under "extra", beside "model" and "optim". Usually a dict of tensors and plain values.
+            extra: Saved beside the model and the optimizers. Usually a dict of tensors, plain values and `Stateful`
+                objects, such as a scheduler or a data loader, whose `state_dict()` is called now.
 
         Returns:
             A future whose result is the folder's absolute path, once the checkpoint is complete and synced to disk.

@@ -1,6 +1,6 @@
-"""Naming the parameter groups of ranks that hold different parameters, as pipeline stages do.
+"""Saving the parameter groups' options under the parameters' names, as `flatten_optimizer_state_dict` does.
 
-`get_state_dict` numbers each rank's groups from 0, so the stages' groups have the same keys.
+`get_state_dict` numbers the groups of each rank and each model part from 0, so pipeline stages' have the same keys.
 """
 
 import warnings
@@ -12,34 +12,47 @@ from ...io.checksums import json_checksum
 from ..buffer.tensor_metadata import StateKey, fqn
 from .conflicts import fingerprint
 
-_GROUPS = ("optim", "param_groups")
 
-
-def separate_stages(values: dict[str, Any], keys: dict[str, StateKey]) -> dict[str, str | None]:
-    """Give the stages' groups keys that do not collide. This is a collective.
-
-    Each option is also stored under each parameter's name, as `flatten_optimizer_state_dict` does. A numbered key stays
-    only if it is right for every rank. `params` lists all ranks' parameters, of which `set_state_dict` picks its own.
+def name_groups(values: dict[str, Any], keys: dict[str, StateKey], root: str, flatten: bool) -> dict[str, str | None]:
+    """Give the parameter groups keys that do not collide. This is a collective.
 
     Args:
-        values: The values to write, by name. The lists of parameters are replaced.
+        values: The values to write, by name. The lists of parameters may be replaced.
         keys: The path of each name. The new names are added.
+        root: The top-level key of the optimizers' state dict.
+        flatten: Whether to drop all numbered keys. Otherwise the names are added only if the ranks' groups differ.
 
     Returns:
         For each new name, the name whose value it repeats. For each name that must not be written, None.
     """
-    options = {name: key for name, key in keys.items() if key[:2] == _GROUPS and name in values}
+    groups = root, "param_groups"
+    options = {name: key for name, key in keys.items() if key[:2] == groups and name in values}
     own = {name: values[name] for name, key in options.items() if key[3:] == ("params",)}
-    if len(set(gather_results(json_checksum(own)))) == 1:
+    checksums, flattens = zip(*gather_results((json_checksum(own), flatten)), strict=True)
+    if len(set(checksums)) == 1 and not any(flattens):
         return {}
 
-    changes: dict[str, str | None] = {}
+    copies: dict[str, str | None] = {}
     for name in options.keys() - own.keys():
         index, *option = options[name][2:]
-        for param in own[fqn((*_GROUPS, index, "params"))]:
-            key = "optim", f"param_groups.{param}.{option[0]}", *option[1:]
-            keys[fqn(key)], changes[fqn(key)] = key, name
+        for param in own[fqn((*groups, index, "params"))]:
+            key = root, f"param_groups.{param}.{option[0]}", *option[1:]
+            keys[fqn(key)], copies[fqn(key)] = key, name
 
+    if any(flattens):
+        # The names stay the same. The paths give the nesting when a folder is converted to one file.
+        keys |= {name: (root, fqn(key[1:])) for name, key in keys.items() if key[:2] == (root, "state")}
+        dropped = set(options)
+    else:
+        dropped = _merge_numbered(values, options, own)
+    return dict(sorted(copies.items())) | dict.fromkeys(dropped)
+
+
+def _merge_numbered(values: dict[str, Any], options: dict[str, StateKey], own: dict[str, list[str]]) -> set[str]:
+    """Return the numbered keys that are not right for every rank. This is a collective.
+
+    `params` then lists all ranks' parameters, of which `set_state_dict` picks its own.
+    """
     params: dict[str, dict[str, None]] = defaultdict(dict)
     variants = defaultdict(set)
     for lists, fingerprints in gather_results((own, {name: fingerprint(values[name]) for name in options})):
@@ -58,4 +71,4 @@ def separate_stages(values: dict[str, Any], keys: dict[str, StateKey]) -> dict[s
             "get_state_dict and set_state_dict.",
             stacklevel=2,
         )
-    return dict(sorted(changes.items())) | dict.fromkeys(ambiguous & options.keys())
+    return ambiguous & options.keys()

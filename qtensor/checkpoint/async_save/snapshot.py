@@ -20,8 +20,7 @@ from ..buffer.packing import DeviceExtent, align
 from ..buffer.shared_memory import SharedMemory, SharedMemoryHandle
 from ..buffer.tensor_metadata import DenseMetadata, StateKey, TensorMetadata, metadata_of
 from ..buffer.training_state import StateTensor, check_fusable
-
-_SIMPLE_TYPES = {type(None), bool, int, float, str}
+from .layout import MODEL_PREFIX, Layout, arrange, expand_stateful, is_simple
 
 
 class SaveJob(NamedTuple):
@@ -30,6 +29,8 @@ class SaveJob(NamedTuple):
     folder: Path
     steps: int  # of the optimizers, since they were fused
     keep: int | None
+    layout: Layout
+    flatten: bool  # whether the groups' options are saved under the parameters' names only
     must_agree: frozenset[str]  # the names for which a difference between ranks is an error
     keys: dict[str, StateKey]
     tensors: list[tuple[SharedMemoryHandle, dict[str, TensorMetadata]]]
@@ -47,8 +48,8 @@ class AbandonedSave(NamedTuple):
 class Snapshotter:
     """Takes snapshots into host memory that it reuses, so each job must be written before the next is taken."""
 
-    def __init__(self, buffer: FlatBuffer) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: FlatBuffer, layout: Layout = "default") -> None:
+        self._buffer, self._layout = buffer, layout
         self.mirror = HostMirror(buffer.handle())
         self._overflow: SharedMemory | None = None  # for the tensors that are not in the buffer
 
@@ -56,11 +57,12 @@ class Snapshotter:
         """Start a snapshot. Its job may be written once `mirror.wait()` has returned."""
         buffer = self._buffer
         self.mirror.wait()  # an interrupted snapshot's copies must not land on top of this one's
+        extra = expand_stateful(extra)  # first, since it runs the caller's code, which may move tensors
         buffer._refresh(before_rebuild=self.mirror.close)  # to make room for the new buffer beside the old
         if self.mirror._metadata is not buffer._storage.metadata:
             self.mirror.attach(buffer._storage.handle())
 
-        state = buffer._state.state_dict() | ({} if extra is None else {"extra": extra})
+        state = arrange(buffer._state.state_dict(), extra, self._layout)
         extents = buffer._storage.extents
         for extent in extents:
             self.mirror._start(extent.start, _blocking_stop(extent))
@@ -88,13 +90,15 @@ class Snapshotter:
                 fused[name] = known
             elif isinstance(value, Tensor):
                 unfused[name] = value
-            elif _is_simple(value):
+            elif is_simple(value):
                 simple[name] = value.copy() if isinstance(value, list) else value
             else:
                 serialized[name] = _serialize(name, value)
         tensors = [(self.mirror._memory_handle, fused), *([self._copy_unfused(unfused)] if unfused else [])]
-        must_agree = self._buffer._state.names_that_must_agree() if dist.is_initialized() else frozenset()
-        return SaveJob(folder, self.steps, keep, must_agree, keys, tensors, simple | serialized)
+        names = self._buffer._state.names_that_must_agree() if dist.is_initialized() else ()
+        must_agree = frozenset(MODEL_PREFIX[self._layout] + name for name in names)
+        flatten = self._layout == "torchtitan" or self._buffer._state.parts.is_list
+        return SaveJob(folder, self.steps, keep, self._layout, flatten, must_agree, keys, tensors, simple | serialized)
 
     @torch.no_grad()
     def _copy_unfused(self, tensors: dict[str, Tensor]) -> tuple[SharedMemoryHandle, dict[str, TensorMetadata]]:
@@ -128,15 +132,12 @@ def _blocking_stop(extent: DeviceExtent) -> int:
     return extent.stop if extent.device.type == "cpu" else extent.volatile_stop
 
 
-def _is_simple(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return _SIMPLE_TYPES.issuperset(map(type, value))
-    return type(value) in _SIMPLE_TYPES
-
-
 def _serialize(name: str, value: Any) -> bytes:
     if isinstance(value, Stateful):
-        raise TypeError(f"{name} is a {type(value).__name__}, which would be pickled whole. Pass its state_dict().")
+        raise TypeError(
+            f"{name} is a {type(value).__name__} inside a state dict, and would be pickled whole. "
+            "Put its state_dict() there instead."
+        )
     file = io.BytesIO()
     try:
         torch.save(value, file)

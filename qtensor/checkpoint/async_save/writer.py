@@ -25,8 +25,9 @@ from ...io.safetensors_reader import FileRecords
 from ..buffer.tensor_metadata import DTensorMetadata, TensorMetadata, view_from_metadata
 from .conflicts import Fingerprints, KeyConflictError, describe_conflicts, fingerprint
 from .history import find_damage, prune
+from .layout import OPTIMIZER_KEY
 from .manifest import MANIFEST, file_record, list_checkpoints, write_manifest
-from .param_groups import separate_stages
+from .param_groups import name_groups
 from .snapshot import AbandonedSave, SaveJob
 
 
@@ -36,8 +37,10 @@ def write(job: SaveJob | AbandonedSave) -> Exception | None:
     try:
         if mismatch := _pair_up(job):
             return mismatch
-        gather_results(RuntimeError(job.reason) if isinstance(job, AbandonedSave) else None)
+        layouts = gather_results(RuntimeError(job.reason) if isinstance(job, AbandonedSave) else job.layout)
         assert isinstance(job, SaveJob)
+        if len(set(layouts)) > 1:
+            return ValueError(f"The ranks have different layouts, {layouts}, so {folder} is not saved. Give all one.")
         planner = _JobPlanner(job)
         with ExitStack() as stack:
             staged = folder.parent / _on_rank_0(folder, lambda: _stage(folder, stack))
@@ -123,7 +126,7 @@ class _JobPlanner(dcp.DefaultSavePlanner):
         self.values: dict[str, Any] = job.values.copy()
         self._metadata: dict[str, TensorMetadata] = {}
         gather_results(self._open_tensors())
-        for name, source in separate_stages(self.values, self._keys).items():
+        for name, source in name_groups(self.values, self._keys, OPTIMIZER_KEY[job.layout], job.flatten).items():
             if source is None:
                 del self.values[name], self._keys[name]
             else:

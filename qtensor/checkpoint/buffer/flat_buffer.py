@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,14 +26,19 @@ TABLE_VERSION = 1
 
 
 def fuse_(
-    model: nn.Module, *optimizers: Optimizer, include_model: bool = True, trainable_only: bool = False
+    model: nn.Module | Sequence[nn.Module],
+    *optimizers: Optimizer,
+    include_model: bool = True,
+    trainable_only: bool = False,
 ) -> "FlatBuffer":
     """Move the optimizers' state, and the model's parameters and persistent buffers, into one `FlatBuffer`.
 
     Training gives bitwise the same results afterwards. Call this after sharding the model and moving it to its device.
 
     Args:
-        model: The model, which may be wrapped in DDP or sharded with `fully_shard`.
+        model: The model, which may be wrapped in DDP or sharded with `fully_shard`. Or a list of this rank's parts
+            of it, such as pipeline stages, whose layers have their names in the whole model. Checkpoints of a list
+            have the keys of `flatten_optimizer_state_dict`, so they resume under any other split.
         *optimizers: Its optimizers. Each of their parameters must be in `model`, and in one optimizer only. A
             wrapper that only forwards to an optimizer, as Accelerate's does, stands for that optimizer.
         include_model: If False, leave the model's tensors where they are. Checkpoints still hold them.
@@ -50,7 +55,7 @@ class FlatBuffer:
     """Training state in one allocation per device, with every tensor at a 256-byte boundary. `fuse_` makes one.
 
     Args:
-        model: The model.
+        model: The model, or a list of its parts.
         *optimizers: Its optimizers.
         include_model: If False, leave the model's tensors where they are.
         trainable_only: If True, leave frozen parameters out of the buffer and out of checkpoints.
@@ -61,7 +66,11 @@ class FlatBuffer:
     @gc_paused
     @torch.inference_mode(False)
     def __init__(
-        self, model: nn.Module, *optimizers: Optimizer, include_model: bool = True, trainable_only: bool = False
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        *optimizers: Optimizer,
+        include_model: bool = True,
+        trainable_only: bool = False,
     ) -> None:
         self._state = TrainingState(model, optimizers, include_model, trainable_only)
         self._queues: weakref.WeakSet[CopyQueue] = weakref.WeakSet()  # of the mirrors in this process

@@ -1,7 +1,6 @@
 """Finding the tensors of a model and its optimizers, under the names that `get_state_dict` gives them."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..._compat import detach_fsdp2_shards, get_fqns, is_fsdp1, non_persistent_buffers, own_buffers, own_parameters
+from ..._compat import detach_fsdp2_shards, is_fsdp1
 from .frozen import FrozenParameters
+from .model_parts import ModelParts, ModelTensor
 from .optimizer_state import create_state, needs_state
 from .tensor_metadata import StateKey, fqn, plain_tensors
 from .wrapped_optimizers import unwrap_optimizer
@@ -28,30 +28,31 @@ class StateTensor(NamedTuple):
 
 class TrainingState:
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], include_model: bool, trainable_only: bool
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        include_model: bool,
+        trainable_only: bool,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"The first argument must be the model, but is a {type(model).__name__}.")
-        self.model, self._include_model = model, include_model
+        self.parts, self._include_model = ModelParts(model), include_model
         self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
-        # Strips the prefixes that DDP, torch.compile and activation checkpointing add to a name.
-        self._canonical = functools.cache(lambda name: min(get_fqns(model, name)))
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
         self._frozen = FrozenParameters() if trainable_only else None
         self._left_out: dict[str, Tensor] = {}  # as of the last call of `tensors`
 
     def tensors(self) -> list[StateTensor]:
         """Collect the tensors anew, since any may have been replaced, and create missing optimizer state."""
-        owned = list(self._model_tensors())
-        self._parameter_names = {id(tensor): name for name, tensor, _ in reversed(owned)}
+        entries = self.parts.tensors()
+        self._parameter_names = _names_by_id(entries, self.optimizers)
+        owned = {entry.name: entry for entry in entries}.values()
         stepped = self._stepped_parameters()
         if self._frozen:
-            changing = {id(tensor) for _, tensor, volatile in owned if volatile}
-            candidates = {name: tensor for name, tensor, _ in owned if id(tensor) not in changing}
+            changing = {id(tensor) for _, tensor, volatile, _ in owned if volatile}
+            candidates = {name: tensor for name, tensor, _, _ in owned if id(tensor) not in changing}
             self._left_out = self._frozen.select(candidates, self.optimizers)
         tensors = [
             StateTensor(("model", name), tensor, volatile or (tensor.requires_grad and id(tensor) not in stepped))
-            for name, tensor, volatile in owned
+            for name, tensor, volatile, _ in owned
             if name not in self._left_out
         ]
         for optimizer in self.optimizers:
@@ -69,8 +70,7 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Build what `get_state_dict` returns, in a fraction of its time, and with the live tensors in it."""
-        model = {self._canonical(key): value for key, value in self.model.state_dict(keep_vars=True).items()}
-        model = {name: value for name, value in model.items() if name not in self._left_out}
+        model = {name: value for name, value in self.parts.state_dict().items() if name not in self._left_out}
         state: dict[str, Any] = {}
         others: dict[str, Any] = {}
         groups = []
@@ -87,34 +87,20 @@ class TrainingState:
 
     def names_that_must_agree(self) -> frozenset[str]:
         """The parameters that ranks must not differ in. Declared replicas may: by rounding, or under local SGD."""
-        parameters = dict(self.model.named_parameters())
-        is_ddp = any(isinstance(module, DistributedDataParallel) for module in self.model.modules())
+        parameters = dict(self.parts.named_parameters())
+        is_ddp = any(isinstance(module, DistributedDataParallel) for module in self.parts.modules())
         if is_ddp or any(isinstance(param, DTensor) for param in parameters.values()):
             return frozenset()
-        return frozenset(f"model.{self._canonical(name)}" for name in parameters)
+        return frozenset(parameters)
 
     def aliases(self) -> list[Tensor]:
         """Return what must move with any tensor that it overlaps: FSDP2's padded shards, and left-out parameters."""
         if not self._include_model:
             return []
-        sharded = (module for module in self.model.modules() if isinstance(module, FSDPModule))
+        sharded = (module for module in self.parts.modules() if isinstance(module, FSDPModule))
         tensors = [shard for module in sharded for shard in detach_fsdp2_shards(module)]
         tensors += [param for param in self._left_out.values() if not _why_not_fusable(param)]
         return [leaf for tensor in tensors for _, leaf in plain_tensors(tensor)]
-
-    def _model_tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Yield each parameter and persistent buffer with its name, and whether a forward pass may modify it."""
-        for path, module in self.model.named_modules(remove_duplicate=False):
-            if isinstance(module, FSDPModule):
-                module.reshard()  # a forward pass with no backward leaves the gathered parameters in place
-            prefix = f"{path}." if path else ""
-            renormalizes = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None
-            for name, param in own_parameters(module).items():
-                if param is not None:
-                    yield self._canonical(prefix + name), param, renormalizes
-            for name, buffer in own_buffers(module).items():
-                if buffer is not None and name not in non_persistent_buffers(module):
-                    yield self._canonical(prefix + name), buffer, True
 
     def _stepped_parameters(self) -> set[int]:
         """Return the ids of the optimizers' parameters, checking that each has a name and one optimizer."""
@@ -160,6 +146,19 @@ def _why_not_fusable(tensor: Tensor) -> str | None:
         if not is_dense or leaf.is_conj() or leaf.is_neg() or (leaf.numel() and not leaf.data_ptr()):
             return "is not stored as plain dense memory. Convert it, or keep it out of the state dict"
     return None
+
+
+def _names_by_id(entries: Sequence[ModelTensor], optimizers: Sequence[Optimizer]) -> dict[int, str]:
+    """Give each tensor its first name. One that parts share is named as in the part that its optimizer belongs to."""
+    by_part: dict[int, dict[int, str]] = {}
+    for entry in entries:
+        by_part.setdefault(entry.part, {}).setdefault(id(entry.tensor), entry.name)
+    names = {key: name for part in reversed(by_part.values()) for key, name in part.items()}
+    for optimizer in optimizers if len(by_part) > 1 else ():
+        stepped = set(map(id, _parameters(optimizer)))
+        if home := next((part for part in by_part.values() if stepped <= part.keys()), None):
+            names |= {key: home[key] for key in stepped}
+    return names
 
 
 def _merge(merged: dict[str, Any], entries: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Finding the optimizer that really steps, inside a wrapper such as Accelerate's or Lightning's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch.optim import Optimizer
 
@@ -13,6 +13,8 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     wrapped = list(dict.fromkeys(_inner_optimizers(optimizer)))
     if len(wrapped) == 1 and _only_forwards(optimizer, wrapped[0]):
         return unwrap_optimizer(wrapped[0])
+    if wrapped and isinstance(optimizer, Iterable):  # torchtitan's container, whose state_dict() would take a step
+        raise TypeError(f"{name} is a container of optimizers. Unpack it: fuse_(model, *container).")
     if wrapped and not (_takes_hooks(optimizer) and _saves_inner_state(optimizer)):
         raise TypeError(
             f"{name} wraps {type(wrapped[0]).__name__} and keeps its state apart from that optimizer's, so fuse_ "

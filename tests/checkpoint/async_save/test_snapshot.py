@@ -186,7 +186,6 @@ def test_extras_and_a_tensor_lr_are_those_of_the_moment_of_the_save(tmp_path):
     ("value", "error", "message"),
     [
         (lambda: None, TypeError, r"extra\.thing cannot be saved"),
-        (nn.Linear(1, 1), TypeError, r"extra\.thing is a Linear.*Pass its state_dict"),
         (torch.empty(1, device="meta"), ValueError, r"extra\.thing is on the meta device"),
     ],
 )
