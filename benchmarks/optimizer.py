@@ -55,7 +55,7 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         theirs[name] = times[name] / times["fp32"]
     in_bf16 = optimizer_on(shapes, AdamW8bit, torch.bfloat16)
     times = common.median_times({"fp32": baseline.step, "ours": ours.step, "bf16": in_bf16.step}, 21)
-    yield Row("Step time / fused fp32 AdamW's", times["ours"] / times["fp32"], 0.75, theirs)
+    yield Row("Step time / fused fp32 AdamW's", times["ours"] / times["fp32"], 0.65, theirs)
     yield Row("Step time / fused fp32 AdamW's, bf16 parameters", times["bf16"] / times["fp32"], 1.0)
     yield Row("Fused fp32 AdamW's step, ms", 1e3 * times["fp32"])
 
