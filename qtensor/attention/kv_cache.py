@@ -1,6 +1,7 @@
 """An int8 key-value cache for transformers. Importing this imports transformers."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -68,6 +69,14 @@ class Int8KVCache(DynamicCache):
         layers = [layer for layer in self.layers if isinstance(layer, _Int8Layer) and layer.is_initialized]
         return sum(tensor.nbytes for layer in layers for tensor in (layer.keys, layer.values, *layer.scales))
 
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """Give each layer's keys and values as floats. `DynamicCache(cache)` would take codes for values."""
+        for layer, (keys, values, *rest) in zip(self.layers, super().__iter__(), strict=True):
+            if isinstance(layer, _Int8Layer) and keys is not None and keys.numel():
+                keys = dequantize(keys, layer.scales[0], layer.float_dtype)
+                values = dequantize(values, layer.scales[1], layer.float_dtype)
+            yield keys, values, *rest
+
 
 def cache_keyword(model: nn.Module) -> str:
     """The name of the model's cache argument. The old name warns, and an old `forward` ignores the new one."""
@@ -88,6 +97,7 @@ class _Int8Layer(DynamicLayer):
     scales: list[Tensor]  # of keys and of values: [heads, head dim]
     owner: str  # for errors
     defers_dequantizing: bool
+    float_dtype = torch.float32  # of the states that it was last given
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -106,6 +116,7 @@ class _Int8Layer(DynamicLayer):
                 "measured. Use the stock cache."
             )
         levels = _round(key_states, key_scale), _round(value_states, value_scale)
+        self.float_dtype = key_states.dtype
         wrap: Any = dequantize
         if is_traced() or type(key_states) is not Tensor:
             keys, values = super().update(*(each.to(torch.int8) for each in levels), *args, **kwargs)

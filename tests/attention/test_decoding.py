@@ -124,3 +124,15 @@ def test_gradients_autocast_causality_and_edits_are_honored():
         results(lambda: CachedStates(codes, scale, torch.float32)), results(values.clone), strict=True
     ):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0.02 if ours.dtype == torch.bfloat16 else 0)
+
+
+@torch.no_grad()
+def test_a_stock_cache_that_is_built_from_ours_gets_values_and_not_codes():
+    from transformers import DynamicCache
+
+    model = with_cache_scales(decoder("llama"))
+    ours, stock = qtensor.Int8KVCache(model), DynamicCache()
+    for cache in (ours, stock):
+        model(tokens()[0], **{cache_keyword(model): cache})
+    for copied, expected in zip(DynamicCache(ours), stock, strict=True):
+        torch.testing.assert_close(copied[:2], expected[:2], rtol=0, atol=0.02)
