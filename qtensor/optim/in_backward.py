@@ -3,13 +3,11 @@
 import functools
 import gc
 import weakref
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import _compat
@@ -17,14 +15,18 @@ from ..distributed.dtensor import local
 from ..ops.gate import Footprint
 from . import checks
 from .base import Optimizer8bit, unwrap
+from .training_loop import NO_SCALER, check_loop, check_no_scaler
+
+_steppers: "weakref.WeakSet[BackwardStepper]" = weakref.WeakSet()
 
 
 def step_in_backward(optimizer: Optimizer) -> "BackwardStepper":
     """Step each parameter during the backward pass, when its gradient is complete, and free that gradient.
 
     Keep the training loop as it is, with `optimizer.step()` after each backward pass. The results have the same bits.
-    But no gradient is left to read or change afterwards: `clip_grad_norm_` does nothing. Gradient accumulation,
-    `GradScaler` and `DistributedDataParallel` raise an error.
+    But no gradient is left to read or change afterwards: `clip_grad_norm_` does nothing. `GradScaler`,
+    `DistributedDataParallel`, `Trainer`'s clipping, and gradient accumulation other than Accelerate's, `Trainer`'s or
+    FSDP2's raise an error.
 
     Args:
         optimizer: One of qtensor's optimizers, or Accelerate's or Lightning's wrapper of one.
@@ -40,12 +42,8 @@ def step_in_backward(optimizer: Optimizer) -> "BackwardStepper":
         )
     if inner._backward_stepper is not None:
         raise ValueError("This optimizer steps in backward already. Call remove() on the earlier handle first.")
-    if getattr(optimizer, "scaler", None) is not None:  # Accelerate's, in fp16
-        raise ValueError(f"step_in_backward cannot be used with a GradScaler. {_NO_SCALER}")
+    check_no_scaler(optimizer)
     return BackwardStepper(inner)
-
-
-_NO_SCALER = "A scaler must see every gradient before any weight changes. Train in bf16, which needs none."
 
 
 class BackwardStepper:
@@ -56,7 +54,8 @@ class BackwardStepper:
         for index, param in enumerate(params):
             if param.requires_grad:
                 checks.check_parameter(param, index)
-        _check_not_ddp(params)
+        _check_not_taken(params)
+        self._gradient_state = check_loop(optimizer)
         self._optimizer = weakref.ref(optimizer)
         self._places: dict[Tensor, tuple[int, int]] = {}  # each parameter's group, and its position there
         self._arrived: set[Tensor] = set()  # since the last optimizer.step()
@@ -67,17 +66,22 @@ class BackwardStepper:
         # A parameter that shares memory may be read after its own gradient is complete, so optimizer.step() takes it.
         footprint, hooks = Footprint.of(map(local, params)), ExitStack()
         hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
-        for param, overlaps in zip(params, footprint.count_overlaps(footprint.sorted()), strict=True):
-            if param.requires_grad and overlaps <= 1:
-                hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
+        overlaps = zip(params, footprint.count_overlaps(footprint.sorted()), strict=True)
+        self._hooked = {param for param, count in overlaps if param.requires_grad and count <= 1}
+        for param in self._hooked:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
         self._remove_hooks = weakref.finalize(self, hooks.close)
         optimizer._backward_stepper = self
+        _steppers.add(self)
 
     def remove(self) -> None:
         """Go back to keeping gradients until `optimizer.step()`."""
         self._remove_hooks()
         if (optimizer := self._optimizer()) is not None and optimizer._backward_stepper is self:
             optimizer._backward_stepper = None
+
+    def _is_active(self) -> bool:
+        return self._remove_hooks.alive and self._optimizer() is not None
 
     @_compat.disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
@@ -93,8 +97,11 @@ class BackwardStepper:
                 "checkpoint with use_reentrant=False, or remove() the handle."
             )
         if not self._has_run:
-            _check_not_ddp(self._places)  # the model may have been wrapped meanwhile
+            self._gradient_state = check_loop(optimizer)  # the model or the optimizer may have been wrapped meanwhile
             self._has_run = True
+        if self._gradient_state is not None and not self._gradient_state.sync_gradients:
+            return  # more micro-batches will add to this gradient
+        _wait_for_offload(param.grad)
         if not self._arrived:
             self._options = _options_of(optimizer)
         self._arrived.add(param)
@@ -133,7 +140,7 @@ class BackwardStepper:
             return
         if hasattr(optimizer, "found_inf"):
             raise RuntimeError(
-                f"step_in_backward has applied a GradScaler's scaled gradients: reload the weights. {_NO_SCALER}"
+                f"step_in_backward has applied a GradScaler's scaled gradients: reload the weights. {NO_SCALER}"
             )
         if any(param.grad is not None for param in stepped):
             raise RuntimeError(
@@ -163,14 +170,22 @@ def _options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return _compat.tree_map_only(Tensor, describe, options)
 
 
-def _check_not_ddp(params: Iterable[Tensor]) -> None:
-    """DDP leaves no mark on its parameters, so look for the wrapper itself."""
-    if not dist.is_initialized():
-        return
-    own = set(params)
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-    if any(not own.isdisjoint(wrapper.parameters()) for wrapper in wrappers):
-        raise RuntimeError(
-            "step_in_backward cannot be used with DistributedDataParallel: it averages gradients in buckets, after "
-            "each rank would have stepped with its own. Shard the model with fully_shard instead."
-        )
+def _check_not_taken(params: list[Tensor]) -> None:
+    """The hook that ran first would free the gradient, and leave the other optimizer nothing to step."""
+
+    def is_taken() -> bool:
+        return any(stepper._is_active() and not stepper._hooked.isdisjoint(params) for stepper in list(_steppers))
+
+    if is_taken():
+        gc.collect()  # the other optimizer may be garbage
+        if is_taken():
+            raise ValueError(
+                "Another optimizer steps some of these parameters in backward already, and frees their gradients. "
+                "Call remove() on its handle first."
+            )
+
+
+def _wait_for_offload(grad: Tensor) -> None:
+    """Some releases of FSDP2 run hooks while an offloaded gradient is still being copied to the CPU."""
+    if (shard := local(grad)).is_cpu and shard.is_pinned():
+        torch.accelerator.current_stream().synchronize()

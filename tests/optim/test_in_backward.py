@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -195,3 +196,25 @@ def test_the_hooks_end_with_the_optimizer_and_are_not_copied():
     gc.collect()
     backward(model)
     assert all(param.grad is not None for param in model.parameters())
+
+
+def test_a_parameter_steps_in_backward_for_one_optimizer_at_a_time():
+    first, second = AdamW8bit((model := mlp()).parameters()), SGD8bit(model[2].parameters(), lr=1)
+    handle = step_in_backward(first)
+    with pytest.raises(ValueError, match="Another optimizer steps some of these parameters"):
+        step_in_backward(second)
+    handle.remove()
+    step_in_backward(second)
+    expected = model[2].bias - 1
+    model(torch.ones(48)).sum().backward()
+    assert torch.equal(model[2].bias, expected)
+
+
+def test_a_gradient_that_is_being_offloaded_is_waited_for(monkeypatch):
+    step_in_backward(optimizer := SGD8bit([param := nn.Parameter(torch.zeros(3))], lr=1))
+    stream = SimpleNamespace(synchronize=lambda: param.grad.fill_(2))  # the copy ends
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
+    param.sum().backward()
+    optimizer.step()
+    assert param.tolist() == [-2, -2, -2]
