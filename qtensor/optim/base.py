@@ -174,8 +174,8 @@ class Optimizer8bit(Optimizer):
     def _state_bits_by_position(self) -> dict[int, int]:
         return {number: self._state_bits_of(number) for number in range(len(self.param_groups))}
 
-    def _initial_state_spec(self, number: int) -> StateSpec:
-        """The part of a group's state that may be created ahead of the first step."""
+    def _initial_state_spec(self, number: int, param: Tensor) -> StateSpec:
+        """The part of a parameter's state that may be created ahead of the first step."""
         return self._state_spec(number)
 
     @torch.no_grad()
@@ -185,7 +185,7 @@ class Optimizer8bit(Optimizer):
             for position, param in enumerate(group["params"]):
                 if param.requires_grad:
                     checks.check_parameter(param, position)
-                    self._initial_state_spec(number).conform(self.state[param], param)
+                    self._initial_state_spec(number, param).conform(self.state[param], param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check a state dict, and then copy it into this optimizer's own format and memory.
@@ -206,12 +206,10 @@ class Optimizer8bit(Optimizer):
         @torch.no_grad()
         def fill(_: Optimizer) -> None:
             for number, group in enumerate(self.param_groups):
-                specs = self._initial_state_spec(number), self._state_spec(number)
                 for param in group["params"]:
                     if saved := checked[0].states.get(param):
-                        spec = specs[
-                            self._slots[0].key in saved
-                        ]  # without a moment, it was saved before its first step
+                        has_stepped = self._slots[0].key in saved
+                        spec = self._state_spec(number) if has_stepped else self._initial_state_spec(number, param)
                         self.state[param] = loading.fill(own_state.get(param, {}), saved, param, spec, self._slots)
 
         with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(fill, prepend=True):

@@ -39,6 +39,8 @@ class FlatBlocks(NamedTuple):
 def translate(state: State, moment_keys: list[str]) -> State:
     """Return a parameter's state under `torch.optim`'s keys, with `FlatBlocks` for another library's 8-bit moments."""
     state = state | state.get(_BITSANDBYTES_STATE_KEY, {})
+    if "exp_avg" in moment_keys and "exp_avg_sq" not in moment_keys and state.keys() & {"exp_avg_sq", "state2"}:
+        raise ValueError("it has a second moment, as Adam's does")
     if "state1" in state:
         moments = {key: _from_bitsandbytes(state, n) for n, key in enumerate(moment_keys, 1) if f"state{n}" in state}
         return {key: state[key] for key in state.keys() & {"step"}} | moments

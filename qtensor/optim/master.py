@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,7 @@ from ..kernels.blocks import chunk_slices
 from ..kernels.reference.optim import join_master, split_master
 from ..tensors.base import as_dense
 from .base import Optimizer8bit, unwrap
-from .state import CORRECTIONS, State, StateSpec
-
-
-class _Master(NamedTuple):
-    optimizer: Optimizer8bit
-    spec: StateSpec
+from .state import CORRECTIONS, State
 
 
 @torch.no_grad()
@@ -35,9 +30,9 @@ def master_state_dict(model: nn.Module, optimizer: Optimizer | Iterable[Optimize
     """
     state_dict = model.state_dict(keep_vars=True)
     masters, joined = _masters(model, state_dict, optimizer), {}
-    for param, master in masters.items():
+    for param, owner in masters.items():
         values = torch.empty_like(local(param), dtype=torch.float32, memory_format=torch.contiguous_format)
-        for chunk, param_chunk, corrections in _chunks(values, param, master.optimizer.state.get(param, {})):
+        for chunk, param_chunk, corrections in _chunks(values, param, owner.state.get(param, {})):
             chunk.copy_(join_master(param_chunk, corrections))
         joined[param] = wrap_like(values, param)
     for key, value in state_dict.items():
@@ -65,44 +60,47 @@ def load_master_state_dict(
             "or fp16, and build the optimizer with master_weight_bits=32."
         )
     _check_fits(own, state_dict)
-    for each in {master.optimizer for master in masters.values()}:
-        each._run_write_hooks()
+    for owner in set(masters.values()):
+        owner._run_write_hooks()
+        owner._initialize_state()  # all of it: torch.distributed.checkpoint takes any state for the whole
     sharded = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)  # with its modules' versions
     for key, value in own.items():
         if isinstance(value, Tensor):
             sharded[key] = wrap_like(shard_like(state_dict[key], value), value)
     model.load_state_dict(sharded)
     for key, param in own.items():
-        if isinstance(param, Tensor) and (master := masters.get(param)):
-            master.spec.conform(state := master.optimizer.state[param], param)
-            for chunk, param_chunk, corrections in _chunks(local(sharded[key]), param, state):
+        if isinstance(param, Tensor) and param in masters:
+            for chunk, param_chunk, corrections in _chunks(local(sharded[key]), param, masters[param].state[param]):
                 split_master(chunk.to(param_chunk.device, torch.float32), param_chunk, corrections, carry=0x80)
 
 
 def _masters(
     model: nn.Module, state_dict: Mapping[str, Any], optimizer: Optimizer | Iterable[Optimizer]
-) -> dict[Tensor, _Master]:
-    """The parameters in the state dict that have master weights, or will get them with their first step."""
-    owned, masters = set(model.parameters()), {}
+) -> dict[Tensor, Optimizer8bit]:
+    """The model's parameters that have master weights, or will get them with their first step, and their optimizers."""
+    names, masters = {param: name for name, param in model.named_parameters()}, {}
     for each in map(unwrap, [optimizer] if isinstance(optimizer, Optimizer) else optimizer):
         if not isinstance(each, Optimizer):
             raise TypeError(f"The second argument must be an optimizer or several, but has a {type(each).__name__}.")
-        if owned.isdisjoint(param for group in each.param_groups for param in group["params"]):
+        if names.keys().isdisjoint(param for group in each.param_groups for param in group["params"]):
             raise ValueError(
                 f"This {type(each).__name__} steps no parameter of this {type(model).__name__}. Pass the model that it "
                 "trains. If a wrapper steps copies of the parameters, ask that wrapper for them."
             )
         for number, group in enumerate(each.param_groups if isinstance(each, Optimizer8bit) else ()):
             assert isinstance(each, Optimizer8bit)
-            spec = each._initial_state_spec(number)
+            spec = each._state_spec(number)
             for param in group["params"]:
-                if (
-                    param.is_floating_point()
-                    and spec.corrections(param)
-                    and (param.requires_grad or param in each.state)
-                ):
-                    masters[param] = _Master(each, spec)
-    return {value: masters[value] for value in state_dict.values() if isinstance(value, Tensor) and value in masters}
+                is_trained = param.requires_grad or CORRECTIONS[0] in each.state.get(param, ())
+                if param in names and is_trained and spec.corrections(param):
+                    masters[param] = each
+    listed = {value for value in state_dict.values() if isinstance(value, Tensor)}
+    if hidden := [names[param] for param in masters if param not in listed]:
+        raise ValueError(
+            f"{hidden[0]} has master weights, but a hook or an override of state_dict() replaces or drops it, so they "
+            "would be lost. Remove that hook for this call, or have it leave parameters as they are under keep_vars."
+        )
+    return masters
 
 
 def _check_fits(own: Mapping[str, Any], state_dict: Mapping[str, Any]) -> None:

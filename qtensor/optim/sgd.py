@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ..distributed.dtensor import local
 from ..kernels.commands import Command
 from ..kernels.momentum import MomentumOptions
+from ..tensors.base import as_dense
 from .checks import check_range
 from .momentum import MomentumOptimizer8bit
 from .state import Slot, StateSpec
@@ -67,6 +69,7 @@ class SGD8bit(MomentumOptimizer8bit):
             "differentiable": differentiable,
             "fused": fused,
         }
+        self._started: set[Tensor] = set()  # so that a count on an accelerator is not read for every step
         super().__init__(params, defaults, block_size, bf16_stochastic_round, master_weight_bits)
 
     def _check_options(self, group: dict[str, Any]) -> None:
@@ -91,7 +94,7 @@ class SGD8bit(MomentumOptimizer8bit):
         if not step.group["dampening"]:
             return super()._prepare_step(step)
         # A momentum starts as the whole gradient.
-        first = [index for index in step.indices if "momentum_buffer" not in self.state.get(step.param(index), ())]
+        first = [index for index in step.indices if self._is_first_step(step.param(index))]
         later = sorted({*step.indices} - {*first})
         common = {name: getattr(step.options, name) for name in ("lr", "stochastic_round", "block_size")}
         undampened = self._kernel_options(step.group | {"dampening": 0}, **common)
@@ -100,10 +103,29 @@ class SGD8bit(MomentumOptimizer8bit):
             *super()._prepare_step(step._replace(indices=later)),
         ]
 
-    def _initial_state_spec(self, number: int) -> StateSpec:
-        """With dampening, only the lack of a momentum marks the first step."""
+    def _is_first_step(self, param: Tensor) -> bool:
+        state = self.state.get(param, {})
+        if "momentum_buffer" not in state:
+            return True
+        if "step" not in state or param in self._started:
+            return False
+        # A momentum that was loaded from torch.optim has no count either.
+        if not (as_dense(state["step"]).any() or as_dense(local(state["momentum_buffer"])).any()):
+            return True
+        self._started.add(param)
+        return False
+
+    def _initial_state_spec(self, number: int, param: Tensor) -> StateSpec:
+        """With dampening and no step count, only the lack of a momentum marks the first step."""
         spec = self._state_spec(number)
-        return spec._replace(slots=()) if self.param_groups[number]["dampening"] else spec
+        return (
+            spec._replace(slots=())
+            if self.param_groups[number]["dampening"] and "step" not in spec.keys(param)
+            else spec
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # load_state_dict calls it too
+        super().__setstate__(state | {"_started": set()})
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state dict. As in `torch.optim.SGD`, its state is empty if no parameter has any."""

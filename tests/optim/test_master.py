@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.testing import assert_close
 
 from qtensor import AdamW8bit, Muon8bit, SGD8bit, fuse_, load_master_state_dict, master_state_dict
@@ -89,3 +90,19 @@ def test_a_load_that_cannot_work_changes_nothing(bits, edit, message):
 def test_another_models_optimizer_is_refused():
     with pytest.raises(ValueError, match="steps no parameter of this Sequential"):
         master_state_dict(tied_model(), AdamW8bit(tied_model().parameters()))
+
+
+def test_a_resume_after_loading_master_weights_asks_for_every_parameters_state():
+    weights, model = tied_model().state_dict(), tied_model().bfloat16()
+    model[1].float()  # so the norm has no master weights
+    optimizer = AdamW8bit(model.parameters(), master_weight_bits=32)
+    load_master_state_dict(model, optimizer, weights)
+    state = get_optimizer_state_dict(model, optimizer)["state"]
+    assert {name: int(each["step"]) for name, each in state.items()} == {n: 0 for n, _ in model.named_parameters()}
+
+
+def test_a_state_dict_hook_cannot_drop_master_weights_in_silence():
+    model = tied_model().bfloat16()
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({"2.bias": state["2.bias"].clone()}))
+    with pytest.raises(ValueError, match=r"2\.bias has master weights, but a hook"):
+        master_state_dict(model, AdamW8bit(model.parameters(), master_weight_bits=32))

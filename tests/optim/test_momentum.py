@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import qtensor
 from benchmarks.peers import Lion
 from qtensor import AdamW8bit, Lion8bit, Muon8bit, SGD8bit, fuse_
-from tests.optim.helpers import assert_same_bits, distance, is_8bit, parameters, reloaded, train
+from tests.optim.helpers import assert_same_bits, distance, gradient, is_8bit, parameters, reloaded, train
 
 SHAPES = (64, 256), (300, 48), (7, 3)
 TWINS = {
@@ -147,6 +147,32 @@ def test_only_the_first_gradient_of_each_parameter_escapes_dampening():
             train(optimizer, [step])
         runs.append(params)
     assert_close(*runs)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_dampened_momentum_of_16_bit_parameters_is_loaded_into_state_made_ahead(tmp_path, steps_before):
+    options = {"lr": 0.0, "momentum": 0.9, "dampening": 0.8}
+    reference, params = parameters((7,)), [nn.Parameter(torch.ones(7).bfloat16())]
+    stock, optimizer = torch.optim.SGD(reference, **options), SGD8bit(params, **options)
+    for step in range(4):
+        if step == steps_before:
+            optimizer._initialize_state()
+            dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+            (optimizer := SGD8bit(params, **options))._initialize_state()  # as fuse_ does
+            dcp.load(state := optimizer.state_dict(), checkpoint_id=tmp_path)
+            optimizer.load_state_dict(state)
+        elif step == 3:
+            optimizer.load_state_dict(stock.state_dict())
+        train(optimizer, [step])
+        reference[0].grad = gradient(params[0], 0, step).float()
+        stock.step()
+        assert_close(optimizer.state[params[0]]["momentum_buffer"], stock.state[reference[0]]["momentum_buffer"])
+
+
+def test_lion_refuses_adams_checkpoint():
+    train(adam := torch.optim.AdamW(params := parameters(*SHAPES)), [0])
+    with pytest.raises(ValueError, match="second moment"):
+        Lion8bit(params).load_state_dict(adam.state_dict())
 
 
 def test_momentum_that_is_turned_on_later_starts_from_the_gradient():
