@@ -25,6 +25,7 @@ from . import common, peers
 from .common import Row
 
 LR, LENGTH, BATCH = 3e-3, 64, 8
+LION_LR = 2e-4  # from 3e-4 up, nudging fp32 Lion's weights moves its own final loss by more than the target
 
 Recipe = Callable[[nn.Module], list[Optimizer]]
 
@@ -56,7 +57,7 @@ def nudged(recipe: Recipe) -> Recipe:
 TWINS = {
     "Muon": (paired(torch.optim.Muon, torch.optim.AdamW), paired(Muon8bit, AdamW8bit)),
     "SGD": (alone(torch.optim.SGD, 0.1, momentum=0.9), alone(SGD8bit, 0.1, momentum=0.9)),
-    "Lion": (alone(peers.Lion, LR / 5, weight_decay=0.05), alone(Lion8bit, LR / 5, weight_decay=0.05)),
+    "Lion": (alone(peers.Lion, LION_LR, weight_decay=0.05), alone(Lion8bit, LION_LR, weight_decay=0.05)),
 }
 
 
