@@ -68,6 +68,7 @@ __all__ = [
 if TYPE_CHECKING:
     from .attention.kv_cache import Int8KVCache as Int8KVCache
     from .formats.pretrained.config import QTensorConfig as QTensorConfig
+    from .integrations.trainer.checkpointer import set_trainer_checkpointer as set_trainer_checkpointer
     from .integrations.trainer.optimizer import set_trainer_optimizer as set_trainer_optimizer
 else:
 
@@ -80,6 +81,10 @@ else:
             from .formats.pretrained.config import QTensorConfig
 
             return QTensorConfig
+        if name == "set_trainer_checkpointer":
+            from .integrations.trainer.checkpointer import set_trainer_checkpointer
+
+            return set_trainer_checkpointer
         if name == "set_trainer_optimizer":
             from .integrations.trainer.optimizer import set_trainer_optimizer
 

@@ -140,7 +140,7 @@ def test_a_path_that_released_files_and_programs_name_still_resolves(path):
 
 
 def public_callables():
-    for name in [*qtensor.__all__, "Int8KVCache", "QTensorConfig", "set_trainer_optimizer"]:
+    for name in [*qtensor.__all__, "Int8KVCache", "QTensorConfig", "set_trainer_checkpointer", "set_trainer_optimizer"]:
         yield name, (value := getattr(qtensor, name))
         members = (
             vars(base).items() for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qtensor")

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import qtensor
 from tests.tiny_models import llama, tokens
 
 accelerate = pytest.importorskip("accelerate")
@@ -34,6 +35,20 @@ def make_trainer(folder, model=None, *, kind=transformers.Trainer, init=None, **
     init = init or {}
     model = tiny() if model is None and "model_init" not in init else model
     return kind(model, arguments, train_dataset=EXAMPLES, eval_dataset=EXAMPLES[:2], **init)
+
+
+def async_trainer(folder, model=None, *, defer_on_save=False, **settings):
+    trainer = make_trainer(folder, model, **settings)
+    qtensor.set_trainer_checkpointer(trainer, defer_on_save=defer_on_save)
+    return trainer
+
+
+def callback(**methods):
+    return type("Listener", (transformers.TrainerCallback,), methods)()
+
+
+def names(folder):
+    return sorted(os.listdir(folder))
 
 
 def weights(trainer):
