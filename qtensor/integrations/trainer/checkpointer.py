@@ -39,7 +39,8 @@ def set_trainer_checkpointer(trainer: Trainer, *, defer_on_save: bool = False) -
         if not name.startswith("__") and name in vars(trainer):
             raise ValueError(f"trainer.{name} has been replaced on the instance. Override it in a subclass instead.")
     if not isinstance(trainer, _AroundSubclass):
-        trainer.__class__ = _with_overrides(type(trainer))
+        original: type = type(trainer)
+        trainer.__class__ = _with_overrides(original)
         trainer._qtensor_run = None
     trainer._qtensor_defer_on_save = defer_on_save
 

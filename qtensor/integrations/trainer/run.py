@@ -38,7 +38,6 @@ class CheckpointedRun(TrainerCallback):
         self._fused: tuple[Any, Any] = None, None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "qtensor-commit")
         self._pending: concurrent.futures.Future[None] | None = None
-        self._pending_folder = Path()  # its staged path, which is gone once rank 0 has committed it
         self._deferred_state: TrainerState | None = None
         handler = trainer.callback_handler
         handler.callbacks.append(self)
@@ -58,12 +57,9 @@ class CheckpointedRun(TrainerCallback):
             self.start()  # so that what cannot be saved fails before the first step
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if not (self._pending and self._pending.done()):
-            return
-        if self._trainer.args.world_size == 1:
+        # At the same step on all ranks: a deferred on_save may hold a collective, or stop training.
+        if self._pending and all(on_all_ranks(self._pending.done)):
             self.finish_save()
-        elif not self._pending.exception() and not self._pending_folder.exists():
-            self._send_deferred()  # an error waits for the next save, where all ranks raise it together
 
     def fuse(self) -> FlatBuffer:
         """Fuse the training state, unless that is done. A retry with a smaller batch may have replaced it."""
@@ -115,7 +111,7 @@ class CheckpointedRun(TrainerCallback):
                 snapshot = self._snapshot(staged / SNAPSHOT)
                 limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
                 rotate = functools.partial(rotate_checkpoints, str(run_dir), limit, best, use_mtime=True)
-                self._pending, self._pending_folder = self._thread.submit(_publish, snapshot, staging, rotate), staged
+                self._pending = self._thread.submit(_publish, snapshot, staging, rotate)
                 staging = None  # the thread closes it
             elif (target / TRAINER_STATE_NAME).exists():
                 warnings.warn(
@@ -174,24 +170,26 @@ class CheckpointedRun(TrainerCallback):
 
     def _route_on_save(self, args: Any, state: TrainerState, control: TrainerControl) -> TrainerControl:
         """Stand in for the callback handler's `on_save`, whose callbacks expect the folder to be there."""
+        if not self._pending:
+            return self._on_save(args, state, control)
         listeners = [
             callback
             for callback in self._trainer.callback_handler.callbacks
             if getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
         ]
-        if not (self._pending and listeners):
-            return self._on_save(args, state, control)
         # transformers' own callbacks only upload the folder. Others may read the model, which must not have moved on.
         unknown = [
             each for each in listeners if not getattr(each.on_save, "__module__", "").startswith("transformers.")
         ]
-        if unknown and not self._defer_on_save:
+        blocking = type(unknown[0]).__name__ if unknown and not self._defer_on_save else None
+        if name := next(filter(None, on_all_ranks(lambda: blocking)), None):  # some ranks may lack the callback
             warnings.warn(
-                f"Training waits for each checkpoint, because {type(unknown[0]).__name__} has an on_save. If that does "
+                f"Training waits for each checkpoint, because {name} has an on_save. If that does "
                 "not read the model or the optimizer, pass defer_on_save=True to set_trainer_checkpointer.",
                 stacklevel=2,
             )
             self.finish_save()
+        if not (self._pending and listeners):
             return self._on_save(args, state, control)
         self._deferred_state, control.should_save = copy.deepcopy(state), False
         return control

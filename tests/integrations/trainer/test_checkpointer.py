@@ -2,21 +2,27 @@
 
 import errno
 import os
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import qtensor
 from tests.integrations.trainer.helpers import (
     assert_equal,
     async_trainer,
     callback,
+    launched,
     make_trainer,
     names,
     transformers,
     weights,
 )
+
+run = pytest.importorskip("qtensor.integrations.trainer.run")
 
 pytestmark = pytest.mark.usefixtures("disk")
 
@@ -148,3 +154,36 @@ def test_an_optimizer_whose_state_would_not_come_back_is_refused(tmp_path):
     with pytest.raises(ValueError, match="torchao's AdamW4bit"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+def callbacks_on_two_ranks(folder):
+    rank, seen = dist.get_rank(), []
+
+    def publish(*args):  # rank 1 learns last that the save is complete
+        original(*args)
+        assert rank == 0 or released.wait(60)
+
+    def step_end(self, args, state, control, **_):
+        if state.global_step == 4:
+            released.set()
+        if rank == 0 or released.is_set():
+            trainer._qtensor_run.wait()
+
+    def on_save(*_, **__):
+        seen.append(trainer.state.global_step)
+
+    original, released = run._publish, threading.Event()
+    no_worker = mock.patch.multiple(run.CheckpointedRun, start=mock.Mock(), _snapshot=mock.Mock())
+    with launched(), no_worker, mock.patch.object(run, "_publish", publish):
+        trainer = async_trainer(folder / "deferred", defer_on_save=True, max_steps=4, ddp_backend="gloo")
+        trainer.add_callback(callback(on_step_end=step_end, on_save=on_save))
+        trainer.train()
+        trainer = async_trainer(folder / "waiting", max_steps=3, ddp_backend="gloo")
+        if rank == 0:
+            trainer.add_callback(callback(on_save=on_save))
+        trainer.train()
+    return seen
+
+
+def test_ranks_agree_on_when_on_save_comes_even_if_only_one_has_a_callback(tmp_path, ranks):
+    assert ranks.run(2, callbacks_on_two_ranks, tmp_path) == [[4, 4, 2, 3], [4, 4]]

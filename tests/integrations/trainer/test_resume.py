@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import qtensor
 from tests.integrations.trainer.helpers import (
+    EXAMPLES,
     assert_equal,
     async_trainer,
     callback,
@@ -41,7 +42,7 @@ def train(trainer, resume=None, **options):
 
 def outcome(trainer):
     state = trainer.state
-    history = [entry for entry in state.log_history if "train_runtime" not in entry]
+    history = [entry for entry in state.log_history if "loss" in entry]
     trained = {name: value for name, value in weights(trainer).items() if not isinstance(value, qtensor.Int8Weight)}
     return trained, history, state.epoch, state.total_flos, trainer.lr_scheduler.get_last_lr(), torch.get_rng_state()
 
@@ -69,10 +70,11 @@ def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, model, settings, 
 
 def test_ordinary_checkpoints_resume_even_on_top_of_an_older_snapshot(tmp_path):
     train(async_trainer(tmp_path, learning_rate=0.5, max_steps=2))
-    expected = weights(train(make_trainer(tmp_path, max_steps=3)))
+    settings = {"max_steps": 3, "init": {"model_init": lambda: tiny()}, "per_device_train_batch_size": len(EXAMPLES)}
+    expected = weights(train(make_trainer(tmp_path, **settings)))
     (tmp_path / "checkpoint-3/trainer_state.json").unlink()  # as a kill would leave it
     with pytest.warns(UserWarning, match="Passing over .*checkpoint-3"):
-        resumed = train(async_trainer(tmp_path, max_steps=3, init={"model_init": lambda: tiny()}), True)
+        resumed = train(async_trainer(tmp_path, **settings), True)
     assert_equal(weights(resumed), expected)
     resumed.train(resume_from_checkpoint=True)  # a new model, from the folder that it has just written
     assert_equal(weights(resumed), expected)
@@ -160,20 +162,23 @@ def two_ranks(folder, sharded):
         model = tiny()
         if sharded:  # as from_pretrained(distributed_config=...) does
             fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
-            model.is_distributed_loading_by_transformers = True
+            model._is_distributed_loading_by_transformers = True
         return model
 
     def run(make, resume=None, **settings):
-        trainer = make(folder, model(), ddp_backend="gloo", max_steps=4, logging_steps=1, **settings)
+        settings |= {"max_steps": 4, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 3}
+        trainer = make(folder, model(), ddp_backend="gloo", save_strategy="no", **settings)
+        if "save_steps" in settings:  # Trainer's constructor refuses to save a sharded model
+            trainer.args.save_strategy = "steps"
         torch.manual_seed(dist.get_rank())
         return outcome(train(trainer, resume))
 
     with launched(), warnings.catch_warnings():
         warnings.filterwarnings("error", message="The ranks hold different")
-        expected = run(make_trainer, save_strategy="no")
+        expected = run(make_trainer)
         assert_equal(run(async_trainer, save_steps=1, save_total_limit=2), expected)
         assert [name for name in names(folder) if name.startswith("checkpoint")] == ["checkpoint-3", "checkpoint-4"]
-        assert_equal(run(async_trainer, folder / "checkpoint-3", save_strategy="no"), expected)
+        assert_equal(run(async_trainer, folder / "checkpoint-3"), expected)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
