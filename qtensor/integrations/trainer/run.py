@@ -17,7 +17,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from ...checkpoint.async_save.checkpointer import AsyncCheckpointer
 from ...checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from .adapters import FROZEN, frozen_names, frozen_tensors
-from .folders import SNAPSHOT, on_all_ranks
+from .folders import SNAPSHOT, on_all_ranks, write_record
 from .staging import StagedCheckpoint
 from .support import check_optimizer
 
@@ -159,6 +159,7 @@ class CheckpointedRun(TrainerCallback):
             if self._trainer.state.best_global_step:
                 self._trainer.state.save_to_json(str(staging.path / TRAINER_STATE_NAME))
             staging.adopt_files()
+            write_record(staging.path)
 
     def _snapshot(self, folder: Path) -> concurrent.futures.Future[Path]:
         model, optimizer = self._fused
