@@ -32,6 +32,7 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
     is_partial = hasattr(model, "peft_config")
     params = model.named_parameters(remove_duplicate=False)
     required = {min(get_fqns(model, name)) for name, param in params if param.requires_grad or not is_partial}
+    required |= {min(get_fqns(model, name)) for name, _ in model.named_buffers(remove_duplicate=False)}
     if unknown := saved - keys.keys():
         raise _mismatch(snapshot, f"it holds {min(unknown)}, which the model lacks")
     if missing := (required & keys.keys()) - saved:

@@ -33,6 +33,11 @@ def int8_lora():
     return model
 
 
+def int8():
+    qtensor.quantize_(model := tiny(), qtensor.Int8DynamicConfig())
+    return model
+
+
 def train(trainer, resume=None, **options):
     if trainer.args.optim.startswith("adamw"):
         qtensor.set_trainer_optimizer(trainer, **options)
@@ -54,8 +59,9 @@ def outcome(trainer):
         (lambda: tiny().bfloat16(), {}, {"master_weight_bits": 24}),
         (tiny, {"optim": "adafactor"}, {}),  # its state appears at the first step, and has other shapes
         (int8_lora, {}, {}),
+        (int8, {}, {}),
     ],
-    ids=["accumulation", "master weights", "adafactor", "lora"],
+    ids=["accumulation", "master weights", "adafactor", "lora", "int8"],
 )
 def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, model, settings, options):
     settings = settings | {"logging_steps": 1, "lr_scheduler_type": "cosine", "warmup_steps": 1, "max_steps": 5}
@@ -124,10 +130,12 @@ def test_damage_and_other_models_are_refused_before_anything_is_loaded(tmp_path)
     data = bytearray((file := tmp_path / "checkpoint-3/snapshot/__0_0.distcp").read_bytes())
     data[len(data) // 2] ^= 1
     file.write_bytes(data)
+    (with_buffer := tiny()).register_buffer("average", torch.ones(2))
     for model, step, message in [
         (tiny(), 3, "is damaged"),
         (tiny(intermediate_size=64), 2, "does not have the shape"),
         (tiny(attention_bias=True), 2, "it lacks .*bias"),
+        (with_buffer, 2, "it lacks average"),
         (lora(), 2, "which the model lacks"),
     ]:
         before = weights(trainer := async_trainer(tmp_path, model))
