@@ -45,20 +45,37 @@ def arrange(state: dict[str, Any], extra: Any, layout: Layout) -> dict[str, Any]
     return arranged
 
 
-def expand_stateful(value: Any, name: str = "extra") -> Any:
+def expand_extra(extra: Any, layout: Layout) -> Any:
+    """Replace the `Stateful` objects in `extra` with their state dicts."""
+    if layout == "torchtitan" and isinstance(extra, Mapping):
+        # dcp.load asks a top-level Stateful for its state dict, even one that is also a dict or a list.
+        return {
+            key: (_state_dict if _is_stateful(value) else _expand_stateful)(value, f"extra.{key}")
+            for key, value in extra.items()
+        }
+    return _expand_stateful(extra, "extra")
+
+
+def _expand_stateful(value: Any, name: str) -> Any:
     """Replace each `Stateful` in nested dicts, lists and tuples with its state dict. `value` is not modified."""
     if is_simple(value):
         return value
     if isinstance(value, Mapping | list | tuple):
         items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
-        expanded = {key: expand_stateful(item, f"{name}.{key}") for key, item in items}
+        expanded = {key: _expand_stateful(item, f"{name}.{key}") for key, item in items}
         if all(expanded[key] is item for key, item in items):
             return value
         if isinstance(value, Mapping):
             return expanded
         return list(expanded.values()) if isinstance(value, list) else tuple(expanded.values())
-    if not isinstance(value, Stateful) or isinstance(value, type):
-        return value
+    return _state_dict(value, name) if _is_stateful(value) else value
+
+
+def _is_stateful(value: Any) -> bool:
+    return isinstance(value, Stateful) and not isinstance(value, type)
+
+
+def _state_dict(value: Stateful, name: str) -> Any:
     try:
         return value.state_dict()
     except Exception as error:

@@ -20,7 +20,7 @@ from ..buffer.packing import DeviceExtent, align
 from ..buffer.shared_memory import SharedMemory, SharedMemoryHandle
 from ..buffer.tensor_metadata import DenseMetadata, StateKey, TensorMetadata, metadata_of
 from ..buffer.training_state import StateTensor, check_fusable
-from .layout import MODEL_PREFIX, Layout, arrange, expand_stateful, is_simple
+from .layout import MODEL_PREFIX, Layout, arrange, expand_extra, is_simple
 
 
 class SaveJob(NamedTuple):
@@ -57,7 +57,7 @@ class Snapshotter:
         """Start a snapshot. Its job may be written once `mirror.wait()` has returned."""
         buffer = self._buffer
         self.mirror.wait()  # an interrupted snapshot's copies must not land on top of this one's
-        extra = expand_stateful(extra)  # first, since it runs the caller's code, which may move tensors
+        extra = expand_extra(extra, self._layout)  # first, since it runs the caller's code, which may move tensors
         buffer._refresh(before_rebuild=self.mirror.close)  # to make room for the new buffer beside the old
         if self.mirror._metadata is not buffer._storage.metadata:
             self.mirror.attach(buffer._storage.handle())

@@ -175,6 +175,21 @@ def test_a_stateful_at_any_depth_is_saved_as_it_was_at_the_call(nest, tmp_path):
     torch.testing.assert_close(state["extra"], nest({"step": 1, "seen": torch.tensor([1, 1])}))
 
 
+class Totals(dict):
+    def state_dict(self):
+        return {"tokens": sum(self["tokens"])}
+
+    def load_state_dict(self, state):
+        self["tokens"] = [state["tokens"]]
+
+
+def test_a_top_level_stateful_that_is_also_a_dict_resumes_from_its_state_dict(tmp_path):
+    extra, resumed = {"totals": Totals(tokens=[1, 2])}, Totals(tokens=[])
+    folder = save_in_process(fuse_(nn.Linear(2, 2)), tmp_path / "a", extra=extra, layout="torchtitan")
+    dcp.load({"totals": resumed}, checkpoint_id=folder)
+    assert resumed == {"tokens": [3]}
+
+
 def test_a_stateful_inside_a_state_dict_is_refused(tmp_path):
     progress = Progress(1)
     progress.state["inner"] = nn.Linear(1, 1)
