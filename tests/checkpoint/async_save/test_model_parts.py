@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, get_state_dict, set_state_dict
 
 from qtensor import AdamW8bit, fuse_
-from tests.checkpoint.helpers import assert_same, is_in_buffer, names_in, save_in_process, shard, values_in
+from tests.checkpoint.helpers import assert_same, is_in_buffer, names_in, resume, save_in_process, shard, values_in
 from tests.checkpoint.pipeline import FLAT, Pipeline
 
 
@@ -41,6 +41,42 @@ def test_a_part_never_loads_another_parts_numbered_group(tmp_path):
         dcp.load({"optim": get_optimizer_state_dict(run.parts[1], run.optimizers[1])}, checkpoint_id=tmp_path / "a")
 
 
+def test_a_muon_and_an_adamw_of_one_model_resume_to_the_same_bits(tmp_path):
+    run, resumed = Pipeline([[0, 1]]), Pipeline([[0, 1]], seed=1)
+    buffer = fuse_(run.parts[0], *run.optimizers[0])
+    run.train(range(2))
+    resume(save_in_process(buffer, tmp_path / "a"), resumed.parts[0], resumed.optimizers[0])
+    assert_same(resumed.train(range(2, 4)).values(), run.train(range(2, 4)).values())
+
+
+def resume_as_documented(folder, part, optimizers):
+    model_state, optim_state = get_state_dict(part, optimizers, options=FLAT)
+    wanted = {key: value for key, value in optim_state.items() if not key.endswith(".param_names")}
+    state = {"model": model_state, "optim": wanted}
+    dcp.load(state, checkpoint_id=folder, no_dist=True)
+    optim_state |= state["optim"]
+    set_state_dict(part, optimizers, model_state_dict=state["model"], optim_state_dict=optim_state, options=FLAT)
+
+
+def test_optimizers_of_one_class_resume_one_at_a_time_from_a_list_of_one_part(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizers = AdamW8bit([model.weight], lr=0.5), AdamW8bit([model.bias], lr=0.25)
+    folder = save_in_process(fuse_([model], *optimizers), tmp_path / "a")
+    resume_as_documented(folder, model, second := AdamW8bit([model.bias]))
+    assert second.param_groups[0]["lr"] == 0.25
+
+
+def test_named_parameters_keep_their_names_under_another_split(tmp_path):
+    parts = [part(a=nn.Linear(2, 2)), part(b=nn.Linear(2, 2))]
+    optimizers = [AdamW8bit(each.named_parameters(), lr=0.5) for each in parts]
+    folder = save_in_process(fuse_(parts, *optimizers), tmp_path / "a")
+    whole = part(a=nn.Linear(2, 2), b=nn.Linear(2, 2))
+    resume_as_documented(folder, whole, optimizer := AdamW8bit(whole.named_parameters()))
+    (group,) = optimizer.param_groups
+    assert group["param_names"] == ["a.weight", "a.bias", "b.weight", "b.bias"] and group["lr"] == 0.5
+    assert torch.equal(whole.b.weight, parts[1].b.weight)
+
+
 def save_stages(folder):
     run = Pipeline([[[0], [2]], [[1]]][dist.get_rank()])
     buffer = run.fuse()
@@ -50,7 +86,10 @@ def save_stages(folder):
 
 
 def resume_sharded(folder):
-    return Pipeline([[0, 1], [2]], seed=1, wrap=shard).resume(folder).values()
+    run = Pipeline([[0, 1], [2]], seed=1, wrap=shard)
+    for each, pair in zip(run.parts, run.optimizers, strict=True):
+        resume_as_documented(folder, each, pair)
+    return run.values()
 
 
 def test_interleaved_stages_resume_under_another_split_and_world_size(ranks, tmp_path):
