@@ -15,6 +15,7 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly over 
 _DITHER_RANGE = 1 - 2**-11  # short of 1, so that fp32 error in a whole number of steps moves no code
 _NEW_PEAK = 120  # of a row that gets a new scale. The headroom spares a growing adapter many more.
 _LEAST_GAIN = 2**-4
+_RESCALING_REST = 2**-4  # the most of an edit that the rows' factors leave unexplained, if it only rescales
 _LARGEST_EDIT = 2  # in codes, rms
 _LEAST_ALIGNMENT = 0.015  # rounding to nearest loses about twice this fraction of an update
 
@@ -55,7 +56,8 @@ def follow_edit(codes: Tensor, scale: Tensor, steps: Tensor, is_fp32: bool) -> t
     with_gain = _alignment(rest[telling], is_fp32) - 2 * int(rows.sum())  # a fitted gain aligns some by itself
     if max(plain, with_gain) <= chance:
         return None
-    if plain >= with_gain:
+    is_rescaling = rest[rows].norm() < _RESCALING_REST * steps[rows].norm()  # a factor such as 2 aligns both ways
+    if plain >= with_gain and not is_rescaling:
         return rows, *add_steps(codes[rows], scale[rows], steps[rows])
     return rows, *_round(codes[rows], (scale * gain)[rows], rest[rows], _dither(rest)[rows])
 

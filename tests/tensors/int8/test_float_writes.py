@@ -162,3 +162,12 @@ def test_a_product_with_the_data_of_a_static_weight_is_not_the_layers_matmul():
     weight, rotation = Int8Weight.from_float(torch.randn(8, 16), input_scale=3.0), torch.randn(16, 16)
     torch.testing.assert_close(rotation @ weight.data.clone().t(), rotation @ values(weight).T)
     assert torch.equal(rotation @ torch.nn.Parameter(weight.data, False).t(), rotation @ weight.t())
+
+
+@pytest.mark.parametrize("factor", [0.5, 1.5, 2, 3, 1.37])
+def test_a_multiple_of_the_weight_is_stored_with_the_same_codes(factor):
+    weight = Int8Weight.from_float(torch.randn(16, 32))
+    codes, expected = weight.codes.clone(), factor * weight.dequantize()
+    weight.copy_(expected)
+    assert torch.equal(weight.codes, codes)
+    torch.testing.assert_close(weight.dequantize(), expected)
