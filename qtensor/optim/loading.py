@@ -44,6 +44,14 @@ def check(
     for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
         kept = {key: value for key, value in saved_group.items() if key not in foreign.FOREIGN_GROUP_KEYS}
         check_state_options(kept)
+        if len(kept.get("param_names", group["params"])) != len(group["params"]):  # of another split into parts
+            del kept["param_names"]
+        if kept.keys() <= {"params", "param_names"} and group["params"]:
+            warnings.warn(
+                f"Group {len(saved.groups)} of the state dict has no options, so it keeps this optimizer's rate and "
+                "others. If several optimizers were saved together, load them together and in the same order.",
+                stacklevel=2,
+            )
         saved.groups.append({key: group[key] for key in options if key in group} | kept)
         for name, param in zip(saved_group["params"], group["params"], strict=True):
             try:

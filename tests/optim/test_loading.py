@@ -148,3 +148,17 @@ def test_a_bad_state_dict_is_refused_and_changes_nothing(damage, message):
         optimizer.load_state_dict(saved)
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
+
+
+def test_a_group_without_options_warns_that_it_keeps_its_own():
+    optimizer = AdamW8bit([torch.nn.Parameter(torch.ones(3))], lr=0.25)
+    with pytest.warns(UserWarning, match="Group 0 of the state dict has no options"):
+        optimizer.load_state_dict({"state": {}, "param_groups": [{"params": [0]}]})
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_the_names_of_another_split_are_not_taken():
+    optimizer = AdamW8bit(torch.nn.Linear(2, 2).named_parameters())
+    (state := optimizer.state_dict())["param_groups"][0]["param_names"] = ["other"]
+    optimizer.load_state_dict(state)
+    assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
