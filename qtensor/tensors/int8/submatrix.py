@@ -18,8 +18,9 @@ def find_submatrix(view: ViewGeometry, base_shape: Sequence[int], base_is_transp
     (size, stride, offset), (*groups, rows, columns) = view, base_shape
     if len(size) not in (2, len(base_shape)):
         return None
-    first, within = divmod(offset, rows * columns) if view.numel else (0, 0)
-    top, left = divmod(within, columns) if view.numel else (0, 0)
+    first = top = left = 0
+    if view.numel:  # divmod would refuse symbolic sizes
+        first, top, left = offset // (rows * columns), offset // columns % rows, offset % columns
     experts: int | slice | None = None
     if len(size) == 3:
         if view.numel and size[0] > 1 and stride[0] != rows * columns:
