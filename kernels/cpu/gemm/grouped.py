@@ -17,7 +17,7 @@ from ..simd.target import LANES
 from ..simd.vectors import splat
 from . import gemv, tiled
 from .job import GemmJob, waiter
-from .microkernels import Tile
+from .microkernels import RegisterTile
 from .saturation import REMAINDER_BYTES_PER_CODE
 
 # `whole` is the address of a GemmJob for all rows and the first expert. The strides are in bytes, between experts.
@@ -65,7 +65,7 @@ def _write_jobs(job: Any, whole: Any) -> None:
 
 
 @functools.cache
-def kernel(vnni: bool, tile: Tile) -> Kernel:
+def kernel(vnni: bool, tile: RegisterTile) -> Kernel:
     run_gemv, run_tiles = gemv.worker(vnni), tiled.worker(tile)
 
     def grouped_gemm(job: Any) -> None:

@@ -23,7 +23,7 @@ BLOCK_N = BLOCK_VECTORS * LANES
 LINE_BYTES = 64
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """Tokens by vectors of output channels, which must fit in the registers."""
 
     tokens: int
@@ -35,17 +35,17 @@ class Tile(NamedTuple):
         return "_".join(str(int(field)) for field in self)
 
 
-AMX_TILE = Tile(2 * amx.ROWS, BLOCK_VECTORS, uses_amx=True)
+AMX_TILE = RegisterTile(2 * amx.ROWS, BLOCK_VECTORS, uses_amx=True)
 
 
 @functools.cache
-def host_tile() -> Tile:
+def host_tile() -> RegisterTile:
     if AMX and enable_amx():
         return AMX_TILE
-    return Tile(*((8, 2) if AVX512 else (4, 1)), saturates=X86 and not VNNI)
+    return RegisterTile(*((8, 2) if AVX512 else (4, 1)), saturates=X86 and not VNNI)
 
 
-def microkernel(tile: Tile) -> Any:
+def microkernel(tile: RegisterTile) -> Any:
     if tile.uses_amx:
         return _multiply_with_amx
     (tokens, vectors), size, dot = tile[:2], tile.tokens * tile.vectors, dot4_saturating if tile.saturates else dot4

@@ -21,7 +21,7 @@ from ..simd.vectors import Vec, dot4, dot4_saturating, registers, splat
 from . import saturation
 from .activations import zero_point_of
 from .job import HEADER_BYTES, SCALE, GemmJob, padded_k, store_outputs, token_at, token_preparer, wait_for_tokens
-from .microkernels import BLOCK_N, BLOCK_VECTORS, LINE_BYTES, Tile, microkernel
+from .microkernels import BLOCK_N, BLOCK_VECTORS, LINE_BYTES, RegisterTile, microkernel
 
 _SHIFT, _OFFSET, _REMAINDERS = range(SCALE + 1, SCALE + 4)  # this kernel's fields in a token's header
 _SQUARE = LANES * LANES
@@ -40,7 +40,7 @@ def packing_buffer(job: Any, thread: int) -> int:
 
 
 @functools.cache
-def worker(tile: Tile) -> Any:
+def worker(tile: RegisterTile) -> Any:
     """Build the function with which a thread does its share of a job, given its `packing_buffer`."""
     tile_m, tile_vectors, saturates, uses_amx = tile
     dot, multiply_tile, sums_size = dot4_saturating if saturates else dot4, microkernel(tile), tile_m * BLOCK_N
@@ -131,7 +131,7 @@ def worker(tile: Tile) -> Any:
 
 
 @functools.cache
-def kernel(tile: Tile) -> Kernel:
+def kernel(tile: RegisterTile) -> Kernel:
     work = worker(tile)
 
     def tiled_gemm(job: Any) -> None:

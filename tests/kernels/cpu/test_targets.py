@@ -8,7 +8,7 @@ import torch
 
 from qtensor.kernels.activations import Int8Input
 from qtensor.kernels.cpu.gemm import linear
-from qtensor.kernels.cpu.gemm.microkernels import Tile
+from qtensor.kernels.cpu.gemm.microkernels import RegisterTile
 from qtensor.kernels.cpu.simd import target
 from tests.kernels.cpu.assembly import FEATURES
 from tests.kernels.processes import count_conformance_passes, run_python
@@ -36,7 +36,7 @@ def patch_gemm(monkeypatch):
 @pytest.mark.parametrize("vnni", [True, False] if target.X86 else [True])
 def test_the_avx512_gemms_are_exact_on_any_machine(patch_gemm, vnni):
     """Run their tiles and loops on this machine's instructions."""
-    patch_gemm(host_tile=lambda: Tile(8, 2, saturates=not vnni), VNNI=vnni)
+    patch_gemm(host_tile=lambda: RegisterTile(8, 2, saturates=not vnni), VNNI=vnni)
     codes, zero_point = torch.randint(-128, 128, (53, 1100), dtype=torch.int8), torch.tensor([-77], dtype=torch.int32)
     for tokens in (3, 16, 30, 300):
         x = torch.randint(-128, 128, (tokens, 1100), dtype=torch.int8)
