@@ -1,9 +1,13 @@
 import os
 
+# Tests run side by side, and spinning threads would take each other's cores. OpenMP reads this when torch loads it.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from qtensor.ops.launch_cache import is_traced
 from tests.ranks import Ranks
 
 settings.register_profile(
@@ -22,6 +26,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_mode_is_left_on():
+    yield
+    assert not is_traced() and not torch.overrides.has_torch_function((torch.empty(0),))
+    assert torch._C._is_torch_function_enabled() and torch.is_grad_enabled()
 
 
 @pytest.fixture(scope="session")

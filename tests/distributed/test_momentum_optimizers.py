@@ -86,6 +86,9 @@ def test_each_matrix_is_handled_whole_and_once_under_any_placements(ranks):
     assert sum(calls) == matrices[0] and max(calls) < 0.35 * matrices[0]
 
 
+FULL_RANK_BATCH = 512  # orthogonalizing fills a gradient's null space with bf16's rounding errors
+
+
 class MuonAndAdamW:
     def __init__(self, model, in_backward):
         matrices, vectors = ([param for param in model.parameters() if param.ndim == ndim] for ndim in (2, 1))
@@ -106,7 +109,7 @@ def fit_muon(kind):
     runs = []
     for in_backward in (False, True):
         with mock.patch.object(muon, "_newton_schulz", wraps=muon._newton_schulz) as orthogonalize:
-            runs.append(fit(model := parallelized(kind), MuonAndAdamW(model, in_backward), range(3)))
+            runs.append(fit(model := parallelized(kind), MuonAndAdamW(model, in_backward), range(3), FULL_RANK_BATCH))
     assert_same_bits(*runs)
     return runs[0], orthogonalize.call_count
 
@@ -114,7 +117,7 @@ def fit_muon(kind):
 @pytest.mark.parametrize(("kind", "world_size"), [("hsdp", 4), ("tp", 2), ("2d", 4)])
 def test_muon_shares_its_work_under_each_parallelism_and_in_backward(ranks, kind, world_size):
     params, calls = zip(*ranks.run(world_size, fit_muon, kind), strict=True)
-    expected = fit(plain := mlp(96, 128), MuonAndAdamW(plain, False), range(3))
+    expected = fit(plain := mlp(96, 128), MuonAndAdamW(plain, False), range(3), FULL_RANK_BATCH)
     assert distance(params[0], expected, mlp(96, 128).parameters()) < 0.03
     assert sorted(calls)[-2:] == [3, 3] and sum(calls) == 6
 

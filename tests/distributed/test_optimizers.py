@@ -200,9 +200,9 @@ def parallelized(kind, seed=0):
     return model if kind == "tp" else fully_shard(model, mesh=mesh if kind == "hsdp" else mesh["dp"])
 
 
-def fit(model, optimizer, steps):
+def fit(model, optimizer, steps, batch=8):
     for step in steps:
-        x = torch.randn(8, 96, generator=torch.Generator().manual_seed(step))
+        x = torch.randn(batch, 96, generator=torch.Generator().manual_seed(step))
         (model(x) - x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()

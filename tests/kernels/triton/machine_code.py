@@ -130,9 +130,12 @@ def rare_launches():
     }
 
 
+compiled, launched = {}, []  # a kernel keeps its first launcher, even in a later suite for the same target
+
+
 def compile_launches(target, launches):
     """Yield each case's name and last kernel. Those that it launches before get their own names."""
-    compiled, launched, run = {}, [], triton.JITFunction.run
+    run = triton.JITFunction.run
 
     def remember(*arguments, **options):
         kernel = run(*arguments, **options | {"warmup": True})
