@@ -12,8 +12,7 @@ from ..simd.vectors import Vec, dot2, dot4, even_bytes, odd_bytes, reduce_add, r
 from .activations import zero_point_of
 from .job import HEADER_BYTES, GemmJob, store_outputs, token_at, token_preparer, wait_for_tokens
 
-_ROW_UNROLL = 4  # these rows share the unpacking of the token's codes
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 5120
 
 _prepare_tokens = token_preparer(inline(lambda job, token: None))
 
@@ -22,7 +21,7 @@ _prepare_tokens = token_preparer(inline(lambda job, token: None))
 def _accumulate_bytes(sums: Vec, codes: Vec, zero_point: int, weights: Vec) -> Vec:
     """Accumulate with VNNI. One operand must be unsigned, so the codes and their zero point are offset by 128."""
     offsets = dot4(splat(0), splat((zero_point + 128) * 0x0101_0101), weights)
-    return dot4(sums, codes ^ 0x8080_8080, weights) - offsets
+    return sums + (dot4(splat(0), codes ^ 0x8080_8080, weights) - offsets)  # so no dot waits for the last
 
 
 @inline
@@ -36,26 +35,27 @@ def _accumulate_words(sums: Vec, codes: Vec, zero_point: int, weights: Vec) -> V
 @functools.cache
 def worker(vnni: bool) -> Any:
     """Build the function with which a thread does its share of a job."""
-    accumulate = _accumulate_bytes if vnni else _accumulate_words
+    # Four rows share the unpacking of the token's codes. With nothing to unpack, one stream of reads is faster.
+    accumulate, unroll = (_accumulate_bytes, 1) if vnni else (_accumulate_words, 4)
 
     @inline
     def multiply_rows(job: Any, codes: int, first_row: int) -> Vec:
         """Compute one token's dot products with `LANES` weight rows."""
         weight, dwords, last_row, zero_point = job.weight, job.K // 4, job.N - 1, zero_point_of(job)
-        full, partials, sums = dwords & -LANES, registers(_ROW_UNROLL), scratch(LANES)
-        for top in range(first_row, first_row + LANES, _ROW_UNROLL):
-            ahead = weight + 4 * dwords * (top + _ROW_UNROLL) + _PREFETCH_BYTES
-            for row in range(_ROW_UNROLL):
+        full, partials, sums = dwords & -LANES, registers(unroll), scratch(LANES)
+        for top in range(first_row, first_row + LANES, unroll):
+            ahead = weight + 4 * dwords * (top + unroll) + _PREFETCH_BYTES
+            for row in range(unroll):
                 partials[row] = splat(0)
                 if full < dwords:
                     weights = load(int32, weight, min(top + row, last_row) * dwords + full, dwords % LANES)
                     partials[row] = accumulate(partials[row], load(int32, codes, full, LANES), zero_point, weights)
             for dword in range(0, full, LANES):
-                for row in range(_ROW_UNROLL):
-                    prefetch(ahead + 4 * (_ROW_UNROLL * dword + LANES * row))
+                for row in range(unroll):
+                    prefetch(ahead + 4 * (unroll * dword + LANES * row))
                     weights = load(int32, weight, min(top + row, last_row) * dwords + dword, LANES)
                     partials[row] = accumulate(partials[row], load(int32, codes, dword, LANES), zero_point, weights)
-            for row in range(_ROW_UNROLL):
+            for row in range(unroll):
                 write(int32, sums, top - first_row + row, reduce_add(partials[row]))
         return load(int32, sums, 0, LANES)
 
