@@ -4,6 +4,8 @@ import itertools
 import os
 import sys
 
+import torch
+
 import qtensor
 
 _OWN_CODE = os.path.dirname(qtensor.__file__) + os.sep
@@ -22,7 +24,9 @@ def _run_traced(action, on_line):
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        action()
+        # Unlike a signal, a trace function can raise just before a with block calls a native __exit__.
+        with torch._C._EnableTorchFunction():
+            action()
     finally:
         sys.settrace(previous)
 
