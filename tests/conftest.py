@@ -16,6 +16,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+SLOWEST_FILES = ("test_targets.py", "test_interpreter.py", "test_tutorials.py", "test_machine_code.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)  # so that no process ends on one alone
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
