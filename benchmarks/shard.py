@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
+from qtensor.formats.engines.config_view import DecoderSpec
 from qtensor.formats.vllm_shards.writer import shard
 from qtensor.io.folders import write_json
 from qtensor.io.safetensors_writer import size_of, write_tensors
-from qtensor.models.config_view import DecoderSpec
 
 from . import common
 from .common import Row

@@ -13,8 +13,8 @@ from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8Se
 from .formats.exporting import export
 from .formats.loading import from_pretrained, load
 from .formats.native.writer import save
-from .formats.pretrained import registration as _registration
 from .formats.vllm_shards.shard_folder import load_shard
+from .integrations.transformers import registration as _registration
 from .optim.adam import Adam8bit, AdamW8bit
 from .optim.in_backward import step_in_backward
 from .optim.lion import Lion8bit
@@ -67,9 +67,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .attention.kv_cache import Int8KVCache as Int8KVCache
-    from .formats.pretrained.config import QTensorConfig as QTensorConfig
-    from .integrations.trainer.checkpointer import set_trainer_checkpointer as set_trainer_checkpointer
-    from .integrations.trainer.optimizer import set_trainer_optimizer as set_trainer_optimizer
+    from .integrations.transformers.config import QTensorConfig as QTensorConfig
+    from .integrations.transformers.trainer.checkpointer import set_trainer_checkpointer as set_trainer_checkpointer
+    from .integrations.transformers.trainer.optimizer import set_trainer_optimizer as set_trainer_optimizer
 else:
 
     def __getattr__(name: str) -> object:
@@ -78,15 +78,15 @@ else:
 
             return Int8KVCache
         if name == "QTensorConfig":
-            from .formats.pretrained.config import QTensorConfig
+            from .integrations.transformers.config import QTensorConfig
 
             return QTensorConfig
         if name == "set_trainer_checkpointer":
-            from .integrations.trainer.checkpointer import set_trainer_checkpointer
+            from .integrations.transformers.trainer.checkpointer import set_trainer_checkpointer
 
             return set_trainer_checkpointer
         if name == "set_trainer_optimizer":
-            from .integrations.trainer.optimizer import set_trainer_optimizer
+            from .integrations.transformers.trainer.optimizer import set_trainer_optimizer
 
             return set_trainer_optimizer
         raise AttributeError(f"module 'qtensor' has no attribute {name!r}")

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib
 import os
+import pkgutil
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed.checkpoint.filesystem as dcp_filesystem
@@ -21,6 +22,30 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict as flat
 from torch.distributed.checkpoint._traverse import set_element as set_element
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils import _python_dispatch, _pytree
+
+
+class _Missing(type):
+    """The type of a placeholder for a private name that is gone. Any use of it raises, except as a base class or a key."""
+
+    def _raise(cls, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(
+            f"This feature of qtensor needs {cls.__doc__}, which the installed version of that library lacks. "
+            "Upgrade qtensor, or install a version that its README lists."
+        )
+
+    __call__ = __instancecheck__ = __iter__ = __bool__ = _raise
+
+    def __getattr__(cls, name: str) -> Any:
+        return super().__getattribute__(name) if name.startswith("__") else cls._raise()
+
+
+def private(path: str) -> Any:
+    """Look up a private name, given as `module:attribute`. If it is gone, only the code that uses it fails."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return _Missing("Missing", (), {"__doc__": path.replace(":", ".")})
+
 
 # Tensor subclasses and dispatch.
 make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass

@@ -25,8 +25,8 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 import qtensor
+from qtensor.formats.engines.families import FAMILIES
 from qtensor.formats.vllm_shards.writer import shard
-from qtensor.models.families import FAMILIES
 
 from .. import common
 from ..common import Row

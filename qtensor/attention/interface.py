@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..integrations.transformers import eager_attention
+from ..models.hf.model import eager_attention
 from .cached_states import attend
 
 NAME = "int8_cache"

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..integrations.accelerate import resident_buffer
-from ..integrations.transformers import attention_implementation
+from ..models.hf.model import attention_implementation
 from ..models.module_view import attention_layers, head_mesh
 from ..ops.launch_cache import is_traced
+from ..quantization.attention_scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
 from . import interface
 from .cached_states import CachedStates, dequantize
 from .growing_codes import GrowingCodes
 from .scale_files import heads_of_rank
-from .scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
 
 _TAKE_SUBCLASSES = ("sdpa", "eager", interface.NAME)  # other attention functions may read raw pointers, or compile
 

@@ -12,9 +12,9 @@ from filelock import FileLock
 from torch import Tensor
 
 from ..io.atomic import replacing
+from ..quantization.attention_scales import SMALLEST_SCALE
 from .recorder_runs import join_run
 from .scale_files import heads_of_rank, write_scales
-from .scales import SMALLEST_SCALE
 
 _log = logging.getLogger("qtensor.recorder")
 

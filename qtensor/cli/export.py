@@ -4,12 +4,12 @@ import argparse
 
 import torch
 
-from ..attention.scales import KEY_SCALE
 from ..formats.compressed_tensors import schema as compressed_tensors
 from ..formats.encoder import FORMATS, Encoder
-from ..integrations.transformers import empty_model
 from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import existing_folder
+from ..models.hf.model import empty_model
+from ..quantization.attention_scales import KEY_SCALE
 from ..streaming.converter import BlockConverter
 from ..streaming.readers import open_reader
 from ..streaming.streamed_model import StreamedModel

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 import json
 
-from ..formats.inspection import inspect
 from . import options
+from .inspection import inspect
 from .terminal import print_table, readable_size
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .._compat import PYTREE_LOGGER
-from ..integrations.transformers import import_transformers, model_class
 from ..io.folders import CONFIG, read_json
+from ..models.hf.model import import_transformers, model_class
 
 
 def import_quietly() -> None:

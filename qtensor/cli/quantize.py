@@ -12,12 +12,12 @@ import torch
 
 from ..formats.encoder import FORMATS, Encoder, served_dtype
 from ..formats.hf_checkpoint import HFCheckpoint
+from ..formats.hub import locate
 from ..formats.loading import open_checkpoint
 from ..formats.native import reader as native
-from ..integrations.hub import locate
-from ..integrations.transformers import empty_model
 from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import auxiliary_files, existing_folder
+from ..models.hf.model import empty_model
 from ..quantization.selection import LayerSelection
 from ..streaming.journal import open_journal
 from ..streaming.quality import TextBatch, predicted_ids, text_batch

@@ -12,9 +12,9 @@ import torch
 
 from ..formats.ascend.schema import description_name
 from ..formats.native import reader as native
-from ..integrations.transformers import GENERATION_CONFIG
 from ..io.atomic import check_output_folder
 from ..io.folders import CONFIG, auxiliary_files, copy_files
+from ..models.hf.model import GENERATION_CONFIG
 from ..streaming.footprint import RunFootprint
 from ..streaming.journal import Journal, open_journal
 from ..streaming.streamed_model import StreamedModel

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats.encoder import FORMATS
+from ..formats.engines.config_view import DecoderSpec
 from ..formats.vllm_shards.partition import check_divisible
 from ..formats.vllm_shards.writer import shard
 from ..io.atomic import check_output_folder, staging_folder
 from ..io.folders import CONFIG, existing_folder, read_json
 from ..io.safetensors_writer import MAX_PART_SIZE
-from ..models.config_view import DecoderSpec
 from ..streaming.readers import is_own_format
 from . import options
 from .export import export_folder

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..attention.scales import SCALE_NAMES
-from ..integrations.transformers import GENERATION_CONFIG, borrowed_class, float32_keys, skeleton
-from ..integrations.transformers_checkpoints import converted_keys, split_only_when_quantized
 from ..io.folders import CONFIG, write_json
-from ..models.config_view import DecoderSpec
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
 from ..models.folds import Fold, find_folds
+from ..models.hf.conversions import converted_keys, split_only_when_quantized
+from ..models.hf.model import GENERATION_CONFIG, borrowed_class, float32_keys, skeleton
 from ..models.module_view import has_tied_head, output_head
 from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
+from ..quantization.attention_scales import SCALE_NAMES
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
 from .ascend import schema as ascend
@@ -29,7 +28,8 @@ from .ascend.writer import encode as encode_ascend
 from .compressed_tensors import schema as compressed_tensors
 from .compressed_tensors.writer import encode as encode_compressed_tensors
 from .compressed_tensors.writer import quantization_config
-from .engine_rules import (
+from .engines.config_view import DecoderSpec
+from .engines.rules import (
     check_fused_layers,
     input_scheme,
     without_tiny_scales,

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..integrations.transformers import copy_remote_code, is_pretrained
 from ..io.atomic import write_folder
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
+from ..models.hf.model import copy_remote_code, is_pretrained
 from ..models.module_view import unwrap
 from .compressed_tensors import schema as compressed_tensors
 from .encoder import FORMATS, Encoder, served_dtype

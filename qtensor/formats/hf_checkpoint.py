@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..integrations.transformers import float32_keys, is_pretrained, unsaved_tensors
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
-from ..models.config_view import DecoderSpec, is_known_decoder
+from ..models.hf.model import float32_keys, is_pretrained, unsaved_tensors
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.int8.weight import Int8Weight
+from .engines.config_view import DecoderSpec, is_known_decoder
 from .stored_layout import Source, find_sources, transpose_conv1d
 
 SERVED_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._compat import STATE_DICT_METADATA
-from ..attention.scales import QUERY_SCALE, SCALE_NAMES
 from ..integrations.accelerate import add_state_dict_hooks
-from ..integrations.offloading import offloading_hook
 from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
+from ..models.offloading import offloading_hook
+from ..quantization.attention_scales import QUERY_SCALE, SCALE_NAMES
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
 from .assign_state import assign_state

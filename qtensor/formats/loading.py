@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..integrations import hub
-from ..integrations.transformers import empty_model, model_class, unsaved_tensors
-from ..integrations.transformers_loading import locate_tensor, planned_dtype
 from ..io.folders import CONFIG, existing_folder, read_json
 from ..io.gc_pause import gc_paused
+from ..models.hf.loading import locate_tensor, planned_dtype
+from ..models.hf.model import empty_model, model_class, unsaved_tensors
 from ..models.module_view import unwrap
+from . import hub
 from .ascend.reader import AscendCheckpoint
 from .ascend.schema import description_name
 from .compressed_tensors.reader import CompressedTensorsCheckpoint

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..integrations.transformers_checkpoints import quiet
 from ..io.folders import CONFIG
+from ..models.hf.conversions import quiet
 
 _ROPE_SPELLINGS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),

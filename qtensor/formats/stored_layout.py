@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..integrations.transformers import is_pretrained
-from ..integrations.transformers_checkpoints import Conversion, from_checkpoint, to_checkpoint, unstacks_when_quantized
 from ..models.experts import find_stacked_experts
+from ..models.hf.conversions import Conversion, from_checkpoint, to_checkpoint, unstacks_when_quantized
+from ..models.hf.model import is_pretrained
 from ..models.module_view import is_conv1d
 from ..tensors.base import as_dense
 from ..tensors.int8.weight import Int8Weight

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 
 from .._compat import state_dict_hooks
 from ..io.dcp_reader import is_intact_archive
+from ..models.hf.loading import enable_save_pretrained
+from ..models.offloading import offloading_hook
 from ..tensors.callers import callers
+from ..tensors.int8.packed import check_packed, is_packed, unpack_weight
 from ..tensors.int8.weight import Int8Weight
-from .offloading import offloading_hook
-from .packed_weights import check_packed, is_packed, unpack_weight
 from .torchao import check_not_saving_as_torchao
-from .transformers_loading import enable_save_pretrained
 
 _MAGIC = b"qtensor weight 1"  # with the version of this layout
 _SAFETENSORS_CALLS = ("safetensors.torch.save_model", "safetensors.torch.load_model")  # load_state calls the latter

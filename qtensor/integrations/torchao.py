@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 
 from torch import nn
 
+from ..models.hf.loading import QUANT_METHOD
 from ..tensors.callers import callers
-from .transformers_loading import QUANT_METHOD
 
 _USE_QTENSOR_CONFIG = (
     "Give from_pretrained quantization_config=qtensor.QTensorConfig(config) in place of TorchAoConfig."

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..integrations.peft import adapter_modules
+from ..models.adapters import adapter_modules
 from ..models.routing import expert_lists, router_modules
 from .selection import ADAPTER, ROUTER, TOWER, LayerSelection, is_int8
 from .towers import tower_modules

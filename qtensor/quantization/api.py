@@ -6,8 +6,8 @@ from torch import nn
 
 from ..distributed.dtensor import local
 from ..integrations.accelerate import add_state_dict_hooks
-from ..integrations.offloading import check_resident, restore_ties, unshare_offloaded
 from ..models.module_view import attention_layers, is_linear
+from ..models.offloading import check_resident, restore_ties, unshare_offloaded
 from . import training  # noqa: F401  (it registers hooks)
 from .accounting import count_parameters
 from .calibration.apply import PresentWeights, apply, apply_in_turn, dequantize

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..integrations.transformers import is_pretrained
+from ..models.hf.model import is_pretrained
 from ..models.module_view import output_head
 
 

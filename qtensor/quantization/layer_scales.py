@@ -12,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..distributed.dtensor import local, shard_like, wrap_like
 from ..integrations.accelerate import add_state_dict_hooks
-from ..integrations.offloading import offloading_hook, replace_weight, store_like, stored_value, unshare_offloaded
 from ..integrations.torchao import TorchaoConfig
 from ..io.resident_memory import return_freed_memory
 from ..kernels.hadamard import rotate
 from ..models.module_view import is_conv1d
+from ..models.offloading import offloading_hook, replace_weight, store_like, stored_value, unshare_offloaded
 from ..tensors.base import as_dense
 from ..tensors.int8.weight import Int8Weight
 from .selection import is_int8, unsupported_reason

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..attention.scales import SCALE_NAMES, AttentionScales
 from ..integrations.torchao import TorchaoConfig
 from ..io.atomic import replacing
 from ..io.checksums import check_manifest, tensors_checksum, with_checksum
 from ..io.safetensors_reader import are_scales
+from .attention_scales import SCALE_NAMES, AttentionScales
 from .layer_scales import LayerScales, StackScales
 
 _FORMAT, _VERSION = "qtensor.calibration", 3

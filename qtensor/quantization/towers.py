@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..integrations.transformers import is_pretrained
+from ..models.hf.model import is_pretrained
 
 
 def tower_modules(model: nn.Module) -> set[nn.Module]:

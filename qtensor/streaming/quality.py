@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat import tree_map_only
-from ..attention.scales import KEY_SCALE
+from ..quantization.attention_scales import KEY_SCALE
 from .replay import BatchArchive
 
 TextBatch = dict[str, Any]  # a model's keyword arguments, for one sequence

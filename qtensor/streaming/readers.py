@@ -7,16 +7,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..attention.scales import SCALE_NAMES
 from ..formats.hf_checkpoint import HFCheckpoint
 from ..formats.loading import open_checkpoint
 from ..formats.native import reader as native
 from ..formats.native.state_tree import StateDecoder
 from ..formats.pretrained.reader import PackedCheckpoint, is_packed_folder
-from ..integrations.transformers import unsaved_tensors
 from ..io.checksums import read_manifest
 from ..io.folders import CONFIG, DAMAGE_HINT, parsing
 from ..io.safetensors_reader import TensorFiles
+from ..models.hf.model import unsaved_tensors
+from ..quantization.attention_scales import SCALE_NAMES
 from .skeleton import Skeleton
 
 _ATTENTION_SCALES = tuple(f".{name}" for name in SCALE_NAMES)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..integrations.transformers import empty_model, unsaved_tensors
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorSpec
+from ..models.hf.model import empty_model, unsaved_tensors
 from ..tensors.int8.weight import Int8Weight
 from .journal import Journal
 from .progress import BlockProgress

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...io.folders import CONFIG, DAMAGE_HINT, read_json
-from ...models.config_view import DecoderSpec
-from ...models.engine_modules import heads
 from ...ops import FLOAT_DTYPES
 from ...tensors.int8.weight import Int8Weight
+from ..engines.config_view import DecoderSpec
+from ..engines.modules import heads
 from ..hf_checkpoint import HFCheckpoint
 from . import schema
 from .schema import CACHE, CACHE_STEMS, DESCRIPTION, DYNAMIC, SPARSE, STATIC, UNQUANTIZED

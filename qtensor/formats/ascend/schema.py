@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...attention.scales import KEY_SCALE, VALUE_SCALE
 from ...io.safetensors_reader import are_scales, dtype_name
 from ...kernels.blocks import row_chunks
-from ...models.config_view import HEAD
+from ...quantization.attention_scales import KEY_SCALE, VALUE_SCALE
+from ..engines.config_view import HEAD
 
 FORMAT, STEM, DESCRIPTION = "ascend", "quant_model_weights", "quant_model_description.json"
 VERSION = "1.0.0"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention.scales import QUERY_SCALE
+from ...quantization.attention_scales import QUERY_SCALE
 from ...tensors.int8.weight import Int8Weight
 from . import schema
 from .schema import CACHE, CACHE_STEMS, DYNAMIC, STATIC, UNQUANTIZED

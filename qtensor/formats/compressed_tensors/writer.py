@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...attention.scales import KEY_SCALE
-from ...integrations.transformers_checkpoints import converted_keys
+from ...models.hf.conversions import converted_keys
 from ...models.module_view import output_head
+from ...quantization.attention_scales import KEY_SCALE
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import FLOAT
 from ..stored_layout import EXPERT_LAYER, stored_name

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ...integrations.transformers import GENERATION_CONFIG, copy_remote_code, is_pretrained, write_configs
 from ...io.atomic import write_folder
 from ...io.checksums import config_checksums, write_manifest
 from ...io.folders import CONFIG
 from ...io.safetensors_reader import FileRecords
 from ...io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
+from ...models.hf.model import GENERATION_CONFIG, copy_remote_code, is_pretrained, write_configs
 from ...models.module_view import unwrap
 from .reader import FORMAT, MANIFEST, STEM, VERSION, kind_of
 from .state_tree import StateEncoder

@@ -7,11 +7,11 @@ from pathlib import Path
 import safetensors
 from torch import Tensor
 
-from ...integrations.packed_weights import check_packed, is_packed, unpack_weight
-from ...integrations.transformers_loading import QUANT_METHOD
 from ...io.checksums import tensors_checksum
 from ...io.folders import CONFIG, DAMAGE_HINT, read_json
 from ...io.safetensors_reader import TensorFiles
+from ...models.hf.loading import QUANT_METHOD
+from ...tensors.int8.packed import check_packed, is_packed, unpack_weight
 from ..native.state_tree import check_scales
 from .schema import CHECKSUMS, check_version
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...integrations.transformers_loading import QUANT_METHOD
 from ...io.checksums import LaterVersionError
+from ...models.hf.loading import QUANT_METHOD
 
 FORMAT, VERSION = "qtensor save_pretrained", 1
 SETTINGS = {"quant_method": QUANT_METHOD, "version": VERSION}  # config.json's quantization_config

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ...integrations.offloading import stored_value
-from ...integrations.packed_weights import pack_weight
-from ...integrations.transformers_loading import locate_tensor
 from ...io.checksums import tensors_checksum
+from ...models.hf.loading import locate_tensor
+from ...models.offloading import stored_value
 from ...tensors.base import as_dense
+from ...tensors.int8.packed import pack_weight
 from ...tensors.int8.weight import Int8Weight
 from ..native.state_tree import check_materialized, check_scales
 from .schema import CHECKSUMS

@@ -12,10 +12,10 @@ from torch import Tensor
 from ...attention.scale_files import heads_of_rank
 from ...io.folders import CONFIG
 from ...io.safetensors_reader import TensorSpec
-from ...models.config_view import HEAD, DecoderSpec
-from ...models.engine_modules import KV_HEADS, EngineModule, Kind, LayerSpec, Section
 from ...ops import FLOAT_DTYPES
 from ..ascend.schema import FORMAT as ASCEND
+from ..engines.config_view import HEAD, DecoderSpec
+from ..engines.modules import KV_HEADS, EngineModule, Kind, LayerSpec, Section
 from ..hf_checkpoint import FLOAT, HFCheckpoint, cast
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention.scales import VALUE_SCALE
 from ...models.folds import Fold
 from ...tensors.int8.format import quantize_rows
 from ...tensors.int8.weight import Int8Weight
+from ..attention_scales import VALUE_SCALE
 
 _GAINS = [2.0**exponent for exponent in range(9)]
 # The rms relative error of a norm's multiplier after rounding: twice bf16's own, and what int8's noise still hides.

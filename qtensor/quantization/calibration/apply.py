@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from ...integrations.offloading import replace_weight, store_like, value_reader
+from ...models.offloading import replace_weight, store_like, value_reader
 from ..layer_scales import LayerScales, float_parameter, full_weight
 from ..selection import LinearLayer, is_int8
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from ...attention.rotary import watch_rotary
-from ...integrations.transformers import watch_attention
+from ...models.hf.model import watch_attention
 from ...models.module_view import head_mesh
+from ..rotary import watch_rotary
 from .runner import ModelRunner
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..._compat import tree_leaves, tree_map_only
-from ...integrations.peft import is_peft
+from ...models.adapters import is_peft
 from ...models.expert_matmuls import ExpertMatmul, ExpertMatmuls
 from ...models.experts import StackedExperts, stand_in
 from ...models.routing import expert_lists

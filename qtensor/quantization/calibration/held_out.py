@@ -13,7 +13,7 @@ import torch
 
 from ..._compat import tree_map_only
 from ...distributed.ranks import on_every_rank
-from ...integrations.offloading import execution_device
+from ...models.offloading import execution_device
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...integrations.transformers import is_pretrained
 from ...models.engine_layers import ALWAYS_PER_TOKEN
 from ...models.folds import Fold, find_folds
+from ...models.hf.model import is_pretrained
 from ..config import Int8Config
 from ..layer_scales import LayerScales, full_weight
 from ..selection import LinearLayer

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ...attention.scales import AttentionScales
-from ...integrations.offloading import check_resident, is_empty, restore_ties, unshare_offloaded
 from ...models.module_view import attention_layers
+from ...models.offloading import check_resident, is_empty, restore_ties, unshare_offloaded
+from ..attention_scales import AttentionScales
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..measured import Findings, Int8MeasuredConfig

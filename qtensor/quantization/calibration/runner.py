@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from tqdm.auto import tqdm
 
 from ..._compat import tree_leaves, tree_map_only
-from ...integrations.offloading import execution_device, is_offloaded, stored_value
 from ...models.experts import stand_in
 from ...models.module_view import unwrap
+from ...models.offloading import execution_device, is_offloaded, stored_value
 from ..selection import LinearLayer
 
 RECENT_BATCHES = 2

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...attention.scales import SMALLEST_SCALE, AttentionScales
 from ..algorithms.smoothing import InputChannels, balance, balance_rotated, smoothquant
+from ..attention_scales import SMALLEST_SCALE, AttentionScales
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from .statistics import InputStatistics

@@ -9,8 +9,8 @@ import torch
 
 import qtensor
 from benchmarks.serving.tiny_models import tiny_model
+from qtensor.formats.engines.families import FAMILIES
 from qtensor.formats.vllm_shards.writer import shard
-from qtensor.models.families import FAMILIES
 from tests.formats import engine
 from tests.formats.helpers import edit_json, edit_tensors, logits, read_json, stored, typical_error
 from tests.tiny_models import family

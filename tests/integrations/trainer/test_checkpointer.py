@@ -22,7 +22,7 @@ from tests.integrations.trainer.helpers import (
     weights,
 )
 
-run = pytest.importorskip("qtensor.integrations.trainer.run")
+run = pytest.importorskip("qtensor.integrations.transformers.trainer.run")
 
 pytestmark = pytest.mark.usefixtures("disk")
 

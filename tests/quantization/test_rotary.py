@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from qtensor.attention.kv_cache import cache_keyword
-from qtensor.attention.rotary import watch_rotary
 from qtensor.models.module_view import attention_layers
+from qtensor.quantization.rotary import watch_rotary
 from tests.attention.helpers import decoder
 from tests.tiny_models import tokens
 

@@ -14,8 +14,8 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from ...checkpoint.async_save.checkpointer import AsyncCheckpointer
-from ...checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
+from ....checkpoint.async_save.checkpointer import AsyncCheckpointer
+from ....checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from .adapters import FROZEN, frozen_names, frozen_tensors
 from .folders import SNAPSHOT, on_all_ranks, write_record
 from .staging import StagedCheckpoint

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..io.folders import CONFIG, read_json
+from ...io.folders import CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 

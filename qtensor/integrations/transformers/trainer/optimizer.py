@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from ...optim.adam import AdamW8bit
-from ...optim.base import Optimizer8bit
-from ...optim.muon import Muon8bit
+from ....optim.adam import AdamW8bit
+from ....optim.base import Optimizer8bit
+from ....optim.muon import Muon8bit
 
 _SET_BY_ARGUMENTS = {
     "lr": "learning_rate",

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from qtensor.models.config_view import DecoderSpec
+from qtensor.formats.engines.config_view import DecoderSpec
 from qtensor.models.module_view import unwrap
 from tests.tiny_models import family, llama, mlp
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from ...io.atomic import check_local
+from ....io.atomic import check_local
 
 _OPAQUE_STATE = ("torchao", "bitsandbytes")  # packages whose optimizers' state would not load back as it was
 

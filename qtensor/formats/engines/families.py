@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import engine_modules as parts
-from .engine_modules import EngineModule, Kind, Settings
+from . import modules as parts
+from .modules import EngineModule, Kind, Settings
 
 Block = list[EngineModule]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .engine_modules import EngineModule, Kind, LayerSpec, Section, Settings, norms
 from .families import FAMILIES
+from .modules import EngineModule, Kind, LayerSpec, Section, Settings, norms
 
 HEAD = "lm_head"
 

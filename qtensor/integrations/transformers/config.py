@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...integrations.transformers_loading import QUANT_METHOD
+from ...formats.pretrained.schema import SETTINGS, check_version
+from ...models.hf.loading import QUANT_METHOD
 from ...quantization.config import Int8DynamicConfig, Int8StaticConfig
 from ...quantization.measured import Int8MeasuredConfig
-from .schema import SETTINGS, check_version
 
 
 class QTensorConfig(QuantizationConfigMixin):

@@ -4,7 +4,7 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from ...io.atomic import commit, delete_folder, staging_folder
+from ....io.atomic import commit, delete_folder, staging_folder
 
 
 class StagedCheckpoint:

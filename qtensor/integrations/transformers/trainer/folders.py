@@ -10,11 +10,11 @@ from typing import TypeVar
 import torch.distributed as dist
 from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from ...checkpoint.async_save.history import find_damage
-from ...checkpoint.async_save.manifest import MANIFEST, list_checkpoints
-from ...distributed.ranks import on_every_rank
-from ...io import checksums
-from ...io.folders import parsing
+from ....checkpoint.async_save.history import find_damage
+from ....checkpoint.async_save.manifest import MANIFEST, list_checkpoints
+from ....distributed.ranks import on_every_rank
+from ....io import checksums
+from ....io.folders import parsing
 
 SNAPSHOT = "snapshot"  # the subfolder that AsyncCheckpointer writes
 RECORD = "qtensor_trainer.json"

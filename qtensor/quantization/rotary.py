@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..integrations.transformers import watch_attention
+from ..models.hf.model import watch_attention
 
 _ANGLES = "position_embeddings"  # transformers' name for (cos, sin), a complex tensor, or the angles
 _LEAST_SIMILARITY = 0.99  # of two channels that hold the same values, up to a factor

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..attention.scales import SMALLEST_SCALE
-from ..quantization.algorithms.folding import with_inner
-from ..tensors.int8.weight import Int8Weight
-from .hf_checkpoint import FLOAT
-from .stored_layout import EXPERT_LAYER
+from ...quantization.algorithms.folding import with_inner
+from ...quantization.attention_scales import SMALLEST_SCALE
+from ...tensors.int8.weight import Int8Weight
+from ..hf_checkpoint import FLOAT
+from ..stored_layout import EXPERT_LAYER
 
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .transformers import ignored_key_patterns
+from .model import ignored_key_patterns
 
 Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 

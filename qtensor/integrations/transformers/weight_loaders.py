@@ -11,20 +11,20 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.accelerate import get_device
 
-from ...attention.scales import SCALE_NAMES
-from ...integrations.offloading import is_offloaded, replace_weight, restore_ties, unshare_offloaded
-from ...integrations.packed_weights import is_packed, unpack_weight
-from ...integrations.transformers import was_loaded
-from ...integrations.transformers_loading import locate_tensor, planned_dtype, tied_parameters, ties_applied
+from ...formats.pretrained.reader import PackedCheckpoint
 from ...io.resident_memory import MappedPages, return_freed_memory
 from ...io.safetensors_reader import TensorFiles
+from ...models.hf.loading import locate_tensor, planned_dtype, tied_parameters, ties_applied
+from ...models.hf.model import was_loaded
 from ...models.module_view import attention_layers
+from ...models.offloading import is_offloaded, replace_weight, restore_ties, unshare_offloaded
 from ...quantization.api import match_layers, quantize_
+from ...quantization.attention_scales import SCALE_NAMES
 from ...quantization.calibration.apply import apply
 from ...quantization.calibration.pipeline import calibrate
 from ...quantization.measured import Int8MeasuredConfig
+from ...tensors.int8.packed import is_packed, unpack_weight
 from ...tensors.int8.weight import Int8Weight
-from .reader import PackedCheckpoint
 
 
 class TensorStep(ConversionOps):

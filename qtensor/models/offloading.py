@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import accelerate_hook, own_parameters
+from ..tensors.int8.packed import pack_weight, unpack_weight
 from ..tensors.int8.weight import Int8Weight
-from .packed_weights import pack_weight, unpack_weight
-from .transformers_loading import Place, tied_parameters
+from .hf.loading import Place, tied_parameters
 
 
 def offloading_hook(module: nn.Module) -> Any:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 
 from torch import Tensor, nn
 
-from ..integrations.offloading import add_buffer
 from ..integrations.torchao import TorchaoConfig
+from ..models.offloading import add_buffer
 
 SMALLEST_SCALE = 2.0**-24  # the smallest positive fp16 value; engines cast scales to the dtype that they serve in
 

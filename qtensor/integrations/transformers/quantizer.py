@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from ...integrations.accelerate import add_state_dict_hooks
-from ...integrations.offloading import replace_weight, stored_value, unshare_offloaded
-from ...integrations.transformers import saves_only_adapters, use_own_names
-from ...integrations.transformers_loading import QUANT_METHOD, state_to_save
+from ...formats.pretrained import writer
+from ...models.hf.loading import QUANT_METHOD, state_to_save
+from ...models.hf.model import saves_only_adapters, use_own_names
+from ...models.offloading import replace_weight, stored_value, unshare_offloaded
 from ...quantization.config import Int8DynamicConfig
 from ...quantization.layer_scales import float_parameter
 from ...quantization.selection import is_int8
-from . import writer
+from ..accelerate import add_state_dict_hooks
 from .config import QTensorConfig
 from .weight_loaders import CalibratingLoader, QuantizingLoader, TensorStep, UnpackingLoader, WeightLoader
 

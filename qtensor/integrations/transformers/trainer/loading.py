@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.fsdp import FSDPModule
 
-from ..._compat import flatten_state_dict, get_fqns, set_element
-from ...io.dcp_reader import DcpFolder
+from ...._compat import flatten_state_dict, get_fqns, set_element
+from ....io.dcp_reader import DcpFolder
 from .adapters import FROZEN
 from .folders import on_all_ranks
 

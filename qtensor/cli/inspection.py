@@ -12,20 +12,20 @@ from torch import Tensor
 
 from ..attention.scale_files import load_scales
 from ..checkpoint.async_save import manifest as async_manifest
+from ..formats.engines.config_view import is_known_decoder
+from ..formats.loading import open_checkpoint
+from ..formats.native import reader as native
+from ..formats.native.state_tree import check_scales
+from ..formats.pretrained import schema as pretrained
+from ..formats.pretrained.reader import PackedCheckpoint, is_packed_folder
+from ..formats.vllm_shards import shard_folder
 from ..io import dcp_reader
 from ..io.folders import CONFIG, DAMAGE_HINT, existing_folder, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
-from ..models.config_view import is_known_decoder
 from ..ops import FLOAT_DTYPES
 from ..quantization.measured import Int8MeasuredConfig
 from ..tensors.int8.weight import Int8Weight
 from ..tensors.quantized import QuantizedTensor
-from .loading import open_checkpoint
-from .native import reader as native
-from .native.state_tree import check_scales
-from .pretrained import schema as pretrained
-from .pretrained.reader import PackedCheckpoint, is_packed_folder
-from .vllm_shards import shard_folder
 
 
 @dataclass

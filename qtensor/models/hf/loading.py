@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import own_parameters
-from ..tensors.callers import callers
-from ..tensors.int8.weight import Int8Weight
-from .transformers import float32_keys, is_pretrained
+from ..._compat import own_parameters
+from ...tensors.callers import callers
+from ...tensors.int8.weight import Int8Weight
+from .model import float32_keys, is_pretrained
 
 QUANT_METHOD = "qtensor"
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..io.folders import DAMAGE_HINT
-from ..io.safetensors_reader import DTYPES, TensorSpec
-from ..tensors import pickling
-from ..tensors.int8.weight import Int8Weight
+from ...io.folders import DAMAGE_HINT
+from ...io.safetensors_reader import DTYPES, TensorSpec
+from .. import pickling
+from .weight import Int8Weight
 
 _PREFIX = b"qtensor weight "
 _MAGIC = _PREFIX + b"2"

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._compat import get_fqns
+from ...._compat import get_fqns
 
 FROZEN = "frozen"  # their key in the snapshot's "extra"
 

@@ -1,0 +1,1 @@
+"""The plug-ins for transformers: the quantizer, and the calls for Trainer."""
