@@ -7,8 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from .._compat import AsyncCollectiveTensor, dtensor_spec, local_shape_and_offset, local_tensor
+from .._compat import AsyncCollectiveTensor, dtensor_spec, local_shape_and_offset, local_tensor, private
 from ..tensors.geometry import contiguous_strides
+
+DTensorSpec = private("torch.distributed.tensor._dtensor_spec:DTensorSpec")
+TensorMeta = private("torch.distributed.tensor._dtensor_spec:TensorMeta")
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -33,8 +36,9 @@ def wrap_like(shard: Tensor, like: Tensor) -> Tensor:
     """Wrap `shard` as this rank's part of a contiguous tensor with the mesh and placements of `like`."""
     if not isinstance(like, DTensor):
         return shard
-    stride = contiguous_strides(like.shape)
-    return DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=stride)
+    # DTensor.from_local would move the shard to the mesh's device, and FSDP2's CPUOffloadPolicy keeps it on the CPU.
+    meta = TensorMeta(like.shape, tuple(contiguous_strides(like.shape)), shard.dtype)
+    return DTensor(shard, DTensorSpec(like.device_mesh, like.placements, meta), requires_grad=False)
 
 
 def shard_like(tensor: Tensor, like: Tensor) -> Tensor:

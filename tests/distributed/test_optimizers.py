@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -265,3 +265,27 @@ def under_fsdp1():
 
 def test_fsdp1_is_refused_at_the_start(ranks):
     assert all(ranks.run(2, under_fsdp1))
+
+
+def step_offloaded_shards():
+    """As under FSDP2's CPUOffloadPolicy: the mesh is of accelerators, and the shards are on the CPU."""
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+
+    def offloaded(tensor):
+        on_meta = DTensor.from_local(tensor.detach().to("meta"), mesh, [Shard(0)])
+        result = torch.empty_like(on_meta, device="cpu")
+        result.to_local().copy_(tensor.detach())
+        return result
+
+    plain = parameters((128, 64), (7,), dtype=torch.bfloat16)
+    params = [nn.Parameter(offloaded(param)) for param in plain]
+    for param, twin in zip(params, plain, strict=True):
+        twin.grad = torch.randn_like(twin)
+        param.grad = offloaded(twin.grad)
+    for each in (params, plain):
+        AdamW8bit(each, lr=1e-2, master_weight_bits=32).step()
+    return [torch.equal(param.to_local(), twin) for param, twin in zip(params, plain, strict=True)]
+
+
+def test_the_state_of_offloaded_shards_stays_on_the_cpu(ranks):
+    assert ranks.run(1, step_offloaded_shards) == [[True, True]]
