@@ -22,6 +22,8 @@ def pre_all_gather(shard: Int8Weight, mesh: Any, size: torch.Size, stride: Any, 
     # FSDP2 joins along dim 0 of the weight's own shape. Experts lie along it already, however each is laid out.
     codes = scales.pop("codes")
     codes = (codes if padded._format.grouped else codes.permute(padded._format.axes)).contiguous().view(padded.shape)
+    if mesh.size() == 1:  # FSDP2 then gathers nothing, and copies only the first input
+        return (codes,), (1, scales)
     packed = packing.pack(scales.values()).view(torch.int8)
     metadata = mesh.size(), {name: tensor.to("meta") for name, tensor in scales.items()}
     if size[0] % mesh.size() == 0:
@@ -33,13 +35,9 @@ def pre_all_gather(shard: Int8Weight, mesh: Any, size: torch.Size, stride: Any, 
 def post_all_gather(
     shard: Int8Weight, gathered: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-    (codes, *packed), (world_size, like), format = gathered, metadata, shard._format
-    by_rank = torch.cat([part.view(world_size, -1) for part in packed], dim=1).view(torch.uint8)
-    # What is not sharded comes from rank 0. An empty shard reads nothing from a checkpoint, so its copy is stale.
-    scales = {
-        name: stacked.flatten(0, 1) if format.axes[0] in format.inner[name].axes else stacked[0].clone()
-        for name, stacked in packing.unpack(by_rank, like).items()
-    }
+    codes, *packed = gathered
+    format = shard._format
+    scales = _join_scales(packed, format, *metadata)
     if out is None:
         codes = codes.view(format.permute(codes.shape)) if format.grouped else codes.permute(format.axes)
         return Int8Weight({"codes": codes} | scales, format, dtype), ()
@@ -48,6 +46,18 @@ def post_all_gather(
         weight._inner[name].data.copy_(tensor)
     backend.forget(weight._inner.values())
     return None
+
+
+def _join_scales(packed: list[Tensor], format: Any, world_size: int, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the whole weight's scales. With several ranks, `own` gives only the shapes and dtypes of each rank's."""
+    if world_size == 1:
+        return {name: tensor.clone() for name, tensor in own.items()}
+    by_rank = torch.cat([part.view(world_size, -1) for part in packed], dim=1).view(torch.uint8)
+    # What is not sharded comes from rank 0. An empty shard reads nothing from a checkpoint, so its copy is stale.
+    return {
+        name: stacked.flatten(0, 1) if format.axes[0] in format.inner[name].axes else stacked[0].clone()
+        for name, stacked in packing.unpack(by_rank, own).items()
+    }
 
 
 Int8Weight.fsdp_pre_all_gather = pre_all_gather  # type: ignore[attr-defined]

@@ -115,6 +115,11 @@ def test_fsdp2_after_quantizing_matches_the_unsharded_model(ranks, recipe, layou
     assert max(ranks.run(world_size, compare_with_unsharded, recipe, layout, True)) < 1e-3
 
 
+@pytest.mark.parametrize("recipe", ["static", "rotated dynamic"])
+def test_fsdp2_on_one_rank_matches_the_unsharded_model(ranks, recipe):
+    assert max(ranks.run(1, compare_with_unsharded, recipe, "fsdp", True)) < 1e-3
+
+
 def transformer_under_fsdp(kind):
     model, ids = {"llama": llama, "gpt2": gpt2}[kind](), tokens()[0]
     quantize_(model, Int8StaticConfig(tokens(), quantize_head=True))
