@@ -115,7 +115,9 @@ def count_step(steps: Iterable[Tensor | None], options: Any) -> list[Command]:
         return []
     if (found_inf := _found_inf(options)) is None:
         return [NativeCall(foreach_add_, counts, 1)]
-    return [NativeCall(foreach_add_, counts, (found_inf == 0).reshape(()).to(counts[0], non_blocking=True))]
+    increment = (found_inf == 0).reshape(()).to(counts[0], non_blocking=True)
+    # Without alpha, PyTorch picks the overload for a number, and waits for the device to read it.
+    return [NativeCall(foreach_add_, counts, increment, alpha=1.0)]
 
 
 def _found_inf(options: Any) -> Tensor | None:
