@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ..integrations.accelerate import resident_buffer
 from ..models.hf.model import attention_implementation
 from ..models.module_view import attention_layers, head_mesh
+from ..models.offloading import resident_buffer
 from ..ops.launch_cache import is_traced
 from ..quantization.attention_scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
 from . import interface

@@ -4,14 +4,13 @@ from dataclasses import dataclass, fields
 
 from torch import Tensor, nn
 
-from ..integrations.torchao import TorchaoConfig
 from ..models.offloading import add_buffer
 
 SMALLEST_SCALE = 2.0**-24  # the smallest positive fp16 value; engines cast scales to the dtype that they serve in
 
 
 @dataclass(eq=False)
-class AttentionScales(TorchaoConfig):
+class AttentionScales:
     """One layer's scales. They become buffers of the attention module, so they are saved and moved with the model."""
 
     query_scale: Tensor  # [heads]
