@@ -14,7 +14,11 @@ from .formats.exporting import export
 from .formats.loading import from_pretrained, load
 from .formats.native.writer import save
 from .formats.vllm_shards.shard_folder import load_shard
+from .integrations import accelerate_optim as _accelerate_optim
+from .integrations import ddp as _ddp
+from .integrations import torchao_optim as _torchao_optim
 from .integrations.transformers import registration as _registration
+from .integrations.transformers.trainer import clipping as _clipping
 from .optim.adam import Adam8bit, AdamW8bit
 from .optim.in_backward import step_in_backward
 from .optim.lion import Lion8bit

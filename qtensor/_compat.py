@@ -1,4 +1,7 @@
-"""Every private name of PyTorch, numba or CPython that qtensor uses. tests/test_compat.py checks each one."""
+"""`private`, through which qtensor reaches other libraries' private names, and the names that many files share.
+
+A name that one or two files use is bound in those files. tests/test_compat.py finds and checks them all.
+"""
 
 import contextlib
 import functools
@@ -10,84 +13,89 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed.checkpoint.filesystem as dcp_filesystem
-import torch.distributed.checkpoint.state_dict as dcp_state_dict
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards as TensorGuards
-from torch._ops import OpOverload as OpOverload
 from torch.autograd import forward_ad
-from torch.distributed import distributed_c10d
-from torch.distributed._functional_collectives import AsyncCollectiveTensor as AsyncCollectiveTensor
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict as flatten_state_dict
-from torch.distributed.checkpoint._traverse import set_element as set_element
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-from torch.utils import _python_dispatch, _pytree
 
 
 class _Missing(type):
-    """The type of a placeholder for a private name that is gone. Any use of it raises, except as a base class or a key."""
+    """The type of a placeholder for a private name that is gone. Any use raises, except as a base class or a key."""
+
+    _path: str
 
     def _raise(cls, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(
-            f"This feature of qtensor needs {cls.__doc__}, which the installed version of that library lacks. "
+            f"This feature of qtensor needs {cls._path}, which the installed version of that library lacks. "
             "Upgrade qtensor, or install a version that its README lists."
         )
 
     __call__ = __instancecheck__ = __iter__ = __bool__ = _raise
 
     def __getattr__(cls, name: str) -> Any:
-        return super().__getattribute__(name) if name.startswith("__") else cls._raise()
+        if name.startswith("__"):  # Python itself probes for these
+            raise AttributeError(name)
+        cls._raise()
 
 
-def private(path: str) -> Any:
-    """Look up a private name, given as `module:attribute`. If it is gone, only the code that uses it fails."""
+def private(path: str, *, fallback: Any = None) -> Any:
+    """Look up a private name, given as `module:attribute`. If it is gone, only the code that uses it fails.
+
+    Args:
+        path: The whole path, since reading an attribute of the result counts as a use.
+        fallback: A public equivalent, for a name that is used on import, as a decorator is.
+    """
     try:
         return pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
-        return _Missing("Missing", (), {"__doc__": path.replace(":", ".")})
+        return fallback or _Missing("Missing", (), {"_path": path.replace(":", ".")})
 
 
 # Tensor subclasses and dispatch.
-make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
-is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
-disabled_torch_function = torch._C._disabled_torch_function_impl
-no_torch_function, no_torch_dispatch = torch._C.DisableTorchFunctionSubclass, torch._C._DisableTorchDispatch
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
-no_dispatch_modes, disable_dynamo = _python_dispatch._disable_current_modes, torch._disable_dynamo
-dispatch_mode_count, is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-is_autocast_enabled = torch._C._is_any_autocast_enabled
-is_functorch_active = torch._C._are_functorch_transforms_active
-rebuild_parameter, foreach_add_ = torch._utils._rebuild_parameter, torch._foreach_add_
-is_zero_tensor, int_mm = Tensor._is_zerotensor, torch._int_mm
-version_of, schema_of = attrgetter("_version"), attrgetter("_schema")
-tree_leaves, tree_map_only, PYTREE_LOGGER = _pytree.tree_leaves, _pytree.tree_map_only, _pytree.__name__
-EXTENSION_PATH = torch._C.__file__
-enable_amx = torch.cpu._init_amx  # asks the operating system, and returns whether this process may use it
+OpOverload: Any = private("torch._ops:OpOverload")
+TensorGuards: Any = private("torch._C._dynamo.guards:TensorGuards")
+TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
+make_subclass = private("torch:Tensor._make_subclass")
+make_wrapper_subclass = private("torch:Tensor._make_wrapper_subclass")
+disabled_torch_function = private("torch._C:_disabled_torch_function_impl")
+no_torch_function = private("torch._C:DisableTorchFunctionSubclass")
+no_torch_dispatch = private("torch._C:_DisableTorchDispatch")
+no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+disable_dynamo = private("torch:_disable_dynamo", fallback=torch.compiler.disable)  # which imports Dynamo at once
+dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack")
+is_jit_tracing = private("torch._C:_is_tracing")
+is_autocast_enabled = private("torch._C:_is_any_autocast_enabled")
+is_functorch_active = private("torch._C:_are_functorch_transforms_active")
+rebuild_parameter = private("torch._utils:_rebuild_parameter")
+is_zero_tensor = private("torch:Tensor._is_zerotensor")
+int_mm = private("torch:_int_mm")
+tree_leaves = private("torch.utils._pytree:tree_leaves")
+tree_map_only = private("torch.utils._pytree:tree_map_only")
+enable_amx = private("torch.cpu:_init_amx")  # asks the operating system, and returns whether this process may use it
+version_of = attrgetter("_version")
+schema_of = attrgetter("_schema")
+PYTREE_LOGGER = "torch.utils._pytree"
+EXTENSION_PATH = private("torch._C:__file__")
 
 # Ops.
-TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
-UNSAFE_VIEW, ALLGATHER_BASE = torch.ops.aten._unsafe_view.default, torch.ops.c10d._allgather_base_.default
-GROUPED_MM = torch.ops.aten._grouped_mm.default
-functional_collectives = torch.ops._c10d_functional
-WRAP_TENSOR_AUTOGRAD = functional_collectives._wrap_tensor_autograd.default
-SHARD_DIM_ALLTOALL = torch.ops._dtensor.shard_dim_alltoall.default
+TO_COPY = private("torch:ops.aten._to_copy.default")
+PIN_MEMORY = private("torch:ops.aten._pin_memory.default")
+UNSAFE_VIEW = private("torch:ops.aten._unsafe_view.default")
+GROUPED_MM = private("torch:ops.aten._grouped_mm.default")
+functional_collectives = private("torch:ops._c10d_functional")
 
-# Modules and optimizers.
-own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
+# Modules.
+own_parameters = attrgetter("_parameters")
+own_buffers = attrgetter("_buffers")
+own_modules = attrgetter("_modules")
 non_persistent_buffers = attrgetter("_non_persistent_buffers_set")
-own_modules, load_post_hooks = attrgetter("_modules"), attrgetter("_load_state_dict_post_hooks")
-IncompatibleKeys = nn.modules.module._IncompatibleKeys
+load_post_hooks = attrgetter("_load_state_dict_post_hooks")
+IncompatibleKeys = private("torch.nn.modules.module:_IncompatibleKeys")
 STATE_DICT_METADATA = "_metadata"  # the attribute that holds each module's version
-check_graph_capture = torch.optim.Optimizer._accelerator_graph_capture_health_check
-init_adam_state = torch.optim.Adam._init_group
 
 # torch.distributed.
-local_tensor, dtensor_spec = attrgetter("_local_tensor"), attrgetter("_spec")
-local_shape_and_offset = compute_local_shape_and_global_offset
-group_by_name = distributed_c10d._resolve_process_group
-group_by_ranks = distributed_c10d._find_or_create_pg_by_ranks_and_tag
-default_store, object_collective_device = distributed_c10d._get_default_store, distributed_c10d._get_object_coll_device
-get_fqns, StorageInfo = dcp_state_dict._get_fqns, dcp_filesystem._StorageInfo
+local_tensor = attrgetter("_local_tensor")
+dtensor_spec = attrgetter("_spec")
+flatten_state_dict = private("torch.distributed.checkpoint._nested_dict:flatten_state_dict")
+set_element = private("torch.distributed.checkpoint._traverse:set_element")
 DCP_METADATA_GLOBALS = {  # the private ones that a checkpoint's pickled metadata names
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
@@ -101,14 +109,15 @@ INDUCTOR_PASSES = "torch._inductor.fx_passes.post_grad"
 
 def add_inductor_rewrite(passes: Any, op: OpOverload, rewrite: Callable[[torch.fx.Node], None]) -> None:
     """Have Inductor call `rewrite` on each call of an op, from last to first. `passes` is `INDUCTOR_PASSES`."""
-    matcher = importlib.import_module("torch._inductor.pattern_matcher")
-    register = matcher.register_graph_pattern(matcher.CallFunctionVarArgs(op), pass_dict=passes.pass_patterns[-1])
+    pattern = private("torch._inductor.pattern_matcher:CallFunctionVarArgs")(op)
+    register_pattern = private("torch._inductor.pattern_matcher:register_graph_pattern")
+    register = register_pattern(pattern, pass_dict=passes.pass_patterns[-1])
     register(lambda match, *args, **kwargs: rewrite(match.output_node()))
 
 
 def environment_reader(name: str) -> Callable[[], object]:
     """A function that gives a variable's raw value. `os.environ.get` raises and catches twice if it is unset."""
-    return functools.partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
+    return functools.partial(private("os:environ._data.get"), os.environ.encodekey(name))
 
 
 def is_forward_ad_active() -> bool:
@@ -116,17 +125,10 @@ def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call `callback` at the end of the running backward pass, or now if there is none."""
-    if torch._C._current_graph_task_id() < 0:
-        callback()
-    else:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 @contextlib.contextmanager
 def no_jit_tracing() -> Iterator[None]:
-    state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
+    state = private("torch._C:_get_tracing_state")()
+    set_state = private("torch._C:_set_tracing_state")
     set_state(None)
     try:
         yield
@@ -182,13 +184,3 @@ def is_fsdp1(parameter: Tensor) -> bool:
 def state_dict_hooks(module: Any) -> tuple[dict, dict]:
     """The hooks that run after `state_dict`, and before `load_state_dict`, which a key of one's own sets only once."""
     return module._state_dict_hooks, module._load_state_dict_pre_hooks
-
-
-def detach_fsdp2_shards(module: Any) -> list[Tensor]:
-    """The padded shards that an `FSDPModule` all-gathers from, detached in place so that they keep no base alive."""
-    state = module._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    params = [param for group in groups if group for param in group.fsdp_params]
-    for param in params:
-        param._sharded_param_data = param._sharded_param_data.detach()
-    return [param._sharded_param_data for param in params]

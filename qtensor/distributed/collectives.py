@@ -12,13 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _compat
+from .._compat import private
 from ..tensors import packing
 from ..tensors.base import TensorSubclass, wait_for
 from ..tensors.quantized import QuantizedTensor
 from .stacked_shards import stack
 
-c10d, functional, legacy = torch.ops.c10d, _compat.functional_collectives, torch.ops.c10d_functional
+c10d = torch.ops.c10d
+ALL_GATHER = private("torch:ops._c10d_functional.all_gather_into_tensor.default")
+ALL_TO_ALL = private("torch:ops._c10d_functional.all_to_all_single.default")
+WAIT = private("torch:ops._c10d_functional.wait_tensor.default")
+group_by_name = private("torch.distributed.distributed_c10d:_resolve_process_group")
 
 
 def _pack(tensor: Any) -> Tensor:
@@ -44,31 +48,23 @@ def _finish(result: Any) -> Any:
     return work
 
 
-def _all_gather(tensor: QuantizedTensor, group_size: int, group: Any) -> list[Tensor]:
-    data = functional.wait_tensor(functional.all_gather_into_tensor(_pack(tensor), group_size, group))
-    return [_unpack(part, tensor, tensor.shape) for part in data.view(group_size, len(data) // group_size)]
-
-
 def _all_to_all(outgoing: Sequence[Any], sizes: Sequence[Sequence[int]], group: Any) -> list[Tensor]:
-    like, parts = outgoing[0], [_pack(tensor) for tensor in outgoing]
+    like = outgoing[0]
+    parts = [_pack(tensor) for tensor in outgoing]
     lengths = [_meta_like(like, size).nbytes for size in sizes]
-    data = functional.all_to_all_single(torch.cat(parts), lengths, [len(part) for part in parts], group)
-    return [
-        _unpack(part, like, size) for part, size in zip(functional.wait_tensor(data).split(lengths), sizes, strict=True)
-    ]
+    data = ALL_TO_ALL(torch.cat(parts), lengths, [len(part) for part in parts], group)
+    return [_unpack(part, like, size) for part, size in zip(WAIT(data).split(lengths), sizes, strict=True)]
 
 
-@QuantizedTensor.implements(functional.all_gather_into_tensor.default)  # full_tensor
+@QuantizedTensor.implements(ALL_GATHER)  # full_tensor
 def all_gather(tensor: Any, group_size: int, group: Any) -> Tensor:
-    return stack(_all_gather(tensor, group_size, group)) if _are_packable(tensor) else NotImplemented
+    if not _are_packable(tensor):
+        return NotImplemented
+    data = WAIT(ALL_GATHER(_pack(tensor), group_size, group))
+    return stack([_unpack(part, tensor, tensor.shape) for part in data.view(group_size, len(data) // group_size)])
 
 
-@QuantizedTensor.implements(legacy.all_gather_into_tensor.default)
-def legacy_all_gather(tensor: Tensor, tag: str, ranks: list[int], group_size: int) -> Tensor:
-    return all_gather(tensor, group_size, _compat.group_by_ranks(tag, ranks, group_size).group_name)
-
-
-@QuantizedTensor.implements(functional.all_to_all_single.default)
+@QuantizedTensor.implements(ALL_TO_ALL)
 def all_to_all(tensor: Any, output_rows: list[int], input_rows: list[int], group: Any) -> Tensor:
     if not _are_packable(tensor):
         return NotImplemented
@@ -76,16 +72,16 @@ def all_to_all(tensor: Any, output_rows: list[int], input_rows: list[int], group
     return stack(_all_to_all(tensor.split(input_rows), sizes, group))
 
 
-@QuantizedTensor.implements(_compat.SHARD_DIM_ALLTOALL)  # Shard(i) to Shard(j) on accelerators
+@QuantizedTensor.implements(private("torch:ops._dtensor.shard_dim_alltoall.default"))  # Shard(i) to Shard(j) on GPUs
 def shard_dim_all_to_all(tensor: Any, gather_dim: int, shard_dim: int, group: Any) -> Tensor:
     group = group if isinstance(group, str) else dist.ProcessGroup.unbox(group).group_name
-    chunks = tensor.chunk(_compat.group_by_name(group).size(), shard_dim)
+    chunks = tensor.chunk(group_by_name(group).size(), shard_dim)
     if not _are_packable(*chunks):
         return NotImplemented
     return torch.cat(_all_to_all(chunks, [chunk.shape for chunk in chunks], group), gather_dim)
 
 
-@TensorSubclass.implements(functional.wait_tensor.default, legacy.wait_tensor.default, _compat.WRAP_TENSOR_AUTOGRAD)
+@TensorSubclass.implements(WAIT, private("torch:ops._c10d_functional._wrap_tensor_autograd.default"))
 def wait(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -103,7 +99,8 @@ def scatter(outputs: list[Any], inputs: list[list[Tensor]], *args: Any) -> Any:
 
 @QuantizedTensor.implements(c10d.allgather_.default)
 def all_gather_into_list(outputs: list[list[Tensor]], inputs: list[Any], *args: Any) -> Any:
-    (destinations,), (tensor,) = outputs, inputs
+    (destinations,) = outputs
+    (tensor,) = inputs
     if not _are_packable(tensor) or any(destination.shape != tensor.shape for destination in destinations):
         return NotImplemented
     data = _pack(tensor)
@@ -114,7 +111,7 @@ def all_gather_into_list(outputs: list[list[Tensor]], inputs: list[Any], *args: 
     return outputs, work
 
 
-@QuantizedTensor.implements(_compat.ALLGATHER_BASE)
+@QuantizedTensor.implements(private("torch:ops.c10d._allgather_base_.default"))
 def all_gather_into_tensor(output: Tensor, tensor: Any, group: Any, *args: Any) -> Any:
     if not _are_packable(tensor):
         return NotImplemented

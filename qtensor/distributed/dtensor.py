@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from .._compat import AsyncCollectiveTensor, dtensor_spec, local_shape_and_offset, local_tensor, private
+from .._compat import dtensor_spec, local_tensor, private
 from ..tensors.geometry import contiguous_strides
 
 DTensorSpec = private("torch.distributed.tensor._dtensor_spec:DTensorSpec")
 TensorMeta = private("torch.distributed.tensor._dtensor_spec:TensorMeta")
+AsyncCollectiveTensor = private("torch.distributed._functional_collectives:AsyncCollectiveTensor")
+local_shape_and_offset = private("torch.distributed.tensor._utils:compute_local_shape_and_global_offset")
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from .._compat import object_collective_device
+from .._compat import private
+
+object_collective_device = private("torch.distributed.distributed_c10d:_get_object_coll_device")
 
 T = TypeVar("T")
 
@@ -71,7 +73,8 @@ def _all_gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
     """Like `all_gather_object`, but unpickles with `weights_only=True`, and needs no process group."""
     if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return [value]
-    device, file = object_collective_device(group), io.BytesIO()
+    device = object_collective_device(group)
+    file = io.BytesIO()
     torch.save(value, file)
     data = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8).to(device)
     lengths = [torch.zeros(1, dtype=torch.int64, device=device) for _ in range(dist.get_world_size(group))]

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..kernels.adam import AdamOptions
 from ..ops.fused_step import FusedStep
-from .base import Optimizer8bit
+from .base import Optimizer8bit, parameters_of
 from .checks import check_betas, check_range
 from .state import Slot
 
@@ -103,7 +103,7 @@ class Adam8bit(Optimizer8bit):
             return True
         if not all(self._state_spec(number).counts_on_device for number in range(len(self.param_groups))):
             return False
-        devices = {param.device for group in self.param_groups for param in group["params"]}
+        devices = {param.device for param in parameters_of(self)}
         return len(devices) == 1 and devices.pop().type in _SCALING_DEVICES
 
 
@@ -148,7 +148,12 @@ class AdamW8bit(Adam8bit):
         differentiable: bool = False,
     ) -> None:
         super().__init__(
-            *(params, lr, betas, eps, weight_decay, amsgrad),
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
             maximize=maximize,
             block_size=block_size,
             bf16_stochastic_round=bf16_stochastic_round,

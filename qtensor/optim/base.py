@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils.hooks import RemovableHandle
 
-from .. import _compat
+from .._compat import disable_dynamo, private
 from ..distributed.dtensor import local, wrap_like
 from ..kernels.commands import Command, run_whole
 from ..ops.fused_step import FusedStep
@@ -19,6 +19,8 @@ from ..tensors.base import as_dense
 from . import checks, loading
 from .state import CORRECTIONS, Slot, StateSpec
 from .stepping import GroupStep, prepare_step
+
+check_graph_capture = private("torch.optim:Optimizer._accelerator_graph_capture_health_check")
 
 
 class Optimizer8bit(Optimizer):
@@ -106,7 +108,7 @@ class Optimizer8bit(Optimizer):
         self._state_bits[len(self.param_groups) - 1] = state_bits
         self._known_groups[id(param_group)] = param_group, state_bits
 
-    @_compat.disable_dynamo  # the step is one fused kernel already
+    @disable_dynamo  # the step is one fused kernel already
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Perform one optimization step. An error or an interrupt leaves it either complete or not begun.
 
@@ -117,7 +119,7 @@ class Optimizer8bit(Optimizer):
             What `closure` returned, or None.
         """
         if "capturable" in self.defaults:  # the others can always be captured
-            _compat.check_graph_capture(self)
+            check_graph_capture(self)
         with torch.enable_grad():
             loss = None if closure is None else closure()
         if self._backward_stepper is not None:
@@ -236,10 +238,14 @@ class Optimizer8bit(Optimizer):
         vars(self).setdefault("_write_hooks", OrderedDict())
 
 
-def unwrap(optimizer: Any) -> Any:
-    """Return the optimizer inside wrappers that keep it as `optimizer`, as Accelerate's and Lightning's do."""
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside wrappers that keep it as `optimizer`: Accelerate's, Lightning's and DeepSpeed's."""
     inner = getattr(optimizer, "optimizer", None)
-    return unwrap(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+    return optimizer if inner is None or inner is optimizer else unwrap_optimizer(inner)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _float_copy(value: Any) -> Any:

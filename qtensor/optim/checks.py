@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_fsdp1, is_wrapper_subclass
+from .._compat import is_fsdp1, private
 from ..distributed.dtensor import local
 from ..ops import FLOAT_DTYPES, check_block_format
+
+is_wrapper_subclass = private("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
 
 GROUP_OPTIONS = ("state_bits", "block_size", "master_weight_bits", "bf16_stochastic_round")  # beside torch.optim's
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _compat
+from .._compat import disable_dynamo, private, tree_map_only, version_of
 from ..distributed.dtensor import local
 from ..ops.gate import Footprint
 from . import checks
-from .base import Optimizer8bit, unwrap
-from .training_loop import NO_SCALER, check_loop, check_no_scaler
+from .base import Optimizer8bit, parameters_of, unwrap_optimizer
+from .training_loop import NO_SCALER, accumulation_checks, loop_checks
+
+current_backward_id = private("torch._C:_current_graph_task_id")
+queue_after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")
 
 _steppers: "weakref.WeakSet[BackwardStepper]" = weakref.WeakSet()
 
@@ -34,7 +38,7 @@ def step_in_backward(optimizer: Optimizer) -> "BackwardStepper":
     Returns:
         A handle, whose `remove()` undoes this.
     """
-    inner = unwrap(optimizer)
+    inner = unwrap_optimizer(optimizer)
     if not isinstance(inner, Optimizer8bit):
         raise TypeError(
             f"step_in_backward cannot step a {type(inner).__name__} one parameter at a time. "
@@ -42,7 +46,6 @@ def step_in_backward(optimizer: Optimizer) -> "BackwardStepper":
         )
     if inner._backward_stepper is not None:
         raise ValueError("This optimizer steps in backward already. Call remove() on the earlier handle first.")
-    check_no_scaler(optimizer)
     return BackwardStepper(inner)
 
 
@@ -50,24 +53,24 @@ class BackwardStepper:
     """The hooks of `step_in_backward`. They end with `remove()`, or with the optimizer."""
 
     def __init__(self, optimizer: Optimizer8bit) -> None:
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+        params = parameters_of(optimizer)
         for index, param in enumerate(params):
             if param.requires_grad:
                 checks.check_parameter(param, index)
         _check_not_taken(params)
-        self._gradient_state = check_loop(optimizer)
+        _check_loop(optimizer)
         self._optimizer = weakref.ref(optimizer)
         self._places: dict[Tensor, tuple[int, int]] = {}  # each parameter's group, and its position there
         self._arrived: set[Tensor] = set()  # since the last optimizer.step()
         self._waiting: dict[Tensor, int] = {}  # those of them that still have their gradient, with their indices
         self._options: list[dict[str, Any]] = []  # as the first of them found them
-        self._has_run = False
 
         # A parameter that shares memory may be read after its own gradient is complete, so optimizer.step() takes it.
-        footprint, hooks = Footprint.of(map(local, params)), ExitStack()
-        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
+        footprint = Footprint.of(map(local, params))
         overlaps = zip(params, footprint.count_overlaps(footprint.sorted()), strict=True)
         self._hooked = {param for param, count in overlaps if param.requires_grad and count <= 1}
+        hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient))
+        hooks = ExitStack()
         for param in self._hooked:
             hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
         self._remove_hooks = weakref.finalize(self, hooks.close)
@@ -77,16 +80,20 @@ class BackwardStepper:
     def remove(self) -> None:
         """Go back to keeping gradients until `optimizer.step()`."""
         self._remove_hooks()
-        if (optimizer := self._optimizer()) is not None and optimizer._backward_stepper is self:
+        optimizer = self._optimizer()
+        if optimizer is not None and optimizer._backward_stepper is self:
             optimizer._backward_stepper = None
 
     def _is_active(self) -> bool:
         return self._remove_hooks.alive and self._optimizer() is not None
 
-    @_compat.disable_dynamo
+    @disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
         optimizer = self._optimizer()
-        if optimizer is None or param.grad is None or (index := self._index_of(param, optimizer)) is None:
+        if optimizer is None or param.grad is None:
+            return
+        index = self._index_of(param, optimizer)
+        if index is None:
             return
         if param in self._arrived:
             param.grad = None
@@ -96,23 +103,22 @@ class BackwardStepper:
                 "twice under FSDP2 or reentrant checkpointing. Call optimizer.step() after every backward pass, "
                 "checkpoint with use_reentrant=False, or remove() the handle."
             )
-        if not self._has_run:
-            self._gradient_state = check_loop(optimizer)  # the model or the optimizer may have been wrapped meanwhile
-            self._has_run = True
-        if self._gradient_state is not None and not self._gradient_state.sync_gradients:
-            return  # more micro-batches will add to this gradient
-        _wait_for_offload(param.grad)
+        if any(is_accumulating(optimizer) for is_accumulating in accumulation_checks):
+            return
         if not self._arrived:
+            _check_loop(optimizer)  # the model or the optimizer may have been wrapped meanwhile
             self._options = _options_of(optimizer)
+        _wait_for_offload(param.grad)
         self._arrived.add(param)
         self._waiting[param] = index
         if len(self._waiting) >= optimizer._batch_size(param):
             self._step_waiting()
         elif len(self._waiting) == 1:
-            _compat.after_backward(self._step_waiting)
+            _after_backward(self._step_waiting)
 
     def _step_waiting(self) -> None:
-        if self._waiting and (optimizer := self._optimizer()) is not None:
+        optimizer = self._optimizer()
+        if self._waiting and optimizer is not None:
             optimizer._step_subset(sorted(self._waiting.values()))
             for param in self._waiting:
                 param.grad = None
@@ -120,7 +126,8 @@ class BackwardStepper:
 
     def _index_of(self, param: Tensor, optimizer: Optimizer) -> int | None:
         """The parameter's index in the optimizer, whose groups may have been edited."""
-        groups, (number, position) = optimizer.param_groups, self._places.get(param, (0, 0))
+        groups = optimizer.param_groups
+        number, position = self._places.get(param, (0, 0))
         params = groups[number]["params"] if number < len(groups) else ()
         if param not in self._places or position >= len(params) or params[position] is not param:
             self._places = {
@@ -135,7 +142,9 @@ class BackwardStepper:
 
     def _end_iteration(self, optimizer: Optimizer8bit) -> None:
         """Raise if the loop did something after the backward pass that came too late. `optimizer.step()` calls this."""
-        stepped, self._arrived, self._waiting = self._arrived - self._waiting.keys(), set(), {}
+        stepped = self._arrived - self._waiting.keys()
+        self._arrived.clear()
+        self._waiting.clear()
         if not stepped:
             return
         if hasattr(optimizer, "found_inf"):
@@ -155,6 +164,19 @@ class BackwardStepper:
                 )
 
 
+def _check_loop(optimizer: Optimizer) -> None:
+    for check in loop_checks:
+        check(optimizer)
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the running backward pass, or now if there is none."""
+    if current_backward_id() < 0:
+        callback()
+    else:
+        queue_after_backward(callback)
+
+
 def _call_if_alive(method: weakref.WeakMethod, *arguments: Any) -> None:
     if (alive := method()) is not None:
         alive(*arguments)
@@ -164,10 +186,10 @@ def _options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Each group's options. A tensor on an accelerator is told by its version, since reading it would wait."""
 
     def describe(tensor: Tensor) -> Any:
-        return tensor.item() if tensor.is_cpu else (id(tensor), _compat.version_of(tensor))
+        return tensor.item() if tensor.is_cpu else (id(tensor), version_of(tensor))
 
     options = [{name: group.get(name) for name in optimizer.defaults} for group in optimizer.param_groups]
-    return _compat.tree_map_only(Tensor, describe, options)
+    return tree_map_only(Tensor, describe, options)
 
 
 def _check_not_taken(params: list[Tensor]) -> None:
@@ -187,5 +209,6 @@ def _check_not_taken(params: list[Tensor]) -> None:
 
 def _wait_for_offload(grad: Tensor) -> None:
     """Some releases of FSDP2 run hooks while an offloaded gradient is still being copied to the CPU."""
-    if (shard := local(grad)).is_cpu and shard.is_pinned():
+    shard = local(grad)
+    if shard.is_cpu and shard.is_pinned():
         torch.accelerator.current_stream().synchronize()

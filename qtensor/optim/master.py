@@ -12,7 +12,7 @@ from ..distributed.dtensor import local, shard_like, wrap_like
 from ..kernels.blocks import chunk_slices
 from ..kernels.reference.optim import join_master, split_master
 from ..tensors.base import as_dense
-from .base import Optimizer8bit, unwrap
+from .base import Optimizer8bit, parameters_of, unwrap_optimizer
 from .state import CORRECTIONS, State
 
 
@@ -79,10 +79,10 @@ def _masters(
 ) -> dict[Tensor, Optimizer8bit]:
     """The model's parameters that have master weights, or will get them with their first step, and their optimizers."""
     names, masters = {param: name for name, param in model.named_parameters()}, {}
-    for each in map(unwrap, [optimizer] if isinstance(optimizer, Optimizer) else optimizer):
+    for each in map(unwrap_optimizer, [optimizer] if isinstance(optimizer, Optimizer) else optimizer):
         if not isinstance(each, Optimizer):
             raise TypeError(f"The second argument must be an optimizer or several, but has a {type(each).__name__}.")
-        if names.keys().isdisjoint(param for group in each.param_groups for param in group["params"]):
+        if names.keys().isdisjoint(parameters_of(each)):
             raise ValueError(
                 f"This {type(each).__name__} steps no parameter of this {type(model).__name__}. Pass the model that it "
                 "trains. If a wrapper steps copies of the parameters, ask that wrapper for them."

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._compat import dtensor_spec, foreach_add_, local_tensor
+from .._compat import dtensor_spec, local_tensor, private
 from ..distributed.dtensor import shard_like
 from ..kernels.commands import Command, NativeCall
 from ..kernels.optim import Launch, StepOperands
@@ -22,6 +22,8 @@ from ..ops.launch_cache import is_traced
 from ..tensors.blockwise.state import OptimState8bit
 from . import checks
 from .state import State, StateSpec
+
+foreach_add_ = private("torch:_foreach_add_")
 
 
 class GroupStep(NamedTuple):

@@ -67,6 +67,8 @@ def exchange(kind, name):
             expected = whole
         elif name == "functional all_gather":
             result, expected = functional.all_gather_tensor(mine, 0, group), whole
+        elif name == "legacy all_gather":
+            result, expected = torch.ops.c10d_functional.all_gather_into_tensor(mine, "", [0, 1], 2), whole
         elif name == "scatter":
             dist.scatter(result := blank, halves if rank == 0 else None)
             expected = mine
@@ -89,6 +91,7 @@ def exchange(kind, name):
         "all_gather",
         "all_gather_into_tensor",
         "functional all_gather",
+        "legacy all_gather",
         "scatter",
         "all_to_all",
         "functional all_to_all",

@@ -1,6 +1,7 @@
 """SGD8bit, Lion8bit, Muon8bit, step_in_backward and master weights, on real ranks."""
 
 import functools
+import gc
 from unittest import mock
 
 import pytest
@@ -147,8 +148,10 @@ def test_fsdp2_accumulates_gradients_for_a_step_in_backward(ranks):
 def under_ddp():
     refused = functools.partial(pytest.raises, RuntimeError, match=r"DistributedDataParallel.*fully_shard")
     wrapped = parallelized("ddp")
+    gc.freeze()
     with refused():
         step_in_backward(AdamW8bit(wrapped.parameters()))
+    gc.unfreeze()
     step_in_backward(optimizer := AdamW8bit((model := mlp(96, 128)).parameters()))
     with refused():
         fit(nn.parallel.DistributedDataParallel(model), optimizer, [0])

@@ -1,5 +1,7 @@
 """step_in_backward under Accelerate and Trainer, which say when they accumulate and whether they clip."""
 
+import gc
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ accelerate, transformers = pytest.importorskip("accelerate"), pytest.importorski
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
     yield
+    gc.unfreeze()
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()
 
@@ -25,6 +28,7 @@ def test_accelerate_accumulates_and_steps_in_the_last_backward_pass():
         if in_backward:
             step_in_backward(optimizer)
         model, optimizer = accelerator.prepare(model, optimizer)
+        gc.freeze()  # as large training jobs do
         for index, x in enumerate(activations()):
             with accelerator.accumulate(model):
                 accelerator.backward(model(x).square().mean())
@@ -55,6 +59,30 @@ def test_trainer_accumulates_to_the_bits_of_an_ordinary_run(tmp_path):
 
 def test_trainers_default_clipping_is_refused_before_a_weight_changes(tmp_path):
     run = trainer(tmp_path, in_backward=True)
+    gc.freeze()
     with pytest.raises(RuntimeError, match="Set max_grad_norm=0"):
         run.train()
     assert_same_bits(run.model.parameters(), llama(num_hidden_layers=1).parameters())
+
+
+def test_clipping_is_refused_after_earlier_steps_without_it(tmp_path):
+    run = trainer(tmp_path, in_backward=True, max_grad_norm=0)
+    run.train()
+    run.args.max_grad_norm = 1
+    with pytest.raises(RuntimeError, match="Set max_grad_norm=0"):
+        run.train()
+
+
+@pytest.mark.parametrize("prepared_first", [False, True])
+def test_accelerates_scaler_is_refused_before_a_weight_changes(prepared_first):
+    accelerator, model = accelerate.Accelerator(cpu=True), mlp()
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # as in fp16 on a GPU
+    optimizer = SGD8bit(model.parameters())
+    if not prepared_first:
+        step_in_backward(optimizer)
+    prepared = accelerator.prepare(optimizer)
+    with pytest.raises(ValueError, match="GradScaler"):
+        if prepared_first:
+            step_in_backward(prepared)
+        accelerator.backward(model(activations()[0]).sum())
+    assert_same_bits(model.parameters(), mlp().parameters())

@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ..._compat import default_store
+from ..._compat import private
 from ...distributed.ranks import gather_results
 from . import writer
 from .snapshot import AbandonedSave, SaveJob
+
+default_store = private("torch.distributed.distributed_c10d:_get_default_store")
 
 _PROGRAM = f"""
 import signal, sys

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Stora
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..._compat import StorageInfo
+from ..._compat import private
 from ...distributed.ranks import RankFailure, gather_results
 from ...io.atomic import commit, has_content, set_aside, staging_folder
 from ...io.safetensors_reader import FileRecords
@@ -29,6 +29,8 @@ from .layout import OPTIMIZER_KEY
 from .manifest import MANIFEST, file_record, list_checkpoints, write_manifest
 from .param_groups import name_groups
 from .snapshot import AbandonedSave, SaveJob
+
+StorageInfo = private("torch.distributed.checkpoint.filesystem:_StorageInfo")
 
 
 def write(job: SaveJob | AbandonedSave) -> Exception | None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._compat import version_of
+
 
 class FrozenParameters:
     """Tracks which parameters have never trained or changed. One that has is saved for good, even if frozen again."""
@@ -39,5 +41,5 @@ class FrozenParameters:
     def _was_written(self, name: str, param: Tensor) -> bool:
         if param.is_meta:  # offloaded
             return False
-        version = 0 if param.is_inference() else param._version
+        version = 0 if param.is_inference() else version_of(param)
         return self._first_seen.setdefault(name, (id(param), version)) != (id(param), version)

@@ -1,13 +1,15 @@
 """A model, or the parts of one that a rank holds, under the names that `get_model_state_dict` gives its tensors."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..._compat import get_fqns, non_persistent_buffers, own_buffers, own_parameters
+from ..._compat import non_persistent_buffers, own_buffers, own_parameters, private
+
+get_fqns = private("torch.distributed.checkpoint.state_dict:_get_fqns")
 
 
 class ModelTensor(NamedTuple):
@@ -34,7 +36,7 @@ class ModelParts:
             if self.is_list:
                 raise TypeError(f"Model part {index} is a {kind}. Pass modules: for a PipelineStage, its submod.")
             raise TypeError(f"The first argument must be the model, or a list of its parts, but is a {kind}.")
-        self._canonical = [_canonical_names(part) for part in self._parts]
+        self._canonical = [functools.cache(functools.partial(canonical_name, part)) for part in self._parts]
 
     def modules(self) -> Iterator[nn.Module]:
         return (module for part in self._parts for module in part.modules())
@@ -70,9 +72,9 @@ class ModelParts:
         return merged
 
 
-def _canonical_names(part: nn.Module) -> Callable[[str], str]:
-    """Make a function that strips the prefixes that DDP, torch.compile and activation checkpointing add to a name."""
-    return functools.cache(lambda name: min(get_fqns(part, name)))
+def canonical_name(model: nn.Module, name: str) -> str:
+    """Strip the prefixes that DDP, torch.compile and activation checkpointing add to a tensor's name."""
+    return min(get_fqns(model, name))
 
 
 def _own_tensors(part: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..._compat import dtensor_spec, init_adam_state
+from ..._compat import dtensor_spec, private
 from ...distributed.dtensor import local
 from ...optim.base import Optimizer8bit
 from ...tensors.flat_view import FlatView
 from ...tensors.quantized import QuantizedTensor
 from .tensor_metadata import DenseMetadata, metadata_of, plain_tensors
+
+init_adam_state = private("torch.optim:Adam._init_group")
 
 
 def needs_state(optimizer: Optimizer, param: Tensor) -> bool:
@@ -31,7 +33,8 @@ def create_state(optimizer: Any, params: Sequence[Tensor]) -> None:
         return
     groups = {param: group for group in optimizer.param_groups for param in group["params"]}
     for param in params:
-        grad, param.grad = param.grad, torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
+        grad = param.grad
+        param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
         try:
             init_adam_state(optimizer, groups[param] | {"params": [param]}, [], [], [], [], [], [])
         finally:

@@ -10,12 +10,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..._compat import detach_fsdp2_shards, is_fsdp1
+from ..._compat import is_fsdp1
+from ...optim.base import parameters_of
 from .frozen import FrozenParameters
 from .model_parts import ModelParts, ModelTensor
 from .optimizer_state import create_state, needs_state
 from .tensor_metadata import StateKey, fqn, plain_tensors
-from .wrapped_optimizers import unwrap_optimizer
+from .wrapped_optimizers import fusable_optimizer
 
 
 class StateTensor(NamedTuple):
@@ -35,7 +36,7 @@ class TrainingState:
         trainable_only: bool,
     ) -> None:
         self.parts, self._include_model = ModelParts(model), include_model
-        self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
+        self.optimizers = [fusable_optimizer(optimizer) for optimizer in optimizers]
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
         self._frozen = FrozenParameters() if trainable_only else None
         self._left_out: dict[str, Tensor] = {}  # as of the last call of `tensors`
@@ -56,12 +57,12 @@ class TrainingState:
             if name not in self._left_out
         ]
         for optimizer in self.optimizers:
-            if missing := [param for param in _parameters(optimizer) if needs_state(optimizer, param)]:
+            if missing := [param for param in parameters_of(optimizer) if needs_state(optimizer, param)]:
                 check_fusable(tensors)
                 create_state(optimizer, missing)
         tensors = tensors if self._include_model else []
         for optimizer in self.optimizers:
-            for param in _parameters(optimizer):
+            for param in parameters_of(optimizer):
                 prefix = "optim", "state", self._parameter_names[id(param)]
                 for key, value in optimizer.state.get(param, {}).items():
                     if isinstance(value, Tensor):
@@ -76,7 +77,7 @@ class TrainingState:
         groups = []
         for optimizer in self.optimizers:
             saved = optimizer.state_dict()
-            names = [self._parameter_names[id(param)] for param in _parameters(optimizer)]
+            names = [self._parameter_names[id(param)] for param in parameters_of(optimizer)]
             named = {names[key] if isinstance(key, int) else key: value for key, value in saved["state"].items()}
             _merge(state, named)
             _merge(others, {key: value for key, value in saved.items() if key not in ("state", "param_groups")})
@@ -98,7 +99,7 @@ class TrainingState:
         if not self._include_model:
             return []
         sharded = (module for module in self.parts.modules() if isinstance(module, FSDPModule))
-        tensors = [shard for module in sharded for shard in detach_fsdp2_shards(module)]
+        tensors = [shard for module in sharded for shard in _detach_fsdp2_shards(module)]
         tensors += [param for param in self._left_out.values() if not _why_not_fusable(param)]
         return [leaf for tensor in tensors for _, leaf in plain_tensors(tensor)]
 
@@ -106,7 +107,7 @@ class TrainingState:
         """Return the ids of the optimizers' parameters, checking that each has a name and one optimizer."""
         stepped: set[int] = set()
         for optimizer in self.optimizers:
-            params = _parameters(optimizer)
+            params = parameters_of(optimizer)
             for param in params:
                 if id(param) not in self._parameter_names:
                     raise ValueError(
@@ -155,7 +156,7 @@ def _names_by_id(entries: Sequence[ModelTensor], optimizers: Sequence[Optimizer]
         by_part.setdefault(entry.part, {}).setdefault(id(entry.tensor), entry.name)
     names = {key: name for part in reversed(by_part.values()) for key, name in part.items()}
     for optimizer in optimizers if len(by_part) > 1 else ():
-        stepped = set(map(id, _parameters(optimizer)))
+        stepped = set(map(id, parameters_of(optimizer)))
         if home := next((part for part in by_part.values() if stepped <= part.keys()), None):
             names |= {key: home[key] for key in stepped}
     return names
@@ -171,5 +172,11 @@ def _merge(merged: dict[str, Any], entries: dict[str, Any]) -> None:
             )
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def _detach_fsdp2_shards(module: Any) -> list[Tensor]:
+    """The padded shards that an `FSDPModule` all-gathers from, detached in place so that they keep no base alive."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]  # 2.11
+    params = [param for group in groups if group for param in group.fsdp_params]
+    for param in params:
+        param._sharded_param_data = param._sharded_param_data.detach()
+    return [param._sharded_param_data for param in params]

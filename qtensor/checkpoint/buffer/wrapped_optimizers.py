@@ -1,18 +1,18 @@
-"""Finding the optimizer that really steps, inside a wrapper such as Accelerate's or Lightning's."""
+"""Checking that a checkpoint would capture all of an optimizer's state, if it wraps others."""
 
 from collections.abc import Iterable, Iterator
 
 from torch.optim import Optimizer
 
 
-def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """Return the innermost optimizer. Raise if a wrapper has state that a checkpoint of that one would miss."""
+def fusable_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Return the outermost optimizer that does more than forward. Raise if a checkpoint would miss some state."""
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"A {name} is not a torch.optim.Optimizer. Call fuse_(model, *optimizers).")
     wrapped = list(dict.fromkeys(_inner_optimizers(optimizer)))
     if len(wrapped) == 1 and _only_forwards(optimizer, wrapped[0]):
-        return unwrap_optimizer(wrapped[0])
+        return fusable_optimizer(wrapped[0])
     if wrapped and isinstance(optimizer, Iterable):  # torchtitan's container, whose state_dict() would take a step
         raise TypeError(f"{name} is a container of optimizers. Unpack it: fuse_(model, *container).")
     if wrapped and not (_takes_hooks(optimizer) and _saves_inner_state(optimizer)):

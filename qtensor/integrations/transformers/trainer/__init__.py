@@ -1,1 +1,1 @@
-"""Hugging Face's `Trainer`. This folder imports transformers, and is a layer above `checkpoint`."""
+"""Hugging Face's `Trainer`: its optimizer, its checkpoints and its clipping."""

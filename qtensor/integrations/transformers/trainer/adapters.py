@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...._compat import get_fqns
+from ....checkpoint.buffer.model_parts import canonical_name
 
 FROZEN = "frozen"  # their key in the snapshot's "extra"
 
@@ -20,7 +20,7 @@ def frozen_names(model: Any, loaded: Collection[str]) -> dict[str, str]:
 
     saved = {key for name in model.peft_config for key in peft.get_peft_model_state_dict(model, adapter_name=name)}
     names = {
-        min(get_fqns(model, name)): name
+        canonical_name(model, name): name
         for name, param in model.named_parameters(remove_duplicate=False)
         if not param.requires_grad
     }

@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.fsdp import FSDPModule
 
-from ...._compat import flatten_state_dict, get_fqns, set_element
+from ...._compat import flatten_state_dict, set_element
+from ....checkpoint.buffer.model_parts import canonical_name
 from ....io.dcp_reader import DcpFolder
 from .adapters import FROZEN
 from .folders import on_all_ranks
@@ -24,15 +25,15 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation leaves the gathered parameters in place
     metadata = _read_metadata(snapshot)
-    keys = {min(get_fqns(model, key)): key for key in model.state_dict()}
+    keys = {canonical_name(model, key): key for key in model.state_dict()}
     paths = {name: path[1:] for name, path in metadata.planner_data.items() if path[0] == "model"}
     paths |= {name: path[2:] for name, path in metadata.planner_data.items() if path[:2] == ("extra", FROZEN)}
     saved = {path[0] for path in paths.values()}
 
     is_partial = hasattr(model, "peft_config")
     params = model.named_parameters(remove_duplicate=False)
-    required = {min(get_fqns(model, name)) for name, param in params if param.requires_grad or not is_partial}
-    required |= {min(get_fqns(model, name)) for name, _ in model.named_buffers(remove_duplicate=False)}
+    required = {canonical_name(model, name) for name, param in params if param.requires_grad or not is_partial}
+    required |= {canonical_name(model, name) for name, _ in model.named_buffers(remove_duplicate=False)}
     if unknown := saved - keys.keys():
         raise _mismatch(snapshot, f"it holds {min(unknown)}, which the model lacks")
     if missing := (required & keys.keys()) - saved:
@@ -56,7 +57,7 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
 
 def load_optimizer(snapshot: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     metadata = _read_metadata(snapshot)
-    names = {param: min(get_fqns(model, name)) for name, param in model.named_parameters()}
+    names = {param: canonical_name(model, name) for name, param in model.named_parameters()}
     groups = [[names[param] for param in group["params"]] for group in optimizer.param_groups]
     params = {names[param]: param for group in optimizer.param_groups for param in group["params"]}
     order = list(params)

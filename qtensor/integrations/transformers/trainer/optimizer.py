@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from ....optim.adam import AdamW8bit
-from ....optim.base import Optimizer8bit
+from ....optim.base import Optimizer8bit, unwrap_optimizer
 from ....optim.muon import Muon8bit
 
 _SET_BY_ARGUMENTS = {
@@ -62,8 +62,7 @@ class OptimizerCheck(TrainerCallback):
         self._expected = expected
 
     def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
-        while getattr(optimizer, "optimizer", None) is not None:  # DeepSpeed's wrappers are not all Optimizers
-            optimizer = optimizer.optimizer
+        optimizer = unwrap_optimizer(optimizer)
         if not isinstance(optimizer, self._expected):
             raise RuntimeError(
                 f"The trainer made {type(optimizer).__name__}, not {self._expected.__name__}. Have its "

@@ -16,6 +16,7 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from ....checkpoint.async_save.checkpointer import AsyncCheckpointer
 from ....checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
+from ....optim.base import unwrap_optimizer
 from .adapters import FROZEN, frozen_names, frozen_tensors
 from .folders import SNAPSHOT, on_all_ranks, write_record
 from .staging import StagedCheckpoint
@@ -165,7 +166,7 @@ class CheckpointedRun(TrainerCallback):
         model, optimizer = self._fused
         extra = {FROZEN: frozen_tensors(model, self._frozen)} if self._frozen else None
         snapshot = self.start().save(folder, extra=extra)
-        if hasattr(getattr(optimizer, "optimizer", optimizer), "eval"):  # schedule-free: writes weights outside steps
+        if hasattr(unwrap_optimizer(optimizer), "eval"):  # schedule-free: writes weights outside steps
             self.fuse().wait_for_copies()
         return snapshot
 

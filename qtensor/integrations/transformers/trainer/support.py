@@ -7,6 +7,7 @@ from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from ....io.atomic import check_local
+from ....optim.base import unwrap_optimizer
 
 _OPAQUE_STATE = ("torchao", "bitsandbytes")  # packages whose optimizers' state would not load back as it was
 
@@ -38,8 +39,9 @@ def check_settings(trainer: Trainer) -> None:
 
 
 def check_optimizer(optimizer: Any) -> None:
-    cls = type(getattr(optimizer, "optimizer", optimizer))
-    if (package := cls.__module__.partition(".")[0]) in _OPAQUE_STATE:
+    cls = type(unwrap_optimizer(optimizer))
+    package = cls.__module__.partition(".")[0]
+    if package in _OPAQUE_STATE:
         raise ValueError(
             f"Asynchronous checkpoints cannot restore the state of {package}'s {cls.__name__}. "
             "Call set_trainer_optimizer for 8-bit state, or leave out set_trainer_checkpointer."
