@@ -70,15 +70,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .attention.kv_cache import Int8KVCache as Int8KVCache
     from .integrations.transformers.config import QTensorConfig as QTensorConfig
+    from .integrations.transformers.kv_cache import Int8KVCache as Int8KVCache
     from .integrations.transformers.trainer.checkpointer import set_trainer_checkpointer as set_trainer_checkpointer
     from .integrations.transformers.trainer.optimizer import set_trainer_optimizer as set_trainer_optimizer
 else:
 
     def __getattr__(name: str) -> object:
         if name == "Int8KVCache":
-            from .attention.kv_cache import Int8KVCache
+            from .integrations.transformers.kv_cache import Int8KVCache
 
             return Int8KVCache
         if name == "QTensorConfig":

@@ -44,9 +44,8 @@ class CachedStates(Tensor):
         if function in _METADATA and args[0]._dense is None:
             with _compat.no_torch_function():
                 return function(*args, **kwargs)
-        if function is F.scaled_dot_product_attention and (output := _sdpa(*args, **kwargs)) is not None:
-            return output
-        return cls.__torch_dispatch__(function, types, args, kwargs)
+        output = _sdpa(*args, **kwargs) if function is F.scaled_dot_product_attention else None
+        return cls.__torch_dispatch__(function, types, args, kwargs) if output is None else output
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -80,7 +79,8 @@ def attend(
         query = query.to(torch.get_autocast_dtype(query.device.type))
     elif not query.dtype == key._dtype == value._dtype:
         return None
-    (B, H, L, key_size), (batch, kv_heads, T, value_size) = query.shape, value.codes.shape
+    B, H, L, key_size = query.shape
+    batch, kv_heads, T, value_size = value.codes.shape
     if batch != B or H % kv_heads or _MAX_GROUP_ROWS * kv_heads < H * L or max(key_size, value_size) > MAX_HEAD_SIZE:
         return None
     if query.dtype not in ops.FLOAT_DTYPES or not (mask is None or mask.dtype in MASK_DTYPES):

@@ -60,7 +60,8 @@ class ScaleRecorder:
             raise ValueError(f"every={every} must be a number of updates, 1 or more.")
         heads_of_rank(kv_heads or world_size, rank, world_size)  # validates all three
         self._layer, self._rank, self._world_size, self._kv_heads = layer, rank, world_size, kv_heads
-        self._every, self._updates = every, 0
+        self._every = every
+        self._updates = 0
         self._peak: Tensor | None = None
 
         path = path or os.environ.get("QTENSOR_SCALES_PATH")

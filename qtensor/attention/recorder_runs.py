@@ -33,7 +33,8 @@ def join_run(runs: Path, slot: str, setup: object, run_id: str | None) -> Path:
         run.mkdir()
         (run / "open").touch()
     (run / f"{slot}.joined").touch()
-    if (lock := run / f"{os.getpid()}-{slot}.alive").parent not in {path.parent for path in _own_locks()}:
+    if run not in {path.parent for path in _own_locks()}:
+        lock = run / f"{os.getpid()}-{slot}.alive"
         _liveness_locks[lock] = FileLock(lock, thread_local=False)
         _liveness_locks[lock].acquire()
     return run

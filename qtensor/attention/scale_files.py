@@ -63,7 +63,8 @@ def load_scales(
             if kv_heads < 1 or len(scale) % kv_heads:
                 raise ValueError(f"{key!r} in {path} has {len(scale)} heads, not {kv_heads}. Record it for this model.")
             scale = scale.unflatten(0, (kv_heads, -1)).amax(dim=1)
-        name = f"layer_{int(match[1])}" if (match := _KEY.fullmatch(str(key))) else str(key)
+        match = _KEY.fullmatch(str(key))
+        name = f"layer_{int(match[1])}" if match else str(key)
         scales[name] = scale[heads_of_rank(len(scale), rank, world_size)].to(torch.float32, copy=True)
     return scales
 
@@ -72,7 +73,8 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
     """Version 1 and other tools' files have no checksum. One that is there is verified, whatever the version says."""
     with safetensors.safe_open(path, "pt") as stored:
         metadata = stored.metadata() or {}
-    if (version := metadata.get(_FORMAT, "1")) not in ("1", _VERSION):
+    version = metadata.get(_FORMAT, "1")
+    if version not in ("1", _VERSION):
         raise ValueError(f"{path} has format version {version}, not {_VERSION}. Upgrade qtensor.")
     scales = safetensors.torch.load_file(path)
     if (version != "1" or _CHECKSUM in metadata) and metadata.get(_CHECKSUM) != tensors_checksum(scales):
@@ -90,10 +92,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         if not is_safetensors and zipfile.is_zipfile(file) and not is_intact_archive(file):
             raise _checksum_error(path)
     try:
-        if not is_safetensors:
-            scales = torch.load(path, map_location="cpu", weights_only=True)
-        else:
-            scales = _read_safetensors(path)
+        scales = _read_safetensors(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
         raise ValueError(f"{path} is truncated, or is not a file of scales. Delete it and record again.") from error
     if not isinstance(scales, dict) or not scales:

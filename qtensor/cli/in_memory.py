@@ -23,7 +23,7 @@ from .resuming import copy_other_files
 
 def check_fits(source: StreamedModel, selection: LayerSelection, reason: str, arguments: argparse.Namespace) -> None:
     """Raise unless there is memory for the float model beside its int8 weights, and disk for the result."""
-    floats = sum(spec.nbytes for spec in source.skeleton.specs.values())
+    floats = sum(spec.nbytes for spec in source.meta_model.specs.values())
     int8 = sum(int8_bytes(layer.weight.shape) for layer in selection.layers)
     way_out = "Use a larger machine, or options that work block by block, as all do without --calibration."
     check_memory(floats + int8, source.device, f"The model must be held whole, since {reason}. That", way_out)

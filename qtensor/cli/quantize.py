@@ -107,7 +107,7 @@ def _quantize(
         with resumable(arguments, source, quantizer.footprint(arguments.max_part_size), text) as journal:
             folder, outcome = quantizer.run(journal, arguments.max_part_size)
             move_to_staging(folder, source.reader.files.folder, staged, arguments)
-        if outcome.report._verdict.is_bad:
+        if outcome.report._held_out.is_bad:
             warnings.warn(
                 f"KL {outcome.report.kl:.2g} is a large loss of accuracy. The report lists the layers with the largest "
                 "errors. --in-memory finds those that cost most, and tries remedies.",
@@ -137,7 +137,7 @@ def _open_source(arguments: argparse.Namespace) -> StreamedModel:
     must_generate = bool(arguments.calibration) or not is_native
     kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=must_generate)
     source = StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), HFReader(checkpoint), arguments.device)
-    if unused := checkpoint.sources_of(source.model).keys() - source.skeleton.keys.keys():
+    if unused := checkpoint.sources_of(source.model).keys() - source.meta_model.keys.keys():
         message = f"{kind.__name__} has no place for {len(unused)} of the tensors in {folder}, such as {min(unused)}."
         warnings.warn(f"{message} They are left out.", stacklevel=1)
     return source

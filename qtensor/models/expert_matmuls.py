@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import GROUPED_MM, TO_COPY, UNSAFE_VIEW, TorchDispatchMode, tree_leaves
+from .._compat import GROUPED_MM, TO_COPY, UNSAFE_VIEW, TorchDispatchMode
+from .probing import tensors_in
 
 aten = torch.ops.aten
 
@@ -49,14 +50,17 @@ class ExpertMatmuls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (watched := [leaf for leaf in tree_leaves((args, kwargs)) if self._find(leaf)]):
+        watched = [tensor for tensor in tensors_in((args, kwargs)) if self._find(tensor)]
+        if not watched:
             return func(*args, **kwargs)
         with self:  # inference tensors arrive with composite ops
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
         if func.is_view or func is UNSAFE_VIEW:
             return func(*args, **kwargs)
-        if len(watched) > 1 or (weight := self._describe(watched[0])) is None:
+        weight = self._describe(watched[0])
+        if weight is None or len(watched) > 1:
             raise UnsupportedUse(str(func))
         if func in (aten.index.Tensor, aten.index_select.default, TO_COPY):
             return self._copy(func, weight, args, kwargs)
@@ -72,7 +76,8 @@ class ExpertMatmuls(TorchDispatchMode):
         """Say which experts a view holds, and in which orientation. None unless it is a matrix for each."""
         memory = self._find(view)
         assert memory is not None
-        base, strides = memory.tensor, view.stride()[-2:]
+        base = memory.tensor
+        strides = view.stride()[-2:]
         between = base.stride(0) if base.ndim == 3 else 0
         step = view.stride(0) if view.ndim == 3 and len(view) > 1 else 0
         if view.ndim not in (2, 3) or sorted(strides) != sorted(base.stride()[-2:]) or step not in (0, between):
@@ -82,9 +87,8 @@ class ExpertMatmuls(TorchDispatchMode):
         if any(size > limit for size, limit in zip(sizes, base.shape[-2:], strict=True)):
             return None
         first = _offset(view, base) // between if between else 0
-        experts = [
-            memory.experts[first + (index if step else 0)] for index in range(len(view) if view.ndim == 3 else 1)
-        ]
+        count = len(view) if view.ndim == 3 else 1
+        experts = [memory.experts[first + index if step else first] for index in range(count)]
         return _Memory(memory.name, view, experts, memory.dims[::-1] if is_flipped else memory.dims)
 
     def _copy(self, func: Any, weight: _Memory, args: Any, kwargs: Any) -> Tensor:
@@ -124,7 +128,8 @@ class ExpertMatmuls(TorchDispatchMode):
         for expert, rows in zip(weight.experts, groups, strict=True):
             by_expert[expert].append(rows)
         for expert, parts in by_expert.items():
-            if len(rows := torch.cat(parts)):
+            rows = torch.cat(parts)
+            if len(rows):
                 self._callback(ExpertMatmul(weight.name, expert, rows, weight.dims[0 if is_right else 1] == 1))
         return *left.shape[:-1], right.shape[-1]
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat import own_buffers, own_modules, own_parameters
-from ..distributed.dtensor import local
+from .._compat import own_parameters
+from .dry_run import dry_run_modes
 from .expert_matmuls import ExpertMatmul, ExpertMatmuls, UnsupportedUse
+from .probing import copy_module
 
 _NOT_MATMULS = (nn.Conv1d, nn.ConvTranspose1d, nn.Bilinear, nn.utils.parametrize.ParametrizationList)
 
@@ -31,7 +32,7 @@ def _ids(rows: Tensor) -> Tensor:
     return rows.new_zeros((len(rows), 1), dtype=torch.int64)
 
 
-def _dealt(rows: Tensor, experts: int) -> Tensor:
+def _split_evenly(rows: Tensor, experts: int) -> Tensor:
     """An equal share of the rows for each expert, with repeats to fill the shares."""
     return rows[torch.arange(-(-len(rows) // experts) * experts) % len(rows)].unflatten(0, (experts, -1))
 
@@ -49,7 +50,7 @@ _ROUTED = (
 _UNROUTED = (
     Convention(lambda x, _: (x[None],), True),  # a block with its own router
     Convention(lambda x, _: (x,), True),
-    Convention(lambda x, experts: (_dealt(x, experts),), False),  # Llama 4's
+    Convention(lambda x, experts: (_split_evenly(x, experts),), False),  # Llama 4's
 )
 _SORTED = (
     Convention(lambda x, experts: (x, _counts(x, experts)), False),
@@ -89,7 +90,8 @@ def find_stacked_experts(model: nn.Module) -> dict[tuple[nn.Module, str], tuple[
     parents = {child: module for module in model.modules() for child in module.children()}
     found: dict[tuple[nn.Module, str], tuple[StackedExperts, str] | str] = {}
     for owner in model.modules():
-        if not (attributes := [name for name in _stacks(owner) if (owner, name) not in found]):
+        attributes = [name for name in _stacks(owner) if (owner, name) not in found]
+        if not attributes:
             continue
         reason = "3-D, and its module could not be run on made-up tokens to see whether it holds experts"
         for module, convention in _callers(owner, parents.get(owner)):
@@ -122,28 +124,29 @@ def _callers(owner: nn.Module, parent: nn.Module | None) -> Iterator[tuple[nn.Mo
     yield from ((owner, convention) for convention in _SORTED)
 
 
+@dry_run_modes()
 def _probe(module: nn.Module, convention: Convention, like: Tensor) -> StackedExperts | None:
     """Run the module dry, at each width that its tokens might have, and find its stacks as long as `like`."""
     owners = {"": module} | {f"{name}.": child for name, child in module.named_children()}
     weights = {prefix + name: weight for prefix, owner in owners.items() for name, weight in _stacks(owner).items()}
-    count, dtype = len(like), like.dtype
+    count = len(like)
     names = [name for name, weight in weights.items() if len(weight) == count]
+    tokens = 5 if count == 3 else 3  # odd, and no multiple of the experts, so that no convention fits by chance
     for width in dict.fromkeys(size for name in names for size in weights[name].shape[1:]):
         matmuls: list[ExpertMatmul] = []
         try:
-            with torch.device("cpu"), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                # An odd number of tokens that the experts do not divide, so that no convention fits by chance.
-                arguments = convention.arguments(torch.ones(5 if count == 3 else 3, width, dtype=dtype), count)
-                inspect.signature(type(module).forward).bind(module, *arguments)
-                copy = stand_in(module, _without_values)
-                watching = ExpertMatmuls({name: copy.get_parameter(name) for name in weights}, matmuls.append, dry=True)
-                with warnings.catch_warnings(action="ignore"), watching:
-                    copy.forward(*arguments)
+            arguments = convention.arguments(torch.ones(tokens, width, dtype=like.dtype), count)
+            inspect.signature(type(module).forward).bind(module, *arguments)
+            copy = copy_module(module, _without_values)
+            watching = ExpertMatmuls({name: copy.get_parameter(name) for name in weights}, matmuls.append, dry=True)
+            with warnings.catch_warnings(action="ignore"), watching:
+                copy.forward(*arguments)
         except UnsupportedUse:
             raise
         except Exception:  # whatever a module raises on arguments that are not its own
             continue
-        if matmuls := [matmul for matmul in matmuls if matmul.name in names]:
+        matmuls = [matmul for matmul in matmuls if matmul.name in names]
+        if matmuls:
             return StackedExperts(module, convention, count, _stacked_weights(matmuls, weights))
     return None
 
@@ -162,22 +165,3 @@ def _without_values(tensor: Tensor) -> Tensor:
     if tensor.ndim == 3 and min(tensor.shape) > 1:
         return torch.empty(tensor.shape[1:], dtype=tensor.dtype).expand(tensor.shape)
     return torch.zeros(tensor.shape if tensor.ndim < 2 else (), dtype=tensor.dtype).expand(tensor.shape)
-
-
-def stand_in(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Copy a module in eval mode, without hooks, and with each tensor replaced by one that is not sharded."""
-    copy = object.__new__(type(module))
-    nn.Module.__init__(copy)
-    # Accelerate and expert parallelism wrap `forward` in the instance, around the original module.
-    vars(copy).update({key: value for key, value in vars(module).items() if key not in vars(copy) and key != "forward"})
-    copy.training = False
-    for name, tensor in own_parameters(module).items():
-        own_parameters(copy)[name] = None if tensor is None else nn.Parameter(replace(tensor), requires_grad=False)
-    for name, tensor in own_buffers(module).items():
-        own_buffers(copy)[name] = None if tensor is None else replace(tensor).clone()  # it may count tokens
-    for name, child in own_modules(module).items():
-        own_modules(copy)[name] = None if child is None else stand_in(child, replace)
-    for weight in _stacks(module).values():
-        if getattr(module, "num_experts", None) == len(local(weight)):  # expert parallelism counts this rank's
-            vars(copy)["num_experts"] = len(weight)
-    return copy

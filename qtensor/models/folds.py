@@ -1,4 +1,4 @@
-"""Finding the layers that can absorb the smoothing of each matmul's input, by experiment on a `Replica`.
+"""Finding the layers that can absorb the smoothing of each matmul's input, by experiment in a `DryRun`.
 
 A fold holds if multiplying a producer's output channels multiplies the input channels of some weights alike, and
 changes nothing else. Dividing those weights by the same factors then leaves the module's function as it was.
@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .dry_run import DryRun, Trace, dry_run_modes
 from .module_view import output_head
-from .replica import Replica, Trace
 
 _TOKENS = torch.arange(3, 11)
 _SEQUENCES_FOR_ALL_EXPERTS = 128
@@ -52,6 +52,7 @@ class Fold(NamedTuple):
 
 
 @torch.inference_mode(False)
+@dry_run_modes()
 def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> list[Fold]:
     """Find and prove the folds of a model, or of a part of one. No weight is read, and nothing is changed.
 
@@ -66,12 +67,15 @@ def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str,
     Raises:
         ValueError: If the module cannot run on the CPU with these arguments.
     """
-    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        search = _Search(module, args, kwargs or ({} if args else {"input_ids": _TOKENS[None]}))
-        if not (args or kwargs) and search.misses_experts():
+    if args or kwargs:
+        search = _Search(module, args, kwargs or {})
+    else:
+        search = _Search(module, (), {"input_ids": _TOKENS[None]})
+        if search.misses_experts():
             search = _Search(module, (), {"input_ids": _TOKENS.repeat(_SEQUENCES_FOR_ALL_EXPERTS, 1)})
-        proved = search.proved([fold for fold in search.hypotheses() if not search.may_miss_readers(fold)])
-    folds, taken = [], set[str]()
+    proved = search.proved([fold for fold in search.hypotheses() if not search.may_miss_readers(fold)])
+    folds = []
+    taken: set[str] = set()
     for fold in sorted(proved, key=lambda fold: -len(fold.channels.unique())):  # the most freedom for smoothing
         if taken.isdisjoint(fold.readers):
             folds.append(fold)
@@ -81,18 +85,18 @@ def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str,
 
 class _Search:
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._replica = replica = Replica(module, tuple(args), kwargs)
+        self._dry_run = dry_run = DryRun(module, tuple(args), kwargs)
         self._generator = torch.Generator().manual_seed(0)
         try:
-            self._baseline = replica.run({}, {})
+            self._baseline = dry_run.run({}, {})
         except Exception as error:  # each model checks its arguments in its own way
             raise ValueError(
                 f"A copy of {type(module).__name__} cannot run on the CPU, so it is unknown what its smoothing can be "
                 f"folded into: {error!r}"
             ) from error
-        self._weights = {name: dim for name, dim in replica.input_dims.items() if name not in replica.opaque}
-        used = replica.input_dims.keys() | replica.opaque
-        self._unused = [name for name, value in replica.parameters.items() if value.ndim > 1 and name not in used]
+        self._weights = {name: dim for name, dim in dry_run.input_dims.items() if name not in dry_run.opaque}
+        used = dry_run.input_dims.keys() | dry_run.opaque
+        self._unused = [name for name, value in dry_run.parameters.items() if value.ndim > 1 and name not in used]
         head = output_head(module)
         self._head = {f"{name}.weight" for name, layer in module.named_modules() if layer is head}
 
@@ -106,7 +110,7 @@ class _Search:
         paths = [name.split(".")[:-1] for name in (fold.producer, *fold.readers)]
         shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
         parent = "".join(f"{parts[0]}." for parts in shared)
-        shapes = (self._replica.parameters[name].shape for name in self._unused if name.startswith(parent))
+        shapes = (self._dry_run.parameters[name].shape for name in self._unused if name.startswith(parent))
         return fold.readers.keys() != self._head and any(len(fold.channels) in shape[-2:] for shape in shapes)
 
     def hypotheses(self) -> Iterator[Fold]:
@@ -137,7 +141,7 @@ class _Search:
 
     def _producers(self) -> Iterator[Fold]:
         """Yield a fold without readers for each parameter that might scale an input."""
-        parameters = self._replica.parameters
+        parameters = self._dry_run.parameters
         for name, value in parameters.items():
             biases = (name.removesuffix("weight") + "bias", f"{name}_bias")
             fold = Fold(name, {}, torch.arange(0), next((key for key in biases if key in parameters), None))
@@ -172,50 +176,54 @@ class _Search:
         yield from ((fold, mask) for (fold, _), mask in zip(trials, masks, strict=True) if mask.any())
 
     def _noise(self, x: Tensor, *, orthogonal: bool = False) -> Tensor:
-        noise, unit = torch.randn(x.shape, generator=self._generator), x / _norms(x)
-        return (noise - unit * (noise * unit).sum(0) if orthogonal else noise) / _norms(x)
+        noise = torch.randn(x.shape, generator=self._generator)
+        if orthogonal:
+            unit = x / _norms(x)
+            noise = noise - unit * (noise * unit).sum(0)
+        return noise / _norms(x)
 
     def _explain(self, fold: Fold, factors: Tensor, changed: dict[str, Tensor]) -> Fold | None:
         """Complete the fold, if every changed input has had each channel multiplied by the same one of `factors`."""
         if not changed or not changed.keys() <= self._weights.keys():
             return None
-        producer, *readers = (self._replica.parameters[name] for name in (fold.producer, *changed))
+        producer, *readers = (self._dry_run.parameters[name] for name in (fold.producer, *changed))
         pairs = [(self._baseline.inputs[name], x) for name, x in changed.items()]
         if any(old.shape != new.shape or new.shape[1] != pairs[0][0].shape[1] for old, new in pairs):
             return None
         if producer.ndim > 2 and any(reader.shape[:-2] != producer.shape[:-2] for reader in readers):
             return None
         before, after = (x.double() for x in pairs[0])
-        ratios, (ordered, order) = (before * after).sum(0) / before.square().sum(0), factors.double().sort()
+        ratios = (before * after).sum(0) / before.square().sum(0)
+        ordered, order = factors.double().sort()
         if not ratios.isfinite().all():  # a channel that was always zero proves nothing
             return None
         for power in _POWERS if producer.ndim > 1 else (1,):
             channels = order[torch.bucketize(ratios ** (1 / power), (ordered[1:] + ordered[:-1]) / 2)]
             scaled = factors[channels] ** power
             if (scaled != 1).all() and all(_agree(new / scaled, old) for old, new in pairs):
-                return fold._replace(
-                    readers={name: self._weights[name] for name in changed}, channels=channels, power=power
-                )
+                input_dims = {name: self._weights[name] for name in changed}
+                return fold._replace(readers=input_dims, channels=channels, power=power)
         return None
 
     def _hold(self, folds: list[Fold]) -> bool:
-        trials, expected = [], dict[str, Tensor]()
+        trials = []
+        expected: dict[str, Tensor] = {}
         for fold in folds:
             factors = torch.ones(self._width(fold))
             exponents = torch.empty(len(factors)).uniform_(*_PROOF_EXPONENTS, generator=self._generator)
             factors[fold.channels] = exponents.exp2()[fold.channels]
             trials.append((fold, factors))
             expected |= {name: expected.get(name, 1) * factors[fold.channels] ** fold.power for name in fold.readers}
-        (inputs, outputs), baseline = self._run(trials), self._baseline
-        return (
-            inputs.keys() == baseline.inputs.keys()
-            and all(_agree(x / expected.get(name, 1), baseline.inputs[name]) for name, x in inputs.items())
-            and all(itertools.starmap(_agree, zip(outputs, baseline.outputs, strict=True)))
-        )
+        inputs, outputs = self._run(trials)
+        if inputs.keys() != self._baseline.inputs.keys():
+            return False
+        pairs = [(x / expected.get(name, 1), self._baseline.inputs[name]) for name, x in inputs.items()]
+        return all(_agree(*pair) for pair in [*pairs, *zip(outputs, self._baseline.outputs, strict=True)])
 
     def _run(self, trials: Sequence[tuple[Fold, Tensor]]) -> Trace:
         """Run with each fold's producer changed so as to multiply its output channels by the given factors."""
-        parameters, gains = dict(self._replica.parameters), dict[str, Tensor]()
+        parameters = dict(self._dry_run.parameters)
+        gains: dict[str, Tensor] = {}
         for fold, factors in trials:
             if fold.producer in self._weights:
                 gains[fold.producer] = gains.get(fold.producer, 1) * factors
@@ -223,10 +231,10 @@ class _Search:
                 parameters[fold.producer] = (parameters[fold.producer] + fold.offset) * factors - fold.offset
             if fold.bias:
                 parameters[fold.bias] = parameters[fold.bias] * factors
-        return self._replica.run(parameters, gains)
+        return self._dry_run.run(parameters, gains)
 
     def _width(self, fold: Fold) -> int:
-        return self._replica.parameters[fold.producer].shape[fold.output_dim]
+        return self._dry_run.parameters[fold.producer].shape[fold.output_dim]
 
 
 def _blocks_around(name: str) -> list[str]:

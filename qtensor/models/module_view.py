@@ -5,13 +5,13 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._compat import compiled_original
+from .._compat import own_modules
 
 
 def unwrap(model: nn.Module, *, any_wrapper: bool = False) -> nn.Module:
     """Strip `torch.compile` and data parallelism, or with `any_wrapper` all that keeps its model in `.module`."""
     is_wrapper = any_wrapper or isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
-    inner = compiled_original(model)
+    inner = own_modules(model).get("_orig_mod")  # where torch.compile keeps it
     if inner is None and is_wrapper:
         inner = getattr(model, "module", None)
     return unwrap(inner, any_wrapper=any_wrapper) if isinstance(inner, nn.Module) else model
@@ -24,6 +24,12 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def is_block_list(module: nn.Module, kinds: Any = nn.ModuleList | nn.Sequential) -> bool:
+    """Whether it lists modules that have several weight matrices each, unlike the layers of one MLP, or heads."""
+    blocks = module.children() if isinstance(module, kinds) else ()
+    return any(sum(weight.ndim > 1 for weight in block.parameters()) > 1 for block in blocks)
 
 
 def output_head(model: nn.Module) -> nn.Module | None:

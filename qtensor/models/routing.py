@@ -20,26 +20,23 @@ def expert_lists(model: nn.Module) -> list[nn.Module]:
             if len(experts) < 2 or not any(map(is_linear, container.modules())):
                 continue
             is_named = "expert" in name.lower() or all("expert" in type(each).__name__.lower() for each in experts)
-            routers = (
-                each
-                for own, child in block.named_children()
-                if _is_named_router(own, child)
-                for each in child.modules()
-            )
-            if is_named or any(getattr(each, "out_features", None) == len(experts) for each in routers):
+            routers = [child for own, child in block.named_children() if _is_named_router(own, child)]
+            widths = [getattr(layer, "out_features", None) for router in routers for layer in router.modules()]
+            if is_named or len(experts) in widths:
                 found.append(container)
     return found
 
 
 def router_modules(model: nn.Module, stacks: Iterable[StackedExperts], lists: Iterable[nn.Module]) -> set[nn.Module]:
-    """Every module of the routers and gates that stand beside these experts."""
+    """Every module of the routers and gates beside these experts."""
     parents = {child: module for module in model.modules() for child in module.children()}
     counts = {each.module: each.count for each in stacks} | {each: len(list(each.children())) for each in lists}
     routers: set[nn.Module] = set()
     for experts, count in counts.items():
-        own = [] if isinstance(experts, nn.ModuleList | nn.ModuleDict) else list(_routers(experts, count, experts))
-        beside = _routers(parents[experts], count, experts) if experts in parents and not own else ()
-        routers.update(module for router in (*own, *beside) for module in router.modules())
+        found = [] if isinstance(experts, nn.ModuleList | nn.ModuleDict) else list(_routers(experts, count, experts))
+        if not found and experts in parents:
+            found = list(_routers(parents[experts], count, experts))
+        routers.update(module for router in found for module in router.modules())
     return routers
 
 

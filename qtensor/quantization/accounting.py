@@ -33,27 +33,28 @@ class ParameterCount(NamedTuple):
 
 
 def count_parameters(model: nn.Module, selection: LayerSelection) -> ParameterCount:
-    """Count each parameter once. The selected layers count as int8, so the model may be a skeleton."""
+    """Count each parameter once. The selected layers count as int8, so the model may be on meta."""
     layers, skipped = selection
-    quantized, reasons = {id(layer.weight) for layer in layers}, {}
-    parameters = {
-        name: each for name, each in model.named_parameters(remove_duplicate=False) if not nn.parameter.is_lazy(each)
-    }
+    quantized = {id(layer.weight) for layer in layers}
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    reasons = {}
     for name, reason in skipped.items():
-        reasons[id(parameters.get(name, parameters.get(f"{name}.weight".removeprefix("."))))] = reason
+        reasons[id(by_name.get(name, by_name.get(f"{name}.weight".removeprefix("."))))] = reason
     routers = router_modules(model, [layer.experts for layer in layers if layer.experts], expert_lists(model))
     roles = dict.fromkeys(routers, ROUTER) | dict.fromkeys(adapter_modules(model), ADAPTER)
-    towers = tower_modules(model) if TOWER in skipped.values() else set()
-    int8, floats = 0, {}
-    for name, parameter in ((name, each) for name, each in model.named_parameters() if name in parameters):
+    if TOWER in skipped.values():
+        roles |= dict.fromkeys(tower_modules(model), TOWER)
+    int8 = 0
+    floats = {}
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            continue
         if id(parameter) in quantized or is_int8(parameter):
             int8 += parameter.numel()
         else:
             module = model.get_submodule(name.rpartition(".")[0])
-            role = TOWER if module in towers else roles.get(module)
-            floats[name] = FloatTensor(
-                parameter.numel(), reasons.get(id(parameter)) or role or _kind(module, name, parameter)
-            )
+            reason = reasons.get(id(parameter)) or roles.get(module) or _kind(module, name, parameter)
+            floats[name] = FloatTensor(parameter.numel(), reason)
     return ParameterCount(int8, dict(sorted(floats.items(), key=lambda item: -item[1].numel)))
 
 

@@ -10,12 +10,12 @@ from ..models.module_view import attention_layers, is_linear
 from ..models.offloading import check_resident, restore_ties, unshare_offloaded
 from . import training  # noqa: F401  (it registers hooks)
 from .accounting import count_parameters
-from .calibration.apply import PresentWeights, apply, apply_in_turn, dequantize
+from .calibration.apply import apply, apply_in_turn, dequantize, weight_readers
 from .calibration.evaluate import evaluate
 from .calibration.pipeline import Calibration, recalibrated, run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
 from .measured import Int8MeasuredConfig
-from .report import LayerReport, Report, describe_verdict
+from .report import Report, layer_reports
 from .selection import FilterFn, LayerSelection, select
 
 
@@ -39,9 +39,9 @@ def quantize_(
         A printable report: the model's distance from its float self, the quantized layers, and what stayed float.
     """
     if isinstance(config, Int8MeasuredConfig):
-        measured, runner, verdict = Calibration(config)
+        measured, runner, held_out = Calibration(config)
     else:
-        measured, runner, verdict = run_calibration(model, config, filter_fn, judge=True, in_turn=not rollback)
+        measured, runner, held_out = run_calibration(model, config, filter_fn, validate=True, in_turn=not rollback)
         filter_fn = None
     again = recalibrated(model, config)
     unshare_offloaded(model)
@@ -50,16 +50,16 @@ def quantize_(
     check_resident(model, (module for layer in layers for module, _ in layer.owners))
     scales = {layer.name: measured._layers[layer.name] for layer in layers}
     before = sum(local(layer.weight).nbytes for layer in layers)
-    if verdict.is_bad:  # before any change, since a warning may be raised as an error
-        warnings.warn(" ".join(describe_verdict(verdict)), stacklevel=2)
+    if held_out.is_bad:  # before any change, since a warning may be raised as an error
+        warnings.warn(" ".join(held_out.describe()), stacklevel=2)
     with dequantize(layers) as undo:
         if rollback:
-            float_weights = PresentWeights(layers)
+            float_weights = weight_readers(layers)
             undo.enter_context(apply(layers, scales))
             metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
         else:
             with apply_in_turn(layers, scales):
-                metrics = evaluate(runner, layers, scales, PresentWeights(layers)) if runner else {}
+                metrics = evaluate(runner, layers, scales, weight_readers(layers)) if runner else {}
             apply(layers, scales, rollback=False)
         undo.pop_all()
     restore_ties(model)
@@ -67,15 +67,11 @@ def quantize_(
         attention._apply_to(model.get_submodule(name))
     add_state_dict_hooks(model)
 
-    rows = [
-        LayerReport(name, scales[layer.name].input_scale is not None, *metrics.get(layer.name, ()))
-        for layer in layers
-        for name in layer.names
-    ]
+    rows = layer_reports(layers, scales, metrics)
     after, findings = sum(local(layer.weight).nbytes for layer in layers), measured._findings
     parameters = count_parameters(model, LayerSelection(layers, skipped))
     return Report(
-        rows, skipped, before, after, scales, parameters, dict(findings.rare_experts), list(findings.unfolded), verdict
+        rows, skipped, before, after, scales, parameters, dict(findings.rare_experts), list(findings.unfolded), held_out
     )
 
 

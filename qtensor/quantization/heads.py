@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..models.hf.model import is_pretrained
-from ..models.module_view import output_head
+from ..models.module_view import is_block_list, output_head
 
 
 def head_modules(model: nn.Module) -> set[nn.Module]:
@@ -39,7 +39,8 @@ def _label_layers(model: nn.Module) -> Iterator[nn.Module]:
     task: Any = next((each for each in model.modules() if is_pretrained(each) and _names_a_task(each)), None)
     if task is None or not re.search("Classification|Detection", type(task).__name__):
         return
-    layers, labels = [each for each in task.modules() if isinstance(each, nn.Linear)], task.config.num_labels
+    labels = task.config.num_labels
+    layers = [each for each in task.modules() if isinstance(each, nn.Linear)]
     if all(layer.in_features != labels for layer in layers):  # or it is also a width of the body
         yield from (layer for layer in layers if layer.out_features == labels)
 
@@ -49,6 +50,4 @@ def _names_a_task(model: nn.Module) -> bool:
 
 
 def _has_blocks(module: nn.Module) -> bool:
-    """Whether it holds a list of blocks that themselves have several weight matrices, unlike a list of heads."""
-    blocks = (block for each in module.modules() if isinstance(each, nn.ModuleList) for block in each)
-    return any(sum(parameter.ndim > 1 for parameter in block.parameters()) > 1 for block in blocks)
+    return any(is_block_list(each, nn.ModuleList) for each in module.modules())

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import nn
 from .accounting import FloatTensor, ParameterCount
 from .calibration.evaluate import evaluate
 from .calibration.experts import FEW_TOKENS
-from .calibration.held_out import Verdict
+from .calibration.held_out import HeldOutResult
 from .calibration.runner import ModelRunner
 from .layer_scales import LayerScales
 from .selection import LinearLayer, stacked_layers
@@ -61,7 +61,7 @@ class Report:
     _parameters: ParameterCount = field(default_factory=ParameterCount)
     rare_experts: dict[str, int] = field(default_factory=dict)
     unfolded: list[str] = field(default_factory=list)
-    _verdict: Verdict = field(default_factory=Verdict)
+    _held_out: HeldOutResult = field(default_factory=HeldOutResult)
     _is_recounted: bool = False
 
     def __post_init__(self) -> None:
@@ -70,12 +70,12 @@ class Report:
     @property
     def kl(self) -> float | None:
         """The mean KL(float ‖ quantized) per token, in nats, on held-out calibration batches. None without any."""
-        return self._verdict.kl
+        return self._held_out.kl
 
     @property
     def output_error(self) -> float | None:
         """For a model without logits, the mean relative error per token of its output on the same batches."""
-        return self._verdict.output_error
+        return self._held_out.output_error
 
     @property
     def int8_fraction(self) -> float:
@@ -99,7 +99,8 @@ class Report:
         """
         stacks = {layer.name: layer for layer in stacked_layers(model).layers}
         watched = [stacks.get(name) or LinearLayer([name], [model.get_submodule(name)], []) for name in self._scales]
-        metrics, layers = evaluate(ModelRunner(model, batches), watched, self._scales), []
+        metrics = evaluate(ModelRunner(model, batches), watched, self._scales)
+        layers = []
         for layer in self.layers:
             _, clipped, values = metrics.get(layer.name, (None, None, None))
             layers.append(layer._replace(clipped=clipped, values=values))
@@ -108,10 +109,10 @@ class Report:
     @property
     def advice(self) -> list[str]:
         """What was measured to help a bad result, and whether inputs are clipped. Empty after a good run."""
-        advice, static = describe_verdict(self._verdict)[1:], [layer for layer in self.layers if layer.is_static]
-        if self._is_recounted and (
-            clipping := [each for each in static if (each.clipped or 0) > _MANY_CLIPPED * (each.values or 0)]
-        ):
+        advice = self._held_out.describe()[1:]
+        static = [layer for layer in self.layers if layer.is_static]
+        clipping = [layer for layer in static if (layer.clipped or 0) > _MANY_CLIPPED * (layer.values or 0)]
+        if self._is_recounted and clipping:
             worst = max(clipping, key=lambda layer: layer.clipped or 0)
             advice.append(f"Inputs are clipped, most in {worst.name}: calibrate on more text like this.")
         return advice
@@ -147,7 +148,7 @@ class Report:
     def __repr__(self) -> str:
         static = sum(layer.is_static for layer in self.layers)
         lines = [
-            *describe_verdict(self._verdict)[:1],
+            *self._held_out.describe()[:1],
             f"Quantized {len(self.layers)} layers ({static} static, {len(self.layers) - static} dynamic): "
             f"{self.bytes_before / 1e6:,.1f} MB → {self.bytes_after / 1e6:,.1f} MB",
         ]
@@ -158,23 +159,24 @@ class Report:
             clipped = "" if layer.clipped is None else f"  clipped {layer.clipped:,} of {layer.values:,}"
             lines.append(f"  {_label(layer):{width}}{error}{clipped}".rstrip())
         if len(self.layers) > len(listed):
-            lines.append(f"  and {len(self.layers) - len(listed)} more, in .layers")
+            lines.append(f"  and {len(self.layers) - len(listed)} more")
         lines += self._describe_floats()
         if self.rare_experts:
+            rare = sorted(self.rare_experts, key=lambda name: self.rare_experts[name])
+            unused = list(self.rare_experts.values()).count(0)
             lines.append(
-                f"{len(self.rare_experts)} experts had under {FEW_TOKENS} tokens, and "
-                f"{[*self.rare_experts.values()].count(0)} had none, so they were also calibrated on other "
-                "experts' tokens: " + _some(sorted(self.rare_experts, key=self.rare_experts.__getitem__))
+                f"{len(rare)} experts had under {FEW_TOKENS} tokens, and {unused} had none, so they were also "
+                f"calibrated on other experts' tokens: {_some(rare)}"
             )
         if self.unfolded:
-            lines.append(
-                f"Unsmoothed and scaled per token, since smoothing cannot be folded there: {_some(self.unfolded)}"
-            )
+            names = _some(self.unfolded)
+            lines.append(f"Unsmoothed and scaled per token, since smoothing cannot be folded there: {names}")
         return "\n".join(lines + self.advice)
 
     def _describe_floats(self) -> list[str]:
         """The int8 share, and a line for each reason that some parameters are float, with the largest share first."""
-        skipped, others, sizes = defaultdict(list), defaultdict(list), Counter[str]()
+        skipped, others = defaultdict(list), defaultdict(list)  # names by reason
+        sizes = Counter[str]()
         for name, reason in self.skipped.items():
             skipped[reason].append(name)
         for name, (numel, reason) in self._parameters.floats.items():
@@ -191,22 +193,15 @@ class Report:
         return lines
 
 
-def describe_verdict(verdict: Verdict) -> list[str]:
-    """A line with the distance, if there is one. If it is bad, more lines give its causes and remedies."""
-    measure, form, distance = (
-        ("KL", ".2g", verdict.kl) if verdict.kl is not None else ("Output error", ".2%", verdict.output_error)
-    )
-    if distance is None:
-        return []
-    lines = [f"{measure} {distance:{form}} from the float model, on held-out calibration batches."]
-    if verdict.is_bad and verdict.culprits:
-        culprits = ", ".join(name or "(the model)" for name in verdict.culprits)
-        lines.append(f"That is a large loss of accuracy. The layers that cost most: {culprits}.")
-    for options, improved in verdict.remedies:
-        lines.append(
-            f"Try {', '.join(f'{key}={value!r}' for key, value in options.items())}, which gave {improved:{form}}."
-        )
-    return lines
+def layer_reports(
+    layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales], metrics: Mapping[str, tuple[Any, ...]]
+) -> list[LayerReport]:
+    """A row for each name of each layer. `metrics` is the result of `evaluate`."""
+    return [
+        LayerReport(name, scales[layer.name].input_scale is not None, *metrics.get(layer.name, ()))
+        for layer in layers
+        for name in layer.names
+    ]
 
 
 def _some(names: Sequence[str]) -> str:

@@ -5,7 +5,6 @@ none of it. No config says which, so each layer is run at an angle of 0° and of
 """
 
 import contextlib
-import functools
 import inspect
 import math
 from collections.abc import Iterator, Mapping
@@ -14,9 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from ..models.hf.model import watch_attention
+from ..models.hf.attention import watch_attention
+from ..models.probing import evaluating, gathered, watch_calls
 
 _ANGLES = "position_embeddings"  # transformers' name for (cos, sin), a complex tensor, or the angles
 _LEAST_SIMILARITY = 0.99  # of two channels that hold the same values, up to a factor
@@ -35,17 +34,15 @@ def watch_rotary(layers: Mapping[str, nn.Module], partners: dict[str, Tensor]) -
     """
     calls: dict[str, inspect.BoundArguments] = {}  # each layer's largest, since one token cannot tell channels apart
 
-    def remember(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        args, kwargs = tuple(map(_unless_cache, args)), {key: _unless_cache(each) for key, each in kwargs.items()}
-        call = inspect.signature(layer.forward).bind(*args, **kwargs)
+    def remember(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        kwargs = {key: _unless_cache(value) for key, value in kwargs.items()}
+        call = inspect.signature(layers[name].forward).bind(*map(_unless_cache, args), **kwargs)
         first, hidden = next(iter(call.arguments.items()))
         if name not in partners and (name not in calls or hidden.numel() > calls[name].arguments[first].numel()):
             call.arguments[first] = hidden[:1, :1].clone().expand_as(hidden)  # the shape alone is needed
             calls[name] = call
 
-    with contextlib.ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(remember, name), with_kwargs=True))
+    with watch_calls([(layer, name) for name, layer in layers.items()], remember):
         yield
     partners |= {name: _find_partners(layers[name], call) for name, call in calls.items()}
 
@@ -54,21 +51,20 @@ def _unless_cache(argument: Any) -> Any:
     return None if hasattr(argument, "get_seq_length") else argument
 
 
-@torch.no_grad()
 def _find_partners(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
     first, hidden = next(iter(call.arguments.items()))
     noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     call.arguments[first] = noise.to(hidden.device, hidden.dtype)
     if call.arguments.get(_ANGLES) is None:
         return _partners_by_config(layer, _keys(layer, call).shape[1], rotates=_ANGLES not in call.arguments)
-    like, keys = call.arguments[_ANGLES], []
+    angles = call.arguments[_ANGLES]
+    keys = []
     for cos, sin in ((1, 0), (0, 1)):
-        if not isinstance(like, Tensor):
-            call.arguments[_ANGLES] = torch.full_like(like[0], cos), torch.full_like(like[1], sin)
+        if isinstance(angles, Tensor):
+            value = complex(cos, sin) if angles.is_complex() else sin * math.pi / 2
+            call.arguments[_ANGLES] = torch.full_like(angles, value)
         else:
-            call.arguments[_ANGLES] = torch.full_like(
-                like, complex(cos, sin) if like.is_complex() else sin * math.pi / 2
-            )
+            call.arguments[_ANGLES] = torch.full_like(angles[0], cos), torch.full_like(angles[1], sin)
         keys.append(F.normalize(_keys(layer, call), dim=0))
     if not keys[0].numel():
         return torch.arange(0)
@@ -80,18 +76,14 @@ def _keys(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
     """The layer's keys as fp32 `[samples, head dim]`, centred so that channels with large biases do not look alike."""
 
     def stop(name: str, query: Tensor, key: Tensor, value: Tensor) -> None:
-        raise _Attended(key.full_tensor() if isinstance(key, DTensor) else key)
+        raise _Attended(gathered(key))
 
-    modes = {module: module.training for module in layer.modules()}
     try:
-        with watch_attention({"": layer}, stop), torch.compiler.set_stance("force_eager"):
-            layer.eval().forward(*call.args, **call.kwargs)
+        with watch_attention({"": layer}, stop), evaluating(layer):
+            layer.forward(*call.args, **call.kwargs)
     except _Attended as attended:
         keys = attended.args[0].to("cpu", torch.float32)  # [batch, heads, tokens, head dim]
         return (keys - keys.mean(dim=(0, 2), keepdim=True)).flatten(0, 2)
-    finally:
-        for module, training in modes.items():
-            module.training = training
     return torch.empty(0, 0)  # calibration names a layer that never attends
 
 

@@ -106,13 +106,15 @@ def select(
     modules = dict(model.named_modules(remove_duplicate=False))
     stacks, skipped = stacked_layers(model)
     names = [*modules, *skipped, *(name for layer in stacks for name in layer.names)]
-    if unmatched := [glob for glob in skip if not any(fnmatchcase(name, glob) for name in names)]:
+    unmatched = [glob for glob in skip if not any(fnmatchcase(name, glob) for name in names)]
+    if unmatched:
         example = next((name for name, module in modules.items() if is_linear(module)), "")
         raise ValueError(
             f"skip={unmatched[0]!r} matches no module. A pattern must match a whole name such as {example!r}: "
             f"try '*{unmatched[0].strip('*')}*'."
         )
-    heads, adapters = head_modules(model), set(() if everything else adapter_modules(model))
+    heads = head_modules(model)
+    adapters = set() if everything else set(adapter_modules(model))
     towers = set() if quantize_vision else tower_modules(model)
     experts = [layer.experts for layer in stacks if layer.experts]
     lists = expert_lists(model)
@@ -124,8 +126,9 @@ def select(
         module = modules[module_name]
         if is_int8(layer.weight) and module not in again:
             return "already quantized"
-        if glob := next((glob for glob in skip if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")), None):
-            return f"matches skip={glob!r}"
+        for glob in skip:
+            if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*"):
+                return f"matches skip={glob!r}"
         if filter_fn is not None and (why := _filtered(filter_fn, module, module_name)):
             return why
         if module in again:
@@ -135,7 +138,7 @@ def select(
         if module in routers:
             return ROUTER
         if exportable and ALWAYS_FLOAT.search(f"{name}.weight"):
-            return "serving engines keep it in float (exportable=True)"
+            return "serving engines keep it in float"
         if module in towers:
             return TOWER
         others = [] if layer.experts else [owner for owner, _ in layer.owners if not is_linear(owner)]
@@ -150,10 +153,12 @@ def select(
             return "nn.MultiheadAttention reads its weight without calling it"
         return unsupported_reason(module)
 
-    layers, order = [], {module: index for index, module in enumerate(model.modules())}
+    layers = []
+    order = {module: index for index, module in enumerate(model.modules())}
     for layer in sorted(_group_by_weight(modules) + stacks, key=lambda layer: order[layer.modules[0]]):
         reasons = {name: reason(name, layer) for name in layer.names}
-        if tied := next((name for name, why in reasons.items() if why), None):
+        tied = next((name for name, why in reasons.items() if why), None)
+        if tied is not None:
             skipped |= {name: why or f"tied to {tied}, which is skipped" for name, why in reasons.items()}
         else:
             layers.append(layer._replace(is_listed=not layer.experts and layer.modules[0] in listed))
@@ -182,7 +187,8 @@ def unsupported_reason(module: nn.Module) -> str | None:
         return "its weight is computed, by a parametrization or a hook"
     if isinstance(module.weight, nn.UninitializedParameter):
         return "a lazy layer that has not run yet"
-    if (weight := module.weight).ndim != 2 or not weight.numel():
+    weight = module.weight
+    if weight.ndim != 2 or not weight.numel():
         return f"its weight has shape {list(weight.shape)}"
     return _unsupported_weight(weight, weight.shape[0 if is_conv1d(module) else 1])
 
@@ -216,8 +222,10 @@ def _owners(modules: Iterable[nn.Module]) -> dict[int, list[tuple[nn.Module, str
 
 def stacked_layers(model: nn.Module) -> LayerSelection:
     """The stacks of experts, and the reason for each other 3-D parameter that might have been one."""
-    layers, skipped = LayerSelection([], {})
-    owners, prefixes = _owners(model.modules()), defaultdict(list)
+    layers = []
+    skipped: dict[str, str] = {}
+    owners = _owners(model.modules())
+    prefixes = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         prefixes[module].append(f"{name}." if name else "")
     for (module, attribute), found in find_stacked_experts(model).items():

@@ -15,24 +15,23 @@ def tower_modules(model: nn.Module) -> set[nn.Module]:
 
 
 def _towers(model: Any) -> Iterator[nn.Module]:
-    config, language_model = model.config, getattr(model, "language_model", None)
+    config = model.config
+    language_model = getattr(model, "language_model", None)
     if not isinstance(language_model, nn.Module):
         if config.is_encoder_decoder or not model.can_generate():
             return  # both parts are the model, as in TrOCR or CLIP
         text = config.get_text_config(decoder=True)
         with_text = (each for each in model.modules() if getattr(each, "config", None) is text)
         language_model = model if text is config else max(with_text, key=_size, default=model)
-    if language_model is model:  # one config describes all, so only a tower's own config gives it away
-        configs = [
-            own for name in ("vision_config", "audio_config") if (own := getattr(config, name, None)) is not None
-        ]
-        for module in model.modules():
-            towers = [
-                each for each in module.children() if any(getattr(each, "config", None) is own for own in configs)
-            ]
-            yield from towers if module is model.base_model else [module] if towers else []
-    else:
+    if language_model is not model:
         yield from _beside(model, language_model, model.get_output_embeddings())
+        return
+    # One config describes all, so only a tower's own config gives it away.
+    configs = {id(getattr(config, name)) for name in ("vision_config", "audio_config") if getattr(config, name, None)}
+    for module in model.modules():
+        towers = [child for child in module.children() if id(getattr(child, "config", None)) in configs]
+        if towers:
+            yield from towers if module is model.base_model else [module]
 
 
 def _beside(module: nn.Module, language_model: nn.Module, head: nn.Module | None) -> Iterator[nn.Module]:

@@ -20,11 +20,11 @@ class BlockConverter:
     def __init__(self, source: StreamedModel, encoder: Encoder) -> None:
         self._source, self._format = source, ServingOutput(encoder)
         together = ([fold.producer, *fold.readers] for fold in encoder.folds)
-        self._schedule = make_schedule(source.skeleton, list(find_units(source.model)), None, {}, together)
+        self._schedule = make_schedule(source.meta_model, list(find_units(source.model)), None, {}, together)
 
     def footprint(self, max_part_size: int) -> RunFootprint:
         """An int8 weight counts with its float size in memory, which leaves room for one copy of its codes."""
-        specs = self._source.skeleton.specs
+        specs = self._source.meta_model.specs
         ratio = sum(spec.nbytes for spec in self._source.reader.files.specs.values()) / sum(
             spec.nbytes for spec in specs.values()
         )
@@ -33,11 +33,11 @@ class BlockConverter:
 
     def run(self, journal: Journal, max_part_size: int) -> Path:
         """Do what the journal does not have yet, and return the written folder, which lies in the journal's."""
-        writer, skeleton = OutputWriter(self._format, journal, max_part_size), self._source.skeleton
+        writer, meta_model = OutputWriter(self._format, journal, max_part_size), self._source.meta_model
         scales = self._source.reader.attention_scales()
 
         def convert(step: Step) -> Piece:
-            state = skeleton.state(step.writes)
+            state = meta_model.state(step.writes)
             return writer.write_piece(state | _scales_within(scales, state))
 
         writer.finish(self._source.for_each_step(self._schedule, journal, "exporting", convert))

@@ -1,4 +1,4 @@
-"""Tracing what flows between a model's units, on a weightless `Replica`.
+"""Tracing what flows between a model's units, in a `DryRun`.
 
 Blocks are often no plain chain. A decoder reads the encoder's output, T5 passes on a position bias, and Gemma 4 shares
 keys and values. So nothing is assumed: every tensor is labelled with the calls that it derives from.
@@ -15,8 +15,9 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from .._compat import tree_map_only, version_of
-from ..models.replica import Replica
-from .units import NotStreamableError, Unit, capture_result, deliver_result, intercepting, tensors_in
+from ..models.dry_run import DryRun, dry_run_modes
+from ..models.probing import intercept_calls, tensors_in
+from .units import NotStreamableError, Unit, capture_result, deliver_result
 
 _TRACED_TOKENS = 8
 _VALUE_READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__bool__, Tensor.__int__, Tensor.__float__}
@@ -44,18 +45,20 @@ class Dataflow(NamedTuple):
     shared_inputs: list[list[str]]  # the weights that multiply each distinct input
 
 
+@dry_run_modes()
 def trace_dataflow(model: nn.Module, units: Sequence[Unit], batch: Mapping[str, Any]) -> Dataflow:
     """Trace a transformers model, which may be on the meta device, on the first tokens of a batch.
 
     Raises:
         NotStreamableError: If the units cannot run one after the other from stored results.
     """
-    replica = Replica(model, (), tree_map_only(Tensor, lambda ids: ids[:, :_TRACED_TOKENS], dict(batch)))
-    names = {replica.module.get_submodule(unit.name): unit.name for unit in units}
-    tracer = _Tracer(names, replica.parameters)
+    first_tokens = tree_map_only(Tensor, lambda ids: ids[:, :_TRACED_TOKENS], dict(batch))
+    dry_run = DryRun(model, (), first_tokens)
+    names = {dry_run.module.get_submodule(unit.name): unit.name for unit in units}
+    tracer = _Tracer(names, dry_run.parameters)
     try:
-        with torch.no_grad(), intercepting(names, tracer.call_unit), intercepting([replica.module], tracer.call_model):
-            inputs = replica.run({}, {}).inputs
+        with intercept_calls(names, tracer.call_unit), intercept_calls([dry_run.module], tracer.call_model):
+            inputs = dry_run.run({}, {}).inputs
     except NotStreamableError:
         raise
     except Exception as error:  # each model checks its arguments in its own way
@@ -89,7 +92,7 @@ class _Tracer(TorchFunctionMode):
         self._current = call = UnitCall(self._names[module])
         call.needs = self._read(tensors_in((args, kwargs)))  # even those that it reads only in a longer sequence
         result = capture_result(forward, args, kwargs)
-        if (kind := _opaque_type(result)) is not None:
+        if kind := _opaque_type(result):
             raise NotStreamableError(f"{call.unit} returns a {kind.__name__}, which cannot be stored")
         result = tree_map_only(Tensor, torch.clone, result)  # so that an argument that it passes on is a result too
         for storage in map(_storage, tensors_in(result)):
@@ -109,8 +112,9 @@ class _Tracer(TorchFunctionMode):
         written += [tensor for tensor, version in zip(inputs, versions, strict=True) if version_of(tensor) != version]
         if not (outputs or written or function in _VALUE_READS):  # only a shape, dtype or device was read
             return result
-        for name in filter(None, map(self._weights.get, map(_storage, written))):
-            raise NotStreamableError(f"its forward changes {name}")
+        changed = [self._weights[storage] for storage in map(_storage, written) if storage in self._weights]
+        if changed:
+            raise NotStreamableError(f"its forward changes {changed[0]}")
         sources = self._read(inputs)
         if self._current is not self.outside:
             self._current.needs |= sources
@@ -126,7 +130,8 @@ class _Tracer(TorchFunctionMode):
         """Note that the running code reads these tensors, and return the calls that they derive from."""
         sources = set[int]()
         for storage in map(_storage, tensors):
-            if (writer := self._writers.get(storage, self._current)) is not self._current:
+            writer = self._writers.get(storage, self._current)
+            if writer is not self._current:
                 raise NotStreamableError(
                     f"{self._current.unit} reads a tensor that {writer.unit} writes but does not return"
                 )

@@ -25,7 +25,8 @@ def estimate_footprint(
     source: StreamedModel, schedule: Schedule, int8: Collection[str], batches: Sequence[TextBatch], max_part_size: int
 ) -> RunFootprint:
     """Estimate a pass that writes the tensors with the keys `int8` as int8, and runs `batches`."""
-    specs, tokens = source.skeleton.specs, len(predicted_ids(batches[0])) if batches else 0
+    specs = source.meta_model.specs
+    tokens = len(predicted_ids(batches[0])) if batches else 0
 
     def written(keys: Collection[str]) -> int:
         return sum(int8_bytes(specs[key].shape) if key in int8 else specs[key].nbytes for key in keys)
@@ -41,7 +42,8 @@ def estimate_footprint(
     disk = output + min(output, max_part_size + max(written(step.writes) for step in schedule.steps))
     if batches:
         embedding = source.model.get_input_embeddings().weight
-        (vocabulary, hidden), all_tokens = embedding.shape, tokens * len(batches)
+        vocabulary, hidden = embedding.shape
+        all_tokens = tokens * len(batches)
         values = _STORED_ACTIVATIONS * all_tokens * hidden + min(all_tokens, COMPARED_TOKENS) * vocabulary
         disk += values * embedding.itemsize
     largest = max(schedule.steps, key=memory)

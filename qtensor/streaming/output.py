@@ -14,8 +14,8 @@ from ..formats.native.state_tree import StateEncoder
 from ..formats.native.writer import write_description
 from ..io.safetensors_reader import FileRecords, TensorFiles, TensorSpec
 from ..io.safetensors_writer import PartWriter, part_name, write_index, write_tensors
+from ..models.meta_model import MetaModel
 from .journal import Journal
-from .skeleton import Skeleton
 
 Piece = dict[str, Any]  # its file's "name", its tensors' "specs", and the format's "notes" on them
 
@@ -33,19 +33,19 @@ class OutputFormat(Protocol):
 class NativeOutput:
     stem = native.STEM
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        self._skeleton, self._buffers = skeleton, skeleton.computed_buffers()
+    def __init__(self, meta_model: MetaModel) -> None:
+        self._meta_model, self._buffers = meta_model, meta_model.computed_buffers()
 
     def encode(self, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
-        encoder, is_first = StateEncoder(), next(iter(self._skeleton.keys)) in state
+        encoder, is_first = StateEncoder(), next(iter(self._meta_model.keys)) in state
         trees = [encoder.encode(own)["dict"] for own in (state, self._buffers if is_first else {})]
         return encoder.tensors, trees
 
     def finish(self, folder: Path, files: FileRecords, notes: Sequence[Any]) -> None:
         state, buffers = map(_merged, zip(*notes, strict=True))
-        in_order = {name: state[name] for name in self._skeleton.keys} | state
+        in_order = {name: state[name] for name in self._meta_model.keys} | state
         contents = {"kind": "model", "state": {"dict": in_order}, "buffers": {"dict": buffers}}
-        write_description(self._skeleton.model, folder, files, contents)
+        write_description(self._meta_model.model, folder, files, contents)
 
 
 class ServingOutput:

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat import tree_map_only
+from ..attention.kv_cache import cache_keyword
 from ..quantization.attention_scales import KEY_SCALE
+from ..quantization.calibration.outputs import kl_divergences
 from .replay import BatchArchive
 
 TextBatch = dict[str, Any]  # a model's keyword arguments, for one sequence
@@ -71,9 +73,7 @@ class HeldOutText:
             with BatchArchive(self._path) as archive:
                 pair = logits[self._compared(number)], archive.get(str(number), self._device)
             for rows in zip(*(each.split(_ROWS_AT_ONCE) for each in pair), strict=True):
-                actual, expected = (each.float().log_softmax(dim=1) for each in rows)
-                terms = F.kl_div(actual, expected, reduction="none", log_target=True)
-                divergences += terms.where(expected.isfinite(), 0).sum(dim=1).tolist()
+                divergences += kl_divergences(*(each.float() for each in rows)).tolist()
         if not losses:
             return None
         perplexity = _perplexity(losses, "The quantized model gives inf or NaN, so it was not kept")
@@ -97,14 +97,15 @@ class HeldOutText:
 
 
 def _perplexity(losses: Sequence[float], if_not_finite: str) -> float:
-    if not math.isfinite(result := float(torch.tensor(losses, dtype=torch.float64).mean().exp())):
+    result = float(torch.tensor(losses, dtype=torch.float64).mean().exp())
+    if not math.isfinite(result):
         raise ValueError(f"{if_not_finite}. Try --dtype bfloat16 or float32.")
     return result
 
 
 def _int8_cache(model: Any) -> dict[str, Any]:
     """The arguments that make a model with scales for an int8 KV cache use one."""
-    from ..attention.kv_cache import Int8KVCache, cache_keyword  # it imports transformers
+    from ..integrations.transformers.kv_cache import Int8KVCache  # it imports transformers
 
     if not any(name.endswith(f".{KEY_SCALE}") for name, _ in model.named_buffers()):
         return {}

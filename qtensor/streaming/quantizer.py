@@ -1,4 +1,4 @@
-"""Quantizing a checkpoint block by block: read, calibrate, quantize, write and free."""
+"""Quantizing a model folder block by block: read, calibrate, quantize, write and free."""
 
 import functools
 import warnings
@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..formats.encoder import Encoder
-from ..models.module_view import attention_layers
 from ..quantization.accounting import count_parameters
-from ..quantization.calibration.apply import apply
-from ..quantization.calibration.attention import AttentionObserver
+from ..quantization.calibration.apply import apply, weight_readers
+from ..quantization.calibration.attention import observed_attention
 from ..quantization.calibration.evaluate import evaluate
-from ..quantization.calibration.held_out import Verdict
+from ..quantization.calibration.held_out import HeldOutResult
 from ..quantization.calibration.inputs import layer_folds
-from ..quantization.calibration.pipeline import Measurement, measure, measured_config
+from ..quantization.calibration.pipeline import Measurement, measure, uncalled_layers
 from ..quantization.calibration.runner import ModelRunner, watch_inputs
 from ..quantization.config import Int8Config
 from ..quantization.layer_scales import LayerScales
-from ..quantization.report import LayerReport, Report
+from ..quantization.report import LayerReport, Report, layer_reports
 from ..quantization.selection import LayerSelection
 from .dataflow import trace_dataflow
 from .footprint import RunFootprint, estimate_footprint
@@ -38,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class BlockQuantizer:
-    """Plans the quantization of a checkpoint, without reading its weights. The scales are those of `quantize_`.
+    """Plans the quantization of a model, without reading its weights. The scales are those of `quantize_`.
 
     Args:
         source: The float model.
@@ -61,17 +60,16 @@ class BlockQuantizer:
     ) -> None:
         self._source, self._selection, self._config, self._held_out = source, selection, config, held_out
         self._calibration: list[TextBatch] = list(config.calibration or ())
-        self._format = ServingOutput(encoder) if encoder else NativeOutput(source.skeleton)
-        model, units = source.model, list(find_units(source.model))
+        self._format = ServingOutput(encoder) if encoder else NativeOutput(source.meta_model)
+        model = source.model
+        units = list(find_units(model))
         if 0 < config.dynamic_fraction < 1:
             raise NotStreamableError(f"dynamic_fraction={config.dynamic_fraction} ranks all layers against each other")
         if held_out and not any(unit.is_block for unit in units):
             raise NotStreamableError("its blocks cannot be found")
         dataflow = trace_dataflow(model, units, held_out[0]) if held_out else None
-        self._layers = {source.skeleton.keys[layer.keys[0]]: layer for layer in selection.layers}
-        self._attention = attention_layers(model) if config.kv_cache else {}
-        if config.kv_cache:
-            AttentionObserver(ModelRunner(model, []), self._attention)  # it raises if it has nothing to observe
+        self._layers = {source.meta_model.keys[layer.keys[0]]: layer for layer in selection.layers}
+        self._attention = observed_attention(model, config)
         self._traced = {name for call in dataflow.calls for name in call.weights} if dataflow else set()
         self._folds = layer_folds(model, selection.layers, config) if self._calibration else {}
 
@@ -80,7 +78,7 @@ class BlockQuantizer:
             names = {name for layer in selection.layers for name in layer.keys}
             together += filter(None, (sorted(names.intersection(readers)) for readers in dataflow.shared_inputs))
         quantized = {key: layer.keys for key, layer in self._layers.items()}
-        self._schedule = make_schedule(source.skeleton, units, dataflow, quantized, together)
+        self._schedule = make_schedule(source.meta_model, units, dataflow, quantized, together)
 
     def footprint(self, max_part_size: int) -> RunFootprint:
         batches = [*self._calibration, *self._held_out]
@@ -93,7 +91,8 @@ class BlockQuantizer:
         work = functools.partial(self._quantize_step, writer, text)
         steps = self._source.for_each_step(self._schedule, journal, "quantizing", work)
         writer.finish([step["piece"] for step in steps if step["piece"]])
-        if unreached := [name for step in steps for name in step["unreached"]]:
+        unreached = [name for step in steps for name in step["unreached"]]
+        if unreached:
             message = f"Text does not reach {len(unreached)} layers, such as {unreached[0]}."
             warnings.warn(f"{message} They have per-token scales, and no smoothing.", stacklevel=1)
         if not self._held_out:
@@ -102,58 +101,53 @@ class BlockQuantizer:
         # The written files are measured, so that their rounding counts.
         written = self._source.open_written(writer.folder)
         schedule = self._schedule._replace(steps=[step for step in self._schedule.steps if step.calls])
-        measured = written.for_each_step(
-            schedule, journal, "measuring", lambda _: text.measure_quantized(written.model)
-        )
-        [(after, kl)] = filter(None, measured)  # only the last step gives logits
+        results = written.for_each_step(schedule, journal, "measuring", lambda _: text.measure_quantized(written.model))
+        [(after, kl)] = filter(None, results)  # only the last step gives logits
         before = steps[len(schedule.steps) - 1]["perplexity"]
         return writer.folder, Outcome(self._report(steps, kl), (before, after))
 
     def _quantize_step(self, writer: OutputWriter, text: HeldOutText, step: Step) -> dict[str, Any]:
-        skeleton = self._source.skeleton
+        meta_model = self._source.meta_model
         layers = [self._layers[key] for key in step.writes if key in self._layers]
         reached = {layer.name for layer in layers if layer.is_listed or layer.keys[0] in self._traced}
         with watch_inputs(layers, lambda layer, _: reached.add(layer.name)):
-            perplexity = text.measure_original(skeleton.model) if step.calls else None
+            perplexity = text.measure_original(meta_model.model) if step.calls else None
 
-        runner = _QuietRunner(skeleton.model, self._calibration)
+        runner = ModelRunner(meta_model.model, self._calibration, quiet=True)  # the progress bar counts blocks
         calibrated = [layer for layer in layers if step.calls and self._calibration and layer.name in reached]
         attention = {name: module for name, module in self._attention.items() if self._holds(step, name, module)}
         measurement = Measurement({})
         if calibrated or attention:
-            measurement = measure(runner, calibrated, self._config, self._folds, attention or None)
+            measurement = measure(runner, calibrated, self._config, self._folds, attention)
         elif step.calls and step.calls.stop < len(self._schedule.calls):
             runner.run("Storing the inputs of the next step")
-        skipped = measured_config(skeleton.model, LayerSelection(calibrated, {}), measurement)._skipped
+        skipped = uncalled_layers(calibrated, measurement)
         layers = [layer for layer in layers if layer.name not in skipped]
         per_token = LayerScales(None, self._config._rotation)
         scales = {layer.name: measurement.scales.get(layer.name, per_token) for layer in layers}
 
-        float_weights = {layer.name: layer.weight for layer in layers}
+        float_weights = weight_readers(layers)
+        float_bytes = sum(layer.weight.nbytes for layer in layers)
         with apply(layers, scales):
             metrics = evaluate(runner, layers, scales, float_weights) if calibrated else {}
             int8_bytes = sum(layer.weight.nbytes for layer in layers)
-            state = skeleton.state(step.writes)
+            state = meta_model.state(step.writes)
         for name, own in measurement.attention.items():
             state |= {f"{name}.{field}": scale for field, scale in vars(own).items()}
         return {
             "piece": writer.write_piece(state) if state else None,
             "perplexity": perplexity,
-            "rows": [
-                (name, scales[layer.name].input_scale is not None, *metrics.get(layer.name, ()))
-                for layer in layers
-                for name in layer.names
-            ],
+            "rows": [tuple(row) for row in layer_reports(layers, scales, metrics)],
             "skipped": skipped,
             "unreached": [name for name in scales if self._calibration and name not in measurement.scales],
-            "sizes": (sum(weight.nbytes for weight in float_weights.values()), int8_bytes),
+            "sizes": (float_bytes, int8_bytes),
             "rare_experts": dict(measurement.rare_experts),
             "unfolded": list(measurement.unfolded),
         }
 
     def _holds(self, step: Step, name: str, module: nn.Module) -> bool:
         first, _ = next(module.named_parameters(name))
-        return bool(step.calls) and self._source.skeleton.keys[first] in step.writes
+        return bool(step.calls) and self._source.meta_model.keys[first] in step.writes
 
     def _report(self, steps: Sequence[Mapping[str, Any]], kl: float | None) -> Report:
         skipped = self._selection.skipped | {name: why for step in steps for name, why in step["skipped"].items()}
@@ -168,12 +162,5 @@ class BlockQuantizer:
             count_parameters(self._source.model, LayerSelection(layers, skipped)),
             {name: tokens for step in steps for name, tokens in step["rare_experts"].items()},
             [name for step in steps for name in step["unfolded"]],
-            Verdict(kl),
+            HeldOutResult(kl),
         )
-
-
-class _QuietRunner(ModelRunner):
-    """The progress bar counts blocks, so this shows none for batches."""
-
-    def run(self, description: str) -> None:
-        self.call(self._read())

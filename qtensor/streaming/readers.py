@@ -16,8 +16,8 @@ from ..io.checksums import read_manifest
 from ..io.folders import CONFIG, DAMAGE_HINT, parsing
 from ..io.safetensors_reader import TensorFiles
 from ..models.hf.model import unsaved_tensors
+from ..models.meta_model import MetaModel
 from ..quantization.attention_scales import SCALE_NAMES
-from .skeleton import Skeleton
 
 _ATTENTION_SCALES = tuple(f".{name}" for name in SCALE_NAMES)
 
@@ -110,7 +110,7 @@ class PackedReader:
 
     def stored_names(self, model: nn.Module) -> Collection[str]:
         available = self.files.specs.keys() | unsaved_tensors(model).keys()
-        for key, names in Skeleton(model).names.items():
+        for key, names in MetaModel(model).names.items():
             if available.isdisjoint(names):
                 raise ValueError(f"{self.files.folder} has no tensor {key}. {DAMAGE_HINT}")
         return self.files.specs

@@ -17,16 +17,18 @@ from torch import Tensor, nn
 
 from .._compat import tree_map_only
 from ..io.safetensors_reader import TensorSpec
+from ..models.meta_model import placeholder
+from ..models.probing import intercept_calls, tensors_in
 from .schedule import Schedule, Step
-from .skeleton import poison
-from .units import CallResult, capture_result, deliver_result, intercepting, tensors_in
+from .units import CallResult, capture_result, deliver_result
 
 
 class BatchArchive(zipfile.ZipFile):
     """A file that holds one value for each batch."""
 
     def put(self, batch: str, value: Any) -> None:
-        torch.save(value, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
         self.writestr(batch, buffer.getbuffer())
 
     def get(self, batch: str, device: torch.device) -> Any:
@@ -48,20 +50,22 @@ class Replay:
     The model then returns None, unless the step is the last. All batches must have the same shapes.
 
     Attributes:
-        outlines: The result of each call so far, by its number, with tensors on the meta device.
+        meta_results: The result of each call so far, by its number, with tensors on the meta device.
     """
 
     def __init__(
         self, model: nn.Module, schedule: Schedule, path_of: Callable[[int], Path], device: torch.device
     ) -> None:
-        self.outlines: dict[int, CallResult] = {}
+        self.meta_results: dict[int, CallResult] = {}
         self._model, self._path_of, self._device = model, path_of, device
         self._names = {model.get_submodule(unit.name): unit.name for unit in schedule.units}
         self._order = [model.get_submodule(name) for name in schedule.calls]
-        self._stand_ins: dict[TensorSpec, Tensor] = {}
-        self._unneeded: dict[int, CallResult] = {}
+        self._placeholders: dict[TensorSpec, Tensor] = {}
         self._archives: dict[int, BatchArchive] = {}
-        self._calls, self._batch, self._next, self._is_inside = range(0), "", 0, False
+        self._calls = range(0)  # of the running step
+        self._batch = ""
+        self._next = 0  # the number of the next call
+        self._is_inside = False
         self._finished: set[str] = set()
 
     @contextlib.contextmanager
@@ -69,17 +73,20 @@ class Replay:
         """Run `step` whenever the model is called, and store the results of those of its calls that are in `stored`."""
         modes = dict.fromkeys(step.needs, "r") | {number: "w" for number in step.calls if number in stored}
         with contextlib.ExitStack() as stack:
-            self._calls, self._finished = step.calls, set()
+            self._calls = step.calls
+            self._finished.clear()
             self._archives = {
                 number: stack.enter_context(BatchArchive(self._path_of(number), mode))  # type: ignore[call-overload]
                 for number, mode in modes.items()
             }
-            stack.enter_context(intercepting(self._names, self._call_unit))
-            stack.enter_context(intercepting([self._model], self._call_model))
+            stack.enter_context(intercept_calls(self._names, self._call_unit))
+            stack.enter_context(intercept_calls([self._model], self._call_model))
             yield
 
     def _call_model(self, _: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._batch, self._next, self._is_inside = _batch_name((args, kwargs)), 0, False
+        self._batch = _batch_name((args, kwargs))
+        self._next = 0
+        self._is_inside = False
         try:
             output = forward(*args, **kwargs)
         except _StepEnd:
@@ -93,7 +100,8 @@ class Replay:
         if self._is_inside:
             return forward(*args, **kwargs)
         self._check_order(module)
-        number, self._next = self._next, self._next + 1
+        number = self._next
+        self._next += 1
         if number >= self._calls.stop:
             raise _StepEnd
         if number < self._calls.start:
@@ -102,8 +110,8 @@ class Replay:
         self._is_inside = True
         result = capture_result(forward, args, kwargs)
         self._is_inside = False
-        if number not in self.outlines:
-            self.outlines[number] = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), result)
+        if number not in self.meta_results:
+            self.meta_results[number] = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), result)
         if number in self._archives and self._batch not in self._finished:
             self._archives[number].put(self._batch, result)
         return result[0]
@@ -111,20 +119,18 @@ class Replay:
     def _earlier_result(self, number: int) -> CallResult:
         if number in self._archives:
             return self._archives[number].get(self._batch, self._device)
-        if number not in self._unneeded:
-            outline = self.outlines[number]
-            self._unneeded[number] = tree_map_only(Tensor, self._stand_in, outline)
-        return self._unneeded[number]
+        return tree_map_only(Tensor, self._placeholder, self.meta_results[number])
 
-    def _stand_in(self, outline: Tensor) -> Tensor:
-        if (spec := TensorSpec.of(outline)) not in self._stand_ins:
-            self._stand_ins[spec] = poison(spec.shape, spec.dtype, self._device)
-        return self._stand_ins[spec]
+    def _placeholder(self, like: Tensor) -> Tensor:
+        spec = TensorSpec.of(like)
+        if spec not in self._placeholders:
+            self._placeholders[spec] = placeholder(spec.shape, spec.dtype, self._device)
+        return self._placeholders[spec]
 
     def _check_arguments(self, module: nn.Module, arguments: Any) -> None:
         """The trace had a few tokens. With more, a block may be given a result that was not kept."""
-        stand_ins = {each.untyped_storage() for each in self._stand_ins.values()}
-        if any(tensor.untyped_storage() in stand_ins for tensor in tensors_in(arguments)):
+        placeholders = {each.untyped_storage() for each in self._placeholders.values()}
+        if any(tensor.untyped_storage() in placeholders for tensor in tensors_in(arguments)):
             raise ValueError(f"What {self._names[module]} is given depends on the input's length. Add --in-memory.")
 
     def _check_order(self, module: nn.Module | None) -> None:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ..models.meta_model import MetaModel
 from .dataflow import Dataflow
-from .skeleton import Skeleton
 from .units import NotStreamableError, Unit
 
 
@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    skeleton: Skeleton,
+    meta_model: MetaModel,
     units: Sequence[Unit],
     dataflow: Dataflow | None,
     quantized: Mapping[str, Collection[str]],
@@ -50,20 +50,20 @@ def make_schedule(
     """Make the smallest steps that the model allows.
 
     Args:
-        skeleton: The model.
+        meta_model: The model.
         units: Its units.
         dataflow: How they run, or None if the model is not to be run.
         quantized: The names of each weight that is to be quantized as its layers know it, by its key.
         together: Groups of tensors' names. One step writes all of a group.
     """
-    members = _members(skeleton, units)
+    members = _members(meta_model, units)
     calls = dataflow.calls if dataflow else []
     called = {call.unit for call in calls}
     # A slot is a call, or a unit that is never called. The name "" holds the tensors that are in no unit.
     slots = [call.unit for call in calls] + [name for name in members if name not in called]
-    reads = [dict.fromkeys(skeleton.keys[name] for name in members[unit]) for unit in slots]
+    reads = [dict.fromkeys(meta_model.keys[name] for name in members[unit]) for unit in slots]
     for number, call in enumerate(calls):
-        reads[number] |= dict.fromkeys(sorted(skeleton.keys[name] for name in call.weights))
+        reads[number] |= dict.fromkeys(sorted(meta_model.keys[name] for name in call.weights))
 
     homes: dict[str, list[int]] = {}  # by key: the slots that must be in the step that writes it
     for number, read in enumerate(reads):
@@ -72,13 +72,16 @@ def make_schedule(
     for key, names in quantized.items():  # not the lookups in a tied embedding, which see float weights
         users = [number for number, call in enumerate(calls) if key in reads[number] and _runs(call.unit, names)]
         homes[key] = users or homes[key]
-    groups = [[skeleton.keys[name] for name in group] for group in together]
-    for group in [] if calls else groups:  # when nothing runs, a tensor can move to any slot
-        homes |= dict.fromkeys(group, home := homes[group[-1]])
-        reads[home[0]] |= dict.fromkeys(group)
+    groups = [[meta_model.keys[name] for name in group] for group in together]
+    if not calls:  # when nothing runs, a tensor can move to any slot
+        for group in groups:
+            home = homes[group[-1]]
+            homes |= dict.fromkeys(group, home)
+            reads[home[0]] |= dict.fromkeys(group)
     joined = _joined([*homes.values(), *([number for key in group for number in homes[key]] for group in groups)])
 
-    blocks, steps = {unit.name for unit in units if unit.is_block}, []
+    steps = []
+    blocks = {unit.name for unit in units if unit.is_block}
     starts = [number for number in range(len(slots)) if number not in joined]
     for start, stop in itertools.pairwise([*starts, len(slots)]):
         keys = list(dict.fromkeys(key for read in reads[start:stop] for key in read))
@@ -91,14 +94,14 @@ def make_schedule(
             is_block = not blocks.isdisjoint(slots[start:stop])
             earlier = frozenset(number for number in needs if number < start)
             steps.append(Step(slots[start] or writes[0], is_block, keys if own else writes, writes, own, earlier))
-    resident = _resident(skeleton, dataflow, quantized) if dataflow else []
+    resident = _resident(meta_model, dataflow, quantized) if dataflow else []
     return Schedule(steps, list(units), slots[: len(calls)], resident)
 
 
-def _members(skeleton: Skeleton, units: Sequence[Unit]) -> dict[str, list[str]]:
+def _members(meta_model: MetaModel, units: Sequence[Unit]) -> dict[str, list[str]]:
     """The names of each unit's tensors."""
     members: dict[str, list[str]] = {unit.name: [] for unit in units} | {"": []}
-    for name in skeleton.keys:
+    for name in meta_model.keys:
         prefixes = itertools.accumulate(name.split("."), "{}.{}".format)
         members[next((prefix for prefix in prefixes if prefix in members), "")].append(name)
     return members
@@ -113,11 +116,11 @@ def _joined(groups: Iterable[Sequence[int]]) -> set[int]:
     return {number for group in groups for number in range(min(group) + 1, max(group) + 1)}
 
 
-def _resident(skeleton: Skeleton, dataflow: Dataflow, quantized: Mapping[str, Collection[str]]) -> list[str]:
+def _resident(meta_model: MetaModel, dataflow: Dataflow, quantized: Mapping[str, Collection[str]]) -> list[str]:
     """The parameters that the model reads outside its units, and all stored buffers, whose uses are not traced."""
-    read = {skeleton.keys[name] for name in dataflow.outside.weights}
+    read = {meta_model.keys[name] for name in dataflow.outside.weights}
     for key in sorted(read & quantized.keys()):
         if not any(_runs(call.unit, quantized[key]) for call in dataflow.calls):
             raise NotStreamableError(f"its forward uses {key} without calling the block that holds it")
-    parameters = {name for name, _ in skeleton.model.named_parameters()}
-    return [key for key in skeleton.specs if key in read or key not in parameters]
+    parameters = {name for name, _ in meta_model.model.named_parameters()}
+    return [key for key in meta_model.specs if key in read or key not in parameters]

@@ -1,4 +1,4 @@
-"""A model whose weights stay in its checkpoint, and passes over it that hold one step's weights at a time."""
+"""A model whose weights stay in its folder, and passes over it that hold one step's weights at a time."""
 
 import contextlib
 import functools
@@ -12,29 +12,29 @@ from torch import Tensor, nn
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorSpec
 from ..models.hf.model import empty_model, unsaved_tensors
+from ..models.meta_model import MetaModel
 from ..tensors.int8.weight import Int8Weight
 from .journal import Journal
 from .progress import BlockProgress
 from .readers import WeightReader, open_reader
 from .replay import Replay
 from .schedule import Schedule, Step
-from .skeleton import Skeleton
 
 T = TypeVar("T")
 
 
 class StreamedModel:
-    """A transformers model on the meta device, and its checkpoint. The constructor raises if that lacks a tensor."""
+    """A transformers model on the meta device, and its folder. The constructor raises if that lacks a tensor."""
 
     def __init__(self, model: Any, reader: WeightReader, device: torch.device) -> None:
         self.model, self.reader, self.device = model, reader, device
         self._stored = set(reader.stored_names(model))
         self._computed = {name: each for name, each in unsaved_tensors(model).items() if name not in self._stored}
         self._untie()
-        self.skeleton = Skeleton(model)
+        self.meta_model = MetaModel(model)
 
     def open_written(self, folder: Path) -> "StreamedModel":
-        """Open a checkpoint that was made from this one."""
+        """Open a model folder that was made from this one."""
         reader = open_reader(folder)
         return StreamedModel(empty_model(folder, reader.dtype, kind=type(self.model)), reader, self.device)
 
@@ -55,12 +55,13 @@ class StreamedModel:
 
         def run(number: int, step: Step) -> tuple[T, dict[int, Any]]:
             needed = schedule.needed_after(number)
-            with self.skeleton.holding(self.read(step.reads)), replay.running(step, needed):
+            with self.meta_model.holding(self.read(step.reads)), replay.running(step, needed):
                 result = work(step)
             journal.discard(map(path_of, step.needs - needed))
-            return result, {call: replay.outlines[call] for call in step.calls}
+            return result, {call: replay.meta_results[call] for call in step.calls}
 
-        replay, results = Replay(self.model, schedule, path_of, self.device), []
+        replay = Replay(self.model, schedule, path_of, self.device)
+        results = []
         is_done = [journal.is_done(f"{task}-{number}") for number in range(len(schedule.steps))]
         blocks = [done for step, done in zip(schedule.steps, is_done, strict=True) if step.is_block]
         with contextlib.ExitStack() as stack:
@@ -68,9 +69,9 @@ class StreamedModel:
                 stack.enter_context(self.loaded(schedule.resident))
             progress = stack.enter_context(BlockProgress(task.capitalize(), sum(blocks), len(blocks)))
             for number, step in enumerate(schedule.steps):
-                result, outlines = journal.run(f"{task}-{number}", functools.partial(run, number, step))
+                result, meta_results = journal.run(f"{task}-{number}", functools.partial(run, number, step))
                 results.append(result)
-                replay.outlines |= outlines
+                replay.meta_results |= meta_results
                 if step.is_block and not is_done[number]:
                     progress.advance()
         return results
@@ -79,41 +80,42 @@ class StreamedModel:
     def loaded(self, keys: Iterable[str] | None = None) -> Iterator[None]:
         """Make the model runnable on the device, with these of its tensors, by default all."""
         scales = {name: scale.to(self.device) for name, scale in self.reader.attention_scales().items()}
-        state = self.read(self.skeleton.specs if keys is None else keys) | scales
-        with self.skeleton.runnable(self.device), self.skeleton.holding(state):
+        state = self.read(self.meta_model.specs if keys is None else keys) | scales
+        with self.meta_model.runnable(self.device), self.meta_model.holding(state):
             yield
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Read tensors onto the device, under all of their names."""
-        chosen = {key: next(filter(self._stored.__contains__, self.skeleton.names[key]), key) for key in keys}
+        chosen = {key: next(filter(self._stored.__contains__, self.meta_model.names[key]), key) for key in keys}
         names = [name for name in chosen.values() if name not in self._computed]
-        stored, state = self._computed | self.reader.read(self.model, names), dict[str, Tensor]()
+        stored = self._computed | self.reader.read(self.model, names)
+        state: dict[str, Tensor] = {}
         for key, name in chosen.items():
-            self._check(key, tensor := stored.pop(name))
-            state |= dict.fromkeys(self.skeleton.names[key], tensor.to(self.device))
+            tensor = stored.pop(name)
+            self._check(key, tensor)
+            state |= dict.fromkeys(self.meta_model.names[key], tensor.to(self.device))
         return state
 
     def _check(self, key: str, tensor: Tensor) -> None:
-        folder, expected = self.reader.files.folder, self.skeleton.specs[key]
+        folder = self.reader.files.folder
+        expected = self.meta_model.specs[key]
         if tensor.shape != expected.shape:
             raise ValueError(
                 f"{key} in {folder} is {TensorSpec.of(tensor)}, where {CONFIG} calls for {expected}. {DAMAGE_HINT}"
             )
-        if (
-            not isinstance(tensor, Int8Weight)
-            and tensor.numel()
-            and tensor.is_floating_point()
-            and tensor.amax().isnan()
-        ):
+        is_float = tensor.is_floating_point() and not isinstance(tensor, Int8Weight)
+        if is_float and tensor.numel() and tensor.amax().isnan():
             raise ValueError(f"{key} in {folder} has NaN before it is quantized. {DAMAGE_HINT}")
 
     def _untie(self) -> None:
-        """Untie weights that the config ties but the checkpoint stores with different values, as transformers does."""
-        for names in Skeleton(self.model).names.values():
-            if len(own := [name for name in names if name in self._stored]) > 1:
-                first, *others = self.reader.read(self.model, own).items()
-                for name, tensor in others:
-                    if type(tensor) is not Tensor or type(first[1]) is not Tensor or not tensor.equal(first[1]):
-                        owner, _, attribute = name.rpartition(".")
-                        untied = nn.Parameter(torch.empty_like(self.model.get_parameter(name)))
-                        setattr(self.model.get_submodule(owner), attribute, untied)
+        """Untie weights that the config ties but the folder stores with different values, as transformers does."""
+        for names in MetaModel(self.model).names.values():
+            stored = [name for name in names if name in self._stored]
+            if len(stored) < 2:
+                continue
+            (_, first), *others = self.reader.read(self.model, stored).items()
+            for name, tensor in others:
+                if type(tensor) is not Tensor or type(first) is not Tensor or not tensor.equal(first):
+                    owner, _, attribute = name.rpartition(".")
+                    untied = nn.Parameter(torch.empty_like(self.model.get_parameter(name)))
+                    setattr(self.model.get_submodule(owner), attribute, untied)

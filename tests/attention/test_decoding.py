@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import qtensor
-from qtensor.attention import cached_states, kv_cache
+from qtensor.attention import cached_states
 from qtensor.attention.cached_states import CachedStates
 from qtensor.attention.kv_cache import cache_keyword
+from qtensor.integrations.transformers import kv_cache
 from tests.attention.helpers import decoder
 from tests.attention.test_kv_cache import with_cache_scales
 from tests.tiny_models import tokens

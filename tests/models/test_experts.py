@@ -34,7 +34,7 @@ def test_nearly_all_of_the_decoder_blocks_is_int8(name):
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize(("name", "transposed"), [("mixtral", False), ("gpt_oss", True)])
-def test_square_experts_are_oriented_on_a_skeleton_in_every_implementation(name, transposed, implementation):
+def test_square_experts_are_oriented_on_meta_in_every_implementation(name, transposed, implementation):
     with torch.device("meta"):
         model = family(name, intermediate_size=96, experts_implementation=implementation)
         stacks = [layer for layer in select(model, (), False, None).layers if layer.experts]

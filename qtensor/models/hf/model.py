@@ -3,12 +3,10 @@
 Private names of transformers are used only here and in _compat.py. It is imported only when it is needed.
 """
 
-import contextlib
 import copy
-import functools
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -75,27 +73,6 @@ def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None, **
     if model.can_generate() and (folder / GENERATION_CONFIG).exists():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder, GENERATION_CONFIG))
     return model.eval()
-
-
-@contextlib.contextmanager
-def watch_attention(layers: Mapping[str, Any], callback: Callable[..., None]) -> Iterator[None]:
-    """Call `callback(name, query, key, value)` whenever one of these named layers calls its attention function."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
-
-    names = {module: name for name, module in layers.items()}
-
-    def attend(original: Any, module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        if module in names:
-            callback(names[module], query, key, value)
-        return (original or eager_attention(module))(module, query, key, value, *args, **kwargs)
-
-    kinds = set(map(attention_implementation, names))
-    overrides = dict(functions._local_mapping)
-    functions.update({kind: functools.partial(attend, functions.get(kind)) for kind in kinds})
-    try:
-        yield
-    finally:
-        functions._local_mapping = overrides
 
 
 def model_class(folder: Path, *, trust_remote_code: bool) -> Any:
@@ -177,16 +154,6 @@ def saves_only_adapters(model: nn.Module) -> bool:
 def ignored_key_patterns(model: Any) -> list[str]:
     """Regular expressions for the keys of a checkpoint that the model does not load, such as a draft head's."""
     return list(model._keys_to_ignore_on_load_unexpected or ())
-
-
-def attention_implementation(module: Any) -> str:
-    return module.config._attn_implementation or "eager"
-
-
-def eager_attention(module: nn.Module) -> Any:
-    """The eager attention function, which each model defines in its own file."""
-    files = (sys.modules[cls.__module__] for cls in type(module).__mro__)
-    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
 
 
 def _remote_class(folder: Path, auto_class: str, reference: str) -> Any:

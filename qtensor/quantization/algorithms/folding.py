@@ -55,25 +55,30 @@ def with_inner(weight: Int8Weight, **inner: Tensor) -> Int8Weight:
 
 
 def _fold(state: dict[str, Any], fold: Fold, dtype: torch.dtype) -> None:
-    if not (smoothed := [state[key] for key in fold.readers if is_smoothed(state[key])]):
+    smoothed = [state[key] for key in fold.readers if is_smoothed(state[key])]
+    if not smoothed:
         return
-    producer, gain = state[fold.producer], 1.0
+    producer = state[fold.producer]
     # Where readers, experts or grouped heads disagree, the rest of their smoothing stays with them.
     wanted = max(smoothed, key=Tensor.numel).smoothing.cpu()
     if wanted.ndim == 2 and producer.ndim < 3:
         wanted = wanted.amax(dim=0)
     factors = wanted.new_ones(*wanted.shape[:-1], producer.shape[fold.output_dim])
     factors.scatter_reduce_(-1, fold.channels.expand_as(wanted), wanted, "amax", include_self=False)
-    of_inputs, factors = factors[..., fold.channels], factors ** (1 / fold.power)
+    of_inputs = factors[..., fold.channels]
+    factors = factors ** (1 / fold.power)
 
     if producer.ndim > 1:
+        gain = 1.0
         state[fold.producer] = _scale_outputs(producer, factors, fold.output_dim)
-        key, values = f"{fold.producer.rsplit('.', 2)[0]}.{VALUE_SCALE}", fold.channels.unique()
+        key = f"{fold.producer.rsplit('.', 2)[0]}.{VALUE_SCALE}"
+        values = fold.channels.unique()
         if key in state and state[key].numel() == len(values):
             state[key] = _times(state[key], factors[values].view(state[key].shape))
     else:
         multiplier = (producer.float() + fold.offset) * factors.to(producer.device)
-        if not (gain := _gain(multiplier, fold.offset, dtype)):
+        gain = _gain(multiplier, fold.offset, dtype)
+        if not gain:
             return
         state[fold.producer] = multiplier * gain - fold.offset
     if fold.bias:
@@ -87,7 +92,8 @@ def _gain(multiplier: Tensor, offset: float, dtype: torch.dtype) -> float:
 
     Gemma stores the multiplier less 1, which leaves few bits for one that smoothing has made small.
     """
-    live, errors = multiplier[multiplier != 0], {}
+    live = multiplier[multiplier != 0]
+    errors = {}
     for gain in _GAINS:
         rounded = (live * gain - offset).to(dtype).float() + offset
         errors[gain] = float((rounded / (live * gain) - 1).square().mean().sqrt()) if len(live) else 0.0
@@ -107,9 +113,9 @@ def _divide_inputs(weight: Tensor, factors: Tensor, gain: float, input_dim: int)
     if not isinstance(weight, Int8Weight):
         return _times(weight, 1 / (factors * gain).unsqueeze(-3 - input_dim))
     inner = {"smoothing": weight.smoothing / factors.to(weight.device), "scale": weight.scale / gain}
-    return with_inner(
-        weight, **inner, **({} if weight.input_scale is None else {"input_scale": weight.input_scale * gain})
-    )
+    if weight.input_scale is not None:
+        inner["input_scale"] = weight.input_scale * gain
+    return with_inner(weight, **inner)
 
 
 def _times(tensor: Tensor, factors: Tensor) -> Tensor:

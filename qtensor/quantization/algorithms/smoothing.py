@@ -41,13 +41,16 @@ def balance(channels: InputChannels, weight: Tensor) -> Tensor:
     """Return the factors that minimize the noise, where a range of 1 spans all 255 steps."""
     limit = 1 / _reduce_groups(channels.range, channels.groups, "amax").double()
     # From here on each factor is a fraction of its limit, and the weights have a largest magnitude of 1.
-    weight, energy = weight.abs() / limit, channels.energy * limit**2
+    weight = weight.abs() / limit
+    energy = channels.energy * limit**2
     if not (weight.any() and energy.any()):
         return limit.float()
     weight /= weight.max()
-    squares, (peaks, columns) = weight.square(), weight.max(dim=1)
+    squares = weight.square()
+    peaks, columns = weight.max(dim=1)
     row_signal = (squares @ energy - peaks.square() * energy[columns]).clamp(min=0)  # a row's peak is stored exactly
-    column_energy, powers = squares.sum(dim=0), weight.pow_(_SOFT_MAX_POWER)
+    column_energy = squares.sum(dim=0)
+    powers = weight.pow_(_SOFT_MAX_POWER)
     fraction = torch.ones_like(limit)
     for _ in range(_ITERATIONS):
         gains = fraction**-_SOFT_MAX_POWER
@@ -68,9 +71,11 @@ def balance_rotated(channels: InputChannels, weight: Tensor, block: int) -> Tens
     Both terms of the noise are then proportional to Σₖ ‖weight[:, k]‖² / sₖ². Given a dual variable for each
     block's bound on the input's range, the best factors have a closed form, so the duals are iterated.
     """
-    columns, blocks = weight.double().square().sum(dim=0), torch.arange(weight.shape[1]) // block
+    blocks = torch.arange(weight.shape[1]) // block
+    columns = weight.double().square().sum(dim=0)
     columns = columns.clamp(min=columns.max() / _MAX_SHRINK**4) if columns.any() else columns + 1
-    peaks, energy = channels.range.double().square() / block, channels.energy * _WEIGHT_CREST**2 / len(blocks)
+    peaks = channels.range.double().square() / block
+    energy = channels.energy * _WEIGHT_CREST**2 / len(blocks)
     duals = torch.ones(int(blocks[-1]) + 1, dtype=torch.float64)
     for _ in range(_ITERATIONS):
         squares = (columns / (duals[blocks] / duals.sum() * peaks + energy)).sqrt()

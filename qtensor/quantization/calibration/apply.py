@@ -1,7 +1,7 @@
 """The apply stage: installing int8 weights in a model, reversibly."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -11,21 +11,12 @@ from ...models.offloading import replace_weight, store_like, value_reader
 from ..layer_scales import LayerScales, float_parameter, full_weight
 from ..selection import LinearLayer, is_int8
 
+WeightReaders = Mapping[str, Callable[[], Tensor]]  # by layer name
 
-class PresentWeights(Mapping[str, Tensor]):
-    """The weights that some layers have now, by name, for later. An offloaded one is read each time it is asked for."""
 
-    def __init__(self, layers: Sequence[LinearLayer]) -> None:
-        self._readers = {layer.name: value_reader(layer.modules[0], layer.attribute) for layer in layers}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
+def weight_readers(layers: Sequence[LinearLayer]) -> WeightReaders:
+    """Functions that give the layers' present weights, even once those are replaced. An offloaded one stays so."""
+    return {layer.name: value_reader(layer.modules[0], layer.attribute) for layer in layers}
 
 
 def apply(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales], *, rollback: bool = True) -> ExitStack:
@@ -58,9 +49,8 @@ def apply_in_turn(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScale
         for layer in layers:
             for module in [layer.experts.module] if layer.experts else dict(layer.owners):
                 installed = hooks.enter_context(ExitStack())
-                hooks.enter_context(
-                    module.register_forward_pre_hook(functools.partial(enter, layer, installed), prepend=True)
-                )
+                before = functools.partial(enter, layer, installed)
+                hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
                 hooks.enter_context(module.register_forward_hook(lambda *_, own=installed: own.close()))
         return hooks.pop_all()
 

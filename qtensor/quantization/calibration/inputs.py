@@ -1,8 +1,8 @@
 """From observed inputs to the scales of their layers, within what can be folded."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from ...models.hf.model import is_pretrained
 from ..config import Int8Config
 from ..layer_scales import LayerScales, full_weight
 from ..selection import LinearLayer
-from .observe import ObservedInput, merged
+from .observe import ObservedInput, merged, observe
+from .runner import ModelRunner
 from .solve import ScaleSolver, fit_rotated
 
 _SAMPLED_ROWS = 1024  # of the weights that read one input; bounds the time and memory of smoothing
@@ -30,21 +31,33 @@ def layer_folds(model: nn.Module, layers: Sequence[LinearLayer], config: Int8Con
     """
     if config.smooth is False or config._rotation > 1:
         return {}
-    by_owner, folds = {owner: layer for layer in layers for owner in layer.owners}, {}
-    for language_model in list(_outermost_pretrained(model)) or [model] * config.exportable:
-        try:
-            found = find_folds(language_model)
-        except ValueError as error:  # it takes more than token ids
-            if config.exportable:
-                raise ValueError(f"exportable=True needs a causal language model. Leave it out. {error}") from error
-            continue
-        for fold in found:
+    by_owner = {owner: layer for layer in layers for owner in layer.owners}
+    language_models = list(_outermost_pretrained(model))
+    if config.exportable and not language_models:
+        language_models = [model]
+    folds = {}
+    for language_model in language_models:
+        for fold in _find_folds(language_model, config):
             is_per_expert = language_model.get_parameter(fold.producer).ndim == 3
             for path, _, attribute in (reader.rpartition(".") for reader in fold.readers):
                 layer = by_owner.get((language_model.get_submodule(path), attribute))
                 if layer and is_per_expert == bool(layer.stack and not layer.stack.reads_tokens):
                     folds[layer.name] = fold
     return folds
+
+
+def _find_folds(model: Any, config: Int8Config) -> list[Fold]:
+    """Find a model's folds. A failure is reported, unless the model takes more than token ids and so has no export."""
+    try:
+        return find_folds(model)
+    except ValueError as error:
+        should_run = _runs_on_ids_alone(model)
+        if config.exportable:
+            need = "to fold the smoothing" if should_run else "a causal language model"
+            raise ValueError(f"exportable=True needs {need}. Leave it out. {error}") from error
+        if should_run:
+            warnings.warn(f"Smoothing ignores the folds, so an export may be less accurate. {error}", stacklevel=1)
+        return []
 
 
 def group_by_fold(inputs: Sequence[ObservedInput], folds: Folds) -> list[ObservedInput]:
@@ -90,29 +103,45 @@ def solve_inputs(
 
 
 def fit_rotated_inputs(
-    scales: Mapping[str, LayerScales], observe: Callable[[dict[str, LayerScales]], list[ObservedInput]], symmetric: bool
+    runner: ModelRunner,
+    layers: Sequence[LinearLayer],
+    scales: Mapping[str, LayerScales],
+    config: Int8Config,
+    *,
+    hold_out: bool = False,
 ) -> dict[str, LayerScales]:
     """Measure the ranges of the static inputs that are rotated, which do not follow from each channel's range.
 
-    `observe` makes a pass with the given transforms. Layers that it does not reach are left out of the result.
+    With `hold_out`, the runner's held-out batches do not count, and layers that the rest do not reach are left out.
     """
     rotated = {name: own for name, own in scales.items() if own.rotation > 1 and own.input_scale is not None}
+    if not rotated:
+        return dict(scales)
+    layers = [layer for layer in layers if layer.name in rotated]
+    seen = observe(runner, layers, config.process_group, transforms=rotated, hold_out=hold_out, must_reach=not hold_out)
     parts: dict[LayerScales, list[Any]] = {}
-    for statistics, layers in observe(rotated) if rotated else ():
-        for own in {rotated[layer.name] for layer in layers}:
+    for statistics, readers in seen.before_held_out or seen.inputs:
+        for own in {rotated[layer.name] for layer in readers}:
             parts.setdefault(own, []).append(statistics)
-    fit = functools.partial(fit_rotated, symmetric=symmetric)
     fitted = {own: own for name, own in scales.items() if name not in rotated}
-    for own, statistics in parts.items():
-        if isinstance(by_expert := statistics[0], list):
-            fitted[own] = LayerScales.stack([fit(own.of_expert(index), each) for index, each in enumerate(by_expert)])
+    for own, observed in parts.items():
+        if isinstance(observed[0], list):
+            experts = [fit_rotated(own.of_expert(i), each, config.symmetric) for i, each in enumerate(observed[0])]
+            fitted[own] = LayerScales.stack(experts)
         else:
-            fitted[own] = fit(own, merged(statistics))
+            fitted[own] = fit_rotated(own, merged(observed), config.symmetric)
     return {name: fitted[own] for name, own in scales.items() if own in fitted}
 
 
 def _is_served_per_token(layer: LinearLayer) -> bool:
     return bool(layer.experts or layer.is_listed or ALWAYS_PER_TOKEN.search(layer.keys[0]))
+
+
+def _runs_on_ids_alone(model: Any) -> bool:
+    """An encoder-decoder also needs the decoder's ids, and a model with several towers, such as CLIP, an image."""
+    if not is_pretrained(model) or model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
+        return False
+    return model.can_generate() or not model.config.sub_configs
 
 
 def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
@@ -125,7 +154,8 @@ def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
 def _matrices(layer: LinearLayer) -> Tensor:
     """A layer's weight as `[experts, N, K]`, where a linear layer has one expert."""
     weight = full_weight(layer.name, layer.values())
-    return (weight.mT if layer.transposed else weight)[(None,) * (3 - weight.ndim)]
+    weight = weight.mT if layer.transposed else weight
+    return weight if weight.ndim == 3 else weight[None]
 
 
 def _sample_rows(matrix: Tensor, most: int) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
-from ..._compat import tree_leaves
 from ...distributed.ranks import on_every_rank
+from ...models.probing import tensors_in
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
 from .attention import AttentionObserver
@@ -21,7 +21,8 @@ from .experts import FEW_TOKENS, ExpertWatcher, listed_experts, stacked_name
 from .runner import RECENT_BATCHES, ModelRunner, watch_inputs
 from .statistics import InputStatistics
 
-_Key = tuple[str, int | None, bool]  # a layer's name, the expert if each has its own input, and whether it was lent
+# A layer's name, the expert if each has its own input, and whether the tokens were extra ones.
+_Key = tuple[str, int | None, bool]
 
 
 class ObservedInput(NamedTuple):
@@ -32,7 +33,7 @@ class ObservedInput(NamedTuple):
 class Observation(NamedTuple):
     inputs: list[ObservedInput]
     rare_experts: dict[str, int]  # the number of tokens, by name
-    held_in: list[ObservedInput]  # the inputs without those of `runner.held_out`, or empty if no rank has any
+    before_held_out: list[ObservedInput]  # without the batches `runner.held_out`; empty if no rank has any
 
 
 class _Update(NamedTuple):
@@ -54,7 +55,7 @@ class _InputObserver:
     def __init__(
         self, runner: ModelRunner, layers: Sequence[LinearLayer], transforms: Mapping[str, LayerScales]
     ) -> None:
-        self.experts = ExpertWatcher(runner, layers, self._add, lend=True)
+        self.experts = ExpertWatcher(runner, layers, self._add, route_extra=True)
         self._runner, self._transforms = runner, transforms
         self._statistics: dict[_Key, InputStatistics] = {}
         self._latest: dict[tuple[int, torch.device], _Update] = {}  # by the input's width and device
@@ -66,7 +67,8 @@ class _InputObserver:
                 f"{layer.label} takes {layer.in_features} input features, but was given shape {list(x.shape)}.\n"
                 "Fix the batch, or list the layer in skip= if it reshapes its input."
             )
-        if len(rows := self._runner.token_rows(x)):
+        rows = self._runner.token_rows(x)
+        if len(rows):
             self._add(layer, rows, None)
 
     def end_batch(self) -> None:
@@ -81,14 +83,16 @@ class _InputObserver:
 
     def _add(self, layer: LinearLayer, rows: Tensor, expert: int | None) -> None:
         if layer.stack and layer.stack.reads_tokens:
-            if self.experts.is_lending:
+            if self.experts.is_extra:
                 return
             expert = None
-        key = layer.name, expert, self.experts.is_lending
-        transform, before = self._transforms.get(layer.name), self._statistics.get(key)
-        last = self._latest.get(kind := (layer.in_features, rows.device))
-        is_same = last and expert is None and last.transform is transform and last.before is before
-        if not (last and is_same and torch.equal(last.rows, rows)):
+        key = layer.name, expert, self.experts.is_extra
+        transform = self._transforms.get(layer.name)
+        before = self._statistics.get(key)
+        kind = layer.in_features, rows.device
+        last = self._latest.get(kind)
+        may_reuse = last and expert is None and last.transform is transform and last.before is before
+        if not (last and may_reuse and torch.equal(last.rows, rows)):
             new = InputStatistics.of(transform.of_expert(expert).transform(rows) if transform else rows)
             self._latest[kind] = _Update(rows.clone(), transform, before, before.merge(new) if before else new)
         self._statistics[key] = self._latest[kind].after
@@ -103,9 +107,8 @@ class _WeightReads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        is_read = function is not F.embedding  # a lookup in a tied embedding is no use of the head
-        if is_read and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-            self.names |= {self._watched[id(leaf)] for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._watched}
+        if function is not F.embedding and tensors_in(result):  # a lookup in a tied embedding is no use of the head
+            self.names |= {self._watched[id(each)] for each in tensors_in((args, kwargs)) if id(each) in self._watched}
         return result
 
 
@@ -135,21 +138,24 @@ def observe(
             runner.after_each_batch(observer.end_batch),
         ):
             runner.run("Calibrating, rotated" if transforms else "Calibrating")
-        held_in = observer.on_cpu(len(runner.held_out)) if hold_out and runner.held_out else None
-        return runner.batch_count, observer.on_cpu(0), held_in, attention and (attention.peaks, attention.partners)
+        earlier = observer.on_cpu(len(runner.held_out)) if hold_out and runner.held_out else None
+        return runner.batch_count, observer.on_cpu(0), earlier, attention and (attention.peaks, attention.partners)
 
-    counts, by_rank, held_in, peaks = zip(*on_every_rank(run, group), strict=True)
+    counts, by_rank, earlier, peaks = zip(*on_every_rank(run, group), strict=True)
     if not any(counts):
         raise ValueError("calibration gave no batches. If it is an exhausted generator, pass a new one, or a list.")
     inputs, rare_experts = _merge_ranks(runner, layers, by_rank)
     reached = {layer.name for _, readers in inputs for layer in readers}
-    if must_reach and (uncalled := [layer for layer in layers if layer.name not in reached]):
+    uncalled = [layer for layer in layers if layer.name not in reached]
+    if must_reach and uncalled:
         _check_read(runner, uncalled, group)
     _check_finite(layers, by_rank)
     if attention:
         attention.merge(peaks)
-    earlier = [part or whole for part, whole in zip(held_in, by_rank, strict=True)]
-    return Observation(inputs, rare_experts, _merge_ranks(runner, layers, earlier)[0] if any(held_in) else [])
+    if not any(earlier):
+        return Observation(inputs, rare_experts, [])
+    kept = [part or whole for part, whole in zip(earlier, by_rank, strict=True)]
+    return Observation(inputs, rare_experts, _merge_ranks(runner, layers, kept)[0])
 
 
 def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:
@@ -161,11 +167,12 @@ def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: Pro
         return reads.names
 
     read = set().union(*on_every_rank(run, group))
-    if unused := [layer.label for layer in uncalled if layer.name not in read]:
+    unused = [layer.label for layer in uncalled if layer.name not in read]
+    if unused:
         them = "it" if len(unused) == 1 else "them"
         raise ValueError(
             f"{', '.join(unused)} saw no input during calibration.\n"
-            f"Add batches that reach {them}, or list {them} in skip=."
+            f"Calibrate on data that reaches {them}, or list {them} in skip=."
         )
 
 
@@ -188,26 +195,30 @@ def _merge_ranks(
     """
     tokens = sum((Counter(counts) for _, counts, _ in by_rank), Counter[str]())
     pools = {name: pool for *_, readers in by_rank for name, pool in readers.items()}
-    listed = {layer.name: name for name, (*_, own) in listed_experts(runner.model, layers).items() for layer in own}
+    listed = {layer.name: each.name for each in listed_experts(runner.model, layers) for layer in each.layers}
     rare_experts: dict[str, int] = {}
 
     def parts(layer: LinearLayer, expert: int | None) -> list[InputStatistics]:
         name = listed.get(layer.name) if expert is None else stacked_name(layer, expert)
-        if is_rare := name is not None and tokens[name] < FEW_TOKENS:
-            rare_experts[str(name)] = tokens[str(name)]
-        keys = [(layer.name, expert, is_lent) for is_lent in ([False, True] if is_rare else [False])]
+        keys = [(layer.name, expert, False)]
+        if name is not None and tokens[name] < FEW_TOKENS:
+            rare_experts[name] = tokens[name]
+            keys.append((layer.name, expert, True))
         return [InputStatistics(*seen[key]) for key in keys for seen, *_ in by_rank if key in seen]
 
-    pooled, inputs = defaultdict(list), dict[Any, ObservedInput]()
+    pooled = defaultdict(list)
+    inputs: dict[Any, ObservedInput] = {}
     for layer in layers:
         if layer.experts and layer.stack and not layer.stack.reads_tokens:
             by_expert = [parts(layer, expert) for expert in range(layer.experts.count)]
-            if every := [part for own in by_expert for part in own]:
+            every = [part for own in by_expert for part in own]
+            if every:
                 inputs[layer.name] = ObservedInput([merged(own or every) for own in by_expert], [layer])
         else:
             pooled[layer.name in pools, pools.get(layer.name, layer.name)].append(layer)
     for readers in pooled.values():
-        if every := [part for layer in readers for part in parts(layer, None)]:
+        every = [part for layer in readers for part in parts(layer, None)]
+        if every:
             statistics = merged(every)
             ranges = torch.cat([statistics.low, statistics.high]).numpy().tobytes()
             inputs.setdefault(ranges, ObservedInput(statistics, [])).layers.extend(readers)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..._compat import tree_leaves
-from .evaluate import relative_errors
+from ...models.probing import floats_in
 from .runner import ModelRunner, evenly_spaced
 
 _COMPARED_TOKENS = 1024  # of each batch; bounds the memory of the logits
 
 
 class Outputs(NamedTuple):
-    """The `[tokens, channels]` matrices of one call's output that it is judged by."""
+    """The `[tokens, channels]` matrices of one call's output that are compared."""
 
     matrices: list[Tensor]
     are_logits: bool
@@ -34,11 +34,8 @@ class Outputs(NamedTuple):
         for ours, theirs in zip(self.matrices, exact.matrices, strict=False):
             if ours.shape != theirs.shape:  # the shape depends on the values, as a list of detections does
                 continue
-            if self.are_logits:
-                actual, expected = (each.float().log_softmax(dim=1) for each in (ours, theirs))
-                own = torch.where(expected > -torch.inf, expected.exp() * (expected - actual), 0).sum(dim=1)
-            else:
-                own = relative_errors(ours.float(), theirs.float())
+            distance = kl_divergences if self.are_logits else relative_errors
+            own = distance(ours.float(), theirs.float())
             is_broken = (theirs.isfinite() & ~ours.isfinite()).any(dim=1)
             parts.append(own.nan_to_num(0.0, torch.inf).masked_fill(is_broken, torch.inf).cpu())
         return torch.cat(parts)
@@ -47,7 +44,8 @@ class Outputs(NamedTuple):
         """Random directions, whose covariance is the distance's curvature: `(direction · change)²` estimates it."""
         cotangents = []
         for rows in self.matrices:
-            values, noise = rows.detach().float(), torch.randn(rows.shape, generator=generator).to(rows.device)
+            values = rows.detach().float()
+            noise = torch.randn(rows.shape, generator=generator).to(rows.device)
             if self.are_logits:
                 probabilities = values.softmax(dim=1)
                 noise *= probabilities.sqrt()
@@ -58,11 +56,18 @@ class Outputs(NamedTuple):
         return cotangents
 
 
-def float_tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+def kl_divergences(logits: Tensor, exact: Tensor) -> Tensor:
+    """KL(exact ‖ logits) for each row."""
+    actual, expected = logits.log_softmax(dim=1), exact.log_softmax(dim=1)
+    return torch.where(expected.isfinite(), expected.exp() * (expected - actual), 0).sum(dim=1)
+
+
+def relative_errors(actual: Tensor, exact: Tensor) -> Tensor:
+    """The relative error of each row, or 0 where it is undefined."""
+    return ((actual - exact).norm(dim=1) / exact.norm(dim=1)).nan_to_num(0.0, 0.0)
 
 
 def _dense_outputs(output: Any) -> list[Tensor]:
     """The float tensors of a model's output, which may hold dataclasses. Sparse ones have no rows to compare."""
     leaves = (vars(leaf) if is_dataclass(leaf) and hasattr(leaf, "__dict__") else leaf for leaf in tree_leaves(output))
-    return [each for each in float_tensors(list(leaves)) if each.layout == torch.strided or each.is_nested]
+    return [each for each in floats_in(list(leaves)) if each.layout == torch.strided or each.is_nested]

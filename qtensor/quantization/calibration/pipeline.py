@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ...models.module_view import attention_layers
 from ...models.offloading import check_resident, is_empty, restore_ties, unshare_offloaded
 from ..attention_scales import AttentionScales
 from ..config import Int8Config
@@ -14,8 +13,8 @@ from ..layer_scales import LayerScales
 from ..measured import Findings, Int8MeasuredConfig
 from ..selection import FilterFn, LayerSelection, LinearLayer, check_model, layers_to_recalibrate, select
 from .apply import dequantize
-from .attention import AttentionObserver
-from .held_out import Verdict, check
+from .attention import AttentionObserver, observed_attention
+from .held_out import HeldOutCheck, HeldOutResult
 from .inputs import Folds, fit_rotated_inputs, group_by_fold, layer_folds, solve_inputs, unfolded_layers
 from .observe import ObservedInput, observe
 from .runner import ModelRunner
@@ -32,13 +31,13 @@ class Measurement(NamedTuple):
     attention: Mapping[str, AttentionScales] = {}
     rare_experts: Mapping[str, int] = {}
     unfolded: Sequence[str] = ()
-    held_in: Sequence[ObservedInput] = ()
+    before_held_out: Sequence[ObservedInput] = ()
 
 
 class Calibration(NamedTuple):
     measured: Int8MeasuredConfig
     runner: ModelRunner | None = None  # it holds the last batches
-    verdict: Verdict = Verdict()
+    held_out: HeldOutResult = HeldOutResult()
 
 
 def calibrate(model: nn.Module, config: Int8Config, filter_fn: FilterFn | None = None) -> Int8MeasuredConfig:
@@ -56,9 +55,9 @@ def calibrate(model: nn.Module, config: Int8Config, filter_fn: FilterFn | None =
 
 
 def run_calibration(
-    model: nn.Module, config: Int8Config, filter_fn: FilterFn | None, *, judge: bool = False, in_turn: bool = False
+    model: nn.Module, config: Int8Config, filter_fn: FilterFn | None, *, validate: bool = False, in_turn: bool = False
 ) -> Calibration:
-    """Select and measure the layers. With `judge`, also check the recipe on held-out batches, as `check` does."""
+    """Select and measure the layers. With `validate`, also run a `HeldOutCheck`, which takes `in_turn`."""
     if not isinstance(config, Int8Config):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
     check_model(model)
@@ -76,20 +75,19 @@ def run_calibration(
     layers = selection.layers
     if config.calibration is None or not (layers or config.kv_cache):
         scales = {layer.name: LayerScales(None, config._rotation) for layer in layers}
-        return Calibration(measured_config(model, selection, Measurement(scales)))
+        return Calibration(_measured_config(model, selection, Measurement(scales)))
 
     runner = ModelRunner(model, config.calibration, replay=config._rotation > 1 and config.dynamic_fraction < 1)
     check_resident(model, model.modules())
     if is_empty(model):
         raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
     with dequantize(layers):  # stale scales would clip what later layers see
-        folds, attention = layer_folds(model, layers, config), attention_layers(model) if config.kv_cache else None
-        result = measure(runner, layers, config, folds, attention, hold_out=judge)
+        folds = layer_folds(model, layers, config)
+        result = measure(runner, layers, config, folds, observed_attention(model, config), hold_out=validate)
         layers = [layer for layer in layers if layer.name in result.scales]
-        verdict = Verdict()
-        if judge and layers:
-            verdict = check(runner, layers, config, folds, result.scales, result.held_in, in_turn=in_turn)
-    return Calibration(measured_config(model, selection, result), runner, verdict)
+        check = HeldOutCheck(runner, layers, config, folds, result.scales, in_turn)
+        held_out = check.run(result.before_held_out) if validate and layers else HeldOutResult()
+    return Calibration(_measured_config(model, selection, result), runner, held_out)
 
 
 def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> set[nn.Module]:
@@ -104,7 +102,7 @@ def measure(
     layers: Sequence[LinearLayer],
     config: Int8Config,
     folds: Folds,
-    attention: Mapping[str, Any] | None = None,
+    attention: Mapping[str, Any],
     *,
     hold_out: bool = False,
 ) -> Measurement:
@@ -113,39 +111,36 @@ def measure(
     The result is the same for a block's layers alone as among all of the model's. No other weight is read, and the
     model's output is used only for a `dynamic_fraction` between 0 and 1.
     """
-    group, observer = config.process_group, None if attention is None else AttentionObserver(runner, attention)
-    observation = observe(runner, layers, group, attention=observer, hold_out=hold_out)
+    group = config.process_group
+    observer = AttentionObserver(runner, attention)
+    observation = observe(runner, layers, group, attention=observer if attention else None, hold_out=hold_out)
     inputs = group_by_fold(observation.inputs, folds)
     layers = [layer for _, readers in inputs for layer in readers]
     names = {layer.name for layer in layers}
-
-    def observe_rotated(transforms: dict[str, LayerScales]) -> list[ObservedInput]:
-        return observe(
-            runner, [layer for layer in layers if layer.name in transforms], group, transforms=transforms
-        ).inputs
-
     scales = solve_inputs(inputs, config, folds, names if config.dynamic_fraction == 1 else ())
-    scales = fit_rotated_inputs(scales, observe_rotated, config.symmetric)
+    scales = fit_rotated_inputs(runner, layers, scales, config)
     static = [each for each in inputs if any(scales[layer.name].input_scale is not None for layer in each.layers)]
-    if static and (budget := math.floor(config.dynamic_fraction * len(layers) + 1e-9)):
+    budget = math.floor(config.dynamic_fraction * len(layers) + 1e-9)
+    if static and budget:
         dynamic = solve_inputs(static, config, folds, names)
         chosen = most_sensitive(runner, [readers for _, readers in static], (scales, dynamic), budget, group)
         scales |= {name: dynamic[name] for name in chosen}
 
-    attended = (
-        {name: solve_attention(own, observer.partners[name]) for name, own in observer.peaks.items()}
-        if observer
-        else {}
-    )
+    attended = {name: solve_attention(peaks, observer.partners[name]) for name, peaks in observer.peaks.items()}
     unfolded = [layer.name for layer in unfolded_layers(layers, config, folds)]
-    return Measurement(scales, attended, observation.rare_experts, unfolded, observation.held_in)
+    return Measurement(scales, attended, observation.rare_experts, unfolded, observation.before_held_out)
 
 
-def measured_config(model: nn.Module, selection: LayerSelection, measurement: Measurement) -> Int8MeasuredConfig:
+def uncalled_layers(layers: Sequence[LinearLayer], measurement: Measurement) -> dict[str, str]:
+    """The reason to skip each of these measured layers that got no scales, by name."""
+    return {name: _NEVER_CALLED for layer in layers if layer.name not in measurement.scales for name in layer.names}
+
+
+def _measured_config(model: nn.Module, selection: LayerSelection, measurement: Measurement) -> Int8MeasuredConfig:
     """Name the scales after every module that holds each weight, tied embeddings included."""
-    scales, (selected, skipped) = measurement.scales, selection
-    layers = [layer for layer in selected if layer.name in scales]
-    skipped = skipped | {name: _NEVER_CALLED for layer in selected if layer.name not in scales for name in layer.names}
+    scales = measurement.scales
+    layers = [layer for layer in selection.layers if layer.name in scales]
+    skipped = selection.skipped | uncalled_layers(selection.layers, measurement)
     by_module = {module: scales[layer.name] for layer in layers if not layer.experts for module, _ in layer.owners}
     by_name = {name: by_module[each] for name, each in model.named_modules(remove_duplicate=False) if each in by_module}
     by_name |= {name: scales[layer.name] for layer in layers for name in layer.names}

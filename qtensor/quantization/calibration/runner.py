@@ -1,21 +1,20 @@
 """Running a model on calibration batches, and watching the inputs of its layers."""
 
 import contextlib
-import functools
 import inspect
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from tqdm.auto import tqdm
 
 from ..._compat import tree_leaves, tree_map_only
-from ...models.experts import stand_in
 from ...models.module_view import unwrap
 from ...models.offloading import execution_device, is_offloaded, stored_value
+from ...models.probing import copy_module, evaluating, gathered, watch_calls
 from ..selection import LinearLayer
 
 RECENT_BATCHES = 2
@@ -32,10 +31,9 @@ class Batch(NamedTuple):
     def sequences(self) -> int:
         """The size of dim 0 if all tensors agree on it, so that it can be taken for the batch dimension. Else 0."""
         tensors = [leaf for leaf in tree_leaves(self) if isinstance(leaf, Tensor)]
-        sizes = {
-            len(tensor) if type(tensor) is Tensor and tensor.ndim and not tensor.is_nested else 0 for tensor in tensors
-        }
-        return sizes.pop() if len(sizes) == 1 and tensors[0].ndim > 1 else 0
+        if not tensors or any(type(each) is not Tensor or each.is_nested or not each.ndim for each in tensors):
+            return 0
+        return len(tensors[0]) if tensors[0].ndim > 1 and len(set(map(len, tensors))) == 1 else 0
 
     def select(self, sequences: slice) -> "Batch":
         return tree_map_only(Tensor, lambda tensor: tensor[sequences], self)
@@ -45,13 +43,13 @@ class ModelRunner:
     """Calls a model on batches, and tracks which tokens of the current batch are padding.
 
     The stages of calibration reach the model only through this. With `replay`, it keeps a generator's batches
-    for a second pass.
+    for a second pass. With `quiet`, it shows no progress bar.
     """
 
-    def __init__(self, model: nn.Module, batches: Iterable[Any], *, replay: bool = False) -> None:
+    def __init__(self, model: nn.Module, batches: Iterable[Any], *, replay: bool = False, quiet: bool = False) -> None:
         self.recent: deque[Batch] = deque(maxlen=RECENT_BATCHES)
         self.batch_count = 0
-        self.model, self._batches = model, batches
+        self.model, self._batches, self._quiet = model, batches, quiet
         self._kept: list[Batch] | None = [] if replay and isinstance(batches, Iterator) else None
         self._masks: list[Tensor] = []
         self._callbacks: list[Callable[[], None]] = []
@@ -59,7 +57,8 @@ class ModelRunner:
     @property
     def held_out(self) -> list[Batch]:
         """The batches that the result is checked on: the last of two or more, and the last two of six or more."""
-        return list(self.recent)[-1 if self.batch_count < 6 else -2 :] if self.batch_count > 1 else []
+        count = 1 if self.batch_count < 6 else 2
+        return list(self.recent)[-count:] if self.batch_count > 1 else []
 
     @contextlib.contextmanager
     def after_each_batch(self, callback: Callable[[], None]) -> Iterator[None]:
@@ -70,34 +69,31 @@ class ModelRunner:
             self._callbacks.remove(callback)
 
     def run(self, description: str) -> None:
-        """Make one pass over all batches, with a progress bar."""
-        total = self.batch_count or (len(self._batches) if hasattr(self._batches, "__len__") else None)  # type: ignore[arg-type]
-        self.call(progress(self._kept or self._read(), description, total, unit="batch"))
+        """Make one pass over all batches."""
+        total = self.batch_count or (len(self._batches) if isinstance(self._batches, Sized) else None)
+        batches = self._kept or self._read()
+        self.call(batches if self._quiet else progress(batches, description, total, unit="batch"))
 
     def call(
         self, batches: Iterable[Batch], on_output: Callable[[Any], None] = lambda output: None, *, grad: bool = False
     ) -> None:
-        """Call the model on these batches, eagerly and in eval mode, and then restore each module's mode."""
+        """Call the model on these batches, eagerly and in eval mode."""
         device = execution_device(self.model)
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        try:
-            with torch.set_grad_enabled(grad), torch.compiler.set_stance("force_eager"):
-                for batch in batches:
-                    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
-                    self._masks = self._find_masks(args, kwargs)
-                    on_output(self.model(*args, **kwargs))
-                    for callback in self._callbacks:
-                        callback()
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with evaluating(self.model, grad=grad):
+            for batch in batches:
+                args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+                self._masks = self._find_masks(args, kwargs)
+                on_output(self.model(*args, **kwargs))
+                for callback in self._callbacks:
+                    callback()
 
     def token_rows(self, x: Tensor) -> Tensor:
         """Return an activation as a `[tokens, channels]` matrix without padding, gathered if it is a DTensor."""
-        if (x := gathered(x)).is_nested:
+        x = gathered(x)
+        if x.is_nested:
             return torch.cat([part.reshape(-1, part.shape[-1]) for part in x.unbind()])
-        rows, mask = x.reshape(-1, x.shape[-1]), self.token_mask(x.shape[:-1])
+        rows = x.reshape(-1, x.shape[-1])
+        mask = self.token_mask(x.shape[:-1])
         return rows if mask is None else rows[mask.to(x.device)]
 
     def token_mask(self, tokens: torch.Size) -> Tensor | None:
@@ -129,11 +125,7 @@ class ModelRunner:
         ]
 
 
-def gathered(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def whole_stand_in(module: nn.Module) -> nn.Module:
+def gathered_copy(module: nn.Module) -> nn.Module:
     """Copy a module without hooks, and with its tensors gathered from all ranks, or loaded if they are offloaded."""
     loaded = {
         id(tensor): stored_value(owner, name).to(execution_device(module))
@@ -141,11 +133,11 @@ def whole_stand_in(module: nn.Module) -> nn.Module:
         for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
         if is_offloaded(owner, name)
     }
-    return stand_in(module, lambda tensor: gathered(loaded.get(id(tensor), tensor)))
+    return copy_module(module, lambda tensor: gathered(loaded.get(id(tensor), tensor)))
 
 
 def evenly_spaced(rows: Tensor, most: int) -> Tensor:
-    return rows[:: max(1, -(-len(rows) // most))]
+    return rows[:: max(1, math.ceil(len(rows) / most))]
 
 
 def progress(items: Iterable[Any], description: str, total: int | None = None, unit: str = "it") -> Iterable[Any]:
@@ -169,15 +161,7 @@ def _arguments(batch: Any, index: int) -> Batch:
     )
 
 
-@contextlib.contextmanager
-def watch_inputs(layers: Iterable[LinearLayer], callback: Callable[[LinearLayer, Tensor], None]) -> Iterator[None]:
-    """Call `callback(layer, input)` before each forward call of these layers, stacked experts aside."""
-
-    def hook(layer: LinearLayer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        callback(layer, args[0] if args else next(iter(kwargs.values())))
-
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            for module in () if layer.experts else layer.modules:
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(hook, layer), with_kwargs=True))
-        yield
+def watch_inputs(layers: Iterable[LinearLayer], callback: Callable[[LinearLayer, Tensor], None]) -> Any:
+    """Within this context, call `callback(layer, input)` before each call of these layers, stacked experts aside."""
+    modules = [(module, layer) for layer in layers if not layer.experts for module in layer.modules]
+    return watch_calls(modules, lambda layer, args, kwargs: callback(layer, (*args, *kwargs.values())[0]))

@@ -17,16 +17,16 @@ from torch.distributed import ProcessGroup
 
 from ..._compat import tree_leaves, tree_map_only
 from ...distributed.ranks import on_every_rank
-from ...models.experts import stand_in
+from ...models.probing import copy_module, floats_in, gathered
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .outputs import Outputs, float_tensors
-from .runner import Batch, ModelRunner, gathered, progress, whole_stand_in
+from .outputs import Outputs
+from .runner import Batch, ModelRunner, gathered_copy, progress
 
 _PROBE_TOKENS = 256  # memory grows with it: every layer's input and gradients are held
 _DIRECTIONS = 4
 
-Recipe = Mapping[str, LayerScales]  # by layer name
+Scales = Mapping[str, LayerScales]  # by layer name
 
 
 class _Call(NamedTuple):
@@ -38,13 +38,13 @@ class _Call(NamedTuple):
 def most_sensitive(
     runner: ModelRunner,
     inputs: Sequence[Sequence[LinearLayer]],
-    recipes: tuple[Recipe, Recipe],
+    candidates: tuple[Scales, Scales],
     budget: int,
     group: ProcessGroup | None,
 ) -> list[str]:
-    """Name up to `budget` layers that gain most from the second recipe. The layers of one input go together."""
+    """Name up to `budget` layers that gain most from the second candidate. The layers of one input go together."""
     layers = [layer for readers in inputs for layer in readers]
-    before, after = output_costs(runner, list(runner.recent), layers, recipes, group)
+    before, after = output_costs(runner, list(runner.recent), layers, candidates, group)
     chosen: list[str] = []
     for readers in sorted(inputs, key=lambda own: sum(after[each.name] - before[each.name] for each in own) / len(own)):
         if len(chosen) + len(readers) <= budget:
@@ -56,22 +56,22 @@ def output_costs(
     runner: ModelRunner,
     batches: Sequence[Batch],
     layers: Sequence[LinearLayer],
-    recipes: Sequence[Recipe],
+    candidates: Sequence[Scales],
     group: ProcessGroup | None,
 ) -> list[dict[str, float]]:
-    """For each recipe, the cost of each of these float layers on the first batch. A tied embedding counts as float."""
+    """For each candidate, the cost of each of these float layers on the first batch. A tied embedding stays float."""
 
     def run() -> list[dict[str, float]]:
         calls = _trace(runner, [_shortened(batch) for batch in batches[:1]], layers)
-        costs: list[dict[str, float]] = [{} for _ in recipes]
+        costs: list[dict[str, float]] = [{} for _ in candidates]
         for layer in progress(layers, "Finding sensitive layers"):
-            for recipe, own in zip(recipes, costs, strict=True):
-                weight = recipe[layer.name].quantize(layer.name, gathered(layer.values().detach()), layer.transposed)
+            for scales, own in zip(candidates, costs, strict=True):
+                weight = scales[layer.name].quantize(layer.name, gathered(layer.values().detach()), layer.transposed)
                 own[layer.name] = sum(_cost(layer, each, weight, calls[each]) for each in _callers(layer))
         return costs
 
-    by_recipe = zip(*on_every_rank(run, group), strict=True)
-    return [{layer.name: sum(rank[layer.name] for rank in ranks) for layer in layers} for ranks in by_recipe]
+    by_candidate = zip(*on_every_rank(run, group), strict=True)
+    return [{layer.name: sum(rank[layer.name] for rank in ranks) for layer in layers} for ranks in by_candidate]
 
 
 def _callers(layer: LinearLayer) -> list[nn.Module]:
@@ -84,7 +84,7 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
     calls: dict[Any, list[_Call]] = defaultdict(list)
     generator = torch.Generator().manual_seed(0)
 
-    def tap(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def record(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         call = _Call(tree_map_only(Tensor, lambda each: gathered(each.detach()).clone(), Batch(args, kwargs)), [], [])
         calls[module].append(call)
 
@@ -97,15 +97,13 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
         return tree_map_only(Tensor, keep, output)
 
     def backward(output: Any) -> None:
-        outputs, new = (
-            Outputs.of(output, runner),
-            [call for own in calls.values() for call in own if not call.gradients],
-        )
+        new = [call for own in calls.values() for call in own if not call.gradients]
+        outputs = Outputs.of(output, runner)
         outputs = outputs._replace(matrices=[rows for rows in outputs.matrices if rows.requires_grad])
-        tapped = [tensor for call in new for tensor in call.outputs]
-        for _ in range(_DIRECTIONS if tapped and outputs.matrices else 0):
+        recorded = [tensor for call in new for tensor in call.outputs]
+        for _ in range(_DIRECTIONS if recorded and outputs.matrices else 0):
             directions = outputs.cotangents(generator)
-            gradients = iter(torch.autograd.grad(outputs.matrices, tapped, directions, True, allow_unused=True))
+            gradients = iter(torch.autograd.grad(outputs.matrices, recorded, directions, True, allow_unused=True))
             for call in new:
                 call.gradients.append(tree_map_only(Tensor, Tensor.bfloat16, [next(gradients) for _ in call.outputs]))
         for call in new:
@@ -113,7 +111,7 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
 
     with contextlib.ExitStack() as hooks:
         for module in dict.fromkeys(module for layer in layers for module in _callers(layer)):
-            hooks.enter_context(module.register_forward_hook(tap, with_kwargs=True, prepend=True))
+            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True, prepend=True))
         batches = tree_map_only(Tensor, torch.clone, batches)
         try:
             runner.call(batches, backward, grad=True)
@@ -126,13 +124,15 @@ def _trace(runner: ModelRunner, batches: Sequence[Batch], layers: Sequence[Linea
 @torch.no_grad()
 def _cost(layer: LinearLayer, module: nn.Module, weight: Tensor, calls: Sequence[_Call]) -> float:
     """The cost of giving `module` this weight. For calls without gradients, it is its own squared relative error."""
-    exact, total = whole_stand_in(module), 0.0
+    total = 0.0
+    exact = gathered_copy(module)
     original = exact.get_parameter(layer.path)
-    quantized = stand_in(exact, lambda tensor: weight.to(tensor.device) if tensor is original else tensor)
+    quantized = copy_module(exact, lambda tensor: weight.to(tensor.device) if tensor is original else tensor)
     for call in calls:
         ours, theirs = (_outputs(each, call.arguments) for each in (quantized, exact))
         for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
-            error, gradients = actual - expected, [own[index] for own in call.gradients]
+            error = actual - expected
+            gradients = [own[index] for own in call.gradients]
             effects = [(gathered(each) * error).sum(dim=-1) for each in gradients if each is not None]
             for effect in effects if gradients else [error.norm(dim=-1) / expected.norm(dim=-1)]:
                 total += float(effect.nan_to_num(0.0, 0.0, 0.0).square().sum())
@@ -141,14 +141,15 @@ def _cost(layer: LinearLayer, module: nn.Module, weight: Tensor, calls: Sequence
 
 def _outputs(module: nn.Module, call: Batch) -> list[Tensor]:
     args, kwargs = tree_map_only(Tensor, torch.clone, call)
-    return [tensor.float() for tensor in float_tensors(module.forward(*args, **kwargs))]
+    return [tensor.float() for tensor in floats_in(module.forward(*args, **kwargs))]
 
 
 def _shortened(batch: Batch) -> Batch:
     """Cut a batch to about `_PROBE_TOKENS` tokens, if dim 0 is clearly its batch dimension."""
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
-    if not batch.sequences() or ((first := tensors[0]).ndim == 2 and first.is_floating_point()):
+    if not batch.sequences() or (tensors[0].ndim == 2 and tensors[0].is_floating_point()):
         return batch
+    first = tensors[0]
     if all(each.shape == first.shape[:2] and not each.is_floating_point() for each in tensors):  # ids and their masks
         batch = tree_map_only(Tensor, lambda each: each[:, : 2 * _PROBE_TOKENS].contiguous(), batch)
     return batch.select(slice(math.ceil(_PROBE_TOKENS / max(1, first.shape[1]))))

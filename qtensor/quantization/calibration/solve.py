@@ -60,8 +60,8 @@ class ScaleSolver(NamedTuple):
         Those call for the peaks of typical tokens. But the few outlier tokens depend on the weights of their own
         channels, which the true peaks keep precise. The geometric mean of the two serves both.
         """
-        if (rotation := self.config._rotation) > 1:
-            return LayerScales(self._smooth(_raised(self.statistics.peak)), rotation)
+        if self.config._rotation > 1:
+            return LayerScales(self._smooth(_raised(self.statistics.peak)), self.config._rotation)
         ranges = (self.statistics.unit_peak * self.statistics.typical_rms).sqrt() * self.statistics.peak.sqrt()
         return LayerScales(self._smooth(2 * _raised(ranges)))  # a symmetric scale spans both signs
 
@@ -118,7 +118,8 @@ def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
     grows with the median crest factor: the rarer large values are, the likelier that other text has far larger ones.
     """
     below, above = (-statistics.low).clamp(min=0), statistics.high.clamp(min=0)
-    if not (live := statistics.unit_energy > 0).any():
+    live = statistics.unit_energy > 0
+    if not live.any():
         return below, above
     crest = (statistics.unit_peak / (statistics.unit_energy / statistics.tokens).sqrt())[live].median()
     headroom = (crest / _BASE_CREST) ** _HEADROOM_POWER

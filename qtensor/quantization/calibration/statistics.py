@@ -32,9 +32,10 @@ class InputStatistics(NamedTuple):
     @staticmethod
     def _of_chunk(rows: Tensor) -> "InputStatistics":
         rms = torch.linalg.vector_norm(rows, dim=1, keepdim=True) * rows.shape[1] ** -0.5
-        squares, counted = (rows / rms.clamp(min=MIN_SCALE)).square_(), rms > MIN_SCALE
-        log_rms, tokens = torch.where(counted, rms.log(), 0).sum(), counted.sum()
-        return InputStatistics(rows.amin(0), rows.amax(0), squares.amax(0).sqrt(), squares.sum(0), log_rms, tokens)
+        squares = (rows / rms.clamp(min=MIN_SCALE)).square_()
+        live = rms > MIN_SCALE
+        log_rms = torch.where(live, rms.log(), 0).sum()
+        return InputStatistics(rows.amin(0), rows.amax(0), squares.amax(0).sqrt(), squares.sum(0), log_rms, live.sum())
 
     def merge(self, other: "InputStatistics") -> "InputStatistics":
         return InputStatistics(

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.attention.kv_cache import Int8KVCache
+from qtensor.integrations.transformers.kv_cache import Int8KVCache
 from tests.formats import engine
 from tests.formats.helpers import (
     PROMPT,

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qtensor
 from qtensor import Int8Weight
-from qtensor.attention.kv_cache import Int8KVCache
+from qtensor.integrations.transformers.kv_cache import Int8KVCache
 from tests.formats.helpers import PROMPT, logits, quantized, read_json, stored
 from tests.tiny_models import activations, gpt2, llama, mlp
 

@@ -75,8 +75,8 @@ def test_a_bad_result_warns_names_its_cause_and_gives_only_advice_that_holds():
     exact, ids = with_a_massive_activation(), tokens(seed=1)[0]
     with pytest.warns(UserWarning, match=r"large loss of accuracy.*most: model\.layers\.1\.mlp\.down_proj\."):
         report = quantize_(model := copy.deepcopy(exact), Int8StaticConfig(tokens()))
-    assert len(report._verdict.remedies) == len(report.advice) - 1 == 3
-    for options, promised in report._verdict.remedies:
+    assert len(report._held_out.remedies) == len(report.advice) - 1 == 3
+    for options, promised in report._held_out.remedies:
         quantize_(mended := copy.deepcopy(exact), Int8StaticConfig(tokens(), **options))
         assert promised / 2 < kl(mended, exact, ids) < min(2 * promised, kl(model, exact, ids) / 2)
 

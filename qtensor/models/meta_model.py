@@ -1,4 +1,4 @@
-"""A model without weights, which holds some of them for a while."""
+"""A model on the meta device, which holds some of its weights for a while."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from .._compat import own_buffers, own_parameters
 from ..io.safetensors_reader import TensorSpec
 
 
-class Skeleton:
+class MetaModel:
     """A model whose state is on the meta device. A tensor's *key* is the first of its names in the state dict.
 
     Attributes:
@@ -25,7 +25,8 @@ class Skeleton:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        state, first = model.state_dict(keep_vars=True), dict[int, str]()
+        state = model.state_dict(keep_vars=True)
+        first: dict[int, str] = {}
         self.keys = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
         self.specs = {key: TensorSpec.of(state[key]) for key in first.values()}
         self.names: dict[str, list[str]] = defaultdict(list)
@@ -48,10 +49,10 @@ class Skeleton:
         with contextlib.ExitStack() as undo:
             for name, tensor in state.items():
                 module, attribute = self._place(name)
-                if attribute in (table := own_parameters(module)):
+                table = own_buffers(module)
+                if attribute in own_parameters(module):
+                    table = own_parameters(module)
                     tensor = parameters.setdefault(id(tensor), nn.Parameter(tensor, requires_grad=False))
-                else:
-                    table = own_buffers(module)
                 if attribute in table:
                     undo.callback(table.__setitem__, attribute, table[attribute])
                 else:
@@ -60,10 +61,10 @@ class Skeleton:
             yield
 
     def runnable(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """Give the model stand-ins on `device` that take no memory. They are NaN, so that a use cannot go unnoticed."""
+        """Fill the model with placeholders on `device` that take no memory."""
         state = {name: buffer.to(device) for name, buffer in self.computed_buffers().items()}
         for key, spec in self.specs.items():
-            state |= dict.fromkeys(self.names[key], poison((), spec.dtype, device).expand(spec.shape))
+            state |= dict.fromkeys(self.names[key], placeholder((), spec.dtype, device).expand(spec.shape))
         return self.holding(state)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
@@ -71,5 +72,6 @@ class Skeleton:
         return self.model.get_submodule(owner), attribute
 
 
-def poison(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor that must not be read. It is NaN, so that a use cannot go unnoticed."""
     return torch.full(shape, math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)

@@ -1,0 +1,130 @@
+"""The int8 KV cache as a transformers `Cache`. Importing this registers the attention function `int8_cache`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from ...attention.cached_states import CachedStates, attend, dequantize
+from ...attention.growing_codes import GrowingCodes
+from ...attention.kv_cache import CacheScales, caching_layers
+from ...models.hf.attention import attention_implementation, eager_attention
+from ...ops.launch_cache import is_traced
+
+_IMPLEMENTATION = "int8_cache"  # for models that cannot use SDPA
+_TAKE_SUBCLASSES = ("sdpa", "eager", _IMPLEMENTATION)  # other attention functions may read raw pointers, or compile
+# Models pass these on from their own callers. The mask holds all that they mean to attention.
+_IGNORED_TENSORS = ("position_ids", "cache_position")
+
+
+class Int8KVCache(DynamicCache):
+    """A transformers cache that stores keys and values as int8.
+
+    Pass a new one to each call: `model.generate(..., cache=Int8KVCache(model))`. Before transformers 5.24, that
+    argument is named `past_key_values`.
+
+    Args:
+        model: A decoder-only model that was quantized with `Int8StaticConfig(kv_cache=True)`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        layers = caching_layers(model)
+        super().__init__(config=next(iter(layers.values())).config)
+        stock = {name: self.layers[attention.layer_idx] for name, attention in layers.items()}
+        kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+        others = {name: type(layer).__name__ for name, layer in stock.items() if type(layer) not in kinds}
+        if others:
+            raise ValueError(
+                f"Int8KVCache has no int8 form of {' or '.join(sorted(set(others.values())))}, the kind of cache "
+                f"that {', '.join(others)} need. Use the stock cache."
+            )
+        for name, attention in layers.items():
+            is_full = type(stock[name]) is DynamicLayer
+            layer = _Int8Layer() if is_full else _Int8SlidingLayer(stock[name].sliding_window)
+            layer.scales = CacheScales.of(name, attention)
+            layer.defers_dequantizing = attention_implementation(attention) in _TAKE_SUBCLASSES
+            self.layers[attention.layer_idx] = layer
+
+    @property
+    def nbytes(self) -> int:
+        """The size in bytes of the cached keys and values and their scales."""
+        layers = [layer for layer in self.layers if isinstance(layer, _Int8Layer) and layer.is_initialized]
+        return sum(layer.keys.nbytes + layer.values.nbytes + layer.scales.nbytes for layer in layers)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """Give each layer's keys and values as floats. `DynamicCache(cache)` would take codes for values."""
+        for layer, (keys, values, *rest) in zip(self.layers, super().__iter__(), strict=True):
+            if isinstance(layer, _Int8Layer) and keys is not None and keys.numel():
+                keys = dequantize(keys, layer.scales.key, layer.float_dtype)
+                values = dequantize(values, layer.scales.value, layer.float_dtype)
+            yield keys, values, *rest
+
+
+class _Int8Layer(DynamicLayer):
+    """A cache layer that holds int8 codes. The base class crops and reorders any dtype."""
+
+    scales: CacheScales
+    defers_dequantizing: bool
+    float_dtype = torch.float32  # of the states that it was last given
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._buffers = GrowingCodes(), GrowingCodes()
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        super().lazy_initialization(key_states.to(torch.int8), value_states.to(torch.int8))
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        levels = self.scales.round(key_states, value_states)
+        self.float_dtype = key_states.dtype
+        wrap: Any = dequantize
+        if is_traced() or type(key_states) is not Tensor:
+            keys, values = super().update(*(each.to(torch.int8) for each in levels), *args, **kwargs)
+        else:
+            keys, values = self._append(*levels)
+            wrap = CachedStates if self.defers_dequantizing else dequantize
+        return wrap(keys, self.scales.key, key_states.dtype), wrap(values, self.scales.value, value_states.dtype)
+
+    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Do what the base class's `update` does, without its copy."""
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        self.keys: Tensor = self._buffers[0].append(self.keys, keys)
+        self.values: Tensor = self._buffers[1].append(self.values, values)
+        return self.keys, self.values
+
+
+class _Int8SlidingLayer(_Int8Layer, DynamicSlidingWindowLayer):
+    """A sliding-window cache layer that holds int8 codes."""
+
+    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        past = self.sliding_window - 1
+        new = keys.shape[2]
+        keys, values = super()._append(keys, values)
+        self.cumulative_length += new
+        if self.record_past:  # speculative decoding will crop
+            return keys[:, :, -past - new :], values[:, :, -past - new :]
+        self.keys, self.values = self._buffers[0].keep_last(keys, past), self._buffers[1].keep_last(values, past)
+        return keys, values
+
+
+def _attend_from_codes(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Decode from an `Int8KVCache`'s codes. Leave any other call to the model's eager attention function."""
+    tensors = {name for name, option in options.items() if isinstance(option, Tensor)}.difference(_IGNORED_TENSORS)
+    # An eager function may read these from the module.
+    is_told_all = options.get("scaling") is not None and ("s_aux" in options or not hasattr(module, "sinks"))
+    if tensors <= {"s_aux"} and is_told_all and not (options.get("dropout") or options.get("output_attentions")):
+        softmax = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+        output = attend(query, key, value, attention_mask, *softmax)
+        if output is not None:
+            return output.transpose(1, 2).contiguous(), None
+    return eager_attention(module)(module, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend_from_codes)
+AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["eager"])
