@@ -12,7 +12,7 @@ from .checkpoint.buffer.mirror import HostMirror
 from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel
 from .formats.exporting import export
 from .formats.loading import from_pretrained, load
-from .formats.native.writer import save
+from .formats.saving import save
 from .formats.vllm_shards.shard_folder import load_shard
 from .integrations import accelerate_optim as _accelerate_optim
 from .integrations import ddp as _ddp

@@ -107,7 +107,7 @@ def test_100_flips_are_each_caught_or_harmless(write, tmp_path):
 @pytest.mark.parametrize(
     ("write", "name", "fields"),
     [
-        (optimizer, "qtensor_state.json", [b'"version": 2', b'"checksum"']),
+        (optimizer, "qtensor_state.json", [b'"version": 3', b'"checksum"']),
         (measured, "scales.safetensors", [b'version\\": 2', b"checksum", b"tensors"]),
         (attention, "scales.safetensors", [b'qtensor.attention_scales":"2', b"qtensor.checksum", b"__metadata__"]),
     ],

@@ -5,16 +5,16 @@ import argparse
 import torch
 
 from ..formats.compressed_tensors import schema as compressed_tensors
+from ..formats.detection import open_model
 from ..formats.encoder import FORMATS, Encoder
 from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import existing_folder
+from ..models.hf.auto import choose_class, import_quietly
 from ..models.hf.model import empty_model
 from ..quantization.attention_scales import KEY_SCALE
 from ..streaming.converter import BlockConverter
-from ..streaming.readers import open_reader
 from ..streaming.streamed_model import StreamedModel
 from . import options
-from .models import choose_class, import_quietly
 from .resuming import move_to_staging, resumable
 from .terminal import printable, readable_size
 
@@ -36,7 +36,7 @@ def export_folder(arguments: argparse.Namespace) -> None:
     import_quietly()
     folder = existing_folder(arguments.folder)
     check_output_folder(arguments.output, overwrite=arguments.overwrite, inputs=[folder])
-    reader = open_reader(folder)
+    reader = open_model(folder)
     if not reader.is_quantized:
         raise ValueError(f"{folder} has no int8 layers. Use qtensor quantize with --format {arguments.format}.")
     if arguments.format == compressed_tensors.FORMAT and any(KEY_SCALE in name for name in reader.attention_scales()):

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._compat import has_native_cpu_matmul
 from ..ops import PLAIN_TYPES
 
 _MATMULS = (F.linear, torch.addmm, F.scaled_dot_product_attention)
@@ -18,9 +17,15 @@ _UPCAST_AT_ONCE = 2**24  # elements of a weight
 
 def fast_matmuls(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager:
     """Return a context that runs matmuls in fp32 on such a CPU, which is many times faster than PyTorch's fallback."""
-    if device.type != "cpu" or dtype == torch.float32 or has_native_cpu_matmul(dtype):
+    if device.type != "cpu" or dtype == torch.float32 or _has_native_matmul(dtype):
         return contextlib.nullcontext()
     return _UpcastMatmuls(dtype)
+
+
+def _has_native_matmul(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has bf16 or fp16 matmuls for this CPU. If PyTorch cannot tell, fp32 is the safe choice."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return hasattr(torch.ops.mkldnn, name) and getattr(torch.ops.mkldnn, name)()
 
 
 class _UpcastMatmuls(TorchFunctionMode):
@@ -40,7 +45,8 @@ class _UpcastMatmuls(TorchFunctionMode):
 
     def _linear_in_chunks(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """An fp32 copy of a whole output head would take more memory than all else."""
-        chunks = weight.split(rows := max(1, _UPCAST_AT_ONCE // weight.shape[1]))
+        rows = max(1, _UPCAST_AT_ONCE // weight.shape[1])
+        chunks = weight.split(rows)
         biases = [None] * len(chunks) if bias is None else bias.float().split(rows)
         x, pairs = x.float(), zip(chunks, biases, strict=True)
         return torch.cat([F.linear(x, chunk.float(), own).to(self.dtype) for chunk, own in pairs], dim=-1)

@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..formats.exporting import ExportWriter
-from ..formats.native import reader as native
-from ..formats.native.writer import NativeWriter
+from ..formats.pretrained.writer import PretrainedWriter
+from ..formats.side_files import copy_files, side_files
+from ..formats.weights import OWN_FORMAT
 from ..io.atomic import check_output_folder
 from ..quantization.api import quantize_
 from ..quantization.config import Int8Config, Int8DynamicConfig
@@ -18,7 +18,6 @@ from ..streaming.quality import HeldOutText, TextBatch
 from ..streaming.quantizer import Outcome
 from ..streaming.streamed_model import StreamedModel
 from .resources import check_memory
-from .resuming import copy_other_files
 
 
 def check_fits(source: StreamedModel, selection: LayerSelection, reason: str, arguments: argparse.Namespace) -> None:
@@ -39,7 +38,9 @@ def quantize_in_memory(
     arguments: argparse.Namespace,
 ) -> Outcome:
     """Quantize the whole model with `quantize_`, write it to `staged`, and measure what was written."""
-    model, text = source.model, HeldOutText(held_out, logits := staged / "logits.zip", source.device)
+    model, folder = source.model, source.reader.folder
+    logits = staged / "logits.zip"
+    text = HeldOutText(held_out, logits, source.device)
     with source.loaded():
         before = text.measure_original(model)
         if config.quantize_vision and config.calibration is not None:  # text does not reach a tower
@@ -47,15 +48,12 @@ def quantize_in_memory(
             per_token = Int8DynamicConfig(skip=config.skip, rotate=config.rotate, quantize_vision=True)
             quantize_(model, per_token, lambda module, _: module in towers)
         report = quantize_(model, config)
-        _write(model, staged, arguments)
-    with (written := source.open_written(staged)).loaded():
+        is_own = arguments.format == OWN_FORMAT
+        writer = PretrainedWriter(model) if is_own else ExportWriter(model, arguments.format, None)
+        writer.write(staged, arguments.max_part_size)
+    written = source.open_written(staged)
+    with written.loaded():
         after = text.measure_quantized(written.model)
     logits.unlink(missing_ok=True)
-    copy_other_files(source.reader.files.folder, staged)
+    copy_files(folder, side_files(folder), staged)
     return Outcome(report, (before, after[0]) if before and after else None)
-
-
-def _write(model: Any, folder: Path, arguments: argparse.Namespace) -> None:
-    is_native = arguments.format == native.FORMAT
-    writer = NativeWriter(model) if is_native else ExportWriter(model, arguments.format, None)
-    writer.write(folder, arguments.max_part_size)

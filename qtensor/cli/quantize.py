@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
+from ..formats.detection import open_reader
 from ..formats.encoder import FORMATS, Encoder, served_dtype
 from ..formats.hf_checkpoint import HFCheckpoint
 from ..formats.hub import locate
-from ..formats.loading import open_checkpoint
-from ..formats.native import reader as native
+from ..formats.side_files import side_files
+from ..formats.weights import OWN_FORMAT
 from ..io.atomic import check_output_folder, replacing_folder
-from ..io.folders import auxiliary_files, existing_folder
+from ..io.folders import existing_folder
+from ..models.hf.auto import choose_class, import_quietly, load_tokenizer
 from ..models.hf.model import empty_model
 from ..quantization.selection import LayerSelection
 from ..streaming.journal import open_journal
 from ..streaming.quality import TextBatch, predicted_ids, text_batch
 from ..streaming.quantizer import BlockQuantizer, Outcome
-from ..streaming.readers import HFReader, is_own_format
 from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
 from . import options, recipe
@@ -30,7 +31,6 @@ from .documents import Document
 from .flags import in_flags
 from .half_precision import fast_matmuls
 from .in_memory import check_fits, quantize_in_memory
-from .models import choose_class, import_quietly, load_tokenizer
 from .resuming import move_to_staging, resumable
 from .samples import make_samples, preview
 from .terminal import print_table, printable, readable_size
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
     add("--calibration", type=options.path, metavar="FILE", help="text, JSON, CSV or Parquet; much more accurate")
-    add("--format", choices=(native.FORMAT, *FORMATS), default=native.FORMAT, help="(default: qtensor)")
+    add("--format", choices=(OWN_FORMAT, *FORMATS), default=OWN_FORMAT, help="(default: qtensor)")
     options.add_output_arguments(parser)
     add("--device", type=_device, default="cpu", help="where to run each block (default: cpu)")
     add("--in-memory", action="store_true", help="hold the whole model, which lets the report explain a bad result")
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     documents = read_documents(arguments.calibration, arguments.text_column) if arguments.calibration else None
     source = _open_source(arguments)
     selection, files = recipe.select_layers(source.model, arguments), source.reader.files
-    encoder = None if arguments.format == native.FORMAT else Encoder(source.model, arguments.format, None)
+    encoder = None if arguments.format == OWN_FORMAT else Encoder(source.model, arguments.format, None)
     if encoder:
         encoder.check_selection({key for layer in selection.layers for key in layer.keys})
     calibration, held_out = ([], []) if documents is None else _batches(documents, source, arguments)
@@ -123,20 +123,21 @@ def _quantize(
 def _open_source(arguments: argparse.Namespace) -> StreamedModel:
     """Check all of the float model's files, and build it on the meta device."""
     folder = existing_folder(locate(arguments.model, with_code=arguments.trust_remote_code))
-    if is_own_format(folder) or type(checkpoint := open_checkpoint(folder)) is not HFCheckpoint:
+    checkpoint = open_reader(folder)
+    if type(checkpoint) is not HFCheckpoint:
         raise ValueError(
             f"{arguments.model} is quantized already, or in qtensor's format. Give the original float model, "
             "or convert this one with qtensor export."
         )
-    if "adapter_config.json" in auxiliary_files(folder):  # which also refuses a link out of the folder, before any work
+    if "adapter_config.json" in side_files(folder):  # which also refuses a link out of the folder, before any work
         raise ValueError(
             f"{folder} also holds a PEFT adapter, which would be left out. Merge it into the model, or move it away."
         )
-    is_native = arguments.format == native.FORMAT
+    is_own = arguments.format == OWN_FORMAT
     checkpoint.dtype = served_dtype(arguments.format, arguments.dtype, checkpoint.dtype)
-    must_generate = bool(arguments.calibration) or not is_native
+    must_generate = bool(arguments.calibration) or not is_own
     kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=must_generate)
-    source = StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), HFReader(checkpoint), arguments.device)
+    source = StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), checkpoint, arguments.device)
     if unused := checkpoint.sources_of(source.model).keys() - source.meta_model.keys.keys():
         message = f"{kind.__name__} has no place for {len(unused)} of the tensors in {folder}, such as {min(unused)}."
         warnings.warn(f"{message} They are left out.", stacklevel=1)

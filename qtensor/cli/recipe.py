@@ -9,7 +9,7 @@ from torch import nn
 
 from ..formats.ascend import schema as ascend
 from ..formats.compressed_tensors import schema as compressed_tensors
-from ..formats.native import reader as native
+from ..formats.weights import OWN_FORMAT
 from ..quantization.config import Int8Config, Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import LayerSelection, select
 from . import options
@@ -17,7 +17,7 @@ from . import options
 _STATIC_OPTIONS = ("symmetric", "dynamic_fraction")
 _CALIBRATED_OPTIONS = ("smooth", "kv_cache", *_STATIC_OPTIONS)
 _REFUSED = {  # by each format
-    native.FORMAT: (),
+    OWN_FORMAT: (),
     compressed_tensors.FORMAT: ("rotate", "kv_cache"),
     ascend.FORMAT: ("rotate",),
 }
@@ -43,7 +43,7 @@ def make_config(arguments: argparse.Namespace, batches: Sequence[Any]) -> Int8Co
             f"The {arguments.format} format cannot carry {_flag(name)}. Leave it out, or use --format qtensor."
         )
     chosen = {name: getattr(arguments, name) for name in ("skip", "quantize_head", "quantize_vision", "rotate")}
-    chosen["exportable"] = arguments.format != native.FORMAT
+    chosen["exportable"] = arguments.format != OWN_FORMAT
     calibrated = {name: value for name in _CALIBRATED_OPTIONS if (value := getattr(arguments, name)) is not None}
     if arguments.calibration and not arguments.dynamic:
         return Int8StaticConfig(batches, **chosen, **calibrated)
@@ -69,11 +69,11 @@ def select_layers(model: nn.Module, arguments: argparse.Namespace) -> LayerSelec
             arguments.quantize_head,
             None,
             quantize_vision=arguments.quantize_vision,
-            exportable=arguments.format != native.FORMAT,
+            exportable=arguments.format != OWN_FORMAT,
         )
 
     layers, skipped = selected = selection(arguments.skip)
-    if layers or (arguments.kv_cache and arguments.format == native.FORMAT):
+    if layers or (arguments.kv_cache and arguments.format == OWN_FORMAT):
         return selected
     if arguments.skip and selection(()).layers:
         flags = " ".join(f"--skip {shlex.quote(glob)}" for glob in arguments.skip)

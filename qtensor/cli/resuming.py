@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from ..formats.ascend.schema import description_name
-from ..formats.native import reader as native
+from ..formats.native.reader import MANIFEST
+from ..formats.side_files import copy_files, side_files
 from ..io.atomic import check_output_folder
-from ..io.folders import CONFIG, auxiliary_files, copy_files
+from ..io.folders import CONFIG
 from ..models.hf.model import GENERATION_CONFIG
 from ..streaming.footprint import RunFootprint
 from ..streaming.journal import Journal, open_journal
@@ -45,33 +46,29 @@ def resumable(
             print(f"Resuming the unfinished run for {output} from its last finished block.", flush=True)
         check_output_folder(arguments.output, overwrite=arguments.overwrite, size=footprint.disk - journal.nbytes)
         yield journal
-        for path, _ in sorted(states.items() ^ _source_states(source).items()):
+        changed = [path for path, state in _source_states(source).items() if state != states[path]]
+        if changed:
             raise ValueError(
-                f"{path} changed during the run, so the result could mix two models, and was not kept. Run it again."
+                f"{changed[0]} changed during the run, so the result could mix two models, and was not kept. "
+                "Run it again."
             )
 
 
 def move_to_staging(folder: Path, source: Path, staged: Path, arguments: argparse.Namespace) -> None:
     """Give a finished folder the source's other files, and put it in the place of the empty `staged`."""
     check_output_folder(arguments.output, overwrite=arguments.overwrite)  # while a failure still loses no work
-    copy_other_files(source, folder)
+    copy_files(source, side_files(source), folder)
     staged.rmdir()
     folder.rename(staged)
 
 
-def copy_other_files(source: Path, folder: Path) -> None:
-    """Copy the tokenizer, the licence and all else that the folder lacks and that does not describe the weights."""
-    described = (CONFIG, native.MANIFEST, description_name(source))
-    names = (name for name in auxiliary_files(source) if name not in described)
-    copy_files(source, [name for name in names if not (folder / name).exists()], folder)
-
-
 def _source_paths(source: StreamedModel) -> list[Path]:
     """The weights, configs and code. A tokenizer counts by its tokens, and a log in the same folder not at all."""
-    files = source.reader.files
-    configs = (CONFIG, GENERATION_CONFIG, native.MANIFEST, description_name(files.folder))
-    names = (name for name in auxiliary_files(files.folder) if name in configs or name.endswith(".py"))
-    return [*files.paths, *(files.folder / name for name in names)]
+    folder = source.reader.folder
+    configs = (CONFIG, GENERATION_CONFIG, MANIFEST, description_name(folder))
+    code = [name for name in side_files(folder) if name.endswith(".py")]
+    others = [folder / name for name in (*configs, *code) if name]
+    return [*source.reader.files.paths, *filter(Path.exists, others)]
 
 
 def _source_states(source: StreamedModel) -> dict[Path, tuple[int, int]]:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..formats.detection import reader_class
 from ..formats.encoder import FORMATS
 from ..formats.engines.config_view import DecoderSpec
 from ..formats.vllm_shards.partition import check_divisible
@@ -12,7 +13,6 @@ from ..formats.vllm_shards.writer import shard
 from ..io.atomic import check_output_folder, staging_folder
 from ..io.folders import CONFIG, existing_folder, read_json
 from ..io.safetensors_writer import MAX_PART_SIZE
-from ..streaming.readers import is_own_format
 from . import options
 from .export import export_folder
 from .terminal import printable, readable_size
@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 @contextlib.contextmanager
 def _servable(arguments: argparse.Namespace) -> Iterator[Path]:
     """Yield the folder to shard. One in qtensor's format is exported first, to a temporary folder beside the output."""
-    if not is_own_format(folder := existing_folder(arguments.folder)):
+    folder = existing_folder(arguments.folder)
+    if not reader_class(folder).is_own:
         if arguments.format:
             raise ValueError("--format is for a folder in qtensor's format. Leave it out, or run qtensor export first.")
         yield folder

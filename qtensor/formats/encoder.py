@@ -16,10 +16,9 @@ from ..io.folders import CONFIG, write_json
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
 from ..models.folds import Fold, find_folds
 from ..models.hf.conversions import converted_keys, split_only_when_quantized
-from ..models.hf.model import GENERATION_CONFIG, borrowed_class, float32_keys, skeleton
+from ..models.hf.model import GENERATION_CONFIG, borrowed_class, build_on_meta, copy_remote_code, float32_keys
 from ..models.module_view import has_tied_head, output_head
 from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
-from ..quantization.attention_scales import SCALE_NAMES
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
 from .ascend import schema as ascend
@@ -35,15 +34,16 @@ from .engines.rules import (
     without_tiny_scales,
 )
 from .hf_checkpoint import FLOAT, SERVED_DTYPES, cast
-from .native.state_tree import check_materialized, check_scales
+from .reader import ATTENTION_SCALES
 from .source_config import config_with_source_keys
 from .stored_layout import EXPERT_LAYER, to_stored, transformers_reads
+from .weights import check_materialized, check_scales
 
 FORMATS = (compressed_tensors.FORMAT, ascend.FORMAT)
 
-_ATTENTION_SCALES = tuple(f".{name}" for name in SCALE_NAMES)
 _UNSMOOTHED = (
-    "lost smoothing that cannot be folded, and use per-token scales. Quantizing with exportable=True is better"
+    "lost smoothing that cannot be folded, and use per-token scales. "
+    "Quantizing for export from the start (exportable=True, or the command's --format) is better"
 )
 _PER_TOKEN = "use per-token scales, since engines have no static ones for them"
 _CONVERTED = (
@@ -95,7 +95,7 @@ class Encoder:
             config.architectures = [type(model).__name__]
         for section in (config, config.get_text_config()):
             section.tie_word_embeddings = has_tied_head(model)
-        self._skeleton = skeleton(type(model), config, self._dtype)
+        self._meta_model = build_on_meta(type(model), copy.deepcopy(config), self._dtype, attn_implementation="eager")
         for section in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
             section.dtype = self._dtype
         self.stem = ascend.STEM if format == ascend.FORMAT else compressed_tensors.STEM
@@ -110,19 +110,19 @@ class Encoder:
         self._float_weights = {self._first_names.get(f"{name}.weight") for name in float_layers}
         if format == ascend.FORMAT:
             self._float_weights |= {name for name in self._first_names if ascend.ALWAYS_FLOAT.search(name)}
-        self._stays_float32 = float32_keys(self._skeleton, self._dtype)
-        self._converted, self._split = converted_keys(self._skeleton), split_only_when_quantized(self._skeleton)
+        self._stays_float32 = float32_keys(self._meta_model, self._dtype)
+        self._converted, self._split = converted_keys(self._meta_model), split_only_when_quantized(self._meta_model)
 
     @functools.cached_property
     def folds(self) -> list[Fold]:
         """The model's folds. One is used only if all its tensors are encoded in one call."""
         try:
-            folds = find_folds(self._skeleton)
+            folds = find_folds(self._meta_model)
         except ValueError as error:
             warnings.warn(str(error), stacklevel=1)
             return []
         for name in (fold.producer.rpartition(".")[0] for fold in folds):
-            found, expected = (type(each.get_submodule(name)) for each in (self._model, self._skeleton))
+            found, expected = (type(each.get_submodule(name)) for each in (self._model, self._meta_model))
             if not issubclass(found, expected):
                 raise ValueError(
                     f"{name} is a {found.__name__}, where engines will build a {expected.__name__}, so smoothing "
@@ -132,7 +132,7 @@ class Encoder:
 
     def check_selection(self, keys: Collection[str]) -> None:
         """Raise, before any work, if the model could not be exported with just these parameters in int8."""
-        weights = (key for key, value in self._skeleton.named_parameters() if value.ndim > 1)
+        weights = (key for key, value in self._meta_model.named_parameters() if value.ndim > 1)
         check_fused_layers({key: "int8" if key in keys else FLOAT for key in weights}, self._converted)
 
     @torch.no_grad()
@@ -145,11 +145,11 @@ class Encoder:
         servable |= {key: servable[first] for key, first in aliases.items() if key != f"{self._head}.weight"}
         schemes = {key: input_scheme(tensor) for key, tensor in servable.items() if tensor.ndim > 1}
         check_fused_layers(schemes, self._converted)
-        stored = to_stored(self._skeleton, servable)
+        stored = to_stored(self._meta_model, servable)
         if self._format == ascend.FORMAT:
             return Encoded(*encode_ascend(stored, self._dtype), dict(notes))
         for key, tensor in servable.items():
-            if isinstance(tensor, Int8Weight) and not transformers_reads(self._skeleton, key):
+            if isinstance(tensor, Int8Weight) and not transformers_reads(self._meta_model, key):
                 notes[key].append(_UNREADABLE)
             elif not isinstance(tensor, Int8Weight) and key in self._split:
                 notes[key].append(_UNSPLITTABLE)
@@ -157,11 +157,12 @@ class Encoder:
 
     def finish(self, folder: Path, labels: dict[str, Any], notes: Mapping[str, list[str]]) -> None:
         """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
+        copy_remote_code(self._model, folder, self._config)
         content = config_with_source_keys(self._config)
         if self._format == ascend.FORMAT:
             write_json(folder / ascend.DESCRIPTION, ascend_description(labels))
         else:
-            content["quantization_config"] = quantization_config(self._skeleton, labels)
+            content["quantization_config"] = quantization_config(self._meta_model, labels)
         self._model.generation_config.to_json_file(folder / GENERATION_CONFIG)
         write_json(folder / CONFIG, content)
         for note in dict.fromkeys(itertools.chain(*notes.values())):
@@ -179,7 +180,10 @@ class Encoder:
                 state[key] = tensor.dequantize()
                 notes[key].append(_DEQUANTIZED)
             elif tensor.rotation > 1:
-                raise ValueError(f"{key} is rotated, which exports do not carry. Quantize without rotate, or use save.")
+                raise ValueError(
+                    f"{key} is rotated, which exports do not carry. "
+                    "Quantize without rotate=, or keep to qtensor's own format."
+                )
         if any(map(is_smoothed, state.values())):
             state = fold_smoothing(state, self.folds, self._dtype)
         for key, tensor in state.items():
@@ -195,19 +199,19 @@ class Encoder:
                     tensor = per_token(tensor)
                     notes[key].append(_CONVERTED)
                 state[key] = without_tiny_scales(tensor, state.get(key.removesuffix("weight") + "bias"))
-            elif tensor.is_floating_point() and not key.endswith(_ATTENTION_SCALES):
+            elif tensor.is_floating_point() and not key.endswith(ATTENTION_SCALES):
                 state[key] = cast(key, tensor, torch.float32 if self._stays_float32(key) else self._dtype)
         return state
 
     def _check_structure(self) -> None:
         found, expected = (
-            {key: value.shape for key, value in each.state_dict().items() if not key.endswith(_ATTENTION_SCALES)}
-            for each in (self._model, self._skeleton)
+            {key: value.shape for key, value in each.state_dict().items() if not key.endswith(ATTENTION_SCALES)}
+            for each in (self._model, self._meta_model)
         )
         if differences := found.items() ^ expected.items():
             raise ValueError(
                 f"The model differs from its config at {min(differences)[0]}, so an engine could not rebuild it. "
-                "Merge any adapters and update the config, or use qtensor.save."
+                "Merge any adapters and update the config, or keep to qtensor's own format."
             )
 
 

@@ -9,12 +9,10 @@ from torch import nn
 
 from ..io.atomic import write_folder
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
-from ..models.hf.model import copy_remote_code, is_pretrained
+from ..models.hf.model import is_pretrained
 from ..models.module_view import unwrap
 from .compressed_tensors import schema as compressed_tensors
-from .encoder import FORMATS, Encoder, served_dtype
-
-__all__ = ["FORMATS", "ExportWriter", "export", "served_dtype"]
+from .encoder import Encoder
 
 
 def export(
@@ -64,5 +62,4 @@ class ExportWriter:
 
     def write(self, folder: Path, max_part_size: int) -> None:
         write_tensors(folder, self._encoder.stem, self._encoded.tensors, max_part_size)
-        copy_remote_code(self._model, folder)
         self._encoder.finish(folder, self._encoded.labels, self._encoded.notes)

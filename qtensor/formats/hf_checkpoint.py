@@ -1,62 +1,60 @@
 """A Hugging Face folder of float weights, and the base class of the int8 formats that serving engines read."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from ..io.folders import CONFIG, DAMAGE_HINT
+from ..io.folders import CONFIG, DAMAGE_HINT, read_json
 from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
 from ..models.hf.model import float32_keys, is_pretrained, unsaved_tensors
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
 from ..tensors.int8.weight import Int8Weight
 from .engines.config_view import DecoderSpec, is_known_decoder
+from .reader import FolderReader
 from .stored_layout import Source, find_sources, transpose_conv1d
 
 SERVED_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 FLOAT = "float"  # the scheme of a layer that is not quantized
 
 
-class HFCheckpoint:
+class HFCheckpoint(FolderReader):
     """A Hugging Face checkpoint. The constructor validates its JSON and headers; values are validated when read.
 
     An int8 format sets the class attributes, and overrides the methods from `read_layer` to `_find_dtype`.
     """
 
     format = "float"
+    dtype: torch.dtype  # to serve in
     _stems: tuple[str, ...] = ("model",)
     _layer_tensors: tuple[str, ...] = ()  # an int8 layer's tensors other than its weight and bias
     _extra_suffixes: tuple[str, ...] = ("rotary_emb.inv_freq",)  # of stored tensors that are in no state dict
     _schemes_with_fused_bias: tuple[str, ...] = ()  # their layers need not store the bias as a tensor of its own
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self.folder, self.config = folder, config
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.config = config = read_json(folder, CONFIG)
         self.files = TensorFiles.find(folder, self._stems)
         self._sources: WeakKeyDictionary[nn.Module, dict[str, Source]] = WeakKeyDictionary()
         self.schemes = self._find_schemes()  # of the int8 layers, by name
         for name in self.schemes:
-            spec = self.files.spec(key := f"{name}.weight")
+            key = f"{name}.weight"
+            spec = self.files.spec(key)
             if spec.dtype != torch.int8 or len(spec.shape) != 2 or not 0 < spec.shape[1] <= MAX_IN_FEATURES:
                 raise self.files.error(key, f"is {spec}, and must be an int8 matrix up to {MAX_IN_FEATURES} wide")
         if is_known_decoder(config):
             self._check_shapes(DecoderSpec(config, folder / CONFIG))
-        self.dtype = self._find_dtype()  # the dtype to serve in
+        self.dtype = self._find_dtype()
 
-    def state_dict(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        """Read tensors as `model` names and stacks them, with an `Int8Weight` for each int8 one.
-
-        Args:
-            model: It may be on the meta device.
-            names: The model's tensors to read. By default, everything in the checkpoint is read.
-        """
+    def read(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
         stays_float32 = float32_keys(model, self.dtype) if is_pretrained(model) else lambda _: False
-        sources, state = self.sources_of(model), dict[str, Tensor]()
-        for source in {
-            id(sources[name]): sources[name] for name in (sources if names is None else names) if name in sources
-        }.values():
+        sources = self.sources_of(model)
+        wanted = sources.keys() if names is None else [name for name in names if name in sources]
+        state: dict[str, Tensor] = {}
+        for source in {id(sources[name]): sources[name] for name in wanted}.values():
             tensors, biases = zip(*map(self._read, source.keys), strict=True)
             own = source.convert(dict(zip(source.keys, tensors, strict=True)))
             if biases[0] is not None and source.conversion is None:  # an int8 format may hold it in another tensor
@@ -67,18 +65,33 @@ class HFCheckpoint:
                 state[name] = cast(name, tensor, dtype) if is_plain else tensor
         transpose_conv1d(model, state)
         _drop_stored_ties(model, state)
-        return state | (self.cache_scales() if names is None else {})
+        return unsaved_tensors(model) | state | self.attention_scales() if names is None else state
 
-    def check_complete(self, model: nn.Module) -> None:
-        """Raise unless the headers show a tensor of the right size for each of the model's."""
+    def stored_names(self, model: nn.Module) -> Collection[str]:
         sources, own = self.sources_of(model), model.state_dict(keep_vars=True)
         stored = {id(own[name]) for name in own.keys() & (sources.keys() | unsaved_tensors(model).keys())}
         for name, tensor in own.items():
             if id(tensor) not in stored and name.removesuffix(".bias") not in self.schemes:
                 raise ValueError(f"{self.folder} has no tensor for the model's {name}. {DAMAGE_HINT}")
-            if name in sources and sorted(shape := sources[name].shapes[name]) != sorted(tensor.shape):
-                problem = f"makes {name} {list(shape)}, where {CONFIG} calls for {list(tensor.shape)}"
+            if name in sources and sorted(sources[name].shapes[name]) != sorted(tensor.shape):
+                problem = (
+                    f"makes {name} {list(sources[name].shapes[name])}, where {CONFIG} calls for {list(tensor.shape)}"
+                )
                 raise self.files.error(sources[name].keys[0], problem)
+        return sources
+
+    def verify(self) -> list[str]:
+        for name in self.schemes:
+            self.read_layer(name, self.files.view(f"{name}.weight"))
+        self.attention_scales()
+        for key, spec in self.files.specs.items():
+            if spec.dtype in FLOAT_DTYPES and spec.nbytes and self.files.view(key).max().isnan():
+                raise self.files.error(key, "holds NaN")
+        checks = {"headers": True, "no NaN": True, "shapes": is_known_decoder(self.config), "scales": self.schemes}
+        return [name for name, is_made in checks.items() if is_made]
+
+    def scheme_counts(self) -> Mapping[str, int]:
+        return Counter(self.schemes.values())
 
     def is_transposed(self, name: str) -> bool:
         """Whether an int8 layer's tensors show that its weight is stored `[in, out]`."""
@@ -91,8 +104,8 @@ class HFCheckpoint:
             for name in self.schemes:
                 shape = self.files.specs[f"{name}.weight"].shape
                 shapes[f"{name}.weight"] = shape[::-1] if self.is_transposed(name) else shape
-                if (key := f"{name}.bias") in self.files.specs:
-                    shapes[key] = self.files.specs[key].shape
+                if f"{name}.bias" in self.files.specs:
+                    shapes[f"{name}.bias"] = self.files.specs[f"{name}.bias"].shape
             self._sources[model] = {name: each for each in find_sources(model, shapes) for name in each.shapes}
         return self._sources[model]
 
@@ -125,10 +138,6 @@ class HFCheckpoint:
         """Return the state dict of the engine's attention module."""
         return {f"_{name}_scale": torch.tensor(1.0) for name in ("q", "k", "v", "prob")}
 
-    def cache_scales(self) -> dict[str, Tensor]:
-        """Return the scales of the int8 KV cache, by buffer name."""
-        return {}
-
     def check_shardable(self, dtype: torch.dtype) -> None:
         """Raise if this checkpoint cannot be sharded for serving in `dtype`."""
 
@@ -136,8 +145,9 @@ class HFCheckpoint:
         return {}
 
     def _find_dtype(self) -> torch.dtype:
-        if stated := SERVED_DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype"))):
-            return stated
+        stated = str(self.config.get("dtype") or self.config.get("torch_dtype"))
+        if stated in SERVED_DTYPES:
+            return SERVED_DTYPES[stated]
         stored = (self.files.specs[key].dtype for key in self.other_keys() if key.endswith(".weight"))
         return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
 

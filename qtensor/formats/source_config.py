@@ -7,17 +7,17 @@ does not find. So the source's own keys are written beside the new ones.
 import copy
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from ..io.folders import CONFIG
 from ..models.hf.conversions import quiet
+from ..models.hf.model import source_config
+from .pretrained.schema import GUARD_KEY
 
 _ROPE_SPELLINGS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
 }
-_REPLACED = ("quantization_config", "compression_config", "torch_dtype", "_name_or_path")
+_REPLACED = ("quantization_config", "compression_config", "torch_dtype", "_name_or_path", GUARD_KEY)
 
 
 def config_with_source_keys(config: Any) -> dict[str, Any]:
@@ -31,8 +31,9 @@ def config_with_source_keys(config: Any) -> dict[str, Any]:
         except Exception:  # each config checks its keys in its own way
             return None
 
-    if (expected := parse()) is not None:
-        for section, key, value in _older_keys(config, content, _read_source(config)):
+    expected = parse()
+    if expected is not None:
+        for section, key, value in _older_keys(config, content, source_config(config)):
             if key not in section:
                 section[key] = value
                 if parse() != expected:
@@ -46,16 +47,15 @@ def _older_keys(
     """Yield candidates in order of preference. The live settings come first, since the user may have changed them."""
     for key, nested in list(section.items()):
         if isinstance(nested, dict) and "model_type" in nested:
-            yield from _older_keys(
-                getattr(config, key, None), nested, own if isinstance(own := source.get(key), dict) else {}
-            )
+            own = source.get(key)
+            yield from _older_keys(getattr(config, key, None), nested, own if isinstance(own, dict) else {})
     if "dtype" in section:
         yield section, "torch_dtype", section["dtype"]
     aliases = getattr(config, "attribute_map", {})
     yield from ((section, alias, section[key]) for alias, key in aliases.items() if key in section)
     rope = section.get("rope_parameters") or {}
-    if isinstance(local := rope.get("sliding_attention"), dict):
-        yield section, "rope_local_base_freq", local.get("rope_theta")
+    if isinstance(rope.get("sliding_attention"), dict):
+        yield section, "rope_local_base_freq", rope["sliding_attention"].get("rope_theta")
     rope = rope.get("full_attention") or rope
     for name in filter(rope.__contains__, _ROPE_SPELLINGS):
         yield from ((section, key, rope[name]) for key in _ROPE_SPELLINGS[name])
@@ -63,14 +63,3 @@ def _older_keys(
     if "rope_type" in scaling and scaling != {"rope_type": "default"}:
         yield from ((section, "rope_scaling", value) for value in (source.get("rope_scaling"), scaling) if value)
     yield from ((section, key, value) for key, value in source.items() if key not in _REPLACED)
-
-
-def _read_source(config: Any) -> dict[str, Any]:
-    """The config.json that the model was loaded from, if it is still in its folder or in the hub's cache."""
-    from transformers.utils import cached_file
-
-    try:
-        path = cached_file(config.name_or_path, CONFIG, local_files_only=True) if config.name_or_path else None
-        return dict(json.loads(Path(path).read_bytes())) if path else {}
-    except (OSError, TypeError, ValueError):
-        return {}

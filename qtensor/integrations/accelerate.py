@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from .._compat import state_dict_hooks
 from ..io.dcp_reader import is_intact_archive
-from ..models.hf.loading import enable_save_pretrained
 from ..models.offloading import offloading_hook
 from ..tensors.callers import callers
 from ..tensors.int8.packed import check_packed, is_packed, unpack_weight
@@ -33,8 +32,7 @@ _PEFT_CALL = "peft.utils.save_and_load.get_peft_model_state_dict"
 
 
 def add_state_dict_hooks(model: nn.Module) -> None:
-    """Give `pack` and `unpack` to each module that has an int8 weight, and make `save_pretrained` work."""
-    enable_save_pretrained(model)
+    """Give `pack` and `unpack` to each module that has an int8 weight."""
     for module in model.modules():
         if any(isinstance(parameter, Int8Weight) for parameter in module.parameters(recurse=False)):
             after_saving, before_loading = state_dict_hooks(module)

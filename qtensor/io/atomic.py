@@ -66,13 +66,13 @@ def check_output_folder(folder: Path, *, overwrite: bool, size: int = 0, inputs:
         raise NotADirectoryError(f"{folder} is not a folder. Choose another name for the output.")
     if not overwrite and target.exists() and any(target.iterdir()):
         raise FileExistsError(
-            f"{folder} exists and is not empty. Choose another folder, or replace all of it with --overwrite "
-            "(overwrite=True in Python)."
+            f"{folder} exists and is not empty. Choose another folder, or replace all of it with overwrite=True."
         )
     parent = next(parent for parent in target.parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise PermissionError(f"{folder} cannot be made: {parent} is not a folder that you can write to.")
-    if (free := shutil.disk_usage(parent).free) < size:
+    free = shutil.disk_usage(parent).free
+    if free < size:
         raise OSError(
             f"{folder} needs {size / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free. "
             "Make room, or choose another disk."
@@ -91,6 +91,26 @@ def write_folder(folder: Path, write: Callable[[Path], None], *, overwrite: bool
         next(steps, None)
     finally:
         steps.close()
+
+
+def update_folder(folder: Path, write: Callable[[Path], None], replaced: Sequence[str]) -> list[str]:
+    """Call `write` on an empty folder, move its files into `folder`, which keeps its others, and return their names.
+
+    The files that match the patterns in `replaced` leave first and arrive last. So a folder that has all of them is
+    the old one or the new one.
+    """
+    check_local(folder)
+    with staging_folder(folder / "update", exclusive=False) as staged:
+        write(staged)
+        new = sorted(staged.iterdir(), key=lambda path: any(map(path.match, replaced)))
+        for path in new:
+            _fsync(path)
+        for path in [path for pattern in replaced for path in folder.glob(pattern)]:
+            path.rename(staged.with_name(path.name))  # it is deleted with the staging area, which takes longer
+        for path in new:
+            path.replace(folder / path.name)
+        _fsync(folder)
+    return [path.name for path in new]
 
 
 def _replace_folder(

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import DCP_METADATA_GLOBALS, PATHLIB_MODULES
 from .folders import DAMAGE_HINT, file_in, parsing
 
 METADATA = ".metadata"
@@ -21,12 +20,19 @@ _MAX_METADATA_BYTES = 2**30
 _ENTRY_CLASSES = ("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata", "TensorProperties")
 _INDEX_CLASSES = ("Metadata", "MetadataIndex", "StorageMeta")
 _ALLOWED_GLOBALS = {("torch.distributed.checkpoint.metadata", name) for name in _ENTRY_CLASSES + _INDEX_CLASSES}
-_ALLOWED_GLOBALS |= DCP_METADATA_GLOBALS | {("torch", "Size"), ("collections", "OrderedDict")}
+_ALLOWED_GLOBALS |= {
+    ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    ("torch", "Size"),
+    ("collections", "OrderedDict"),
+}
+_PATHLIB_MODULES = ("pathlib", "pathlib._local")  # CPython 3.13 pickles paths under the second
 
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module in PATHLIB_MODULES and name in ("PosixPath", "WindowsPath"):
+        if module in _PATHLIB_MODULES and name in ("PosixPath", "WindowsPath"):
             return PurePath
         if (module, name) in _ALLOWED_GLOBALS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
@@ -39,18 +45,18 @@ class DcpFolder:
         if path.stat().st_size > _MAX_METADATA_BYTES:
             raise ValueError(f"{path} is over the limit of {_MAX_METADATA_BYTES >> 30} GiB. {DAMAGE_HINT}")
         try:
-            self._metadata = _MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
+            self.metadata = _MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
         except Exception as error:  # a damaged pickle can raise anything
             raise ValueError(f"{path} cannot be read: {error}. {DAMAGE_HINT}") from None
         with parsing(path):
-            names = {info.relative_path for info in self._metadata.storage_data.values()}
+            names = {info.relative_path for info in self.metadata.storage_data.values()}
             self.paths = [file_in(folder, name) for name in sorted(names)]
 
     def chunks(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each verified chunk of each tensor. Other values are verified too, but never unpickled."""
         with parsing(self.folder / METADATA):
-            infos = {(at.fqn, tuple(at.offset or ())): info for at, info in self._metadata.storage_data.items()}
-            for name, entry in self._metadata.state_dict_metadata.items():
+            infos = {(at.fqn, tuple(at.offset or ())): info for at, info in self.metadata.storage_data.items()}
+            for name, entry in self.metadata.state_dict_metadata.items():
                 if not hasattr(entry, "chunks"):
                     self._read(name, infos[name, ()])
                     continue
@@ -62,7 +68,7 @@ class DcpFolder:
     def verify(self, share: slice) -> None:
         """Verify a share of the stored values against their archives' own checksums."""
         with parsing(self.folder / METADATA):
-            for index, info in list(self._metadata.storage_data.items())[share]:
+            for index, info in list(self.metadata.storage_data.items())[share]:
                 self._read(index.fqn, info)
 
     def _read(self, name: str, info: Any) -> io.BytesIO:

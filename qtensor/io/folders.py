@@ -1,9 +1,8 @@
-"""Paths, JSON and auxiliary files in a checkpoint folder, which is treated as untrusted input."""
+"""Paths and JSON in a checkpoint folder, which is treated as untrusted input."""
 
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ DAMAGE_HINT = "Copy or write the checkpoint again."
 
 _MAX_JSON_BYTES = 64 * 2**20
 _MAX_JSON_DEPTH = 64
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx", ".distcp")
 
 
 def existing_folder(folder: str | os.PathLike[str]) -> Path:
     path = Path(folder)
-    if (displaced := displaced_folder(path.resolve())) and not has_content(path):
+    displaced = displaced_folder(path.resolve())
+    if displaced and not has_content(path):
         raise FileNotFoundError(
             f"A save was killed while it replaced {path}. The earlier folder is intact: move {displaced} back."
         )
@@ -46,7 +45,15 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """Read a JSON object of bounded size and depth."""
+    """Read a JSON object."""
+    content = read_json_value(folder, name)
+    if not isinstance(content, dict):
+        raise ValueError(f"{folder / name} does not hold a JSON object. {DAMAGE_HINT}")
+    return content
+
+
+def read_json_value(folder: Path, name: str) -> Any:
+    """Read JSON of bounded size and depth."""
     path = file_in(folder, name)
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise ValueError(f"{path} is over the limit of {_MAX_JSON_BYTES >> 20} MiB for JSON. {DAMAGE_HINT}")
@@ -57,9 +64,7 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
         raise too_deep from None
     except ValueError as error:
         raise ValueError(f"{path} is cut short, or is not JSON ({error}). {DAMAGE_HINT}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object. {DAMAGE_HINT}")
-    level: list[Any] = [content]
+    level = [content] if isinstance(content, dict | list) else []
     for _ in range(_MAX_JSON_DEPTH):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
@@ -79,28 +84,3 @@ def parsing(path: Path) -> Iterator[None]:
         yield
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}). {DAMAGE_HINT}") from error
-
-
-def auxiliary_files(folder: Path) -> list[str]:
-    """List the tokenizer, the licence and other files, except weights, hidden files and subfolders with weights."""
-    names = []
-    for parent, subfolders, files in os.walk(folder):
-        if Path(parent) != folder and any(map(_is_weights, files)):
-            subfolders.clear()
-            continue
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        kept = (name for name in files if not name.startswith(".") and not _is_weights(name))
-        names += [str(Path(parent, name).relative_to(folder)) for name in kept]
-    for name in names:
-        file_in(folder, name)
-    return sorted(names)
-
-
-def copy_files(source: Path, names: list[str], destination: Path) -> None:
-    for name in names:
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file_in(source, name), destination / name)
-
-
-def _is_weights(name: str) -> bool:
-    return name.lower().removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)

@@ -12,7 +12,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from .checksums import checksum_error, file_checksum, file_of_size
+from .checksums import FileRecords, check_files
 from .folders import DAMAGE_HINT, file_in, parsing, read_json
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -34,8 +34,6 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-
-FileRecords = dict[str, dict[str, Any]]  # the "size" and the "crc32" of each file, by its name
 
 
 class TensorSpec(NamedTuple):
@@ -65,10 +63,12 @@ class TensorFiles:
         self.folder = folder
         self.paths = [file_in(folder, name) for name in names]
         self.specs: dict[str, TensorSpec] = {}
+        self.metadata: dict[str, str] = {}
         self._path_by_key: dict[str, Path] = {}
         self._offsets: dict[str, int] = {}
         for path in self.paths:
             with _open(path) as file:
+                self.metadata |= file.metadata() or {}
                 for key in file.keys():  # noqa: SIM118
                     self._add(key, file.get_slice(key), path)
             self._offsets |= _data_offsets(path)
@@ -77,15 +77,18 @@ class TensorFiles:
     def find(cls, folder: Path, patterns: Sequence[str]) -> Self:
         """Open the files of the first stem in `patterns` that matches: the parts in its index, or a single file."""
         for pattern in patterns:
-            if indexes := sorted(folder.glob(pattern + INDEX_SUFFIX)):
-                files, single = cls._from_index(indexes[0]), folder / f"{pattern}.safetensors"
+            indexes = sorted(folder.glob(pattern + INDEX_SUFFIX))
+            names = sorted(path.name for path in folder.glob(f"{pattern}.safetensors"))
+            if indexes:
+                files = cls._from_index(indexes[0])
+                single = folder / f"{pattern}.safetensors"
                 if single.exists() and single not in files.paths:  # transformers would read this, and vLLM the parts
                     raise ValueError(
                         f"{folder} has two sets of weights: {single.name}, and the parts in {indexes[0].name}. "
                         "Remove the older one."
                     )
                 return files
-            if names := sorted(path.name for path in folder.glob(f"{pattern}.safetensors")):
+            if names:
                 return cls(folder, names)
         raise FileNotFoundError(
             f"{folder} has neither {patterns[0]}.safetensors nor an index of its parts. "
@@ -95,9 +98,7 @@ class TensorFiles:
     @classmethod
     def verified(cls, folder: Path, records: FileRecords) -> Self:
         """Open the files in `records`, after checking their sizes and checksums."""
-        for name, record in records.items():
-            if file_checksum(path := file_of_size(folder, name, record)) != record["crc32"]:
-                raise checksum_error(path)
+        check_files(folder, records)
         return cls(folder, records)
 
     def view(self, key: str) -> Tensor:
@@ -141,7 +142,9 @@ class TensorFiles:
         with parsing(index):
             weight_map = read_json(index.parent, index.name)["weight_map"]
             files = cls(index.parent, sorted(set(weight_map.values())))
-        for key in weight_map.keys() - files.specs.keys():
+        missing = weight_map.keys() - files.specs.keys()
+        if missing:
+            key = min(missing)
             raise ValueError(f"{index} lists {key}, but {weight_map[key]} does not hold it. {DAMAGE_HINT}")
         return files
 

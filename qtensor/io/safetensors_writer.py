@@ -12,8 +12,9 @@ from typing import BinaryIO, Self
 import torch
 from torch import Tensor
 
+from .checksums import FileRecords
 from .folders import write_json
-from .safetensors_reader import DTYPES, INDEX_SUFFIX, FileRecords, TensorSpec
+from .safetensors_reader import DTYPES, INDEX_SUFFIX, TensorSpec
 
 MAX_PART_SIZE = 5 * 10**9
 
@@ -75,7 +76,8 @@ class PartWriter:
                 self._file = None
             if not self._unopened:
                 return
-            specs = self.parts[name := self._unopened.popleft()]
+            name = self._unopened.popleft()
+            specs = self.parts[name]
             header = _header(specs)
             self._file = (self._folder / name).open("wb")
             self._remaining = len(header) + size_of(specs)
@@ -87,18 +89,25 @@ class PartWriter:
         self._remaining -= len(content)
         self._checksum = zlib.crc32(content, self._checksum)
         self._file.write(content)
-        if hasattr(os, "posix_fadvise") and (pending := self._file.tell() - self._written_back) > _WRITEBACK_BYTES:
+        pending = self._file.tell() - self._written_back
+        if hasattr(os, "posix_fadvise") and pending > _WRITEBACK_BYTES:
             # This starts writeback now, rather than at the final fsync.
             os.posix_fadvise(self._file.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
             self._written_back += pending
 
 
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor], max_part_size: int) -> FileRecords:
-    """Write tensors in transformers' layout: one file, or numbered parts and an index."""
-    specs = {key: TensorSpec.of(value) for key, value in tensors.items()}
+    specs = {key: TensorSpec.of(tensor) for key, tensor in tensors.items()}
+    return write_parts(folder, stem, specs, tensors.__getitem__, max_part_size)
+
+
+def write_parts(
+    folder: Path, stem: str, specs: Mapping[str, TensorSpec], read: Callable[[str], Tensor], max_part_size: int
+) -> FileRecords:
+    """Write the tensors that `read` returns in transformers' layout: one file, or numbered parts and an index."""
     with PartWriter(folder, functools.partial(part_name, stem), specs, max_part_size) as writer:
         for key in writer.order:
-            writer.append(tensors[key])
+            writer.append(read(key))
     write_index(folder, stem, writer.parts)
     return writer.records
 
@@ -110,7 +119,8 @@ def part_name(stem: str, number: int, count: int) -> str:
 def write_index(folder: Path, stem: str, parts: Mapping[str, Mapping[str, TensorSpec]]) -> None:
     """Write transformers' index of `PartWriter.parts`, unless there is only one."""
     if len(parts) > 1:
-        files, size = {key: name for name, keys in parts.items() for key in keys}, sum(map(size_of, parts.values()))
+        files = {key: name for name, keys in parts.items() for key in keys}
+        size = sum(map(size_of, parts.values()))
         write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size}, "weight_map": files})
 
 

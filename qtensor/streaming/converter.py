@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ..formats.encoder import Encoder
+from ..io.safetensors_writer import size_of
 from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
 from .output import OutputWriter, Piece, ServingOutput
@@ -24,10 +25,7 @@ class BlockConverter:
 
     def footprint(self, max_part_size: int) -> RunFootprint:
         """An int8 weight counts with its float size in memory, which leaves room for one copy of its codes."""
-        specs = self._source.meta_model.specs
-        ratio = sum(spec.nbytes for spec in self._source.reader.files.specs.values()) / sum(
-            spec.nbytes for spec in specs.values()
-        )
+        ratio = size_of(self._source.reader.files.specs) / size_of(self._source.meta_model.specs)
         footprint = estimate_footprint(self._source, self._schedule, (), (), int(max_part_size / ratio))
         return footprint._replace(disk=int(footprint.disk * ratio))
 

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..io.atomic import replacing
-from ..io.checksums import file_checksum, file_of_size, read_manifest, write_manifest
-from ..io.safetensors_reader import FileRecords
+from ..io.checksums import FileRecords, check_files, file_record, read_manifest, write_manifest
 
 T = TypeVar("T")
 
@@ -71,12 +70,10 @@ class Journal:
 
     def _commit(self) -> None:
         for name in self._unlisted():
-            with (path := self.folder / name).open("r+b") as file:
+            path = self.folder / name
+            with path.open("r+b") as file:
                 os.fsync(file.fileno())
-            self._files[name] = self._known.get(name) or {
-                "size": path.stat().st_size,
-                "crc32": file_checksum(path),
-            }
+            self._files[name] = self._known.get(name) or file_record(path)
         self._known.clear()
         self._files = {name: record for name, record in self._files.items() if name not in self._obsolete}
         with replacing(self.folder / _MANIFEST) as staged:
@@ -92,9 +89,8 @@ class Journal:
                 return {}
             if any(path.is_symlink() for path in self.folder.rglob("*")):
                 raise ValueError("a link would lead the run out of its folder")
-            files = manifest["files"]
-            if all(file_checksum(file_of_size(self.folder, name, own)) == own["crc32"] for name, own in files.items()):
-                return files
+            check_files(self.folder, manifest["files"])
+            return manifest["files"]
         self.restart_reason = "left files that are damaged"
         return {}
 

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ..formats.encoder import Encoder
-from ..formats.native import reader as native
-from ..formats.native.state_tree import StateEncoder
-from ..formats.native.writer import write_description
-from ..io.safetensors_reader import FileRecords, TensorFiles, TensorSpec
-from ..io.safetensors_writer import PartWriter, part_name, write_index, write_tensors
-from ..models.meta_model import MetaModel
+from ..formats.pretrained.schema import STEM
+from ..formats.pretrained.writer import split_ties, write_description
+from ..formats.weights import stored_specs, write_weights
+from ..io.checksums import FileRecords
+from ..io.safetensors_reader import TensorFiles, TensorSpec
+from ..io.safetensors_writer import PartWriter, part_name, write_index
 from .journal import Journal
 
 Piece = dict[str, Any]  # its file's "name", its tensors' "specs", and the format's "notes" on them
@@ -30,22 +30,17 @@ class OutputFormat(Protocol):
         """Write all that is no tensor."""
 
 
-class NativeOutput:
-    stem = native.STEM
+class PretrainedOutput:
+    stem = STEM
 
-    def __init__(self, meta_model: MetaModel) -> None:
-        self._meta_model, self._buffers = meta_model, meta_model.computed_buffers()
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
     def encode(self, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
-        encoder, is_first = StateEncoder(), next(iter(self._meta_model.keys)) in state
-        trees = [encoder.encode(own)["dict"] for own in (state, self._buffers if is_first else {})]
-        return encoder.tensors, trees
+        return split_ties(self._model, state)
 
     def finish(self, folder: Path, files: FileRecords, notes: Sequence[Any]) -> None:
-        state, buffers = map(_merged, zip(*notes, strict=True))
-        in_order = {name: state[name] for name in self._meta_model.keys} | state
-        contents = {"kind": "model", "state": {"dict": in_order}, "buffers": {"dict": buffers}}
-        write_description(self._meta_model.model, folder, files, contents)
+        write_description(self._model, folder, files, _merged(notes))
 
 
 class ServingOutput:
@@ -75,9 +70,9 @@ class OutputWriter:
     def write_piece(self, state: Mapping[str, Tensor]) -> Piece:
         """Write some of the model's tensors, as part of the journal's running task."""
         tensors, notes = self._format.encode(state)
-        records = write_tensors(self._journal.folder, f"piece-{next(iter(state))}", tensors, sys.maxsize)
+        records = write_weights(self._journal.folder, f"piece-{next(iter(state))}", tensors, sys.maxsize)
         self._journal.note(self._journal.folder, records)
-        specs = {key: tuple(TensorSpec.of(tensor)) for key, tensor in tensors.items()}
+        specs = {key: tuple(spec) for key, spec in stored_specs(tensors).items()}
         return {"name": next(iter(records)), "specs": specs, "notes": notes}
 
     def finish(self, pieces: Sequence[Piece]) -> None:

@@ -24,7 +24,7 @@ from ..quantization.selection import LayerSelection
 from .dataflow import trace_dataflow
 from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
-from .output import NativeOutput, OutputWriter, ServingOutput
+from .output import OutputWriter, PretrainedOutput, ServingOutput
 from .quality import HeldOutText, TextBatch
 from .schedule import Step, make_schedule
 from .streamed_model import StreamedModel
@@ -60,7 +60,7 @@ class BlockQuantizer:
     ) -> None:
         self._source, self._selection, self._config, self._held_out = source, selection, config, held_out
         self._calibration: list[TextBatch] = list(config.calibration or ())
-        self._format = ServingOutput(encoder) if encoder else NativeOutput(source.meta_model)
+        self._format = ServingOutput(encoder) if encoder else PretrainedOutput(source.model)
         model = source.model
         units = list(find_units(model))
         if 0 < config.dynamic_fraction < 1:

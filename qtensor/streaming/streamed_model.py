@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..formats.detection import open_model
+from ..formats.reader import FolderReader
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorSpec
 from ..models.hf.model import empty_model, unsaved_tensors
@@ -16,7 +18,6 @@ from ..models.meta_model import MetaModel
 from ..tensors.int8.weight import Int8Weight
 from .journal import Journal
 from .progress import BlockProgress
-from .readers import WeightReader, open_reader
 from .replay import Replay
 from .schedule import Schedule, Step
 
@@ -26,7 +27,7 @@ T = TypeVar("T")
 class StreamedModel:
     """A transformers model on the meta device, and its folder. The constructor raises if that lacks a tensor."""
 
-    def __init__(self, model: Any, reader: WeightReader, device: torch.device) -> None:
+    def __init__(self, model: Any, reader: FolderReader, device: torch.device) -> None:
         self.model, self.reader, self.device = model, reader, device
         self._stored = set(reader.stored_names(model))
         self._computed = {name: each for name, each in unsaved_tensors(model).items() if name not in self._stored}
@@ -35,7 +36,7 @@ class StreamedModel:
 
     def open_written(self, folder: Path) -> "StreamedModel":
         """Open a model folder that was made from this one."""
-        reader = open_reader(folder)
+        reader = open_model(folder)
         return StreamedModel(empty_model(folder, reader.dtype, kind=type(self.model)), reader, self.device)
 
     def for_each_step(self, schedule: Schedule, journal: Journal, task: str, work: Callable[[Step], T]) -> list[T]:

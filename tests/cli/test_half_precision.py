@@ -22,7 +22,7 @@ class MatmulDtypes(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def cpu_without_half_precision(monkeypatch):
-    monkeypatch.setattr(half_precision, "has_native_cpu_matmul", lambda dtype: False)
+    monkeypatch.setattr(half_precision, "_has_native_matmul", lambda dtype: False)
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])
@@ -46,7 +46,7 @@ def test_int8_layers_give_the_same_bits():
 
 
 def test_large_weight_is_upcast_in_chunks(monkeypatch):
-    monkeypatch.setattr(half_precision, "has_native_cpu_matmul", lambda _: False)
+    monkeypatch.setattr(half_precision, "_has_native_matmul", lambda _: False)
     monkeypatch.setattr(half_precision, "_UPCAST_AT_ONCE", 24)
     x, weight, bias = (torch.randint(-4, 5, shape).bfloat16() for shape in ((2, 5, 8), (10, 8), (10,)))
     with half_precision.fast_matmuls(torch.bfloat16, torch.device("cpu")):

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.formats.helpers import quantized
 def originals(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("originals"), quantized()
     qtensor.save(model, folder / "qtensor")
+    shutil.copytree(Path(__file__).with_name("golden") / "model-v2", folder / "tree")
     qtensor.save(model, folder / "parts", max_part_size=100_000)
     qtensor.export(model, folder / "compressed-tensors")
     qtensor.export(model, folder / "ascend", "ascend", torch.float16)

@@ -68,6 +68,10 @@ def change_json(name, **fields):
     return lambda folder: edit_json(folder / name, lambda content: content.update(fields))
 
 
+def change_settings(**fields):
+    return lambda folder: edit_json(folder / "config.json", lambda config: config["quantization_config"].update(fields))
+
+
 def change_manifest(**fields):
     return lambda folder: edit_manifest(folder / NATIVE, lambda content: content.update(fields))
 
@@ -100,13 +104,19 @@ DAMAGE = [
     ("ascend", change_tensor("quant_bias", torch.Tensor.float), "must be int32 [160]"),
     ("ascend", change_tensor("input_offset", lambda offset: offset + 0.5), "must be an integer"),
     ("qtensor", truncate, "bytes, and was written with"),
-    ("qtensor", flip_a_bit, "qtensor_state.safetensors does not match its checksum"),
-    ("qtensor", change_manifest(version=3), "format version 3"),
-    ("qtensor", change_json(NATIVE, version=1), f"{NATIVE} is damaged: it does not match its checksum"),
+    ("qtensor", flip_a_bit, "model.safetensors does not match its checksum"),
+    ("qtensor", write("qtensor_buffers.safetensors", ""), "qtensor_buffers.safetensors has 0 bytes"),
+    ("qtensor", change_settings(version=1), "config.json is damaged: it does not match its checksum"),
+    ("qtensor", change_settings(version=4), "format version 4"),
+    ("tree", truncate, "bytes, and was written with"),
+    ("tree", change_json("config.json", rms_norm_eps=1), "config.json does not match its checksum"),
+    ("tree", flip_a_bit, "qtensor_state.safetensors does not match its checksum"),
+    ("tree", change_manifest(version=4), "format version 4"),
+    ("tree", change_json(NATIVE, version=1), f"{NATIVE} is damaged: it does not match its checksum"),
     ("qtensor", change_json("config.json", rms_norm_eps=1), "config.json does not match its checksum"),
     ("qtensor", write("generation_config.json", "{}"), "generation_config.json does not match its checksum"),
-    ("qtensor", change_manifest(state={"dict": {"a": {"pickle": 1}}}), f"{NATIVE} is damaged"),
-    ("qtensor", change_manifest(files={"../outside": {}}), "points out of"),
+    ("tree", change_manifest(state={"dict": {"a": {"pickle": 1}}}), f"{NATIVE} is damaged"),
+    ("tree", change_manifest(files={"../outside": {}}), "points out of"),
     ("parts", remove_part, ".safetensors is missing"),
 ]
 
@@ -118,7 +128,7 @@ def test_corruption_is_reported_in_one_line(name, damage, message, copy_of, tmp_
         qtensor.from_pretrained(folder)
     assert message in str(error.value)
     commands = [["inspect"], ["shard", "--tensor-parallel-size=2", f"--output={tmp_path / 'out'}"]]
-    for command in commands[:1] if name in ("qtensor", "parts") else commands:
+    for command in commands[:1] if name in ("qtensor", "tree", "parts") else commands:
         capsys.readouterr()
         assert main([*command, str(folder)]) == 1
         [line] = capsys.readouterr().err.splitlines()
@@ -126,9 +136,12 @@ def test_corruption_is_reported_in_one_line(name, damage, message, copy_of, tmp_
     assert not (tmp_path / "out").exists()
 
 
-def test_zero_scale_that_was_saved_is_refused_and_the_model_kept(tmp_path):
+def test_zero_scale_that_was_saved_is_refused_and_the_model_kept(tmp_path, monkeypatch):
     broken, model = quantized(), llama()
     broken.get_submodule(LAYER).weight.scale[3] = 0
+    with pytest.raises(ValueError, match=f"{LAYER}.weight has a scale that is zero"):
+        qtensor.save(broken, tmp_path)
+    monkeypatch.setattr("qtensor.formats.pretrained.writer.check_scales", lambda *_: None)
     qtensor.save(broken, tmp_path)
     with pytest.raises(ValueError, match=f"{LAYER}.weight in .* has a scale that is zero"):
         qtensor.load(model, tmp_path)

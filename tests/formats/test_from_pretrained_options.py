@@ -83,8 +83,8 @@ def test_a_folders_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     own["auto_map"] = {"AutoConfig": "own_model.OwnConfig", "AutoModelForCausalLM": "own_model.OwnForCausalLM"}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
     with pytest.raises(ValueError, match="trust_remote_code=True"):
-        qtensor.from_pretrained(folder)
-    assert_same(loaded := qtensor.from_pretrained(folder, trust_remote_code=True), model)
+        qtensor.from_pretrained(folder, verify_config=False)
+    assert_same(loaded := qtensor.from_pretrained(folder, trust_remote_code=True, verify_config=False), model)
     assert type(loaded).__name__ == "OwnForCausalLM"
     for name, write in WRITERS.items():
         write(loaded, copy := tmp_path / f"by-{name}")

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +26,13 @@ class AscendCheckpoint(HFCheckpoint):
     _extra_suffixes = (*HFCheckpoint._extra_suffixes, ".kv_cache_scale", ".kv_cache_offset")
     _schemes_with_fused_bias = (STATIC, SPARSE)
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path) -> None:
         self._description_path = folder / (schema.description_name(folder) or DESCRIPTION)
         self.description = read_json(folder, self._description_path.name)
-        super().__init__(folder, config)
+        super().__init__(folder)
 
-    def state_dict(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        state = super().state_dict(model, names)
+    def read(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        state = super().read(model, names)
         for key in [key for key in state if key.endswith("norm.bias") and not _has_bias(model, key)]:
             if state.pop(key).any():
                 raise ValueError(
@@ -61,8 +60,10 @@ class AscendCheckpoint(HFCheckpoint):
             column = self._read_weight_scale(name)[:, None]
             return {"weight_scale": column, "weight_offset": torch.zeros_like(column)}
         stored_scale, zero_point, deq_scale, quant_bias = self._read_static(name)
-        input_scale, column = schema.served_input_scale(name, stored_scale, dtype), (deq_scale / stored_scale)[:, None]
-        if dtype != self.dtype and (ratio := input_scale / stored_scale) != 1:
+        input_scale = schema.served_input_scale(name, stored_scale, dtype)
+        column = (deq_scale / stored_scale)[:, None]
+        ratio = input_scale / stored_scale
+        if dtype != self.dtype and ratio != 1:
             offsets = schema.offset_sums(self.files.view(f"{name}.weight"), zero_point)
             deq_scale, quant_bias = deq_scale * ratio, schema.quant_bias(name, (quant_bias + offsets) / ratio, offsets)
         tensors = {
@@ -75,7 +76,7 @@ class AscendCheckpoint(HFCheckpoint):
             tensors |= {"weight_scale": column.to(dtype), "weight_offset": torch.zeros_like(column, dtype=dtype)}
         return tensors
 
-    def cache_scales(self) -> dict[str, Tensor]:
+    def attention_scales(self) -> dict[str, Tensor]:
         if self.description.get("kv_cache_type", self.description.get("kv_quant_type")) != CACHE:
             return {}
         if any(self.files.view(key).any() for key in self.files.specs if key.endswith(".kv_cache_offset")):
@@ -97,14 +98,15 @@ class AscendCheckpoint(HFCheckpoint):
         if cached := next((key for key in self.files.specs if key.endswith(".kv_cache_scale")), None):
             raise ValueError(
                 f"Shards cannot carry {cached}: vllm-ascend's sharded_state loader takes a single value for it. "
-                f"Serve {self.folder} unsharded, or quantize without kv_cache."
+                f"Serve {self.folder} unsharded, or quantize without kv_cache=True."
             )
 
     def _read_static(self, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Read a static layer's input scale, zero point, `deq_scale` and `quant_bias`."""
         self._check_symmetric(f"{name}.weight_offset")
         shapes = (self._out_features(name),), (self._out_features(name), 1)
-        deq_scale = self._read_vector(key := f"{name}.deq_scale", (torch.float32, torch.int64), *shapes)
+        key = f"{name}.deq_scale"
+        deq_scale = self._read_vector(key, (torch.float32, torch.int64), *shapes)
         return (
             self._read_scales(f"{name}.input_scale", (1,), ()),
             self._read_zero_point(f"{name}.input_offset"),
@@ -130,7 +132,8 @@ class AscendCheckpoint(HFCheckpoint):
         for key in (key for key in self.files.specs if key.endswith(".weight")):
             if key not in self.description:
                 raise ValueError(f"{self._description_path} does not list {key}. {DAMAGE_HINT}")
-            if (label := self.description[key]) in (STATIC, DYNAMIC, SPARSE):
+            label = self.description[key]
+            if label in (STATIC, DYNAMIC, SPARSE):
                 schemes[key.removesuffix(".weight")] = label
             elif label != UNQUANTIZED:
                 raise ValueError(

@@ -24,7 +24,7 @@ def encode(state: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, T
             label, own = DYNAMIC, _encode_weight(tensor)
         elif attribute in CACHE_STEMS:
             if f"{name}.kv_b_proj.weight" in state:
-                raise ValueError(f"vllm-ascend caches {name}'s latents, not its keys. Quantize without kv_cache.")
+                raise ValueError(f"vllm-ascend caches {name}'s latents, not its keys. Quantize without kv_cache=True.")
             stem, flat = CACHE_STEMS[attribute], tensor.flatten().float()
             label, own = CACHE, {f"{stem}_scale": flat, f"{stem}_offset": torch.zeros_like(flat)}
         elif attribute == QUERY_SCALE:  # the engine keeps queries in float

@@ -57,7 +57,7 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
         zero_points = {f"{name}_zero_point": torch.zeros(1, dtype=dtype) for name in "qkv"}
         return super().engine_attention(dtype) | scales | zero_points
 
-    def cache_scales(self) -> dict[str, Tensor]:
+    def attention_scales(self) -> dict[str, Tensor]:
         if self._settings.get("kv_cache_scheme"):
             warnings.warn(f"The kv_cache_scheme of {self.folder} is not used: the cache stays float.", stacklevel=2)
         return {}

@@ -22,7 +22,7 @@ def encode(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
     if cached := next((key for key in stored if key.endswith(f".{KEY_SCALE}")), None):
         raise ValueError(
             f"compressed-tensors cannot carry {cached}: vLLM takes cache scales to be for FP8, not int8. "
-            "Quantize without kv_cache, or use the ascend format."
+            "Quantize without kv_cache=True, or use the ascend format."
         )
     weights = {key.removesuffix(".weight"): value for key, value in stored.items() if isinstance(value, Int8Weight)}
     static = ASYMMETRIC if any(weight.zero_point for weight in weights.values()) else SYMMETRIC

@@ -93,7 +93,7 @@ class EngineModule(NamedTuple):
             found = "; ".join(f"{name} is {scheme}" for scheme, name in examples.items())
             raise ValueError(
                 f"Engines run {self.name} as one layer, but its parts differ: {found}. "
-                "Quantize all of them in one call, or skip all of them."
+                "Quantize all of them together, or list all of them in skip=."
             )
 
 

@@ -47,7 +47,7 @@ def check_fused_layers(schemes: Mapping[str, str], stored_as: Mapping[str, str])
             found = "; ".join(f"{name} is {scheme}" for scheme, name in layers.items())
             raise ValueError(
                 f"Engines run {module} as one layer, but its parts differ: {found}. "
-                "Quantize all of them in one call, or skip all of them."
+                "Quantize all of them together, or list all of them in skip=."
             )
 
 

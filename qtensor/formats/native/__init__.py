@@ -1,1 +1,1 @@
-"""qtensor's own format: any model or optimizer, exactly, as safetensors files and a JSON manifest."""
+"""qtensor's own format for optimizers and plain modules: safetensors files and a JSON manifest."""

@@ -1,49 +1,64 @@
-"""The names of the native format, and reading a folder of it."""
+"""Reading a folder whose manifest holds a state dict's tree. Up to version 2, transformers models were saved so too."""
 
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from ...io.checksums import check_configs, read_manifest
-from ...io.folders import parsing
+from ...io.folders import CONFIG, DAMAGE_HINT, parsing
 from ...io.safetensors_reader import TensorFiles
+from ..reader import ATTENTION_SCALES, IF_EDITED, FolderReader, named_tensors
+from ..weights import OWN_FORMAT, VERSION
 from .state_tree import StateDecoder
 
-FORMAT, VERSION = "qtensor", 2
 STEM = "qtensor_state"  # not "model": other loaders must fail on it, rather than start from random weights
 MANIFEST = f"{STEM}.json"
 
 
-class NativeCheckpoint(NamedTuple):
-    kind: str  # "model" or "optimizer"
-    state: dict[str, Any]
-    buffers: dict[str, Tensor]  # the non-persistent ones, which a model on the meta device needs too
-    files: TensorFiles
-    version: int
+class NativeReader(FolderReader):
+    format = OWN_FORMAT
+    is_own = True
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        manifest = read_manifest(folder, MANIFEST, VERSION)
+        with parsing(folder / MANIFEST):
+            self.version = manifest["version"]
+            self.kind = manifest["kind"]
+            self.files = TensorFiles.verified(folder, manifest["files"])
+            self._nodes: dict[str, Any] = {**manifest["state"]["dict"]}
+            self._buffers: dict[str, Any] = {**manifest["buffers"]["dict"]}
+            self._configs: dict[str, str] = {**manifest.get("configs", {})}  # version 1 has none
 
-def read(folder: Path, *, copy: bool = True) -> NativeCheckpoint:
-    """Verify a folder's checksums and decode it. Without `copy`, the tensors are memory-mapped from the files."""
-    manifest = read_manifest(folder, MANIFEST, VERSION)
-    with parsing(folder / MANIFEST):
-        files = TensorFiles.verified(folder, manifest["files"])
-        decode = StateDecoder(files, copy=copy).decode
-        state, buffers = {**decode(manifest["state"])}, {**decode(manifest["buffers"])}
-        return NativeCheckpoint(manifest["kind"], state, buffers, files, manifest["version"])
+    def stored_names(self, model: nn.Module) -> Collection[str]:
+        stored = {name for name in self._nodes if not name.endswith(ATTENTION_SCALES)}
+        differences = stored ^ model.state_dict().keys()
+        if differences:
+            raise ValueError(f"{self.folder} differs from its {CONFIG} at {min(differences)}. {DAMAGE_HINT}")
+        return {repr(node): name for name, node in reversed(self._nodes.items())}.values()
 
+    def read(self, model: Any, names: Collection[str] | None = None) -> dict[str, Any]:
+        return self._decode(self._nodes if names is None else {name: self._nodes[name] for name in names})
 
-def verify_configs(folder: Path) -> None:
-    """Verify the files that `from_pretrained` builds the model from. Version 1 has no checksums of them."""
-    manifest = read_manifest(folder, MANIFEST, VERSION)
-    if_edited = "open the folder with qtensor.from_pretrained(folder, verify_config=False), and save it again"
-    with parsing(folder / MANIFEST):
-        check_configs(folder, manifest.get("configs", {}), if_edited)
+    def attention_scales(self) -> dict[str, Tensor]:
+        return self._decode({name: node for name, node in self._nodes.items() if name.endswith(ATTENTION_SCALES)})
 
+    def buffers(self) -> dict[str, Tensor]:
+        return self._decode(self._buffers)
 
-def kind_of(model: object) -> str:
-    """The manifest's `kind` for a model or an optimizer."""
-    if not isinstance(model, nn.Module | Optimizer):
-        raise TypeError(f"Pass a model or an optimizer first, and then the folder: this is a {type(model).__name__}.")
-    return "model" if isinstance(model, nn.Module) else "optimizer"
+    def verify_configs(self) -> None:
+        check_configs(self.folder, self._configs, IF_EDITED)
+
+    def verify(self) -> list[str]:
+        self.verify_configs()
+        self.buffers()
+        return ["checksums", "scales"]
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return named_tensors(self._decode(self._nodes, copy=False))
+
+    def _decode(self, nodes: dict[str, Any], *, copy: bool = True) -> dict[str, Any]:
+        with parsing(self.folder / MANIFEST):
+            return StateDecoder(self.files, copy=copy).decode({"dict": nodes})

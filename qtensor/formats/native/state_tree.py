@@ -1,20 +1,18 @@
-"""Encoding a state dict as plain tensors and a JSON tree, and decoding it. docs/formats.md describes the tree."""
+"""Encoding a state dict as plain tensors and a JSON tree, and decoding it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from ...io.folders import DAMAGE_HINT
-from ...io.safetensors_reader import TensorFiles, are_scales
+from ...io.safetensors_reader import TensorFiles
 from ...tensors import pickling
-from ...tensors.base import TensorSubclass
+from ...tensors.base import as_dense
 from ...tensors.int8.weight import Int8Weight
 from ...tensors.quantized import QuantizedTensor
+from ..weights import check_dense, check_materialized, check_scales, memory_of, read_packed
 
 
 class StateEncoder:
@@ -22,7 +20,7 @@ class StateEncoder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._keys: dict[tuple[Any, ...], str] = {}
+        self._keys: dict[Hashable, str] = {}
 
     def encode(self, value: Any, path: str = "") -> Any:
         prefix = f"{path}." if path else ""
@@ -48,10 +46,12 @@ class StateEncoder:
     def _encode_tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
         check_materialized(path, tensor)
         tensor = tensor.detach()
+        if isinstance(tensor, Int8Weight):
+            return {"packed": self._store(tensor, path)}
         if isinstance(tensor, QuantizedTensor) and tensor._view is not None:
             tensor = tensor.clone()
         if not isinstance(tensor, QuantizedTensor):
-            return {"tensor": self._store(tensor.dense() if isinstance(tensor, TensorSubclass) else tensor, path)}
+            return {"tensor": self._store(as_dense(tensor), path)}
         fields = tensor._stored_fields()
         inner = {name: field for name, field in fields.items() if isinstance(field, Tensor)}
         return {
@@ -62,13 +62,13 @@ class StateEncoder:
         }
 
     def _store(self, tensor: Tensor, key: str) -> str:
-        if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided or tensor.is_quantized:
-            raise TypeError(f"{key} is neither a dense tensor nor one of qtensor's. Convert it, or use torch.save.")
-        memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if memory not in self._keys or not tensor.numel():
+        check_dense(key, tensor)
+        memory = memory_of(tensor)
+        if memory not in self._keys:
             while key in self.tensors:  # {"a.b": x} and {"a": {"b": y}} have one path
                 key += "_"
-            self._keys[memory], self.tensors[key] = key, tensor
+            self._keys[memory] = key
+            self.tensors[key] = tensor
         return self._keys[memory]
 
 
@@ -76,7 +76,8 @@ class StateDecoder:
     """Decodes `StateEncoder`'s trees. Tied tensors become one object again."""
 
     def __init__(self, files: TensorFiles, *, copy: bool = True) -> None:
-        self._files, self._read = files, files.read if copy else files.view
+        self._files, self._copy = files, copy
+        self._read = files.read if copy else files.view
         self._tensors: dict[str, Tensor] = {}
 
     def decode(self, node: Any) -> Any:
@@ -93,13 +94,19 @@ class StateDecoder:
                 return {self.decode(pair[0]): self.decode(pair[1]) for pair in pairs}
             case {"float": "inf" | "-inf" | "nan" as name}:
                 return float(name)
-            case {"tensor": _} | {"quantized": _}:
-                if (identity := repr(node)) not in self._tensors:
-                    self._tensors[identity] = self._read(node["tensor"]) if "tensor" in node else self._rebuild(node)
+            case {"tensor": _} | {"packed": _} | {"quantized": _}:
+                identity = repr(node)
+                if identity not in self._tensors:
+                    self._tensors[identity] = self._rebuild(node)
                 return self._tensors[identity]
         raise TypeError(f"an unknown entry, {str(node)[:80]}")
 
     def _rebuild(self, node: dict[str, Any]) -> Tensor:
+        if "tensor" in node:
+            return self._read(node["tensor"])
+        if "packed" in node:
+            weight = read_packed(self._files.view(node["packed"]), f"{node['packed']} in {self._files.folder}")
+            return weight.clone() if self._copy else weight
         inner = {name: self._read(key) for name, key in node["tensors"].items()}
         name = f"{node['tensors']['codes'].removesuffix('.codes')} in {self._files.folder}"
         try:
@@ -108,26 +115,3 @@ class StateDecoder:
             raise ValueError(f"{name} cannot be read. {error}") from None
         check_scales(name, tensor)
         return tensor
-
-
-def check_materialized(name: str, tensor: Tensor) -> None:
-    """Raise unless this rank holds all of the tensor's values."""
-    if isinstance(tensor, DTensor):
-        raise ValueError(
-            f"{name} is sharded over ranks, and this format holds full tensors. "
-            "Use torch.distributed.checkpoint, or a model that is not sharded."
-        )
-    if tensor.is_meta:
-        raise ValueError(f"{name} is on the meta device, so it has no values to write. Load the weights first.")
-
-
-def check_scales(name: str, tensor: Tensor) -> None:
-    """Raise if a quantized tensor has an invalid scale or zero point."""
-    if isinstance(tensor, Int8Weight):
-        scales = [tensor.scale, tensor.smoothing, tensor.input_scale]
-        if tensor.zero_point is not None and ((tensor.zero_point < -128) | (tensor.zero_point > 127)).any():
-            raise ValueError(f"{name} has a zero point that is not an int8. {DAMAGE_HINT}")
-    else:
-        scales = [tensor.scale] if isinstance(tensor, QuantizedTensor) else []  # type: ignore[attr-defined]
-    if not all(are_scales(scale) for scale in scales if scale is not None):
-        raise ValueError(f"{name} has a scale that is zero, negative, inf or NaN. {DAMAGE_HINT}")

@@ -1,1 +1,1 @@
-"""Quantizing, saving and loading through transformers' own `from_pretrained` and `save_pretrained`."""
+"""qtensor's own format for a transformers model: transformers' file names, with each int8 weight packed."""

@@ -1,61 +1,107 @@
-"""Reading and verifying what `save_pretrained` wrote. This does not need transformers."""
+"""Reading and verifying a transformers model's folder. This does not need transformers."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import safetensors
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...io.checksums import tensors_checksum
-from ...io.folders import CONFIG, DAMAGE_HINT, read_json
+from ...io.checksums import check_configs, check_manifest, tensors_checksum
+from ...io.folders import CONFIG, DAMAGE_HINT, parsing, read_json
 from ...io.safetensors_reader import TensorFiles
-from ...models.hf.loading import QUANT_METHOD
-from ...tensors.int8.packed import check_packed, is_packed, unpack_weight
-from ..native.state_tree import check_scales
-from .schema import CHECKSUMS, check_version
+from ...models.hf.model import unsaved_tensors
+from ...tensors.int8.packed import check_packed, is_packed
+from ..reader import ATTENTION_SCALES, IF_EDITED, FolderReader
+from ..weights import OWN_FORMAT, VERSION, read_packed
+from .schema import SETTINGS_KEY, STEM, own_settings
+
+_V1_FORMAT = "qtensor save_pretrained"
+_V1_CHECKSUMS = "qtensor.checksums"  # in each file's metadata, unless another tool has rewritten the file
 
 
-def is_packed_folder(folder: Path) -> bool:
-    settings = read_json(folder, CONFIG).get("quantization_config") if (folder / CONFIG).exists() else None
-    return isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD
+class PretrainedReader(FolderReader):
+    """Safetensors files that hold a model's tensors under its own names.
 
+    Args:
+        folder: The folder.
+        names: The weights' files, if transformers has chosen them. It may then have a config from elsewhere.
+    """
 
-class PackedCheckpoint:
-    """Safetensors files that hold a model's tensors under its own names, with each int8 weight packed."""
+    is_own = True
 
-    def __init__(self, files: TensorFiles) -> None:
-        self.files = files
-        self._checksums: dict[str, str | None] = {}
-        for path in files.paths:
-            self._checksums |= _read_checksums(path)
+    def __init__(self, folder: Path, names: Sequence[str] | None = None) -> None:
+        super().__init__(folder)
+        config = read_json(folder, CONFIG) if (folder / CONFIG).exists() else {}
+        self._manifest = own_settings(config) or {"version": 1}
+        check_manifest(self._manifest, VERSION, folder / CONFIG)
+        self.version = self._manifest["version"]
+        self.format = _V1_FORMAT if self.version == 1 else OWN_FORMAT
+        self._v1_checksums: dict[str, str | None] = {}
+        if self.version == 1:
+            self._open_v1(names)
+            return
+        with parsing(folder / CONFIG):
+            self.files = TensorFiles.verified(folder, self._manifest["files"])
+        found = names or [path.name for path in TensorFiles.find(folder, [STEM]).paths]
+        strays = set(found) ^ self._manifest["files"].keys()
+        if strays:
+            raise ValueError(f"{folder} mixes the files of two saves, as {min(strays)} shows. {DAMAGE_HINT}")
 
-    @classmethod
-    def open(cls, folder: Path) -> "PackedCheckpoint":
-        check_version(read_json(folder, CONFIG)["quantization_config"])
-        return cls(TensorFiles.find(folder, ("model",)))
+    def stored_names(self, model: nn.Module) -> Collection[str]:
+        own = model.state_dict(keep_vars=True)
+        available = self.files.specs.keys() | unsaved_tensors(model).keys()
+        stored = {id(own[name]) for name in own.keys() & available}
+        for name, tensor in own.items():
+            if id(tensor) not in stored:
+                raise ValueError(f"{self.folder} has no tensor {name}. {DAMAGE_HINT}")
+        return self.files.specs
 
-    def views(self, keys: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Yield verified tensors, by default all. They are memory-mapped, and unmapped when dropped."""
-        for key in self.files.specs if keys is None else keys:
-            tensor, name = self.files.view(key), f"{key} in {self.files.folder}"
+    def read(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Any]:
+        if names is not None:
+            return {name: self._view(name).clone() for name in names}
+        ties: dict[str, str] = self._manifest.get("ties", {})
+        state = self.read(model, [name for name in self.files.specs if name not in ties])
+        with parsing(self.folder / CONFIG):
+            return unsaved_tensors(model) | state | {name: state[stored] for name, stored in ties.items()}
+
+    def attention_scales(self) -> dict[str, Tensor]:
+        return {name: self._view(name).clone() for name in self.files.specs if name.endswith(ATTENTION_SCALES)}
+
+    def buffers(self) -> dict[str, Tensor]:
+        with parsing(self.folder / CONFIG):
+            files = TensorFiles.verified(self.folder, self._manifest.get("buffers", {}))
+        return {name: files.read(name) for name in files.specs}
+
+    def verify_configs(self) -> None:
+        with parsing(self.folder / CONFIG):
+            check_configs(self.folder, self._manifest.get("configs", {}), IF_EDITED, without=SETTINGS_KEY)
+
+    def verify(self) -> list[str]:
+        self.verify_configs()
+        self.buffers()
+        is_covered = self.version != 1 or self._v1_checksums
+        return ["checksums" if is_covered else "checksums of the int8 weights", "scales"]
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((key, self._view(key)) for key in self.files.specs)
+
+    def _view(self, key: str) -> Tensor:
+        """Return a verified tensor. It is memory-mapped, and unmapped when dropped."""
+        tensor, name = self.files.view(key), f"{key} in {self.folder}"
+        if self._v1_checksums:
             checksum = None if is_packed(tensor) else tensors_checksum({key: tensor})
-            if self._checksums and self._checksums.get(key, "absent") != checksum:
+            if self._v1_checksums.get(key, "absent") != checksum:
                 raise self.files.error(key, "does not match its checksum")
-            if checksum is None:
-                check_packed(tensor, name)
-                check_scales(name, tensor := unpack_weight(tensor, name))
-            yield key, tensor
+        if not is_packed(tensor):
+            return tensor
+        if self.version == 1:
+            check_packed(tensor, name)
+        return read_packed(tensor, name)
 
-    def state_dict(self, keys: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Read tensors into memory, by default all. A tied weight is stored under only one of its names."""
-        return {key: tensor.clone() for key, tensor in self.views(keys)}
-
-
-def _read_checksums(path: Path) -> dict[str, str | None]:
-    """There are none if another tool has rewritten the file. The int8 weights then still have their own."""
-    with safetensors.safe_open(path, "pt") as file:
+    def _open_v1(self, names: Sequence[str] | None) -> None:
+        self.files = TensorFiles(self.folder, names) if names else TensorFiles.find(self.folder, [STEM])
         try:
-            return dict(json.loads((file.metadata() or {}).get(CHECKSUMS, "{}")))
+            self._v1_checksums = dict(json.loads(self.files.metadata.get(_V1_CHECKSUMS, "{}")))
         except (RecursionError, TypeError, ValueError):
-            raise ValueError(f"The checksums in {path} are damaged. {DAMAGE_HINT}") from None
+            raise ValueError(f"The checksums in {self.folder} are damaged. {DAMAGE_HINT}") from None

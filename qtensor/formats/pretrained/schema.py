@@ -1,18 +1,24 @@
-"""What identifies a folder from `save_pretrained`, and its version."""
+"""The names in a transformers model's folder, and its manifest, which is the `quantization_config` in config.json.
 
+The manifest is there because transformers downloads only that file and the weights. Version 1 has no checksums in it.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-from ...io.checksums import LaterVersionError
 from ...models.hf.loading import QUANT_METHOD
 
-FORMAT, VERSION = "qtensor save_pretrained", 1
-SETTINGS = {"quant_method": QUANT_METHOD, "version": VERSION}  # config.json's quantization_config
-CHECKSUMS = "qtensor.checksums"  # in each file's metadata
+SETTINGS_KEY = "quantization_config"
+STEM = "model"
+BUFFERS_STEM = "qtensor_buffers"  # a file of their own, since transformers would report them as unexpected
+
+# Without qtensor, transformers skips the unknown method, and `ignore_mismatched_sizes=True` would then give random
+# layers. It takes this entry for the name of the weights' file instead, and raises an error that quotes it.
+GUARD_KEY = "transformers_weights"
+GUARD = "This model has qtensor's int8 weights. Run `import qtensor` before from_pretrained"
 
 
-def check_version(settings: dict[str, Any]) -> None:
-    if (version := settings.get("version")) not in range(1, VERSION + 1):
-        raise LaterVersionError(
-            f"The quantization_config has format version {version!r}, and this qtensor reads up to version {VERSION}. "
-            "Upgrade qtensor."
-        )
+def own_settings(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return a config's `quantization_config` if it is qtensor's."""
+    settings = config.get(SETTINGS_KEY)
+    return settings if isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD else None

@@ -1,50 +1,86 @@
-"""The tensors and the metadata that `save_pretrained` writes."""
+"""Writing a transformers model's folder, for `save`, `save_pretrained` and `qtensor quantize`."""
 
-import json
-from collections.abc import Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
-from ...io.checksums import tensors_checksum
-from ...models.hf.loading import locate_tensor
+from ...io.checksums import FileRecords, config_checksums, with_checksum
+from ...io.folders import CONFIG, read_json, write_json
+from ...io.safetensors_writer import size_of
+from ...models.hf.loading import QUANT_METHOD, locate_tensor
+from ...models.hf.model import GENERATION_CONFIG, declared_ties, write_configs
 from ...models.offloading import stored_value
-from ...tensors.base import as_dense
-from ...tensors.int8.packed import pack_weight
 from ...tensors.int8.weight import Int8Weight
-from ..native.state_tree import check_materialized, check_scales
-from .schema import CHECKSUMS
+from ..weights import VERSION, check_dense, check_materialized, check_scales, memory_of, stored_specs, write_weights
+from .schema import BUFFERS_STEM, GUARD, GUARD_KEY, SETTINGS_KEY, STEM
 
 
-def encode(model: nn.Module, state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Pack the int8 weights of a model's state dict, and compute the other tensors' checksums.
+class PretrainedWriter:
+    """Writes a whole model. The constructor validates its state dict, or `state`, and sets `size` to its bytes."""
 
-    Tied weights stay one object, which is how transformers knows to store them once.
+    def __init__(self, model: Any, state: Mapping[str, Tensor] | None = None) -> None:
+        self._model = model
+        state = model.state_dict() if state is None else state
+        # All names of an offloaded tensor are one parameter of the model, but not one entry of its state dict.
+        state = {key: getattr(*locate_tensor(model, key)) if value.is_meta else value for key, value in state.items()}
+        for key, tensor in state.items():
+            check_materialized(key, self._read_offloaded(key) if tensor.is_meta else tensor)
+            check_dense(key, tensor)
+        self._tensors, self._ties = split_ties(model, state)
+        for key, tensor in self._tensors.items():
+            if isinstance(tensor, Int8Weight):
+                self._tensors[key] = self._read_offloaded(key) if tensor.is_meta else tensor
+                check_scales(key, self._tensors[key])
+        self.size = size_of(stored_specs(self._tensors))
+
+    def write(self, folder: Path, max_part_size: int) -> None:
+        files = write_weights(folder, STEM, self._tensors, max_part_size, self._read_offloaded)
+        write_description(self._model, folder, files, self._ties)
+
+    def _read_offloaded(self, key: str) -> Tensor:
+        return stored_value(*locate_tensor(self._model, key))
+
+
+def split_ties(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors to store, and for each further name of a tied one, the name that is read in its place.
+
+    A tie that the config does not declare is stored under both names, since transformers would not restore it.
     """
-    tensors: dict[str, Tensor] = {}
-    checksums: dict[str, str | None] = {}
-    packed: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}  # each holds the weight, so that its address stays taken
-    for key, tensor in state.items():
-        value = _values(model, key, tensor)
-        if isinstance(value, Int8Weight):
-            check_scales(key, value)
-            if (memory := (value.device, value.codes.data_ptr(), value._geometry)) not in packed:
-                packed[memory] = value, pack_weight(value)
-            tensors[key], checksums[key] = packed[memory][1], None
-        else:  # transformers reads an offloaded float tensor again, when it writes that tensor's file
-            tensors[key], checksums[key] = as_dense(tensor), tensors_checksum({key: as_dense(value)})
-    return tensors, {CHECKSUMS: json.dumps(checksums)}
+    groups: dict[Hashable, list[str]] = defaultdict(list)
+    for name, tensor in state.items():
+        groups[memory_of(tensor)].append(name)
+    declared = declared_ties(model)
+    implied = {name for names in groups.values() for name in names if declared.get(name) in set(names) - {name}}
+    ties = {}
+    for names in groups.values():
+        first = next(name for name in names if name not in implied)
+        ties |= {name: first for name in names if name != first}
+    return {name: tensor for name, tensor in state.items() if name not in implied}, ties
 
 
-def _values(model: nn.Module, key: str, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DTensor):
-        raise ValueError(
-            f"{key} is sharded over ranks, and save_pretrained writes whole int8 weights. Pass it state_dict="
-            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), or use "
-            "torch.distributed.checkpoint."
-        )
-    if tensor.is_meta:
-        tensor = stored_value(*locate_tensor(model, key))
-    check_materialized(key, tensor)
-    return tensor
+def write_description(model: Any, folder: Path, files: FileRecords, ties: Mapping[str, str]) -> None:
+    """Complete a folder whose weights are written: the non-persistent buffers, the configs and the manifest."""
+    buffers = {
+        name: buffer
+        for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
+        if not buffer.is_meta
+    }
+    write_configs(model, folder)
+    config = read_json(folder, CONFIG)
+    config[GUARD_KEY] = GUARD
+    if isinstance(config.get("text_config"), dict):  # AutoModelForCausalLM may take this section alone
+        config["text_config"][GUARD_KEY] = GUARD
+    write_json(folder / CONFIG, config)
+    manifest = {
+        "quant_method": QUANT_METHOD,
+        "version": VERSION,
+        "files": files,
+        "buffers": write_weights(folder, BUFFERS_STEM, buffers, sys.maxsize) if buffers else {},
+        "ties": dict(sorted(ties.items())),
+        "configs": config_checksums(folder, (CONFIG, GENERATION_CONFIG)),
+    }
+    write_json(folder / CONFIG, config | {SETTINGS_KEY: with_checksum(manifest)})

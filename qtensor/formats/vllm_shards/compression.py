@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from ...io.checksums import FileRecords
 from ...io.folders import read_json
-from ...io.safetensors_reader import FileRecords, TensorFiles
+from ...io.safetensors_reader import TensorFiles
 from ..ascend.schema import COMPRESSED, DESCRIPTION, SPARSE, UNQUANTIZED, VERSION, description_name
 from . import shard_folder
 

@@ -1,21 +1,29 @@
 """A folder of per-rank shards: its names, its manifest, and `load_shard`."""
 
+import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ...io import checksums
+from ...io.checksums import FileRecords
 from ...io.folders import DAMAGE_HINT, existing_folder, parsing, write_json
-from ...io.safetensors_reader import FileRecords, TensorFiles, TensorSpec
+from ...io.safetensors_reader import TensorFiles, TensorSpec
 from ...io.safetensors_writer import PartWriter
+from ..reader import StoredFolder
 
 FORMAT, VERSION, MANIFEST = "qtensor.shards", 2, "qtensor_shards.json"
 
 
 def part_name(rank: int | str, part: int | str) -> str:
     return f"model-rank-{rank}-part-{part}.safetensors"
+
+
+def has_shards(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or any(folder.glob(part_name("*", "*")))
 
 
 def rank_writer(folder: Path, rank: int, specs: dict[str, TensorSpec], max_part_size: int) -> PartWriter:
@@ -45,21 +53,48 @@ def load_shard(folder: str | os.PathLike[str], rank: int, world_size: int) -> di
     return {key: files.read(key) for key in files.specs}
 
 
-class ShardFolder:
-    """The manifest of a folder of shards. Each rank's files are verified when they are opened."""
+class ShardFolder(StoredFolder):
+    """A folder of shards. Each rank's files are verified when they are opened. `files` are those of rank 0."""
+
+    world_size: int
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        super().__init__(folder)
+        if has_shards(folder) and not (folder / MANIFEST).exists():  # another tool's
+            raise self.not_whole_error(folder)
         manifest = checksums.read_manifest(folder, MANIFEST, VERSION)
         with parsing(folder / MANIFEST):
-            self.version: int = manifest["version"]
+            self.version = manifest["version"]
+            self.format = f"{manifest['source_format']} shards"
             self._configs: dict[str, str] = {**manifest.get("configs", {})}
-            self.source: str = manifest["source_format"]
-            self.schemes: dict[str, int] = {**manifest["int8_layers"]}
+            self._schemes: dict[str, int] = {**manifest["int8_layers"]}
             self._ranks: list[FileRecords] = [{**records} for records in manifest["ranks"]]
         if not self._ranks:
             raise ValueError(f"{folder / MANIFEST} lists no ranks. {DAMAGE_HINT}")
         self.world_size = len(self._ranks)
+
+    @staticmethod
+    def not_whole_error(folder: Path) -> ValueError:
+        return ValueError(
+            f"{folder} holds per-rank shards, not a whole model. Use the checkpoint that they were made from, "
+            "or read a rank of those that `qtensor shard` wrote with qtensor.load_shard."
+        )
+
+    @functools.cached_property
+    def files(self) -> TensorFiles:  # type: ignore[override]
+        return self.files_of(0)
+
+    def verify(self) -> list[str]:
+        self.verify_configs()
+        for rank in range(1, self.world_size):
+            self.files_of(rank)
+        return ["checksums"]
+
+    def weight_paths(self) -> list[Path]:
+        return [self.folder / name for records in self._ranks for name in records]
+
+    def scheme_counts(self) -> Mapping[str, int]:
+        return self._schemes
 
     def verify_configs(self) -> None:
         """Verify the files that an engine builds the model from. Version 1 has no checksums of them."""

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,12 +11,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...io.atomic import check_output_folder, replacing_folder
-from ...io.folders import CONFIG, auxiliary_files, copy_files, existing_folder
-from ...io.safetensors_reader import FileRecords, dtype_name
+from ...io.checksums import FileRecords
+from ...io.folders import CONFIG, existing_folder
+from ...io.safetensors_reader import dtype_name
 from ...io.safetensors_writer import MAX_PART_SIZE, PartWriter, size_of
 from ..ascend import schema as ascend
 from ..ascend.reader import AscendCheckpoint
-from ..loading import open_checkpoint
+from ..detection import open_checkpoint
+from ..side_files import copy_files, side_files
 from . import compression, shard_folder
 from .partition import RankPartition, SourceTensor
 
@@ -42,14 +43,14 @@ def shard(
     checkpoint = open_checkpoint(source)
     dtype = dtype or checkpoint.dtype
     partition = RankPartition(checkpoint, world_size, dtype)
-    copied = [name for name in auxiliary_files(source) if name not in (CONFIG, ascend.description_name(source))]
+    copied = side_files(source)
     copies = world_size * (2 if compress_processes else 1)
     size = copies * size_of(partition.specs) + sum((source / name).stat().st_size for name in copied)
 
     with replacing_folder(output, overwrite=overwrite, size=size) as staged:
         copy_files(source, copied, staged)
         ranks = _write_ranks(partition, staged, world_size, max_part_size)
-        schemes = Counter(checkpoint.schemes.values())
+        schemes = dict(checkpoint.scheme_counts())
         if compress_processes:
             sparse = [f"{name}.weight" for name, scheme in partition.schemes.items() if scheme == ascend.SPARSE]
             ranks = compression.compress(staged, ranks, sparse, compress_processes, max_part_size)
@@ -61,7 +62,7 @@ def shard(
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
         # Last, since no loader accepts a folder without it.
         configs[CONFIG] = checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype))
-        shard_folder.write_manifest(staged, checkpoint.format, dict(schemes), ranks, configs)
+        shard_folder.write_manifest(staged, checkpoint.format, schemes, ranks, configs)
 
 
 def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[FileRecords]:

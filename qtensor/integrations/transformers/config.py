@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...formats.pretrained.schema import SETTINGS, check_version
 from ...models.hf.loading import QUANT_METHOD
 from ...quantization.config import Int8DynamicConfig, Int8StaticConfig
 from ...quantization.measured import Int8MeasuredConfig
@@ -32,7 +31,7 @@ class QTensorConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        """Read the `quantization_config` of a saved model.
+        """Stand for the `quantization_config` of a saved model, which is verified with its weights.
 
         Args:
             config_dict: What `to_dict` returned.
@@ -42,12 +41,11 @@ class QTensorConfig(QuantizationConfigMixin):
         Returns:
             The config, or a tuple of it and `kwargs`.
         """
-        check_version(config_dict)
         return (cls(), kwargs) if return_unused_kwargs else cls()
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what config.json holds: the method and the format's version. Each weight carries its own settings."""
-        return dict(SETTINGS)
+        """Return what config.json holds when it is saved alone: the format's version that has no checksums in it."""
+        return {"quant_method": QUANT_METHOD, "version": 1}
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return an entry of `to_dict`. transformers takes this for a dict when it is given a loaded model's config.
@@ -56,7 +54,7 @@ class QTensorConfig(QuantizationConfigMixin):
             key: The entry's name.
             default: What to return if there is none.
         """
-        return SETTINGS.get(key, default)
+        return self.to_dict().get(key, default)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -72,4 +70,6 @@ class QTensorConfig(QuantizationConfigMixin):
         return copy.copy(self)
 
 
-torch.serialization.add_safe_globals([QTensorConfig])
+torch.serialization.add_safe_globals(
+    [QTensorConfig, (QTensorConfig, "qtensor.formats.pretrained.config.QTensorConfig")]
+)

@@ -6,20 +6,19 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from ...formats.pretrained import writer
-from ...models.hf.loading import QUANT_METHOD, state_to_save
-from ...models.hf.model import saves_only_adapters, use_own_names
+from ...models.hf.loading import QUANT_METHOD
+from ...models.hf.model import drop_weights_name, use_own_names
 from ...models.offloading import replace_weight, stored_value, unshare_offloaded
+from ...models.packed_state import add_unpack_hooks
 from ...quantization.config import Int8DynamicConfig
 from ...quantization.layer_scales import float_parameter
 from ...quantization.selection import is_int8
-from ..accelerate import add_state_dict_hooks
 from .config import QTensorConfig
 from .weight_loaders import CalibratingLoader, QuantizingLoader, TensorStep, UnpackingLoader, WeightLoader
 
 
 class QTensorQuantizer(HfQuantizer):
-    """Connects `from_pretrained` and `save_pretrained` to int8 weights. Pickles of whole models name this class."""
+    """Connects `from_pretrained` to int8 weights. Pickles of whole models name this class."""
 
     _loader = WeightLoader()  # an instance has its own only while it loads
     _device_map: Any = None
@@ -40,6 +39,14 @@ class QTensorQuantizer(HfQuantizer):
         self._device_map = device_map if isinstance(device_map, dict) else None
         if "_loader" in vars(self):
             self._loader.device_map = self._device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """Remove the entry that makes transformers refuse the folder. No other hook sees the config early enough."""
+        if self.pre_quantized:
+            drop_weights_name(config)
+        return config
+
+    update_tp_plan = update_attn_implementation  # the hook at that place in transformers 5.17
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
@@ -76,7 +83,7 @@ class QTensorQuantizer(HfQuantizer):
         del self._loader
         for parameter in filter(is_int8, model.parameters()):
             parameter.requires_grad_(False)
-        add_state_dict_hooks(model)
+        add_unpack_hooks(model)
         use_own_names(model)  # the converters that were used include ours, which have no inverse
         # A loaded model keeps no batches or scales alive, and can be pickled.
         self.quantization_config = QTensorConfig()
@@ -85,22 +92,8 @@ class QTensorQuantizer(HfQuantizer):
                 module.config.quantization_config = self.quantization_config
         return model
 
-    # save_pretrained calls these.
-
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
-
-    def get_state_dict_and_metadata(self, model: Any, **kwargs: Any) -> tuple[Any, dict[str, str]]:
-        state = state_to_save()
-        if saves_only_adapters(model):
-            return state, {}
-        if not any(map(is_int8, model.parameters())):
-            vars(model.config).pop("quantization_config", None)
-            return state, {}
-        tensors, metadata = writer.encode(model, model.state_dict() if state is None else state)
-        model.config.quantization_config = self.quantization_config
-        use_own_names(model)  # a packed weight cannot be split back into the original checkpoint's tensors
-        return tensors, metadata
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         floats: dict[Tensor, nn.Parameter] = {}  # by the codes, so that ties are kept
@@ -109,7 +102,8 @@ class QTensorQuantizer(HfQuantizer):
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if is_int8(parameter):
                     weight = stored_value(module, name)
-                    if (codes := getattr(weight, "codes", weight)) not in floats:
+                    codes = getattr(weight, "codes", weight)
+                    if codes not in floats:
                         floats[codes] = nn.Parameter(float_parameter(weight.to(dtype)))
                     replace_weight(module, name, floats[codes])
         return model
@@ -117,4 +111,6 @@ class QTensorQuantizer(HfQuantizer):
 
 register_quantization_config(QUANT_METHOD)(QTensorConfig)
 register_quantizer(QUANT_METHOD)(QTensorQuantizer)
-torch.serialization.add_safe_globals([QTensorQuantizer])
+torch.serialization.add_safe_globals(
+    [QTensorQuantizer, (QTensorQuantizer, "qtensor.formats.pretrained.quantizer.QTensorQuantizer")]
+)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.accelerate import get_device
 
-from ...formats.pretrained.reader import PackedCheckpoint
+from ...formats.pretrained.reader import PretrainedReader
 from ...io.resident_memory import MappedPages, return_freed_memory
-from ...io.safetensors_reader import TensorFiles
 from ...models.hf.loading import locate_tensor, planned_dtype, tied_parameters, ties_applied
 from ...models.hf.model import was_loaded
 from ...models.module_view import attention_layers
@@ -73,7 +72,7 @@ class CalibratingLoader(WeightLoader):
         self._config = config
 
     def finish(self, model: Any) -> None:
-        """New layers are left to train."""
+        """Quantize the layers that the checkpoint has. Those that it lacks stay float, so that they can be trained."""
 
         def is_from_checkpoint(module: nn.Module, _: str) -> bool:
             matrices = (name for name, each in module.named_parameters(recurse=False) if each.ndim > 1)
@@ -123,7 +122,7 @@ class QuantizingLoader(WeightLoader):
         return weight
 
     def finish(self, model: Any) -> None:
-        """Quantize what is tied, on disk, or split from a tensor that stays float. New layers are left to train."""
+        """Quantize what is tied, on disk, or split from a tensor that stays float, if the checkpoint has it."""
         unshare_offloaded(model)
         restore_ties(model)
         floats = match_layers(model, self._measured, None, set()).layers
@@ -135,21 +134,20 @@ class QuantizingLoader(WeightLoader):
 
 
 class UnpackingLoader(WeightLoader):
-    """Loads what `save_pretrained` wrote. The files are verified before anything is loaded."""
+    """Loads a folder in qtensor's format. The files are verified before anything is loaded."""
 
     def __init__(self, model: Any, files: list[str]) -> None:
         self._model = model
         self._stored: dict[str, Tensor] = {}  # on the meta device
         if files:
-            checkpoint = PackedCheckpoint(TensorFiles(Path(files[0]).parent, [Path(file).name for file in files]))
-            self._stored = {key: tensor.to("meta") for key, tensor in checkpoint.views()}
-            if not any(isinstance(tensor, Int8Weight) for tensor in self._stored.values()):
+            reader = PretrainedReader(Path(files[0]).parent, [Path(file).name for file in files])
+            self._stored = {key: tensor.to("meta") for key, tensor in reader.stored_tensors()}
+            if reader.version == 1 and not reader.is_quantized:
                 warnings.warn(
-                    f"The config says that {checkpoint.files.folder} is quantized, but it has no int8 weights, so the "
+                    f"The config says that {reader.folder} is quantized, but it has no int8 weights, so the "
                     "model stays float. To quantize it as it loads, remove quantization_config from the config.",
                     stacklevel=1,
                 )
-        self._matrices = {key for key, each in model.named_parameters() if each.ndim > 1}
         self._int8: set[str] = set()  # by the model's names
         self._on_disk: dict[str, Int8Weight] = {}
 
@@ -181,11 +179,6 @@ class UnpackingLoader(WeightLoader):
         return [*renamings, unpack, *others] if claimed else [*renamings, *others]
 
     def finish(self, model: Any) -> None:
-        if packed := [key for key, each in model.named_parameters() if each.ndim == 1 and key in self._matrices]:
-            raise ValueError(
-                f"This release of transformers has left {packed[0]} packed, since it does not let a quantizer convert "
-                "weights. Upgrade it to 5.27 or later, or load the folder with qtensor.from_pretrained."
-            )
         unshare_offloaded(model)
         weights = {locate_tensor(model, key): weight for key, weight in self._on_disk.items()}
         weights |= {target: weights[source] for target, source in tied_parameters(model) if source in weights}

@@ -20,7 +20,7 @@ _OLD_BUFFERS = r"rotary_emb\.inv_freq$|\.position_ids$"
 
 
 def to_checkpoint(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename and split a `skeleton`'s plain tensors as its family's published checkpoints store them."""
+    """Rename and split a meta-device model's plain tensors as its family's published checkpoints store them."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, state)

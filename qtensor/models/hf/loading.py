@@ -1,7 +1,6 @@
-"""What a quantizer has to know of `from_pretrained` and `save_pretrained`, beyond what they pass to it."""
+"""What a quantizer has to know of `from_pretrained`, beyond what it passes to it."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,22 +8,11 @@ import torch
 from torch import nn
 
 from ..._compat import own_parameters
-from ...tensors.callers import callers
-from ...tensors.int8.weight import Int8Weight
 from .model import float32_keys, is_pretrained
 
 QUANT_METHOD = "qtensor"
 
 Place = tuple[nn.Module, str]  # a module, and the name of one of its tensors
-
-
-def enable_save_pretrained(model: nn.Module) -> None:
-    """Give qtensor's `HfQuantizer` to each transformers model in here that has int8 weights and no quantizer."""
-    quantizers = getattr(sys.modules.get("transformers.quantizers.auto"), "AUTO_QUANTIZER_MAPPING", {})
-    for module in filter(is_pretrained, model.modules()) if QUANT_METHOD in quantizers else ():
-        is_int8 = any(isinstance(parameter, Int8Weight) for parameter in module.parameters())
-        if is_int8 and getattr(module, "hf_quantizer", None) is None:
-            module.hf_quantizer = quantizers[QUANT_METHOD](None)
 
 
 def locate_tensor(model: nn.Module, key: str) -> Place:
@@ -36,7 +24,8 @@ def tied_parameters(model: nn.Module) -> list[tuple[Place, Place]]:
     """The pairs of parameters that the transformers models in here declare to be tied, as (target, source)."""
     pairs = []
     for module in filter(is_pretrained, model.modules()):
-        if keys := getattr(module, "all_tied_weights_keys", None):
+        keys = getattr(module, "all_tied_weights_keys", None)
+        if keys:
             names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
             pairs += [(locate_tensor(module, a), locate_tensor(module, b)) for a, b in keys.items() if {a, b} <= names]
     return list(dict.fromkeys(pairs))
@@ -56,9 +45,3 @@ def planned_dtype(model: Any, key: str) -> torch.dtype:
     """The dtype in which transformers loads a tensor of an empty model. Some stay fp32 in a 16-bit model."""
     is_kept = float32_keys(model, model.config.dtype)(key)
     return torch.float32 if is_kept else getattr(*locate_tensor(model, key)).dtype
-
-
-def state_to_save() -> dict[str, Any] | None:
-    """The `state_dict` argument of the running `save_pretrained`, which discards it if the model has a quantizer."""
-    frames = (frame for name, frame in callers() if name == "transformers.modeling_utils.save_pretrained")
-    return next((frame.f_locals.get("state_dict") for frame in frames), None)

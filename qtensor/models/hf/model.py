@@ -1,9 +1,7 @@
-"""Building, describing and instrumenting transformers models.
-
-Private names of transformers are used only here and in _compat.py. It is imported only when it is needed.
-"""
+"""Building and describing transformers models."""
 
 import copy
+import json
 import re
 import sys
 from collections.abc import Callable
@@ -34,14 +32,32 @@ def is_pretrained(model: object) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
-def write_configs(model: Any, folder: Path, **changes: Any) -> None:
-    """Write the model's config files. config.json comes last, since loaders recognize a folder by it."""
+def write_configs(model: Any, folder: Path) -> None:
+    """Write the model's config files and any code of its own. config.json is last: loaders know a folder by it."""
     if model.can_generate():  # its save_pretrained refuses settings that many published models have
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
-    config.update({"architectures": [type(model).__name__], "dtype": model.dtype} | changes)
+    config.update({"architectures": [type(model).__name__.removeprefix("FSDP")], "dtype": model.dtype})
+    copy_remote_code(model, folder, config)
     config.to_json_file(folder / CONFIG)
+
+
+def source_config(config: Any) -> dict[str, Any]:
+    """The config.json that a model was loaded from, if it is still in its folder or in the hub's cache."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(config.name_or_path, CONFIG, local_files_only=True) if config.name_or_path else None
+        return dict(json.loads(Path(path).read_bytes())) if path else {}
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
+def drop_weights_name(config: Any) -> None:
+    """Forget the file name that the source's config gave for its weights, so that transformers looks for its own."""
+    for section in (config, getattr(config, "text_config", None)):
+        getattr(section, "__dict__", {}).pop("transformers_weights", None)
 
 
 def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None, **options: Any) -> Any:
@@ -57,14 +73,15 @@ def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None, **
     try:
         config, unused = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
         vars(config).pop("quantization_config", None)
+        drop_weights_name(config)
         config.name_or_path = folder
         implementations = {name: options[name] for name in _IMPLEMENTATIONS if options.get(name) is not None}
-        with torch.device("meta"):
-            model = kind._from_config(config, dtype=dtype or config.dtype, **implementations)
+        model = build_on_meta(kind, config, dtype or config.dtype, **implementations)
     except Exception as error:  # each model checks its config in its own way
         given = "".join(f" with {name}={value!r}" for name, value in options.items() if value is not None)
         raise ValueError(f"{folder / CONFIG} does not describe a {kind.__name__}{given}: {error}") from error
-    if unknown := [name for name in options if name in unused and name not in _IMPLEMENTATIONS]:
+    unknown = [name for name in options if name in unused and name not in _IMPLEMENTATIONS]
+    if unknown:
         raise TypeError(
             f"{unknown[0]}= is neither an option of qtensor.from_pretrained nor an attribute of the config. "
             "Use device= to place the model. transformers' own from_pretrained takes a device_map."
@@ -101,17 +118,18 @@ def borrowed_class(model_type: str) -> Any:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     transformers = import_transformers()
-    if (name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)) is None:
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if name is None:
         return None
     kind, config_class = getattr(transformers, name), transformers.CONFIG_MAPPING[model_type]
     is_own = kind.__module__.rpartition(".")[0] == config_class.__module__.rpartition(".")[0]
     return None if is_own else kind
 
 
-def skeleton(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, **implementations: Any) -> Any:
     """Build the model that a config describes on the meta device."""
     with torch.device("meta"):
-        return model_class._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+        return kind._from_config(config, dtype=dtype, **implementations)
 
 
 def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
@@ -122,13 +140,13 @@ def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
     return lambda key: key in built or any(re.search(pattern, key) for pattern in patterns)
 
 
-def copy_remote_code(model: Any, folder: Path) -> None:
-    """Copy the source files of a model that was loaded with `trust_remote_code`, as `save_pretrained` does."""
+def copy_remote_code(model: Any, folder: Path, config: Any) -> None:
+    """Copy the source files of a model that was loaded with `trust_remote_code`, and name them in `config`."""
     from transformers.dynamic_module_utils import custom_object_save
 
     for part in (model, model.config):
         if part._auto_class is not None:
-            custom_object_save(part, folder)
+            custom_object_save(part, folder, config)
 
 
 def was_loaded(parameter: Tensor) -> bool:
@@ -149,6 +167,17 @@ def unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def saves_only_adapters(model: nn.Module) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def has_adapters(model: Any) -> bool:
+    """Whether PEFT has put layers into the model."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return tuners is not None and any(isinstance(module, tuners.BaseTunerLayer) for module in model.modules())
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """The source of each weight that transformers ties to another, when it builds a model from this one's config."""
+    return model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def ignored_key_patterns(model: Any) -> list[str]:
@@ -174,7 +203,8 @@ def _compute_buffers(model: Any) -> None:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
     for name in model._keys_to_ignore_on_save or ():  # such as sinusoidal position embeddings
-        if (parameter := dict(model.named_parameters()).get(name)) is not None:
+        parameter = dict(model.named_parameters()).get(name)
+        if parameter is not None:
             owner, _, attribute = name.rpartition(".")
             zeros = torch.zeros_like(parameter, device="cpu")
             setattr(model.get_submodule(owner), attribute, nn.Parameter(zeros, parameter.requires_grad))

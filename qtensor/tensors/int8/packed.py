@@ -1,7 +1,6 @@
 """An `Int8Weight` as one uint8 vector, which fits under the weight's own key in a safetensors file.
 
-A reader that does not know the layout fails on the vector's shape. docs/integrations.md describes it. Version 1, which
-Accelerate's checkpoints hold, is in accelerate.py.
+It is the one encoding that qtensor writes there. A reader that does not know the layout fails on the vector's shape.
 """
 
 import json
@@ -31,20 +30,20 @@ def is_packed(value: Any) -> bool:
     return is_bytes and bytes(value[: len(_PREFIX)].tolist()) == _PREFIX
 
 
+def packed_spec(weight: Int8Weight) -> TensorSpec:
+    """Return the dtype and shape of `pack_weight(weight)`, without packing it."""
+    weight = weight._canonical()
+    sizes = [_PREAMBLE.size + len(_header(weight)), *(tensor.nbytes for tensor in weight._inner.values())]
+    return TensorSpec(torch.uint8, (sum(map(_aligned, sizes)),))
+
+
 def pack_weight(weight: Int8Weight) -> Tensor:
     """Return the weight's bytes, on the CPU."""
     weight = weight._canonical()
-    tensors = weight._inner
-    description = {
-        "version": weight._stored_version,
-        "settings": {name: value for name, value in weight._stored_fields().items() if name not in tensors},
-        "tensors": [[name, _DTYPE_NAMES[tensor.dtype], list(tensor.shape)] for name, tensor in tensors.items()],
-    }
-    header = json.dumps(description, sort_keys=True).encode()
+    header = _header(weight)
     start = _aligned(_PREAMBLE.size + len(header))
-    size = start + sum(_aligned(tensor.nbytes) for tensor in tensors.values())
-    data = torch.zeros(size, dtype=torch.uint8, device="cpu")
-    for tensor in tensors.values():
+    data = torch.zeros(packed_spec(weight).shape, dtype=torch.uint8, device="cpu")
+    for tensor in weight._inner.values():
         data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         start += _aligned(tensor.nbytes)
     memory = data.numpy().data
@@ -78,6 +77,16 @@ def unpack_weight(data: Tensor, name: str) -> Int8Weight:
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{name} cannot be read. {error}") from error
     return weight
+
+
+def _header(weight: Int8Weight) -> bytes:
+    tensors = weight._inner
+    description = {
+        "version": weight._stored_version,
+        "settings": {name: value for name, value in weight._stored_fields().items() if name not in tensors},
+        "tensors": [[name, _DTYPE_NAMES[tensor.dtype], list(tensor.shape)] for name, tensor in tensors.items()],
+    }
+    return json.dumps(description, sort_keys=True).encode()
 
 
 def _aligned(size: int) -> int:

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight
+from qtensor.formats.detection import open_checkpoint
 from qtensor.formats.encoder import Encoder
-from qtensor.formats.loading import open_checkpoint
 from tests.formats.helpers import edit_tensors, logits, quantized, read_json, stored, typical_error
 from tests.tiny_models import FAMILIES, family, gpt2, llama, relative_error, tokens
 

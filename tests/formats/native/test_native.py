@@ -76,8 +76,8 @@ def test_loading_never_makes_a_float_weight(originals):
 
 def test_large_model_is_split_into_indexed_parts_under_the_limit(originals):
     folder = originals / "parts"
-    weight_map = read_json(folder / "qtensor_state.safetensors.index.json")["weight_map"]
-    parts = list(folder.glob("*.safetensors"))
+    weight_map = read_json(folder / "model.safetensors.index.json")["weight_map"]
+    parts = list(folder.glob("model*.safetensors"))
     assert len(parts) > 2
     assert all(part.stat().st_size <= 100_000 for part in parts)
     assert weight_map == {key: part.name for part in parts for key in stored(folder, part.name)}

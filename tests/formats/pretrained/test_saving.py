@@ -122,17 +122,8 @@ def test_a_later_version_is_refused(reader, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["version"] += 1
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade qtensor"):
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade qtensor"):
         reader(tmp_path)
-
-
-def test_a_transformers_that_would_leave_weights_packed_is_refused(monkeypatch):
-    quantizer = "qtensor.formats.pretrained.quantizer.QTensorQuantizer"
-    monkeypatch.setattr(f"{quantizer}.update_weight_conversions", lambda self, transforms, model: transforms)
-    monkeypatch.setattr(f"{quantizer}.param_needs_quantization", lambda *_: True)  # 5.1 checks no shapes
-    monkeypatch.setattr(transformers.PreTrainedModel, "initialize_weights", lambda self: None)
-    with pytest.raises(ValueError, match=r"packed.*qtensor\.from_pretrained"):
-        load(GOLDEN)
 
 
 def save_sharded_model(folder):

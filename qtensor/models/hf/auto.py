@@ -1,18 +1,17 @@
-"""Finding a model's folder and class. Code from the folder is run only with `--trust-remote-code`."""
+"""Choosing a folder's class and tokenizer for the commands. Its code is run only with `--trust-remote-code`."""
 
 import logging
 import sys
 from pathlib import Path
 from typing import Any
 
-from .._compat import PYTREE_LOGGER
-from ..io.folders import CONFIG, read_json
-from ..models.hf.model import import_transformers, model_class
+from ...io.folders import CONFIG, read_json
+from .model import import_transformers, model_class
 
 
 def import_quietly() -> None:
     """Import transformers, and keep its progress bars and the hub's out of a redirected log."""
-    for noisy in ("torchao", PYTREE_LOGGER):  # transformers imports torchao, which warns of GPU libraries
+    for noisy in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of GPU libraries
         logging.getLogger(noisy).setLevel(logging.ERROR)
     transformers = import_transformers()
     if not sys.stderr.isatty():
@@ -25,7 +24,8 @@ def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) 
     With `must_generate`, a class that has no language-model head is passed over, as that of a base model is.
     """
     transformers, config = import_transformers(), read_json(folder, CONFIG)
-    if (has_code := bool(config.get("auto_map"))) and trust_remote_code:
+    has_code = bool(config.get("auto_map"))
+    if has_code and trust_remote_code:
         try:
             return model_class(folder, trust_remote_code=True)
         except Exception as error:
@@ -34,7 +34,8 @@ def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) 
                 "Install what it needs, or leave out --trust-remote-code if transformers has this model."
             ) from error
 
-    if (model_type := str(config.get("model_type"))) not in transformers.CONFIG_MAPPING:
+    model_type = str(config.get("model_type"))
+    if model_type not in transformers.CONFIG_MAPPING:
         way_out = "Add --trust-remote-code to run the code in it" if has_code else "Upgrade transformers"
         raise ValueError(
             f"{folder} is of type {model_type!r}, which transformers {transformers.__version__} lacks. {way_out}."
@@ -49,8 +50,9 @@ def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) 
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     )
-    if kind := next((mapping[config_class] for mapping in mappings if config_class in mapping), None):
-        return kind
+    for mapping in mappings:
+        if config_class in mapping:
+            return mapping[config_class]
     raise ValueError(
         f"{folder} is of type {model_type!r}, which generates no text. Leave out --calibration and --format, or "
         f"name the model's class under architectures in its {CONFIG}."
@@ -60,7 +62,7 @@ def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     try:
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        # Given no files, transformers builds one that gives no tokens, or in older releases only the unknown token.
+        # Given no files, transformers builds one that has only special tokens, or that gives none.
         is_empty = len(tokenizer) <= len(tokenizer.all_special_ids)
         if is_empty or not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise ValueError("it has no vocabulary")

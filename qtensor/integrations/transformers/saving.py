@@ -1,0 +1,82 @@
+"""`save_pretrained` and `dequantize` for any model with int8 weights. Importing this wraps the two.
+
+transformers asks a quantizer only if `from_pretrained` attached one, and then discards the `state_dict` argument.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from transformers.utils.hub import convert_file_size_to_int
+
+from ...formats.pretrained.schema import BUFFERS_STEM, STEM
+from ...formats.pretrained.writer import PretrainedWriter
+from ...io.atomic import update_folder
+from ...models.hf.model import saves_only_adapters
+from ...quantization.selection import is_int8
+from ..wrapping import wraps
+from .config import QTensorConfig
+from .quantizer import QTensorQuantizer
+
+_WEIGHT_FILES = (
+    f"{STEM}.safetensors",
+    f"{STEM}-?????-of-?????.safetensors",
+    f"{STEM}.safetensors.index.json",
+    f"{BUFFERS_STEM}.safetensors",
+)
+
+
+@wraps("transformers.modeling_utils:PreTrainedModel.save_pretrained")
+def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    quantizer = getattr(model, "hf_quantizer", None)
+    if not isinstance(quantizer, QTensorQuantizer | None):
+        return original(model, *args, **kwargs)
+    if not saves_only_adapters(model):
+        if any(map(is_int8, model.parameters())):
+            return _save_int8(model, *args, **kwargs)
+        if quantizer:
+            vars(model.config).pop("quantization_config", None)
+    if quantizer is None:
+        return original(model, *args, **kwargs)
+    model.hf_quantizer = None  # what is saved is float, and `state_dict` must count
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        model.hf_quantizer = quantizer
+
+
+@wraps("transformers.modeling_utils:PreTrainedModel.dequantize")
+def _dequantize(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, "hf_quantizer", None) is None and any(map(is_int8, model.parameters())):
+        model.hf_quantizer = QTensorQuantizer(None)
+    return original(model, *args, **kwargs)
+
+
+def _save_int8(
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Any] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str = "50GB",
+    **options: Any,
+) -> None:
+    for name in ("variant", "distributed_checkpoint"):
+        if options.get(name):
+            raise ValueError(
+                f"save_pretrained takes no {name}= for int8 weights, since config.json holds the checksums of one "
+                "whole model. Leave it out, and give this model a folder of its own."
+            )
+    writer = PretrainedWriter(model, state_dict)  # on every rank, so that all raise
+    model.config.quantization_config = QTensorConfig()  # the config may be saved again, on its own
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+    folder, part_size = Path(save_directory), convert_file_size_to_int(max_shard_size)
+    names = update_folder(folder, lambda staged: writer.write(staged, part_size), _WEIGHT_FILES)
+    if push_to_hub:
+        hub = huggingface_hub.HfApi(token=options.get("token"))
+        repository = hub.create_repo(options.get("repo_id", folder.name), private=options.get("private"), exist_ok=True)
+        commit = {name: options[name] for name in ("commit_message", "create_pr") if name in options}
+        hub.upload_folder(repo_id=repository.repo_id, folder_path=folder, allow_patterns=names, **commit)
