@@ -1,7 +1,9 @@
 """8-bit optimizers and int8 inference for PyTorch, as tensor subclasses that shard and checkpoint."""
 
+import importlib as _importlib
 from typing import TYPE_CHECKING
 
+from . import integrations
 from .attention.recorder import ScaleRecorder
 from .attention.scale_files import load_scales
 from .backend import backends
@@ -14,11 +16,6 @@ from .formats.exporting import export
 from .formats.loading import from_pretrained, load
 from .formats.saving import save
 from .formats.vllm_shards.shard_folder import load_shard
-from .integrations import accelerate_optim as _accelerate_optim
-from .integrations import ddp as _ddp
-from .integrations import torchao_optim as _torchao_optim
-from .integrations.transformers import registration as _registration
-from .integrations.transformers.trainer import clipping as _clipping
 from .optim.adam import Adam8bit, AdamW8bit
 from .optim.in_backward import step_in_backward
 from .optim.lion import Lion8bit
@@ -33,7 +30,7 @@ from .tensors.blockwise.state import OptimState8bit
 from .tensors.flat_view import FlatView
 from .tensors.int8.weight import Int8Weight
 
-# The names in __getattr__ are public too. Listing them would make `from qtensor import *` need transformers.
+# The names in _NEED_TRANSFORMERS are public too. Listing them would make `from qtensor import *` need transformers.
 __all__ = [
     "Adam8bit",
     "AdamW8bit",
@@ -69,6 +66,13 @@ __all__ = [
     "step_in_backward",
 ]
 
+_NEED_TRANSFORMERS = {
+    "Int8KVCache": ".integrations.transformers.kv_cache",
+    "QTensorConfig": ".integrations.transformers.config",
+    "set_trainer_checkpointer": ".integrations.transformers.trainer.checkpointer",
+    "set_trainer_optimizer": ".integrations.transformers.trainer.optimizer",
+}
+
 if TYPE_CHECKING:
     from .integrations.transformers.config import QTensorConfig as QTensorConfig
     from .integrations.transformers.kv_cache import Int8KVCache as Int8KVCache
@@ -77,20 +81,6 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "Int8KVCache":
-            from .integrations.transformers.kv_cache import Int8KVCache
-
-            return Int8KVCache
-        if name == "QTensorConfig":
-            from .integrations.transformers.config import QTensorConfig
-
-            return QTensorConfig
-        if name == "set_trainer_checkpointer":
-            from .integrations.transformers.trainer.checkpointer import set_trainer_checkpointer
-
-            return set_trainer_checkpointer
-        if name == "set_trainer_optimizer":
-            from .integrations.transformers.trainer.optimizer import set_trainer_optimizer
-
-            return set_trainer_optimizer
-        raise AttributeError(f"module 'qtensor' has no attribute {name!r}")
+        if name not in _NEED_TRANSFORMERS:
+            raise AttributeError(f"module 'qtensor' has no attribute {name!r}")
+        return getattr(_importlib.import_module(_NEED_TRANSFORMERS[name], __name__), name)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._compat import STATE_DICT_METADATA
-from ..integrations.accelerate import add_state_dict_hooks
 from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
 from ..models.offloading import offloading_hook
+from ..models.packed_state import add_unpack_hooks
 from ..quantization.attention_scales import QUERY_SCALE, SCALE_NAMES
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
@@ -88,7 +88,7 @@ def _apply(
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in kept:
             parameter.requires_grad_(False)  # load_state_dict has passed on the float weight's flag
-    add_state_dict_hooks(model)
+    add_unpack_hooks(model)
 
 
 def _implied_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,5 @@
-"""Adapters to other libraries, each imported only when needed."""
+"""A plug-in for each other library. It takes effect when that library is imported, and does not import it."""
+
+from . import accelerate, accelerate_optim, ddp, peft, safetensors, torchao, torchao_optim
+from .transformers import int8_models, registration
+from .transformers.trainer import clipping

@@ -1,72 +1,103 @@
-"""Registering qtensor's configs with torchao, which is imported only when the first config is created."""
+"""qtensor's configs in `torchao.quantize_`, which hands a handler one module at a time, without its name."""
 
-import functools
-import logging
-import warnings
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
 
+import torch
+import wrapt
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..models.hf.loading import QUANT_METHOD
-from ..tensors.callers import callers
+from ..distributed.dtensor import local
+from ..models.module_view import is_conv1d
+from ..models.offloading import offloading_hook, replace_weight, store_like, stored_value, unshare_offloaded
+from ..models.packed_state import add_unpack_hooks
+from ..quantization.attention_scales import AttentionScales
+from ..quantization.config import Int8Config, Int8DynamicConfig, Int8StaticConfig
+from ..quantization.layer_scales import LayerScales, StackScales
+from ..quantization.measured import Int8MeasuredConfig
+from ..quantization.selection import is_int8, unsupported_reason
+from ..tensors.int8.weight import Int8Weight
 
-_USE_QTENSOR_CONFIG = (
-    "Give from_pretrained quantization_config=qtensor.QTensorConfig(config) in place of TorchAoConfig."
-)
+_last_results = WeakIdKeyDictionary()  # by float weight
 
 
-class TorchaoConfig:
-    """A base class that registers each subclass as a torchao config, with `_apply_to` as its handler."""
+def needs_whole_model(config: Int8Config) -> bool:
+    return bool(config.skip) or config.calibration is not None
 
-    version: ClassVar[int] = 1  # torchao's configs all have one
-    quant_method: ClassVar[str] = QUANT_METHOD  # so that transformers hands it to our quantizer, which says what to do
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _register(cls)  # type: ignore[arg-type]
-        return super().__new__(cls)
-
-    def _apply_to(self, module: nn.Module) -> None:
-        """Apply the config to one module. torchao passes neither its name nor the model."""
+def _apply_config(module: nn.Module, config: Int8Config) -> nn.Module:
+    if needs_whole_model(config):
         raise ValueError(
-            f"torchao.quantize_ cannot apply this {type(self).__name__}, which needs to see the whole model. Use "
+            f"torchao.quantize_ cannot apply this {type(config).__name__}, which needs to see the whole model. Use "
             "qtensor.quantize_, or give torchao what qtensor.calibrate(model, config) returns, with filter_fn=None."
-            + f" {_USE_QTENSOR_CONFIG}"
-            * _is_loading_with_transformers()
         )
+    return _apply_layer_scales(module, LayerScales(None, config._rotation))
 
 
-def _handle(module: nn.Module, config: TorchaoConfig) -> nn.Module:
-    config._apply_to(module)
-    if _is_loading_with_transformers():
-        warnings.warn(
-            "With TorchAoConfig, qtensor's configs leave experts float, ignore quantize_head, and give a model that "
-            f"save_pretrained cannot write. {_USE_QTENSOR_CONFIG}",
-            stacklevel=1,  # one place, so that it is shown once and not for each layer
-        )
+def _apply_layer_scales(module: Any, scales: LayerScales) -> nn.Module:
+    """Quantize a linear layer.
+
+    The modules of a tied weight stay tied only if an earlier result is reused. The scales, the float weight or that
+    result may have changed since, so it is reused only if a fresh result is identical.
+    """
+    weight = module.weight
+    if is_int8(weight) or unsupported_reason(module):
+        return module
+    if offloading_hook(module):
+        return _apply_stack_scales(module, StackScales({"weight": (scales, is_conv1d(module))}))
+    result = scales.quantize(f"A {type(module).__name__}", weight, is_conv1d(module))
+    if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
+        _last_results[weight] = result
+    module.weight = _last_results[weight]
+    add_unpack_hooks(module)
     return module
 
 
-def check_not_saving_as_torchao(caller: str) -> None:
-    """Raise if this caller of `state_dict` is about to write torchao's format, which has no place for our weights."""
-    if caller == "transformers.quantizers.quantizer_torchao.get_state_dict_and_metadata":
-        raise ValueError(f"torchao's format cannot hold an Int8Weight. {_USE_QTENSOR_CONFIG} Or use qtensor.save.")
+def _are_identical(new: Any, old: Any) -> bool:
+    """Whether `old` equals the fresh `Int8Weight` `new` in its metadata and in every inner tensor."""
+    metadata = attrgetter("shape", "dtype", "device", "requires_grad", "is_static", "_format")
+    if not isinstance(old, Int8Weight) or metadata(new) != metadata(old):
+        return False
+    return new.is_meta or all(torch.equal(inner, old._inner[name]) for name, inner in new._inner.items())
 
 
-def _is_loading_with_transformers() -> bool:
-    return any(name.startswith("transformers.integrations.torchao.") for name, _ in callers())
+def _apply_stack_scales(module: nn.Module, stacks: StackScales) -> nn.Module:
+    unshare_offloaded(module)
+    for name, (scales, transposed) in stacks.by_attribute.items():
+        if not is_int8(getattr(module, name)):
+            weight = scales.quantize(f"{type(module).__name__}.{name}", stored_value(module, name), transposed)
+            replace_weight(module, name, store_like([(module, name)], weight))
+    add_unpack_hooks(module)
+    return module
 
 
-@functools.cache
-def _register(config_class: Any) -> None:
-    disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.WARNING))  # on import, torchao warns about GPU libraries that we do not use
+def _apply_attention_scales(module: nn.Module, scales: AttentionScales) -> nn.Module:
+    scales._apply_to(module)
+    return module
+
+
+_HANDLERS: dict[type, Callable[[Any, Any], nn.Module]] = {
+    Int8DynamicConfig: _apply_config,
+    Int8StaticConfig: _apply_config,
+    LayerScales: _apply_layer_scales,
+    StackScales: _apply_stack_scales,
+    AttentionScales: _apply_attention_scales,
+}
+
+
+@wrapt.when_imported("torchao.quantization")
+def _register(_: ModuleType) -> None:
     try:
-        from torchao.core.config import AOBaseConfig
+        from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
         from torchao.quantization import FqnToConfig
         from torchao.quantization.transform_module import register_quantize_module_handler
-    except Exception:  # missing, or built for another torch, so nobody can call it either
+    except ImportError:  # a torchao with another interface will refuse the configs, but must still be importable
         return
-    finally:
-        logging.disable(disabled)
-    (FqnToConfig if hasattr(config_class, "fqn_to_config") else AOBaseConfig).register(config_class)
-    register_quantize_module_handler(config_class)(_handle)
+    for config_class, handler in _HANDLERS.items():
+        AOBaseConfig.register(config_class)
+        register_quantize_module_handler(config_class)(handler)
+    FqnToConfig.register(Int8MeasuredConfig)
+    ALLOWED_AO_MODULES.add(Int8DynamicConfig.__module__)  # where config_from_dict looks for a class

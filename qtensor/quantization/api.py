@@ -5,9 +5,9 @@ import warnings
 from torch import nn
 
 from ..distributed.dtensor import local
-from ..integrations.accelerate import add_state_dict_hooks
 from ..models.module_view import attention_layers, is_linear
 from ..models.offloading import check_resident, restore_ties, unshare_offloaded
+from ..models.packed_state import add_unpack_hooks
 from . import training  # noqa: F401  (it registers hooks)
 from .accounting import count_parameters
 from .calibration.apply import apply, apply_in_turn, dequantize, weight_readers
@@ -65,7 +65,7 @@ def quantize_(
     restore_ties(model)
     for name, attention in measured._attention.items():
         attention._apply_to(model.get_submodule(name))
-    add_state_dict_hooks(model)
+    add_unpack_hooks(model)
 
     rows = layer_reports(layers, scales, metrics)
     after, findings = sum(local(layer.weight).nbytes for layer in layers), measured._findings

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..integrations.torchao import TorchaoConfig
 from ..kernels.hadamard import MAX_ROTATION
-from .layer_scales import LayerScales
+from ..models.hf.loading import QUANT_METHOD
 
 _ROTATION = 128
 
 
 @dataclass(kw_only=True)
-class _Int8Config(TorchaoConfig):
+class _Int8Config:
+    quant_method: ClassVar[str] = QUANT_METHOD  # so that from_pretrained hands a bare config to our quantizer's check
+
     skip: Sequence[str] = ()
     quantize_head: bool = False
     quantize_vision: bool = False
@@ -27,7 +28,7 @@ class _Int8Config(TorchaoConfig):
     process_group: ProcessGroup | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        self.skip = (self.skip,) if isinstance(self.skip, str) else tuple(self.skip)
+        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
         if not all(isinstance(glob, str) for glob in self.skip):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
         if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
@@ -69,20 +70,17 @@ class Int8DynamicConfig(_Int8Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.calibration is not None:
+            _check_batches(self.calibration)
+            return
         needs_batches = {
             "smooth": not isinstance(self.smooth, bool),
             "kv_cache": self.kv_cache,
             "recalibrate": self.recalibrate,
         }
-        if self.calibration is not None:
-            _check_batches(self.calibration)
-        elif option := next((name for name, is_given in needs_batches.items() if is_given), None):
-            raise ValueError(f"{option}={getattr(self, option)!r} needs batches. Pass calibration=, or leave it out.")
-
-    def _apply_to(self, module: nn.Module) -> None:
-        if self.skip or self.calibration is not None:  # these need the whole model, so the base class raises
-            super()._apply_to(module)
-        LayerScales(None, self._rotation)._apply_to(module)
+        for name, is_given in needs_batches.items():
+            if is_given:
+                raise ValueError(f"{name}={getattr(self, name)!r} needs batches. Pass calibration=, or leave it out.")
 
 
 @dataclass

@@ -2,32 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ..distributed.dtensor import local, shard_like, wrap_like
-from ..integrations.accelerate import add_state_dict_hooks
-from ..integrations.torchao import TorchaoConfig
+from ..distributed.dtensor import shard_like, wrap_like
 from ..io.resident_memory import return_freed_memory
 from ..kernels.hadamard import rotate
-from ..models.module_view import is_conv1d
-from ..models.offloading import offloading_hook, replace_weight, store_like, stored_value, unshare_offloaded
 from ..tensors.base import as_dense
 from ..tensors.int8.weight import Int8Weight
-from .selection import is_int8, unsupported_reason
 
 _LARGE_WEIGHT = 2**20
 
-_last_results = WeakIdKeyDictionary()  # of `_apply_to`, by float weight
-
 
 @dataclass(eq=False)
-class LayerScales(TorchaoConfig):
+class LayerScales:
     """How a layer's input is quantized. Layers that share an input share one instance.
 
     If each expert of a stack has its own input, the smoothing is `[experts, in]`, and the scalars are lists.
@@ -40,10 +31,12 @@ class LayerScales(TorchaoConfig):
 
     @staticmethod
     def stack(experts: Sequence[Any]) -> "LayerScales":
-        smoothing, first = torch.stack([each.smoothing for each in experts]), experts[0]
+        first = experts[0]
+        smoothing = torch.stack([each.smoothing for each in experts])
         if first.input_scale is None:
             return LayerScales(smoothing, first.rotation)
-        scales, zero_points = [each.input_scale for each in experts], [each.zero_point for each in experts]
+        scales = [each.input_scale for each in experts]
+        zero_points = [each.zero_point for each in experts]
         return LayerScales(smoothing, first.rotation, scales, zero_points)
 
     def of_expert(self, expert: int | None) -> Any:
@@ -86,45 +79,12 @@ class LayerScales(TorchaoConfig):
             return nn.Parameter(wrap_like(shard_like(quantized, weight).clone(), weight), requires_grad=False)
         return nn.Parameter(quantized, requires_grad=False)
 
-    def _apply_to(self, module: nn.Module) -> None:
-        """Quantize one module, for torchao.
-
-        torchao visits the modules of a tied weight one at a time, so they stay tied only if an earlier result is
-        reused. The scales, the float weight or that result may have changed since, so it is reused only if a fresh
-        result is identical.
-        """
-        weight = module.weight
-        assert isinstance(weight, Tensor)
-        if is_int8(weight) or unsupported_reason(module):
-            return
-        name, transposed = f"A {type(module).__name__}", is_conv1d(module)
-        if offloading_hook(module):
-            _quantize_attribute(module, "weight", self, name, transposed)
-            return
-        result = self.quantize(name, weight, transposed)
-        if weight not in _last_results or not _are_identical(local(result), local(_last_results[weight])):
-            _last_results[weight] = result
-        module.weight = _last_results[weight]
-        add_state_dict_hooks(module)
-
 
 @dataclass(eq=False)
-class StackScales(TorchaoConfig):
-    """The scales of a module's stacked experts, for torchao, which hands its handlers modules."""
+class StackScales:
+    """The scales of one module's stacks of experts."""
 
     by_attribute: dict[str, tuple[LayerScales, bool]]  # with whether the stack is transposed
-
-    def _apply_to(self, module: nn.Module) -> None:
-        for attribute, (scales, transposed) in self.by_attribute.items():
-            if not is_int8(getattr(module, attribute)):
-                _quantize_attribute(module, attribute, scales, attribute, transposed)
-
-
-def _quantize_attribute(module: nn.Module, attribute: str, scales: LayerScales, name: str, transposed: bool) -> None:
-    unshare_offloaded(module)
-    weight = scales.quantize(name, stored_value(module, attribute), transposed)
-    replace_weight(module, attribute, store_like([(module, attribute)], weight))
-    add_state_dict_hooks(module)
 
 
 @torch.inference_mode(False)
@@ -141,11 +101,3 @@ def full_weight(name: str, weight: Tensor) -> Tensor:
     if not full.is_meta and not all(bound.isfinite() for bound in full.aminmax()):
         raise ValueError(f"{name} has inf or NaN in its weight, which int8 cannot hold. Fix it, or list it in skip=.")
     return full
-
-
-def _are_identical(new: Any, old: Any) -> bool:
-    """Whether `old` equals the fresh `Int8Weight` `new` in its metadata and in every inner tensor."""
-    metadata = attrgetter("shape", "dtype", "device", "requires_grad", "is_static", "_format")
-    if not isinstance(old, Int8Weight) or metadata(new) != metadata(old):
-        return False
-    return new.is_meta or all(torch.equal(inner, old._inner[name]) for name, inner in new._inner.items())

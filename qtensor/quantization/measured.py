@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..integrations.torchao import TorchaoConfig
 from ..io.atomic import replacing
 from ..io.checksums import check_manifest, tensors_checksum, with_checksum
 from ..io.safetensors_reader import are_scales
+from ..models.hf.loading import QUANT_METHOD
 from .attention_scales import SCALE_NAMES, AttentionScales
 from .layer_scales import LayerScales, StackScales
 
-_FORMAT, _VERSION = "qtensor.calibration", 3
+_FORMAT = "qtensor.calibration"
+_VERSION = 3
 _ATTENTION_NDIMS = dict(zip(SCALE_NAMES, (1, 2, 2), strict=True))
 
 
@@ -32,7 +33,7 @@ class Findings(NamedTuple):
     unfolded: Sequence[str] = ()
 
 
-class Int8MeasuredConfig(TorchaoConfig):
+class Int8MeasuredConfig:
     """Calibrated scales by layer name, which `quantize_` applies to any copy of the model without batches.
 
     Get one from `calibrate` or `load`, rather than from the constructor.
@@ -43,6 +44,8 @@ class Int8MeasuredConfig(TorchaoConfig):
         skipped: The reason that each other linear layer stays float, by module name.
         findings: What the report says of experts and of folding.
     """
+
+    quant_method = QUANT_METHOD  # as on the other configs
 
     def __init__(
         self,
@@ -85,7 +88,8 @@ class Int8MeasuredConfig(TorchaoConfig):
         """
         try:
             with safetensors.safe_open(os.fspath(path), "pt") as file:
-                if (description := (file.metadata() or {}).get(_FORMAT)) is None:
+                description = (file.metadata() or {}).get(_FORMAT)
+                if description is None:
                     raise ValueError("it is a safetensors file of another kind")
                 loaded = rebuild({key: file.get_tensor(key) for key in file.keys()}, description)  # noqa: SIM118
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -137,9 +141,9 @@ def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
         ndim = 2 if fields["version"] > 2 and key in tensors and tensors[key].ndim == 2 else 1
         inputs[number] = scales = LayerScales(positive(key, ndim) if key in tensors else None, **stored)
         ops.check_rotation(scales.rotation)
-        if (scale := stored["input_scale"]) is None:
+        scale, zero_point = stored["input_scale"], stored["zero_point"]
+        if scale is None:
             continue
-        zero_point = stored["zero_point"]
         pairs = list(zip(scale, zero_point, strict=True)) if ndim == 2 else [(scale, zero_point)]
         is_whole = ndim == 1 or len(pairs) == len(tensors[key])
         if not (is_whole and all(0 < step < math.inf and zero in range(-128, 128) for step, zero in pairs)):

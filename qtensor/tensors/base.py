@@ -62,7 +62,7 @@ class TensorSubclass(Tensor):
             )
         if op.is_view and isinstance(args[0], TensorSubclass):
             return args[0]._apply_view(op, *args[1:], **kwargs)
-        return _run_on_dense_values(op, args, kwargs)
+        return run_on_dense_values(op, args, kwargs)
 
     # These read the wrapper's own storage, which is empty, without passing through dispatch.
 
@@ -81,7 +81,7 @@ def as_dense(tensor: Tensor) -> Tensor:
     return tensor.dense() if isinstance(tensor, TensorSubclass) else tensor
 
 
-def _run_on_dense_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_on_dense_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run the op on plain tensors, and copy what it wrote back into the wrappers."""
     wrappers = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, TensorSubclass)}
     for wrapper in wrappers.values():

@@ -17,8 +17,10 @@ from .. import _compat
 from ..kernels.blocks import matrix_shape, row_chunks
 from . import pickling
 from .base import TensorSubclass, aten
-from .callers import is_called_by, is_counting_bytes
 from .geometry import ViewGeometry
+
+_no_dispatch_modes = _compat.private("torch.utils._python_dispatch:_disable_current_modes")
+_rebuild_parameter = _compat.private("torch._utils:_rebuild_parameter")
 
 
 class QuantizedTensor(TensorSubclass):
@@ -42,7 +44,10 @@ class QuantizedTensor(TensorSubclass):
     def __init_subclass__(cls, kind: str | None = None, version: int = 1, upgrades: Any = None) -> None:
         super().__init_subclass__()
         if kind is not None:
-            cls._kind, cls._format_version, cls._upgrades, pickling.KINDS[kind] = kind, version, upgrades or {}, cls
+            cls._kind = kind
+            cls._format_version = version
+            cls._upgrades = upgrades or {}
+            pickling.KINDS[kind] = cls
 
     @staticmethod
     def __new__(
@@ -66,7 +71,7 @@ class QuantizedTensor(TensorSubclass):
 
     @classmethod
     def _as_parameter(cls, value: Tensor, requires_grad: bool) -> Tensor:
-        """Accelerate moves a parameter with `type(parameter)(value, requires_grad=..., **vars(parameter))`."""
+        """Serve `type(parameter)(value, requires_grad=...)`, with which a parameter is rebuilt on another device."""
         if not isinstance(value, cls):
             raise TypeError(
                 f"A {value.dtype} tensor of shape {list(value.shape)} cannot take the place of an {cls.__name__}: it "
@@ -119,14 +124,6 @@ class QuantizedTensor(TensorSubclass):
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes of the inner tensors, which are fewer than the dtype suggests."""
         return sum(tensor.nbytes for tensor in self._inner.values())
-
-    # transformers' get_memory_footprint multiplies these two. For it alone they count bytes.
-
-    def nelement(self) -> int:
-        return self.nbytes if is_counting_bytes() else super().nelement()
-
-    def element_size(self) -> int:
-        return 1 if is_counting_bytes() else super().element_size()
 
     @property
     def data(self) -> Tensor:
@@ -189,13 +186,11 @@ class QuantizedTensor(TensorSubclass):
             return type(self)(inner, self._format, self.dtype, view)
 
     def _apply_view(self, op: _compat.OpOverload, *args: Any, **kwargs: Any) -> Any:
-        with _compat.no_dispatch_modes(), _compat.no_torch_dispatch():
+        with _no_dispatch_modes(), _compat.no_torch_dispatch():
             result = op(self._geometry.as_meta(self.dtype), *args, **kwargs)
         views = [result] if isinstance(result, Tensor) else result
         rows, columns = self._base_matrix
         for view in views:
-            if view.dtype != self.dtype:
-                self._check_not_offloading()
             if view.dtype != self.dtype or view.is_neg() or ViewGeometry.of(view).end > rows * columns:
                 raise NotImplementedError(
                     f"{op} asks for memory that a {type(self).__name__} does not have: it stores codes, "
@@ -214,28 +209,11 @@ class QuantizedTensor(TensorSubclass):
         return self
 
     def storage(self) -> Any:
-        """Raise. safetensors calls this once it finds no data pointer, and would fail without saying why."""
+        """Raise. Code that writes a tensor's raw bytes comes here once it finds no data pointer."""
         raise RuntimeError(
-            f"An {type(self).__name__} has no single storage, so safetensors cannot write it. Use qtensor.save or "
-            "qtensor.export for a model, or torch.save (safe_serialization=False in Accelerate). For save_pretrained, "
-            "call qtensor.quantize_ on the transformers model itself, and not on a part of it."
+            f"An {type(self).__name__} has no single storage, so it cannot be written as a plain tensor's bytes. "
+            "Use qtensor.save or qtensor.export for a model, or torch.save."
         )
-
-    def data_ptr(self) -> int:
-        """Return 0, since no address holds these floats. Accelerate would take all such weights to be tied."""
-        return self.codes.data_ptr() if is_called_by("accelerate.") else super().data_ptr()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        self._check_not_offloading()
-        return super().numpy(force=force)
-
-    def _check_not_offloading(self) -> None:
-        if is_called_by("accelerate.utils.offload."):
-            raise NotImplementedError(
-                f"Accelerate's disk offload (disk_offload, or 'disk' in a device_map) would write an "
-                f"{type(self).__name__} as floats, without its scales. To keep it on disk, torch.save the state dict, "
-                "and call cpu_offload(model, state_dict=torch.load(path, mmap=True))."
-            )
 
     def is_shared(self) -> bool:
         return self.codes.is_shared()
@@ -259,7 +237,7 @@ class QuantizedTensor(TensorSubclass):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(self, torch.nn.Parameter):
-            return _compat.rebuild_parameter, (self.detach(), self.requires_grad, OrderedDict())
+            return _rebuild_parameter, (self.detach(), self.requires_grad, OrderedDict())
         # A pickle holds whole storages, and torch.distributed.checkpoint cannot see that inner ones are oversized.
         is_compact = self._view is None and all(
             tensor.nbytes == tensor.untyped_storage().nbytes() for tensor in self._inner.values()
@@ -313,7 +291,7 @@ def _dtype_and_device(tensor: Tensor, options: dict[str, Any]) -> tuple[torch.dt
     return options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
 
 
-@QuantizedTensor.implements(_compat.PIN_MEMORY)
+@QuantizedTensor.implements(_compat.private("torch:ops.aten._pin_memory.default"))
 def pin(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
     return tensor._map_inner(Tensor.pin_memory)
 

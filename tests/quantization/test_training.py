@@ -34,13 +34,13 @@ def test_any_optimizer_refuses_an_unfrozen_weight_by_name_before_it_steps(kind, 
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
 
 
-@pytest.mark.parametrize("through_data", [False, True])
-def test_a_hand_written_step_is_refused(through_data):
+@pytest.mark.parametrize("alias", [lambda weight: weight, lambda weight: weight.data, torch.detach])
+def test_a_hand_written_step_is_refused(alias):
     model = unfrozen()
     model(activations()[0]).sum().backward()
     weight = model[0].weight
     with torch.no_grad(), pytest.raises(ValueError, match="unfrozen Int8Weight"):
-        (weight.data if through_data else weight).sub_(weight.grad, alpha=1e-3)
+        alias(weight).sub_(weight.grad, alpha=1e-3)
 
 
 def test_an_optimizer_that_holds_only_float_parameters_still_steps():

@@ -8,6 +8,7 @@ from ...kernels.hadamard import rotate
 from ..base import aten
 from .format import EXPERT, IN
 from .linear import linear
+from .merging import is_merging
 from .weight import Int8Weight
 
 
@@ -15,10 +16,11 @@ def as_right_operand(x: Tensor, matrix: Tensor) -> Int8Weight | None:
     """Return the weight, if `x @ matrix` is a layer's forward matmul.
 
     Backward multiplies by the other orientation. That falls back to dequantized values, as gradients must: they are
-    nothing like the inputs that the scales were measured on. Nor is the rotation that OFT merges into `weight.data`.
+    nothing like the inputs that the scales were measured on. Nor is a rotation that is merged into the weight.
     """
-    is_layer = isinstance(matrix, Int8Weight) and not matrix._is_data and not isinstance(x, Int8Weight)
-    weight = matrix._as_base() if is_layer else None  # type: ignore[attr-defined]
+    if not isinstance(matrix, Int8Weight) or isinstance(x, Int8Weight) or is_merging.get():
+        return None
+    weight = matrix._as_base()
     return weight if weight is not None and weight._format.transposed else None
 
 

@@ -40,12 +40,11 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
         is_one_matrix = len(right) == 1 or (len(right) and not right.stride(0))  # linear may expand its weight
         return mm(left, right[0]) if is_one_matrix else _batched_linear(left, right)
     assert isinstance(left, Int8Weight)
-    output = bmm(right.mT, left.mT) if left._format.grouped and not left._is_data else NotImplemented
+    output = bmm(right.mT, left.mT) if left._format.grouped else NotImplemented
     return output if output is NotImplemented else output.mT.contiguous()
 
 
-# transformers calls its own op where PyTorch's is missing, and under torch.compile unless the dtype is bf16.
-@Int8Weight.implements(_compat.GROUPED_MM, "transformers::grouped_mm_fallback")
+@Int8Weight.implements(_compat.GROUPED_MM)
 def grouped_mm(
     x: Tensor,
     matrices: Tensor,

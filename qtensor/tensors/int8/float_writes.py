@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...kernels.hadamard import rotate
 from .format import quantize_rows
-from .rounding import add_steps, follow_edit
+from .merging import is_merging
+from .rounding import add_steps, merge_steps
 from .weight import Int8Weight, edits
 
 _EDITS_BEFORE_WARNING = 8
@@ -21,7 +22,7 @@ def add_floats(weight: Int8Weight, other: Tensor | float, alpha: float) -> None:
     """Add `alpha × other`. The sum is never formed in the weight's dtype, where bf16 would lose a small update."""
     weight._check_uncut()
     update = weight.codes.new_zeros(weight._format.base_shape(weight.codes), dtype=weight.dtype)
-    weight._geometry.on(update).add_(other, alpha=alpha)  # PEFT merges in fp32, but unmerges in this dtype
+    weight._geometry.on(update).add_(other, alpha=alpha)  # in one dtype, so that subtracting undoes adding
     check_writable(weight, update)
     steps = _steps(weight, update.T if weight._format.transposed else update, slice(None))
     codes, scale = add_steps(weight.codes, weight.scale, steps)
@@ -30,7 +31,7 @@ def add_floats(weight: Int8Weight, other: Tensor | float, alpha: float) -> None:
 
 
 def write_floats(weight: Int8Weight, values: Tensor) -> None:
-    """Store values that may have been computed from the weight's own, as `weight.data = weight + delta` does."""
+    """Store new values. They are rounded to nearest, except in a merge."""
     check_writable(weight, values)
     rows, old, new = _changed_rows(weight, values)
     if not len(new):
@@ -38,9 +39,10 @@ def write_floats(weight: Int8Weight, values: Tensor) -> None:
     # An edit started from the values in the weight's dtype. That rounding is no part of it.
     change = new - torch.where((new == old) | (new == 0), old, old.to(weight.dtype))
     codes, scale = quantize_rows(new, weight.smoothing, weight.rotation)
-    steps = _steps(weight, change, rows)
-    if followed := follow_edit(weight.codes[rows], weight.scale[rows], steps, weight.dtype == torch.float32):
-        edited, codes[edited], scale[edited] = followed
+    if is_merging.get():
+        steps = _steps(weight, change, rows)
+        dithered, dithered_codes, dithered_scale = merge_steps(weight.codes[rows], weight.scale[rows], steps)
+        codes[dithered], scale[dithered] = dithered_codes, dithered_scale
     is_edit = len(new) == len(rows) and change.norm() < _REPLACING_CHANGE * old.norm()
     count = edits.get(weight.codes, 0) + 1 if is_edit else 0
     _store(weight, rows, codes, scale, inexact_edits=count)
@@ -94,4 +96,5 @@ def _store(weight: Int8Weight, rows: Tensor | slice, codes: Tensor, scale: Tenso
             "clip. Calibrate it again: qtensor.quantize_(model, qtensor.Int8StaticConfig(batches, recalibrate=True)).",
             stacklevel=1,  # one location, so that a model's many layers warn once
         )
-    weight.codes[rows], weight.scale[rows], edits[weight.codes] = codes, scale, inexact_edits
+    weight.codes[rows], weight.scale[rows] = codes, scale
+    edits[weight.codes] = inexact_edits

@@ -15,9 +15,8 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly over 
 _DITHER_RANGE = 1 - 2**-11  # short of 1, so that fp32 error in a whole number of steps moves no code
 _NEW_PEAK = 120  # of a row that gets a new scale. The headroom spares a growing adapter many more.
 _LEAST_GAIN = 2**-4
-_RESCALING_REST = 2**-4  # the most of an edit that the rows' factors leave unexplained, if it only rescales
-_LARGEST_EDIT = 2  # in codes, rms
-_LEAST_ALIGNMENT = 0.015  # rounding to nearest loses about twice this fraction of an update
+_USEFUL_GAIN = 0.9  # the most of a row's update that may remain after its factor
+_LARGEST_DITHERED = 2  # in codes, rms. Rounding to nearest keeps a larger update, with less noise.
 
 
 def add_steps(codes: Tensor, scale: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,40 +34,21 @@ def add_steps(codes: Tensor, scale: Tensor, steps: Tensor) -> tuple[Tensor, Tens
     return _round(codes, moved, steps, (dither + phase[:, None]).frac_())
 
 
-def follow_edit(codes: Tensor, scale: Tensor, steps: Tensor, is_fp32: bool) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Like `add_steps`, if the new values were computed from these codes, so that nearest rounding would be biased.
-
-    The edit may also multiply each row by a factor, as DoRA and IA3 do.
+def merge_steps(codes: Tensor, scale: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `add_steps`, for an update that may also multiply each row by a factor, which the row's scale takes over.
 
     Returns:
-        A mask of the rows that were edited and not replaced, with their codes and scales. None for unrelated values.
+        A mask of the rows whose update is small enough to need a dither, with their codes and scales.
     """
     values = codes.float()
     gain = 1 + (steps * values).sum(dim=1) / values.square().sum(dim=1).clamp(min=1)
-    gain = torch.where((gain > _LEAST_GAIN) & (gain * scale > MIN_SCALE), gain, 1)
     rest = (steps - (gain[:, None] - 1) * values) / gain[:, None]
-    rows = rest.square().mean(dim=1) < (values.square().mean(dim=1) / 4).clamp(max=_LARGEST_EDIT**2)
-    # Unrelated weights have zeros in common, and a row's peak is a whole code by construction.
-    telling = rows[:, None] & (steps != 0) & (codes != 0) & (values.abs() < 127)
-    count = int(telling.sum())
-    chance = max(_LEAST_ALIGNMENT * count, 5 * math.sqrt(count / 2))  # five standard deviations
-    plain = _alignment(steps[telling], is_fp32)
-    with_gain = _alignment(rest[telling], is_fp32) - 2 * int(rows.sum())  # a fitted gain aligns some by itself
-    if max(plain, with_gain) <= chance:
-        return None
-    is_rescaling = rest[rows].norm() < _RESCALING_REST * steps[rows].norm()  # a factor such as 2 aligns both ways
-    if plain >= with_gain and not is_rescaling:
-        return rows, *add_steps(codes[rows], scale[rows], steps[rows])
-    return rows, *_round(codes[rows], (scale * gain)[rows], rest[rows], _dither(rest)[rows])
-
-
-def _alignment(steps: Tensor, is_fp32: bool) -> float:
-    """How far the steps' fractional parts are from uniform, as a count. It is about 0 for unrelated values.
-
-    A 16-bit float has a grid of its own, which leaves only one sign of an edit: a crowd around the old codes.
-    """
-    first, second = (float(torch.cos(2 * math.pi * harmonic * steps).sum()) for harmonic in (1, 2))
-    return max(abs(first), abs(second)) if is_fp32 else first
+    is_useful = rest.abs().sum(dim=1) < _USEFUL_GAIN * steps.abs().sum(dim=1)
+    is_rescaled = is_useful & (gain > _LEAST_GAIN) & (gain * scale > MIN_SCALE)
+    scale = torch.where(is_rescaled, scale * gain, scale)
+    steps = torch.where(is_rescaled[:, None], rest, steps)
+    rows = steps.square().mean(dim=1) < (values.square().mean(dim=1) / 4).clamp(max=_LARGEST_DITHERED**2)
+    return rows, *add_steps(codes[rows], scale[rows], steps[rows])
 
 
 def _dither(like: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from ...kernels.activations import ActivationQuantizer
 from ...kernels.hadamard import rotate
 from ...ops.launch_cache import LaunchCache, is_traced
 from .. import pickling, strict
-from ..callers import COPIES_TO_TRAIN, callers
 from ..quantized import QuantizedTensor
 from .format import IN, WeightFormat, quantize_rows
 from .submatrix import Submatrix, find_submatrix
@@ -20,6 +19,8 @@ from .submatrix import Submatrix, find_submatrix
 # For each weight that floats have changed, how many of those edits could not be undone exactly. The key is the
 # codes, which all aliases of a weight share.
 edits = WeakIdKeyDictionary()
+
+_UNMAPPED_BIT = 1 << 55  # no address in a process has it set, on x86-64 or on Arm
 
 
 class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dict}):
@@ -46,9 +47,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
     input_scale: Tensor | None = None
     zero_point: Tensor | None = None
 
-    # Set on `.data`, and on its views and copies. They stand for the weight's values, and not for the layer.
-    _is_data = False
-    _is_data_of_trained = False
+    _is_detached_from_trained = False  # see `_is_trained`
 
     _fast_paths: ClassVar[dict[Callable, Callable]] = {}  # by torch function. Each gives its result, or None.
     _creation_hooks: ClassVar[list[Callable[[], None]]] = []
@@ -185,32 +184,25 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
     dense = dequantize
 
-    @property
-    def data(self) -> Tensor:
-        alias: Any = super().data
-        alias._is_data, alias._is_data_of_trained = True, self._is_trained
-        return alias
+    def data_ptr(self) -> int:
+        """Return an address that identifies this weight's memory, and faults if it is read: no floats lie there.
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        QuantizedTensor.data.fset(self, value)  # type: ignore[attr-defined]
+        The stock method gives 0 for every wrapper, so code that finds tied weights by address would tie them all.
+        """
+        address = self.codes.data_ptr()
+        return address | _UNMAPPED_BIT if address else 0
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         for hook in self._unfreezing_hooks if requires_grad else ():
             hook()
         return super().requires_grad_(requires_grad)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """Copy exactly, except that PEFT gets floats where it copies a layer in order to train it."""
-        caller = next((name for name, _ in callers() if not name.startswith("copy.")), None)
-        if caller in COPIES_TO_TRAIN and isinstance(self, torch.nn.Parameter):
-            return memo.setdefault(id(self), torch.nn.Parameter(self.dequantize(), self.requires_grad))
-        return super().__deepcopy__(memo)
-
     @property
     def _is_trained(self) -> bool:
-        """Whether this is an unfrozen weight that holds a gradient, or the `.data` of one."""
-        return self._is_data_of_trained or (self.requires_grad and self.is_leaf and self.grad is not None)
+        """Whether this is an unfrozen weight that holds a gradient, or the `.detach()` or `.data` of one."""
+        if self.requires_grad:
+            return self.is_leaf and self.grad is not None
+        return self._is_detached_from_trained and not isinstance(self, torch.nn.Parameter)
 
     @property
     def _is_stale(self) -> bool:
@@ -333,15 +325,14 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fast_path, kwargs = cls._fast_paths.get(function), kwargs or {}
-        if fast_path is not None and len(args) > 1 and (result := fast_path(*args, **kwargs)) is not None:
-            return result
+        kwargs = kwargs or {}
+        fast_path = cls._fast_paths.get(function)
+        if fast_path is not None and len(args) > 1:
+            result = fast_path(*args, **kwargs)
+            if result is not None:
+                return result
         with _compat.no_torch_function():
-            result = function(*args, **kwargs)
-        is_from_data = isinstance(result, Int8Weight) and args and isinstance(args[0], Int8Weight) and args[0]._is_data
-        if is_from_data and function is not Tensor.detach:  # nn.Parameter detaches
-            result._is_data = True
-        return result
+            return function(*args, **kwargs)
 
     def _stable_hash_for_caching(self) -> str:
         """Return torch.compile's cache key: everything about this tensor but its values."""

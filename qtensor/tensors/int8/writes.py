@@ -14,14 +14,21 @@ from torch import Tensor
 
 from ... import backend
 from .. import packing
-from ..base import as_dense, aten
-from ..quantized import write
+from ..base import as_dense, aten, run_on_dense_values
+from ..quantized import detach, write
 from .expert_writes import for_each_expert
 from .float_writes import add_floats, requantize, write_floats
 from .format import OUT
+from .merging import merging
 from .weight import Int8Weight, edits
 
 Slices = tuple[slice, slice]  # of the codes
+
+# Besides add_ and sub_, the ops that compute a weight's new values from its present ones.
+_UPDATES = (
+    *(op.default for op in (aten.addmm_, aten.addr_, aten.addbmm_, aten.baddbmm_, aten.addcmul_, aten.addcdiv_)),
+    *(aten.mul_.Tensor, aten.div_.Tensor, aten.lerp_.Scalar, aten.lerp_.Tensor),
+)
 
 
 class _Chunk(NamedTuple):
@@ -51,7 +58,7 @@ def write_weight(weight: Int8Weight, source: Tensor) -> None:
                 inner.copy_(base._inner[name])
         else:
             for_each_expert(weight, base, write_weight)
-        if base.codes in edits:  # PEFT's safe_merge edits a clone, and copies that back
+        if base.codes in edits:  # a merge may edit a clone, and copy that back
             edits[weight.codes] = edits[base.codes]
         elif weight._view is None:
             edits.pop(weight.codes, None)
@@ -63,7 +70,7 @@ def write_weight(weight: Int8Weight, source: Tensor) -> None:
     backend.forget(weight._inner.values())
 
 
-@Int8Weight.implements(aten.add_.Tensor)  # PEFT merges an adapter with this
+@Int8Weight.implements(aten.add_.Tensor)  # an adapter is merged with this
 def add_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
     if not isinstance(weight, Int8Weight) or weight.is_meta or not weight.numel():
         return NotImplemented
@@ -78,15 +85,26 @@ def add_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
     return weight
 
 
-@Int8Weight.implements(aten.sub_.Tensor)  # and unmerges it with this
+@Int8Weight.implements(aten.sub_.Tensor)  # and unmerged with this
 def sub_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
     return add_(weight, other, -alpha)
 
 
-@Int8Weight.implements(aten.addcdiv_.default)  # the step of a hand-written Adam
-def addcdiv_(weight: Tensor, *operands: Tensor, value: float = 1) -> Tensor:
+def _update_in_place(op: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     _check_untrained(weight)
-    return NotImplemented
+    with merging():
+        return run_on_dense_values(op, (weight, *args), kwargs)
+
+
+for _op in _UPDATES:
+    Int8Weight.implements(_op)(functools.partial(_update_in_place, _op))
+
+
+@Int8Weight.implements(aten.detach.default)  # and `.data`, through which a hand-written optimizer steps
+def detach_weight(weight: Int8Weight) -> Tensor:
+    alias: Any = detach(weight)
+    alias._is_detached_from_trained = weight.requires_grad and weight._is_trained
+    return alias
 
 
 def _check_untrained(weight: Tensor) -> None:

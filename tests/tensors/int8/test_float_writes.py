@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qtensor import Int8Weight
+from qtensor.tensors.int8.merging import merging
 from tests.tiny_models import relative_error
 
 FORMATS = {
@@ -44,9 +45,11 @@ def add_by_halves(weight, update):
 
 ADDS = [torch.Tensor.add_, add_to_a_clone, add_by_halves]
 COPIES = [
-    lambda weight, update: setattr(weight, "data", weight.data + update),
-    lambda weight, update: weight.copy_(weight + update),
+    merging()(lambda weight, update: setattr(weight, "data", weight.data + update)),
+    merging()(lambda weight, update: weight.copy_(weight + update)),
     lambda weight, update: weight.addmm_(update, torch.eye(256)),
+    lambda weight, update: weight.lerp_(weight + 2 * update, 0.5),
+    lambda weight, update: weight.addcmul_(update, torch.ones(256)),
 ]
 
 
@@ -66,7 +69,8 @@ def test_an_update_of_any_size_is_kept_with_less_than_a_code_of_noise(options, s
 def test_an_update_beside_a_factor_for_each_row_is_kept():
     weight, update = Int8Weight.from_float(torch.randn(256, 256)), 0.002 * torch.randn(256, 256)
     before, factors = values(weight), torch.rand(256, 1) + 0.5
-    weight.copy_(factors * (weight + update))
+    with merging():
+        weight.copy_(factors * (weight + update))
     assert kept(values(weight) / factors - before, update) == pytest.approx(1, abs=0.06)
 
 
@@ -135,7 +139,8 @@ def test_writing_the_values_that_a_static_weight_was_made_from_is_silent():
 
 
 @pytest.mark.parametrize("codes", [0.1, 0.25, 0.5, 0.7, 1.3])
-def test_a_copied_update_of_one_magnitude_is_kept(codes):
+@merging()
+def test_a_merged_update_of_one_magnitude_is_kept(codes):
     weight = Int8Weight.from_float(torch.randn(128, 128))
     before, update = values(weight), codes * weight.scale[:, None] * torch.randn(128, 128).sign()
     assert kept(values(weight.copy_(weight + update)) - before, update) == pytest.approx(1, abs=0.06)
@@ -158,10 +163,34 @@ def test_an_update_far_larger_than_the_weight_comes_and_goes_without_drift():
     assert relative_error(values(weight), first) < 0.02
 
 
-def test_a_product_with_the_data_of_a_static_weight_is_not_the_layers_matmul():
+def test_a_product_in_a_merge_is_not_the_layers_matmul():
     weight, rotation = Int8Weight.from_float(torch.randn(8, 16), input_scale=3.0), torch.randn(16, 16)
-    torch.testing.assert_close(rotation @ weight.data.clone().t(), rotation @ values(weight).T)
+    with merging():
+        product = rotation @ weight.data.clone().t()
+    torch.testing.assert_close(product, rotation @ values(weight).T)
     assert torch.equal(rotation @ torch.nn.Parameter(weight.data, False).t(), rotation @ weight.t())
+
+
+def test_data_is_the_same_tensor_as_detach():
+    weight = Int8Weight.from_float(torch.randn(8, 16), input_scale=3.0)
+    x = torch.randn(4, 16)
+    expected = torch.nn.functional.linear(x, weight)
+    assert torch.equal(x @ weight.data.T, expected) and torch.equal(x @ weight.detach().T, expected)
+
+
+def test_a_copy_rounds_to_nearest_even_if_it_was_computed_from_the_weight():
+    weight = Int8Weight.from_float(torch.randn(128, 128))
+    new = weight + 0.002 * torch.randn(128, 128)
+    weight.copy_(new)
+    scale = new.abs().amax(dim=1, keepdim=True) / 127
+    assert torch.equal(weight.codes, (new / scale).round().to(torch.int8))
+
+
+def test_a_mask_zeroes_the_smallest_codes_and_moves_no_other():
+    weight = Int8Weight.from_float(torch.randn(64, 256))
+    mask = weight.codes.abs() > 3
+    expected = weight.codes * mask
+    assert torch.equal(weight.mul_(mask).codes, expected)
 
 
 @pytest.mark.parametrize("factor", [0.5, 1.5, 2, 3, 1.37])

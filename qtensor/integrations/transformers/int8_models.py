@@ -1,0 +1,46 @@
+"""Int8 weights in transformers, whoever put them there: the experts' op, the memory footprint, and `TorchAoConfig`."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ...quantization.config import Int8Config
+from ...quantization.measured import Int8MeasuredConfig
+from ...quantization.selection import is_int8
+from ...tensors.int8.expert_ops import grouped_mm
+from ...tensors.int8.weight import Int8Weight
+from ..torchao import needs_whole_model
+from ..wrapping import wraps
+
+_USE_QTENSOR_CONFIG = "Give from_pretrained quantization_config=qtensor.QTensorConfig(config) instead of TorchAoConfig."
+
+# transformers calls this op where PyTorch's is missing, and under torch.compile unless the dtype is bf16.
+Int8Weight.implements("transformers::grouped_mm_fallback")(grouped_mm)
+
+
+@wraps("transformers.modeling_utils:PreTrainedModel.get_memory_footprint")
+def _get_memory_footprint(count_bytes: Callable, model: Any, *args: Any, **kwargs: Any) -> int:
+    """The original counts each parameter at the size of the dtype that it reports."""
+    weights = (each for each in model.parameters() if isinstance(each, Int8Weight))
+    return count_bytes(model, *args, **kwargs) - sum(each.numel() * each.itemsize - each.nbytes for each in weights)
+
+
+@wraps("transformers.quantizers.quantizer_torchao:TorchAoHfQuantizer.validate_environment")
+def _validate_torchao_config(validate: Callable, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
+    config = quantizer.quantization_config.quant_type
+    if isinstance(config, Int8MeasuredConfig) or (isinstance(config, Int8Config) and needs_whole_model(config)):
+        raise ValueError(f"This {type(config).__name__} needs to see the whole model. {_USE_QTENSOR_CONFIG}")
+    if any(isinstance(each, Int8Config) for each in (config, *getattr(config, "fqn_to_config", {}).values())):
+        warnings.warn(
+            "With TorchAoConfig, qtensor's configs leave experts float, ignore quantize_head, and give a model that "
+            f"save_pretrained cannot write. {_USE_QTENSOR_CONFIG}",
+            stacklevel=1,
+        )
+    return validate(quantizer, *args, **kwargs)
+
+
+@wraps("transformers.quantizers.quantizer_torchao:TorchAoHfQuantizer.get_state_dict_and_metadata")
+def _get_torchao_state(get_state: Callable, quantizer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(map(is_int8, model.parameters())):
+        raise ValueError(f"torchao's format cannot hold an Int8Weight. {_USE_QTENSOR_CONFIG} Or use qtensor.save.")
+    return get_state(quantizer, model, *args, **kwargs)
