@@ -19,14 +19,33 @@ import torch
 import qtensor
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "optim", "models", "integrations"]
-LAYERS += ["attention", "quantization", "checkpoint", "trainer", "formats", "streaming", "cli"]
+
+# Each list goes from the bottom up. The two wings stand on the core, and the top stands on all of them.
+CORE = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "models"]
+TRAINING = ["optim", "checkpoint"]
+INFERENCE = ["attention", "quantization", "formats"]
+TOP = ["integrations", "streaming", "cli"]
+
+# The libraries that each folder may import, besides PyTorch, numpy and Python's own. The top may import any.
+LIBRARIES = {
+    "kernels": {"llvmlite", "numba", "torch_npu", "triton"},
+    "io": {"filelock", "safetensors"},
+    "ops": {"wrapt"},
+    "models": {"transformers"},
+    "attention": {"filelock", "safetensors"},
+    "quantization": {"safetensors", "tqdm"},
+    "formats": {"huggingface_hub", "safetensors", "tqdm"},
+}
+STACK_AND_HEAP = re.compile(
+    r"_getframe|currentframe|_current_frames|getouterframes|\bf_(back|locals|globals)\b|inspect\.stack|"
+    r"(extract|walk|format)_stack|get_objects|get_referrers"
+)
 FILE_ENDS = (".py", "/__init__.py")
 
 USE = """
 import sys
 import qtensor, torch
-print(qtensor.__file__, *{"torchao", "numba", "triton", "transformers", "accelerate"} & set(sys.modules))
+print(qtensor.__file__, *{"torchao", "numba", "triton", "transformers", "accelerate", "peft"} & set(sys.modules))
 sys.modules["torchao"] = None
 model = torch.nn.Linear(128, 128)
 optimizer, x = qtensor.AdamW8bit(model.parameters()), torch.randn(2, 128)
@@ -101,13 +120,43 @@ def imported_files(path, tree):
 
 
 def layer_of(path):
-    return LAYERS.index("trainer" if path.is_relative_to("integrations/trainer") else Path(path.parts[0]).stem)
+    return Path(path.parts[0]).stem
 
 
-def test_imports_point_one_way():
-    for path, tree in syntax_trees().items():
-        for file in imported_files(path, tree) if len(path.parts) > 1 or path.stem in LAYERS else ():
-            assert layer_of(file) <= layer_of(path), f"{path} imports {file}"
+def allowed_layers(layer):
+    order = next(CORE + wing for wing in (TRAINING, INFERENCE, TRAINING + INFERENCE + TOP) if layer in CORE + wing)
+    return order[: order.index(layer) + 1]
+
+
+def layered_trees():
+    return {path: tree for path, tree in syntax_trees().items() if layer_of(path) not in ("__init__", "__main__")}
+
+
+def test_imports_point_down_and_stay_in_their_wing():
+    imports = ((path, file) for path, tree in layered_trees().items() for file in imported_files(path, tree))
+    wrong = [f"{path} imports {file}" for path, file in imports if layer_of(file) not in allowed_layers(layer_of(path))]
+    assert wrong == []
+
+
+def imported_libraries(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def test_each_folder_imports_only_its_own_libraries():
+    wrong = []
+    for path, tree in layered_trees().items():
+        allowed = {"torch", "numpy", *sys.stdlib_module_names, *LIBRARIES.get(layer_of(path), ())}
+        if layer_of(path) not in TOP:
+            wrong += [f"{path} imports {library}" for library in set(imported_libraries(tree)) - allowed]
+    assert wrong == []
+
+
+def test_nothing_reads_the_call_stack_or_searches_the_heap():
+    assert [str(path) for path, tree in syntax_trees().items() if STACK_AND_HEAP.search(ast.unparse(tree))] == []
 
 
 def test_no_files_import_each_other():
@@ -129,6 +178,7 @@ def test_a_class_name_has_one_meaning():
         "qtensor.quantization.measured:rebuild",
         "qtensor.integrations.accelerate:pack",
         "qtensor.integrations.accelerate:unpack",
+        "qtensor.models.packed_state:unpack",
         "qtensor.formats.pretrained.config:QTensorConfig",
         "qtensor.formats.pretrained.quantizer:QTensorQuantizer",
         "qtensor.backend:forget",
@@ -140,7 +190,7 @@ def test_a_path_that_released_files_and_programs_name_still_resolves(path):
 
 
 def public_callables():
-    for name in [*qtensor.__all__, "Int8KVCache", "QTensorConfig", "set_trainer_checkpointer", "set_trainer_optimizer"]:
+    for name in [*qtensor.__all__, *qtensor._NEED_TRANSFORMERS]:
         yield name, (value := getattr(qtensor, name))
         members = (
             vars(base).items() for base in getattr(value, "__mro__", ()) if base.__module__.startswith("qtensor")
@@ -156,7 +206,8 @@ def test_every_public_docstring_describes_its_arguments():
     for name, value in public_callables():
         made_by_methods = inspect.isclass(value) and (issubclass(value, torch.Tensor) or name == "Int8MeasuredConfig")
         arguments = [] if made_by_methods else [each for each in inspect.signature(value).parameters if each != "self"]
-        missing += [name] * (not value.__doc__)
+        if not value.__doc__:
+            missing.append(name)
         missing += [f"{name}({each})" for each in arguments if not re.search(rf"\b{each}:", value.__doc__ or "")]
     assert missing == []
 

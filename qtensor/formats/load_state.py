@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._compat import STATE_DICT_METADATA
 from ..io.safetensors_reader import TensorSpec, are_scales
 from ..models.module_view import attention_layers, key_channels
 from ..models.offloading import offloading_hook
@@ -16,7 +15,7 @@ from ..models.packed_state import add_unpack_hooks
 from ..quantization.attention_scales import QUERY_SCALE, SCALE_NAMES
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
-from .assign_state import assign_state
+from .assign_state import STATE_DICT_METADATA, assign_state
 from .undo_log import UndoLog
 
 
@@ -43,12 +42,14 @@ def load_state(
     placed: dict[int, Any] = {}  # by the checkpoint's tensor, so that ties are kept
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the model's tensor
     for name, old in own.items():
-        if id(new := state[name]) in placed:
+        new = state[name]
+        if id(new) in placed:
             continue
         if not isinstance(new, Tensor) or not isinstance(old, Tensor):  # a module's extra state
             placed[id(new)] = new
         elif _can_copy_into(old, new) and id(old) not in copies:
-            placed[id(new)], copies[id(old)] = old, (old, new)
+            placed[id(new)] = old
+            copies[id(old)] = old, new
         else:
             placed[id(new)] = _replacement(old, new, device)
     loaded: Any = OrderedDict((name, placed[id(value)]) for name, value in state.items() if name in own)
@@ -99,8 +100,9 @@ def _implied_ties(own: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
             ties[id(tensor)].append(name)
     implied: dict[str, Any] = {}
     for names in ties.values():
-        if stored := next((name for name in names if name in state), None):
-            implied |= {name: state[stored] for name in names if name not in state}
+        stored = [name for name in names if name in state]
+        if stored:
+            implied |= {name: state[stored[0]] for name in names if name not in state}
     return implied
 
 
@@ -118,9 +120,11 @@ def _attention_scales(model: nn.Module, state: dict[str, Any], source: Path) -> 
 
 def _check(own: dict[str, Any], state: dict[str, Any], source: Path) -> None:
     advice = "Build the model with the config that it was saved with."
-    if missing := [name for name in own if name not in state]:
+    missing = [name for name in own if name not in state]
+    if missing:
         raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[0]}. {advice}")
-    if extra := [name for name in state if name not in own]:
+    extra = [name for name in state if name not in own]
+    if extra:
         raise ValueError(f"The model has no place for {len(extra)} tensors in {source}, such as {extra[0]}. {advice}")
     for name, old in own.items():
         new = state[name]

@@ -14,11 +14,8 @@ class UndoLog:
     def __init__(self, model: nn.Module, state: dict[str, Any]) -> None:
         getters = own_parameters, own_buffers, non_persistent_buffers
         self._registries = [(get(module), get(module).copy()) for module in model.modules() for get in getters]
-        self._extra_states = [
-            (module, copy.deepcopy(state[key]))
-            for name, module in model.named_modules()
-            if (key := f"{name}._extra_state".removeprefix(".")) in state
-        ]
+        keys = {module: f"{name}._extra_state".removeprefix(".") for name, module in model.named_modules()}
+        self._extra_states = [(module, copy.deepcopy(state[key])) for module, key in keys.items() if key in state]
         self._values: list[tuple[Tensor, Tensor]] = []
         self._retyped: list[tuple[Tensor, Tensor, Tensor | None]] = []
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import accelerate_hook, own_parameters
+from .._compat import own_parameters
 from ..tensors.int8.packed import pack_weight, unpack_weight
 from ..tensors.int8.weight import Int8Weight
 from .hf.loading import Place, tied_parameters
@@ -22,7 +22,7 @@ from .hf.loading import Place, tied_parameters
 
 def offloading_hook(module: nn.Module) -> Any:
     """The hook that loads this module's weights, or None."""
-    hook = accelerate_hook(module)
+    hook = vars(module).get("_hf_hook")
     return next((each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)), None)
 
 
@@ -41,11 +41,12 @@ def value_reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
     if not is_offloaded(module, name):
         return lambda: tensor
     store, key = _store_and_key(offloading_hook(module), name)
-    if key in (memory := getattr(store, "state_dict", store)):
-        store = {key: memory[key]}
+    if key in _in_memory(store):
+        store = {key: _in_memory(store)[key]}
     else:
-        (store := copy.copy(store)).state_dict = {}
-    return lambda: value if (value := store[key]).dtype == tensor.dtype else value.to(tensor.dtype)
+        store = copy.copy(store)
+        store.state_dict = {}
+    return lambda: store[key].to(tensor.dtype)
 
 
 def resident_buffer(module: nn.Module, name: str) -> Tensor:
@@ -59,11 +60,9 @@ def execution_device(module: nn.Module) -> torch.device:
     """The device on which the module's first parameter is used."""
     owner = next(each for each in module.modules() if any(True for _ in each.parameters(recurse=False)))
     hook = offloading_hook(owner)
-    return (
-        torch.device(hook.execution_device)
-        if hook and hook.execution_device is not None
-        else next(owner.parameters()).device
-    )
+    if hook and hook.execution_device is not None:
+        return torch.device(hook.execution_device)
+    return next(owner.parameters()).device
 
 
 def check_resident(model: nn.Module, modules: Iterable[nn.Module]) -> None:
@@ -71,7 +70,8 @@ def check_resident(model: nn.Module, modules: Iterable[nn.Module]) -> None:
     blocks = [module for module in model.modules() if getattr(offloading_hook(module), "place_submodules", False)]
     inside = {inner for block in blocks for inner in block.modules() if inner is not block}
     offloaded = {each for each in inside.intersection(modules) if any(p.is_meta for p in each.parameters(False))}
-    if names := [name for name, module in model.named_modules() if module in offloaded]:
+    names = [name for name, module in model.named_modules() if module in offloaded]
+    if names:
         raise ValueError(
             f"Accelerate has offloaded {len(names)} of this model's layers in whole blocks, starting with {names[0]}, "
             "so their weights are not here to quantize. Leave out preload_module_classes, or quantize and then offload."
@@ -88,23 +88,23 @@ def is_empty(model: nn.Module) -> bool:
 def restore_ties(model: nn.Module) -> None:
     """Make tied parameters one object again. Each call of an offloaded module gives it new ones."""
     for target, source in tied_parameters(model):
-        if (is_offloaded(*target) or is_offloaded(*source)) and getattr(*target) is not getattr(*source):
-            ours, theirs = (
-                getattr(each, "codes", each).cpu() for each in (stored_value(*target), stored_value(*source))
-            )
-            (module, name), kept = (target, source) if is_offloaded(*target) else (source, target)
-            if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
-                own_parameters(module)[name] = getattr(*kept)
+        offloaded, kept = (target, source) if is_offloaded(*target) else (source, target)
+        if not is_offloaded(*offloaded) or getattr(*offloaded) is getattr(*kept):
+            continue
+        ours, theirs = (getattr(each, "codes", each).cpu() for each in (stored_value(*target), stored_value(*source)))
+        if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
+            module, name = offloaded
+            own_parameters(module)[name] = getattr(*kept)
 
 
 def unshare_offloaded(model: nn.Module) -> None:
     """Give the model a shallow copy of its offloaded state dict, which the caller or another model may be using."""
     copies: dict[int, tuple[Any, Any]] = {}  # each holds the original too, so that its id stays taken
     for hook in filter(None, map(offloading_hook, model.modules())):
-        owner, attribute = (
-            (hook.weights_map, "dataset") if hasattr(hook.weights_map, "dataset") else (hook, "weights_map")
-        )
-        if id(store := getattr(owner, attribute)) not in copies:
+        is_prefixed = hasattr(hook.weights_map, "dataset")
+        owner, attribute = (hook.weights_map, "dataset") if is_prefixed else (hook, "weights_map")
+        store = getattr(owner, attribute)
+        if id(store) not in copies:
             copies[id(store)] = store, _shallow_copy(store)
         setattr(owner, attribute, copies[id(store)][1])
 
@@ -112,17 +112,19 @@ def unshare_offloaded(model: nn.Module) -> None:
 def replace_weight(module: nn.Module, name: str, weight: nn.Parameter) -> Callable[[], None]:
     """Give a module a new weight, offloaded if the old one is, after `unshare_offloaded`. Return what undoes it."""
     old = getattr(module, name)
-    if (hook := offloading_hook(module)) is None:
+    hook = offloading_hook(module)
+    if hook is None:
         is_elsewhere = weight.device != old.device and not old.is_meta  # it is tied to an offloaded weight
         setattr(module, name, nn.Parameter(weight.to(old.device), weight.requires_grad) if is_elsewhere else weight)
         return functools.partial(setattr, module, name, old)
     store, key = _store_and_key(hook, name)
-    memory = getattr(store, "state_dict", store)
+    memory = _in_memory(store)
     old_value = memory.get(key)
 
     def undo() -> None:
         memory.pop(key, None)
-        memory.update({} if old_value is None else {key: old_value})
+        if old_value is not None:
+            memory[key] = old_value
         own_parameters(module)[name] = old
 
     memory[key] = weight.detach().cpu()
@@ -134,10 +136,11 @@ def replace_weight(module: nn.Module, name: str, weight: nn.Parameter) -> Callab
 def add_buffer(module: nn.Module, name: str, tensor: Tensor) -> None:
     """Register a copy of a tensor as a buffer, on the device that the module runs on."""
     module.register_buffer(name, tensor.to(execution_device(module), copy=True))
-    if (hook := offloading_hook(module)) and hook.offload_buffers:
+    hook = offloading_hook(module)
+    if hook and hook.offload_buffers:
         unshare_offloaded(module)
         store, key = _store_and_key(hook, name)
-        getattr(store, "state_dict", store)[key] = tensor.clone()
+        _in_memory(store)[key] = tensor.clone()
 
 
 def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
@@ -148,7 +151,8 @@ def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
     if not isinstance(weight, Int8Weight):
         return weight
     for module, name in places:
-        store, key = _store_and_key(hook, name) if (hook := offloading_hook(module)) else (None, None)
+        hook = offloading_hook(module)
+        store, key = _store_and_key(hook, name) if hook else (None, None)
         if key not in getattr(store, "index", ()):
             return weight
     data = pack_weight(weight)
@@ -161,6 +165,10 @@ def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
 
 def _store_and_key(hook: Any, name: str) -> tuple[Any, str]:
     return getattr(hook.weights_map, "dataset", hook.weights_map), getattr(hook.weights_map, "prefix", "") + name
+
+
+def _in_memory(store: Any) -> Any:
+    return getattr(store, "state_dict", store)
 
 
 def _shallow_copy(store: Any) -> Any:

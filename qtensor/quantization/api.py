@@ -68,10 +68,11 @@ def quantize_(
     add_unpack_hooks(model)
 
     rows = layer_reports(layers, scales, metrics)
-    after, findings = sum(local(layer.weight).nbytes for layer in layers), measured._findings
+    after = sum(local(layer.weight).nbytes for layer in layers)
+    details = measured._details
     parameters = count_parameters(model, LayerSelection(layers, skipped))
     return Report(
-        rows, skipped, before, after, scales, parameters, dict(findings.rare_experts), list(findings.unfolded), held_out
+        rows, skipped, before, after, scales, parameters, dict(details.rare_experts), list(details.unfolded), held_out
     )
 
 
@@ -84,7 +85,8 @@ def match_layers(
     known = {name for name, module in modules if is_linear(module) or isinstance(module, nn.Embedding)}
     known |= {*skipped, *(name for layer in layers for name in layer.names)}
     missing = [name for name in measured._layers if name not in known]
-    if missing := missing + sorted(measured._attention.keys() - attention_layers(model).keys()):
+    missing += sorted(measured._attention.keys() - attention_layers(model).keys())
+    if missing:
         raise ValueError(
             f"There are scales for {missing[0]}, but this model has no such layer ({len(missing)} are missing). "
             "Pass the model as it was when calibrated, with the same wrappers, or calibrate this one."

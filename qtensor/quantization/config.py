@@ -32,11 +32,15 @@ class _Int8Config:
         if not all(isinstance(glob, str) for glob in self.skip):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
         if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
-            raise ValueError(f"rotate={self.rotate!r} is invalid. Use True, or a power of two up to {MAX_ROTATION}.")
+            raise ValueError(
+                f"rotate={self.rotate!r} is invalid. Use rotate=True, or a power of two up to {MAX_ROTATION}."
+            )
         if self.exportable and self._rotation > 1:
             raise ValueError("A rotated model cannot be exported. Leave out rotate= or exportable=True.")
         if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
-            raise ValueError(f"smooth={self.smooth!r} is not supported. Use True, False, or a strength from 0 to 1.")
+            raise ValueError(
+                f"smooth={self.smooth!r} is not supported. Use smooth=True, smooth=False, or a strength from 0 to 1."
+            )
 
     @property
     def _rotation(self) -> int:

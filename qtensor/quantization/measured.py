@@ -25,7 +25,7 @@ _VERSION = 3
 _ATTENTION_NDIMS = dict(zip(SCALE_NAMES, (1, 2, 2), strict=True))
 
 
-class Findings(NamedTuple):
+class Details(NamedTuple):
     """What calibration learned besides the scales. Version 3 of the file adds these, and scales for each expert."""
 
     stacks: Mapping[str, bool] = {}  # the layers that are stacked experts, and whether each is transposed
@@ -42,7 +42,7 @@ class Int8MeasuredConfig:
         layers: The scales of the linear layers, by module name.
         attention: The scales of the attention layers, by module name.
         skipped: The reason that each other linear layer stays float, by module name.
-        findings: What the report says of experts and of folding.
+        details: What the report says of experts and of folding.
     """
 
     quant_method = QUANT_METHOD  # as on the other configs
@@ -52,16 +52,16 @@ class Int8MeasuredConfig:
         layers: dict[str, LayerScales],
         attention: dict[str, AttentionScales],
         skipped: dict[str, str],
-        findings: Findings | None = None,
+        details: Details | None = None,
     ) -> None:
-        self._findings = findings or Findings()
+        self._details = details or Details()
         self._layers, self._attention, self._skipped = layers, attention, skipped
 
     @property
     def fqn_to_config(self) -> dict[str, Any]:
         """The config of each module by name, as `torchao.quantize_` reads it."""
-        configs: dict[str, Any] = {name: own for name, own in self._layers.items() if name not in self._findings.stacks}
-        for name, transposed in self._findings.stacks.items():
+        configs: dict[str, Any] = {name: own for name, own in self._layers.items() if name not in self._details.stacks}
+        for name, transposed in self._details.stacks.items():
             module, _, attribute = name.rpartition(".")
             configs.setdefault(module, StackScales({})).by_attribute[attribute] = self._layers[name], transposed
         return configs | self._attention
@@ -96,7 +96,7 @@ class Int8MeasuredConfig:
             raise ValueError(
                 f"{path} cannot be read as measured scales: {str(error).rstrip('.')}. Run calibrate again."
             ) from error
-        return cls(loaded._layers, loaded._attention, loaded._skipped, loaded._findings)
+        return cls(loaded._layers, loaded._attention, loaded._skipped, loaded._details)
 
     def _stored(self) -> tuple[dict[str, Tensor], str]:
         """The tensors and the JSON description. Scales that layers share are stored once."""
@@ -110,9 +110,9 @@ class Int8MeasuredConfig:
             tensors |= {f"attention.{name}.{field}": scale.clone() for field, scale in vars(attention).items()}
         layers = {name: numbers[scales] for name, scales in self._layers.items()}
         names = {"layers": layers, "attention": list(self._attention), "skipped": self._skipped}
-        findings = {key: value for key, value in self._findings._asdict().items() if value}
-        version = _VERSION if findings else 2  # the oldest that holds it all
-        fields = {"version": version, "tensors": tensors_checksum(tensors), "inputs": inputs} | names | findings
+        details = {key: value for key, value in self._details._asdict().items() if value}
+        version = _VERSION if details else 2  # the oldest that holds it all
+        fields = {"version": version, "tensors": tensors_checksum(tensors), "inputs": inputs} | names | details
         return tensors, json.dumps(with_checksum(fields))
 
     def __reduce__(self) -> Any:
@@ -153,8 +153,8 @@ def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
         stored = {field: positive(f"attention.{name}.{field}", ndim) for field, ndim in _ATTENTION_NDIMS.items()}
         attention[name] = AttentionScales(**stored)
     layers = {name: inputs[number] for name, number in fields["layers"].items()}
-    findings = Findings(**{key: fields[key] for key in Findings._fields if key in fields})
-    return Int8MeasuredConfig(layers, attention, dict(fields["skipped"]), findings)
+    details = Details(**{key: fields[key] for key in Details._fields if key in fields})
+    return Int8MeasuredConfig(layers, attention, dict(fields["skipped"]), details)
 
 
 torch.serialization.add_safe_globals([rebuild])

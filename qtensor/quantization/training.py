@@ -1,20 +1,17 @@
 """PyTorch's global hooks that keep int8 weights out of training. Each is installed when it could first matter."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_parameter_registration_hook,
-)
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._compat import own_parameters
 from ..tensors.int8.weight import Int8Weight
 from ..tensors.int8.writes import untrainable
 from .selection import is_int8
-
-_installed: set[object] = set()
 
 
 def _refuse_unfrozen(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -33,19 +30,15 @@ def _freeze_loaded(module: nn.Module, name: str, param: nn.Parameter) -> None:
             param.requires_grad_(False)
 
 
-def _install_optimizer_hook() -> None:
-    if _refuse_unfrozen not in _installed:
-        _installed.add(_refuse_unfrozen)
-        register_optimizer_step_pre_hook(_refuse_unfrozen)
+_install_optimizer_hook = functools.cache(lambda: register_optimizer_step_pre_hook(_refuse_unfrozen))
+_install_parameter_hook = functools.cache(lambda: register_module_parameter_registration_hook(_freeze_loaded))
+
+
+def _on_creation() -> None:
+    _install_optimizer_hook()
     if torch.distributed.is_initialized():  # a DTensor is unfrozen without its shard being told
         _install_parameter_hook()
 
 
-def _install_parameter_hook() -> None:
-    if _freeze_loaded not in _installed:
-        _installed.add(_freeze_loaded)
-        register_module_parameter_registration_hook(_freeze_loaded)
-
-
-Int8Weight._creation_hooks.append(_install_optimizer_hook)
+Int8Weight._creation_hooks.append(_on_creation)
 Int8Weight._unfreezing_hooks.append(_install_parameter_hook)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from .._compat import OpOverload, disabled_torch_function, functional_collectives, schema_of, tree_leaves, tree_map_only
+from .._compat import OpOverload, functional_collectives, private, schema_of, tree_leaves, tree_map_only
 from . import strict
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ class TensorSubclass(Tensor):
     _handlers: ClassVar[dict[OpOverload | str, Callable[..., Any]]] = {}
     _dequantizes_everything: Any = False  # whether `dense` does, which strict mode forbids
 
-    __torch_function__: Any = disabled_torch_function
+    __torch_function__: Any = private("torch._C:_disabled_torch_function_impl")
 
     def __init_subclass__(cls) -> None:
         cls._handlers = {}
@@ -29,7 +29,7 @@ class TensorSubclass(Tensor):
     def implements(cls, *ops: OpOverload | str) -> Callable[[Handler], Handler]:
         """Handle ops for this class and its subclasses. A handler may pass a call on by returning NotImplemented.
 
-        Another library's op is given by name, since that library may not be imported yet.
+        An op that may not be defined yet is given by name.
         """
 
         def register(handler: Handler) -> Handler:
@@ -51,10 +51,11 @@ class TensorSubclass(Tensor):
         for owner in cls.__mro__:
             handlers = vars(owner).get("_handlers", {})
             handler = handlers and (handlers.get(op) or handlers.get(op.name()))
-            if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
+            result = handler(*args, **kwargs) if handler else NotImplemented
+            if result is not NotImplemented:
                 return result
-        # inference_mode delivers ops such as linear and reshape undecomposed.
-        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        result = op.decompose(*args, **kwargs)  # inference_mode delivers ops such as linear and reshape undecomposed
+        if result is not NotImplemented:
             return result
         if torch.Tag.inplace_view in op.tags or op in (aten.resize_.default, aten.resize_as_.default):
             raise NotImplementedError(

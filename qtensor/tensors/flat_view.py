@@ -32,7 +32,8 @@ def carve(buffer: Tensor, offset: int, shape: Sequence[int], stride: Sequence[in
 
     `torch.save` and `deepcopy` take whole storages, and the first refuses one that is seen as two dtypes.
     """
-    if not (nbytes := span(shape, stride, dtype)):
+    nbytes = span(shape, stride, dtype)
+    if not nbytes:
         return torch.empty_strided(shape, stride, dtype=dtype, device=buffer.device)
     start = int(buffer.storage_offset()) + offset
     return tensor_on(buffer.untyped_storage()[start : start + nbytes], shape, stride, dtype)

@@ -17,7 +17,9 @@ def unpack(data: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     If `data` is a stack of packed vectors, each tensor gets the same leading dimensions.
     """
-    tensors, start, stack = {}, 0, data.shape[:-1]
+    stack = data.shape[:-1]
+    tensors = {}
+    start = 0
     for name, template in like.items():
         tensors[name] = data.new_empty(stack + template.shape, dtype=template.dtype)
         if template.numel():

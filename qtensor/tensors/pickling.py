@@ -9,7 +9,8 @@ KINDS: dict[str, Any] = {}  # each subclass of QuantizedTensor, by its name in s
 
 def rebuild(kind: str, version: int, fields: dict[str, Any]) -> torch.Tensor:
     """Return the tensor that was stored as `fields`, in any version of its kind up to the current one."""
-    if (cls := KINDS.get(kind)) is None or version not in range(1, cls._format_version + 1):
+    cls = KINDS.get(kind)
+    if cls is None or version not in range(1, cls._format_version + 1):
         known = " and ".join(f"{name} up to version {each._format_version}" for name, each in KINDS.items())
         raise ValueError(
             f"This file holds a tensor of kind {kind!r} in format version {version!r}, but this qtensor reads "

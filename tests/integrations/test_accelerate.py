@@ -192,6 +192,53 @@ def test_golden_file_loads_and_a_damaged_one_is_named():
         layer.load_state_dict({key: value[:-99] for key, value in state.items()})
 
 
+def test_the_golden_file_of_weight_2_loads_and_is_what_save_model_writes(accelerator, tmp_path):
+    layer = nn.Linear(3, 2, bias=False)
+    quantize_(layer, Int8StaticConfig([torch.ones(4, 3)]))
+    golden = GOLDEN.with_name("accelerate_v2.safetensors")
+    safetensors.torch.load_model(layer, golden)
+    assert layer.weight.tolist() == [[0.5, 1, 1.5], [8, 10, -12]] and layer.weight.input_scale == 0.25
+    accelerator().save_model(layer, tmp_path)
+    written = safetensors.torch.load_file(tmp_path / "model.safetensors")["weight"]
+    assert bytes(written[:16].tolist()) == b"qtensor weight 2"
+    assert torch.equal(written, safetensors.torch.load_file(golden)["weight"])
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_released_pickle_of_a_module_opens_and_still_loads_packed_weights(weights_only, accelerator, tmp_path):
+    with torch.serialization.safe_globals([nn.Linear]):  # the file is ours, so it may be read in either way
+        layer = torch.load(GOLDEN.with_name("module_v1.pt"), weights_only=weights_only)
+    assert layer.state_dict()["weight"].tolist() == [[0.5, 1, 1.5], [8, 10, -12]]
+    accelerator().save_model(layer, tmp_path)
+    layer.weight.codes.zero_()
+    safetensors.torch.load_model(layer, tmp_path / "model.safetensors")
+    assert layer.weight.tolist() == [[0.5, 1, 1.5], [8, 10, -12]]
+
+
+def test_a_model_that_overrides_state_dict_is_saved(accelerator, tmp_path):
+    class Overriding(nn.Sequential):
+        @torch.no_grad()
+        def state_dict(self, *args, **kwargs):
+            return dict(super().state_dict(*args, **kwargs))
+
+    model = quantized(Overriding(*mlp()), Int8DynamicConfig())
+    run = accelerator()
+    run.prepare(model)
+    run.save_state(tmp_path)
+    safetensors.torch.save_model(model, tmp_path / "direct.safetensors")
+    x = torch.randn(2, 48)
+    for name in ("model.safetensors", "direct.safetensors"):
+        other = quantized(Overriding(*mlp(seed=1)), Int8DynamicConfig())
+        safetensors.torch.load_model(other, tmp_path / name)
+        assert torch.equal(other(x), model(x))
+
+
+def test_only_tied_weights_share_an_address():
+    model = MODELS["tied"]()
+    addresses = {model.get_parameter(name).data_ptr() for name in int8_names(model)}
+    assert len(addresses) == len(int8_names(model)) - 1 and 0 not in addresses
+
+
 def test_a_flipped_bit_in_a_packed_weight_is_caught_or_harmless():
     packed, layer = safetensors.torch.load_file(GOLDEN)["weight"], nn.Linear(3, 2, bias=False)
     quantize_(layer, Int8StaticConfig([torch.ones(4, 3)]))

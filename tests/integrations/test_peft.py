@@ -1,4 +1,5 @@
 import copy
+import inspect
 import warnings
 
 import pytest
@@ -133,6 +134,23 @@ def test_a_merge_keeps_an_update_that_is_smaller_than_a_code(method, safe_merge)
     change = flat(model.merge_and_unload(safe_merge=safe_merge)) - before
     assert 0 < update.abs().max() < 2e-3  # about one code
     assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("method", ["dora", "oft"])
+@pytest.mark.parametrize("is_new_class", [False, True])
+def test_a_layers_own_merge_is_a_merge_even_in_a_class_that_is_defined_later(method, is_new_class):
+    quantize_(model := llama(), Int8StaticConfig(tokens(1)))
+    model = peft.get_peft_model(model, METHODS[method]())
+    train(model, 1, 2e-4)
+    layer = model.base_model.model.model.layers[0].mlp.down_proj
+    if is_new_class:
+        layer.__class__ = type("Custom", (type(layer),), {"merge": inspect.unwrap(type(layer).merge)})
+    before, on_floats = layer.weight.dequantize(), dequantized(layer)
+    on_floats.merge()
+    layer.merge()
+    update, change = (on_floats.weight - before).flatten(), (layer.weight - before).flatten()
+    assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
+    assert change.abs().max() < 3e-3  # a few codes
 
 
 @pytest.mark.parametrize("peft_first", [False, True])

@@ -33,6 +33,11 @@ def test_torchao_is_told_to_calibrate_first():
         torchao.quantize_(mlp(), config)
 
 
+def test_a_config_survives_torchaos_json():
+    config = Int8DynamicConfig(skip="*.down_proj", rotate=64)
+    assert torchao.core.config.config_from_dict(torchao.core.config.config_to_dict(config)) == config
+
+
 def dynamic(model, **options):
     torchao.quantize_(model, Int8DynamicConfig(**options))
 

@@ -10,7 +10,7 @@ from ...models.offloading import check_resident, is_empty, restore_ties, unshare
 from ..attention_scales import AttentionScales
 from ..config import Int8Config
 from ..layer_scales import LayerScales
-from ..measured import Findings, Int8MeasuredConfig
+from ..measured import Details, Int8MeasuredConfig
 from ..selection import FilterFn, LayerSelection, LinearLayer, check_model, layers_to_recalibrate, select
 from .apply import dequantize
 from .attention import AttentionObserver, observed_attention
@@ -145,5 +145,5 @@ def _measured_config(model: nn.Module, selection: LayerSelection, measurement: M
     by_name = {name: by_module[each] for name, each in model.named_modules(remove_duplicate=False) if each in by_module}
     by_name |= {name: scales[layer.name] for layer in layers for name in layer.names}
     stacks = {name: layer.transposed for layer in layers if layer.experts for name in layer.names}
-    findings = Findings(stacks, dict(measurement.rare_experts), list(measurement.unfolded))
-    return Int8MeasuredConfig(by_name, dict(measurement.attention), skipped, findings)
+    details = Details(stacks, dict(measurement.rare_experts), list(measurement.unfolded))
+    return Int8MeasuredConfig(by_name, dict(measurement.attention), skipped, details)

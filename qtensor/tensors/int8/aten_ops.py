@@ -32,7 +32,8 @@ def mm(x: Tensor, matrix: Tensor) -> Tensor:
 
 @Int8Weight.implements(aten.addmm.default)
 def addmm(addend: Tensor, x: Tensor, matrix: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    if (weight := as_right_operand(x, matrix)) is None:
+    weight = as_right_operand(x, matrix)
+    if weight is None:
         return NotImplemented
     if beta == alpha == 1 and addend.shape == weight.scale.shape:
         return linear(x, weight, addend)
@@ -72,7 +73,8 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
         return NotImplemented
     # Padding and empty shards are zero under any scales, and theirs may be stale.
     first, *others = [weight for weight in weights if not weight.is_meta and weight.codes.any()] or weights[:1]
-    format, axis = first._format, first._format.axes[dim]
+    format = first._format
+    axis = format.axes[dim]
     shared = [name for name in first._inner_names if axis not in format.inner[name].axes]
     if not all(torch.equal(first._inner[name], other._inner[name]) for other in others for name in shared):
         return NotImplemented
@@ -88,7 +90,8 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
 
 @Int8Weight.implements(aten.constant_pad_nd.default)  # uneven shards are padded for collectives
 def pad(matrix: Int8Weight, widths: list[int], value: float = 0) -> Tensor:
-    if (weight := matrix._as_base()) is None or value != 0 or len(widths) not in range(2, 2 * matrix.ndim + 1, 2):
+    weight = matrix._as_base()
+    if weight is None or value != 0 or len(widths) not in range(2, 2 * matrix.ndim + 1, 2):
         return NotImplemented
     by_dim = [widths[2 * dim : 2 * dim + 2] or [0, 0] for dim in reversed(range(matrix.ndim))]
     by_axis = [by_dim[dim] for dim in weight._format.axes]

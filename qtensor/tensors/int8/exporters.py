@@ -7,6 +7,9 @@ import torch
 from ... import _compat
 from .weight import Int8Weight
 
+_get_tracing_state = _compat.private("torch._C:_get_tracing_state")
+_set_tracing_state = _compat.private("torch._C:_set_tracing_state")
+
 
 def check_not_onnx() -> None:
     if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
@@ -22,7 +25,12 @@ def prepare_for_jit_trace(weight: Int8Weight, needs_grad: bool) -> None:
         raise NotImplementedError(
             "torch.jit.trace cannot record the gradient of an Int8Weight layer. Trace it under torch.no_grad()."
         )
-    with _compat.no_jit_tracing(), torch.inference_mode(weight.is_inference()), torch.no_grad():
-        values = weight.dequantize()
-        with _compat.no_torch_dispatch():
-            weight.set_(values.untyped_storage(), 0, weight.shape, weight.stride())
+    tracing_state = _get_tracing_state()
+    _set_tracing_state(None)
+    try:
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            values = weight.dequantize()
+            with _compat.no_torch_dispatch():
+                weight.set_(values.untyped_storage(), 0, weight.shape, weight.stride())
+    finally:
+        _set_tracing_state(tracing_state)

@@ -47,7 +47,8 @@ class WeightFormat(NamedTuple):
     @property
     def axes(self) -> tuple[int, ...]:
         """The axis of the codes that each dimension of the tensor stands for."""
-        return (EXPERT,) * self.grouped + ((IN, OUT) if self.transposed else (OUT, IN))
+        matrix = (IN, OUT) if self.transposed else (OUT, IN)
+        return (EXPERT, *matrix) if self.grouped else matrix
 
     def of_columns(self, start: int, stop: int, width: int) -> "WeightFormat":
         """The format of some of the input channels, of which there are `width`."""
@@ -59,7 +60,8 @@ class WeightFormat(NamedTuple):
 
 def quantize_rows(matrix: Tensor, smoothing: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     """Return symmetric codes for a float matrix or a stack of them, and a scale for each row."""
-    codes, scale = matrix.new_empty(matrix.shape, dtype=torch.int8), smoothing.new_empty(matrix.shape[:-1])
+    codes = matrix.new_empty(matrix.shape, dtype=torch.int8)
+    scale = smoothing.new_empty(matrix.shape[:-1])
     if matrix.is_meta:
         return codes, scale
     for expert, rows in itertools.product(np.ndindex(*matrix.shape[:OUT]), row_chunks(*matrix.shape[OUT:])):

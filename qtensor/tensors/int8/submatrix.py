@@ -15,7 +15,8 @@ class Submatrix(NamedTuple):
 
 
 def find_submatrix(view: ViewGeometry, base_shape: Sequence[int], base_is_transposed: bool) -> Submatrix | None:
-    (size, stride, offset), (*groups, rows, columns) = view, base_shape
+    size, stride, offset = view
+    *groups, rows, columns = base_shape
     if len(size) not in (2, len(base_shape)):
         return None
     first = top = left = 0

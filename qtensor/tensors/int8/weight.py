@@ -51,7 +51,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
     _fast_paths: ClassVar[dict[Callable, Callable]] = {}  # by torch function. Each gives its result, or None.
     _creation_hooks: ClassVar[list[Callable[[], None]]] = []
-    _unfreezing_hooks: ClassVar[list[Callable[[], None]]] = []
+    _unfreezing_hooks: ClassVar[list[Callable[[], object]]] = []
 
     def __init__(self, *args: Any, **attributes: Any) -> None:
         super().__init__(*args)
@@ -244,7 +244,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         """Return this view as a base tensor on the same memory, for reading, or None if it is not a submatrix."""
         if self._view is None:
             return self
-        if (submatrix := self._submatrix()) is None:
+        submatrix = self._submatrix()
+        if submatrix is None:
             return None
         (outputs, inputs), transposed, experts = submatrix
         whole = self._expert(experts) if isinstance(experts, int) else self
@@ -268,7 +269,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         return (values.T if self._format.transposed else values).contiguous()
 
     def _compact(self) -> Tensor:
-        if (weight := self._as_base()) is None:
+        weight = self._as_base()
+        if weight is None:
             strict.check_fallback("A copy", self)
             return self.dequantize()
         return weight._map_inner(lambda inner: inner.clone(memory_format=torch.contiguous_format))
@@ -287,7 +289,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         like = self._canonical() if self._is_packable else self
         if len(size) != like.codes.ndim or dtype not in self._dtypes:
             return torch.zeros(size, dtype=dtype, device=device)
-        inner, codes_shape = {}, like._format.permute(size)
+        codes_shape = like._format.permute(size)
+        inner = {}
         for name, tensor in like._inner.items():
             spec = like._format.inner[name]
             if name != "codes" and tensor.shape == spec.shape(codes_shape) and not tensor.is_meta:
@@ -309,7 +312,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
-        codes, dtype = fields["codes"], getattr(torch, fields["dtype"])
+        codes = fields["codes"]
+        dtype = getattr(torch, fields["dtype"])
         if codes.ndim not in (2, 3) or dtype not in ops.FLOAT_DTYPES:
             raise ValueError(
                 f"An Int8Weight is an fp32, bf16 or fp16 matrix, or a stack of them, not {dtype} {list(codes.shape)}."

@@ -112,12 +112,8 @@ def _check_untrained(weight: Tensor) -> None:
         raise untrainable(f"A parameter of shape {list(weight.shape)}")
 
 
-class _UntrainableError(ValueError, TypeError):
-    """Programs catch either: our optimizers raise TypeError for any parameter that they cannot step."""
-
-
 def untrainable(name: str) -> ValueError:
-    return _UntrainableError(
+    return ValueError(
         f"{name} is an unfrozen Int8Weight, which cannot be trained: a step is far smaller than one int8 code. Freeze "
         "it with requires_grad_(False) and train an adapter such as LoRA, or keep its layer float with skip=."
     )
@@ -137,9 +133,11 @@ def _write_chunk(weight: Int8Weight, new: _Chunk) -> None:
         _copy_exactly(weight, chunks)
         return
 
-    rest, scale, smoothing = weight.codes != 0, weight.scale.clone(), weight.smoothing.clone()
+    rest = weight.codes != 0  # the codes outside the chunks that other scales would change
+    scale, smoothing = weight.scale.clone(), weight.smoothing.clone()
     for (outputs, inputs), source in chunks:
-        rest[outputs, inputs], scale[outputs], smoothing[inputs] = False, source.scale, source.smoothing
+        rest[outputs, inputs] = False
+        scale[outputs], smoothing[inputs] = source.scale, source.smoothing
     disturbs_rest = rest[scale != weight.scale].any() or rest[:, smoothing != weight.smoothing].any()
     if not disturbs_rest and all(torch.equal(smoothing[inputs], source.smoothing) for (_, inputs), source in chunks):
         _copy_exactly(weight, chunks)
