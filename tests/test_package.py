@@ -23,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 # Each list goes from the bottom up. The two wings stand on the core, and the top stands on all of them.
 CORE = ["_compat", "kernels", "io", "backend", "ops", "tensors", "distributed", "models"]
 TRAINING = ["optim", "checkpoint"]
-INFERENCE = ["attention", "quantization", "formats"]
+INFERENCE = ["quantization", "attention", "formats"]
 TOP = ["integrations", "streaming", "cli"]
 
 # The libraries that each folder may import, besides PyTorch, numpy and Python's own. The top may import any.

@@ -12,6 +12,18 @@ from ..tensors.int8.weight import Int8Weight
 from .wrapping import wrap, wraps
 
 
+def _merge(merge: Callable, *args: Any, **kwargs: Any) -> Any:
+    with merging():
+        return merge(*args, **kwargs)
+
+
+def _wrap_merges(layer_class: type) -> None:
+    for name in vars(layer_class).keys() & {"merge", "unmerge"}:
+        wrap(layer_class, name, _merge)
+    for subclass in layer_class.__subclasses__():
+        _wrap_merges(subclass)
+
+
 @wrapt.when_imported("peft.tuners.tuners_utils")
 def _declare_merges(module: ModuleType) -> None:
     """Each tuner layer has a `merge` and an `unmerge` of its own, which callers such as diffusers use directly."""
@@ -27,18 +39,6 @@ def _declare_merges(module: ModuleType) -> None:
 
     base.__init_subclass__ = classmethod(init_subclass)  # for the classes that are yet to be defined
     _wrap_merges(base)
-
-
-def _wrap_merges(layer_class: type) -> None:
-    for name in vars(layer_class).keys() & {"merge", "unmerge"}:
-        wrap(layer_class, name, _merge)
-    for subclass in layer_class.__subclasses__():
-        _wrap_merges(subclass)
-
-
-def _merge(merge: Callable, *args: Any, **kwargs: Any) -> Any:
-    with merging():
-        return merge(*args, **kwargs)
 
 
 @wraps("peft.utils.other:ModulesToSaveWrapper.update")

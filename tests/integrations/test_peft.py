@@ -150,7 +150,8 @@ def test_a_layers_own_merge_is_a_merge_even_in_a_class_that_is_defined_later(met
     layer.merge()
     update, change = (on_floats.weight - before).flatten(), (layer.weight - before).flatten()
     assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
-    assert change.abs().max() < 3e-3  # a few codes
+    code = layer.weight.scale[:, None] * layer.weight.smoothing
+    assert ((change - update).abs() < 1.1 * code.flatten()).all()
 
 
 @pytest.mark.parametrize("peft_first", [False, True])
