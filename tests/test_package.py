@@ -33,7 +33,7 @@ LIBRARIES = {
     "ops": {"wrapt"},
     "models": {"transformers"},
     "attention": {"filelock", "safetensors"},
-    "quantization": {"safetensors", "tqdm"},
+    "quantization": {"matplotlib", "safetensors", "tqdm"},
     "formats": {"huggingface_hub", "safetensors", "tqdm"},
 }
 STACK_AND_HEAP = re.compile(
