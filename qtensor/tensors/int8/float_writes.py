@@ -41,8 +41,8 @@ def write_floats(weight: Int8Weight, values: Tensor) -> None:
     codes, scale = quantize_rows(new, weight.smoothing, weight.rotation)
     if is_merging.get():
         steps = _steps(weight, change, rows)
-        dithered, dithered_codes, dithered_scale = merge_steps(weight.codes[rows], weight.scale[rows], steps)
-        codes[dithered], scale[dithered] = dithered_codes, dithered_scale
+        merged, merged_codes, merged_scale = merge_steps(weight.codes[rows], weight.scale[rows], steps)
+        codes[merged], scale[merged] = merged_codes, merged_scale
     is_edit = len(new) == len(rows) and change.norm() < _REPLACING_CHANGE * old.norm()
     count = edits.get(weight.codes, 0) + 1 if is_edit else 0
     _store(weight, rows, codes, scale, inexact_edits=count)

@@ -74,6 +74,23 @@ def test_an_update_beside_a_factor_for_each_row_is_kept():
     assert kept(values(weight) / factors - before, update) == pytest.approx(1, abs=0.06)
 
 
+@merging()
+def test_merging_and_unmerging_a_factor_with_an_update_drifts_by_less_than_one_rounding():
+    weight, update = Int8Weight.from_float(torch.randn(256, 256)), 0.003 * torch.randn(256, 256)
+    before, factors = values(weight), 1 + 0.01 * torch.randn(256, 1)
+    for _ in range(3):
+        weight.copy_(factors * (weight + update))
+        weight.copy_(weight / factors - update)
+    assert error_in_codes(weight, before) < 0.29
+
+
+@merging()
+def test_a_merge_that_needs_no_dither_gets_no_noise_from_one():
+    weight = Int8Weight.from_float(torch.randn(256, 1024))
+    expected = weight + weight.scale[:, None] * torch.randn(256, 1024)
+    assert error_in_codes(weight.copy_(expected), expected) < 0.32
+
+
 def test_a_small_update_that_is_repeated_adds_up_in_every_element():
     weight, update = Int8Weight.from_float(torch.randn(64, 64)), 0.0005 * torch.randn(64, 64)
     expected = values(weight) + 200 * update
