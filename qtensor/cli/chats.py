@@ -30,7 +30,7 @@ def render(chat: Chat, tokenizer: Any, source: Path) -> str:
     if not texts:
         raise ValueError(f"The model's chat template refuses a chat in {source}: {errors[0]}") from errors[0]
     text = min(texts, key=lambda text: _faults(text, chat))
-    contents = [part.strip() for message in flat if (part := message["content"]).strip()]
+    contents = [message["content"].strip() for message in flat if message["content"].strip()]
     if not text.strip() or (contents and flat == chat.messages and not any(part[-20:] in text for part in contents)):
         roles = ", ".join(dict.fromkeys(message["role"] for message in flat))
         raise ValueError(

@@ -69,8 +69,9 @@ def to_document(record: Record, column: str) -> Document | None:
     if isinstance(text, str) and text.strip():
         return text
     turns = (text, *(_parsed(fields.get(key)) for key in _CHAT_KEYS))
-    if messages := next((each for each in turns if each and isinstance(each, list)), None):
-        return _chat(messages, fields, place)
+    for messages in turns:
+        if messages and isinstance(messages, list):
+            return _chat(messages, fields, place)
     if column == _DEFAULT_COLUMN and not text and all(key in fields for key in _ALPACA_KEYS):
         return _chat(_alpaca_messages(fields, place), fields, place)
     if column == _DEFAULT_COLUMN and not text and all(key in fields for key in _COMPLETION_KEYS):
@@ -95,10 +96,12 @@ def _chat(turns: list, fields: dict[str, Any], place: str) -> Chat | None:
         "".join(text_parts(each.get("content"))).strip() or any(map(each.get, _SPOKEN_KEYS)) for each in messages
     ):
         return None
-    if (system := fields.get("system")) and isinstance(system, str | list) and messages[0]["role"] != "system":
+    system = fields.get("system")
+    if system and isinstance(system, str | list) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     options = _fields(_parsed(fields.get("chat_template_kwargs")))
-    if (functions := _parsed(fields.get("functions"))) and isinstance(functions, list):  # OpenAI's older name for tools
+    functions = _parsed(fields.get("functions"))  # OpenAI's older name for tools
+    if functions and isinstance(functions, list):
         options["tools"] = [{"type": "function", "function": function} for function in functions]
     given = {key: _parsed(fields.get(key)) for key in _TEMPLATE_KEYS}
     return Chat(messages, options | {key: value for key, value in given.items() if value or value is False})

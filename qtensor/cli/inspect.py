@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
         "format": summary.format + (f", version {summary.format_version}" if summary.format_version else ""),
         "architecture": summary.architecture,
         "ranks": summary.tensor_parallel_size,
-        "size": f"{readable_size(summary.bytes)} in {summary.files} file{'s' * (summary.files != 1)}",
+        "size": f"{readable_size(summary.bytes)} in {summary.files} {'file' if summary.files == 1 else 'files'}",
         "tensors": _format_counts(summary.tensors) + (" on each rank" if summary.tensor_parallel_size else ""),
         "int8 layers": _format_counts(summary.int8_layers),
         "verified": ", ".join(summary.verified),

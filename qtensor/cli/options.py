@@ -10,7 +10,8 @@ from ..formats.hf_checkpoint import SERVED_DTYPES
 from ..io.safetensors_writer import MAX_PART_SIZE
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *([kmgt]i?|)b?", re.IGNORECASE)
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +49,8 @@ def _dtype(text: str) -> torch.dtype | None:
 
 
 def _size(text: str) -> int:
-    if match := _SIZE.fullmatch(text.strip()):
-        number, prefix, is_binary = match.groups()
-        if size := int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index((prefix or " ").lower())):
-            return size
-    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
+    match = _SIZE.fullmatch(text.strip())
+    size = int(float(match[1]) * _UNITS[match[2].lower()]) if match else 0
+    if not size:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
+    return size

@@ -138,7 +138,8 @@ def _open_source(arguments: argparse.Namespace) -> StreamedModel:
     must_generate = bool(arguments.calibration) or not is_own
     kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=must_generate)
     source = StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), checkpoint, arguments.device)
-    if unused := checkpoint.sources_of(source.model).keys() - source.meta_model.keys.keys():
+    unused = checkpoint.sources_of(source.model).keys() - source.meta_model.keys.keys()
+    if unused:
         message = f"{kind.__name__} has no place for {len(unused)} of the tensors in {folder}, such as {min(unused)}."
         warnings.warn(f"{message} They are left out.", stacklevel=1)
     return source
@@ -157,7 +158,8 @@ def _batches(
     tokenizer = load_tokenizer(folder, trust_remote_code=arguments.trust_remote_code)
     samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
     largest = int(torch.cat(samples.calibration + samples.held_out).max())
-    if largest >= (rows := len(model.get_input_embeddings().weight)):
+    rows = len(model.get_input_embeddings().weight)
+    if largest >= rows:
         raise ValueError(
             f"The tokenizer in {folder} gives token {largest}, and the model has {rows} embeddings. "
             "Use the model's own tokenizer, or resize the embeddings."

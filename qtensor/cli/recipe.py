@@ -38,19 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def make_config(arguments: argparse.Namespace, batches: Sequence[Any]) -> Int8Config:
     """Raise for flags that exclude each other, or that the format cannot store."""
-    for name in filter(vars(arguments).get, _REFUSED[arguments.format]):
+    refused = [_flag(name) for name in _REFUSED[arguments.format] if getattr(arguments, name)]
+    if refused:
         raise ValueError(
-            f"The {arguments.format} format cannot carry {_flag(name)}. Leave it out, or use --format qtensor."
+            f"The {arguments.format} format cannot carry {refused[0]}. Leave it out, or use --format qtensor."
         )
     chosen = {name: getattr(arguments, name) for name in ("skip", "quantize_head", "quantize_vision", "rotate")}
     chosen["exportable"] = arguments.format != OWN_FORMAT
-    calibrated = {name: value for name in _CALIBRATED_OPTIONS if (value := getattr(arguments, name)) is not None}
+    calibrated = {
+        name: getattr(arguments, name) for name in _CALIBRATED_OPTIONS if getattr(arguments, name) is not None
+    }
     if arguments.calibration and not arguments.dynamic:
         return Int8StaticConfig(batches, **chosen, **calibrated)
-    for name in filter(calibrated.__contains__, _STATIC_OPTIONS) if arguments.dynamic else ():
-        raise ValueError(
-            f"{_flag(name)} is for calibrated scales, which --dynamic does without. Leave out one of them."
-        )
+    static = [_flag(name) for name in _STATIC_OPTIONS if name in calibrated]
+    if static and arguments.dynamic:
+        raise ValueError(f"{static[0]} is for calibrated scales, which --dynamic does without. Leave out one of them.")
     if (len(calibrated) == 1 and arguments.smooth is False) or not (calibrated or arguments.calibration):
         return Int8DynamicConfig(**chosen)
     if not arguments.calibration:

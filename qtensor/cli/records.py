@@ -10,12 +10,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from .documents import Record, columns_read, folded, has_document, is_message
+from .documents import Record, folded, has_document, is_message
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # how many may stand above a table's header
 _MAX_HEADER_CHARS = 100_000
-_SNIFFED_CHARS = 5000  # after the header
 _QUOTED_CELL = re.compile(r' *"((?:[^"]|"")*+)" *')
 _JSON_START = re.compile(r'\s*(\[\s*\{\s*"|\{ *\n\s*")')  # of an array of objects, or of an indented object
 _BETWEEN_VALUES, _BETWEEN_ITEMS = re.compile(r"\s*"), re.compile(r"[\s,]*")
@@ -32,7 +31,10 @@ def is_json(text: str) -> bool:
 
 def json_records(path: Path, text: str, is_whole: bool) -> Iterator[Record]:
     """Yield consecutive JSON values, on one line each or not. An array that is not a chat yields its items."""
-    decoder, gap, position, line, has_record = json.JSONDecoder(strict=False), _BETWEEN_VALUES, 0, 1, False
+    decoder = json.JSONDecoder(strict=False)
+    gap = _BETWEEN_VALUES
+    position, line = 0, 1
+    has_record = False
     while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         place = f"Line {line} of {path}"
@@ -52,7 +54,8 @@ def json_records(path: Path, text: str, is_whole: bool) -> Iterator[Record]:
             continue
         is_array = isinstance(value, list) and value and not is_message(value[0])
         yield from (Record(place, item) for item in (value if is_array else [value]))
-        line, has_record = line + text.count("\n", start, position), True
+        line += text.count("\n", start, position)
+        has_record = True
 
 
 def table_records(path: Path, text: str, column: str, is_whole: bool, max_rows: int) -> Iterator[Record]:
@@ -89,21 +92,14 @@ def table_records(path: Path, text: str, column: str, is_whole: bool, max_rows: 
 
 def _find_header(path: Path, text: str, column: str) -> tuple[str, list[str], int]:
     """Return the delimiter, the headings, and the number of lines before the rows."""
-    import clevercsv
-
-    stream = io.StringIO(text)
-    lines = list(itertools.islice(stream, _TITLE_ROWS))
-    following = stream.read(_SNIFFED_CHARS)
+    lines = list(itertools.islice(io.StringIO(text), _TITLE_ROWS))
     for number, line in enumerate(lines, 1):
-        if len(line) > _MAX_HEADER_CHARS or not any(name in line.casefold() for name in columns_read(column)):
+        if len(line) > _MAX_HEADER_CHARS:
             continue
-        sample = (line + ("".join(lines[number:]) + following)[:_SNIFFED_CHARS]).replace("\0", "")
-        # A delimiter that the header lacks is only the punctuation of the rows.
-        candidates = [each for each in _DELIMITERS if each in line] or [","]
-        delimiter = getattr(clevercsv.Sniffer().sniff(sample, candidates), "delimiter", "") or candidates[0]
-        header = list(map(folded, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-        if has_document(header, column):
-            return delimiter, header, number
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            header = list(map(folded, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+            if has_document(header, column):
+                return delimiter, header, number
     first = next((line.strip() for line in lines if line.strip()), "")
     raise ValueError(f"{path} has no column {column!r}: it begins {first[:80]!r}. Name one with --text-column.")
 
@@ -149,7 +145,8 @@ def parquet_records(path: Path, columns: Collection[str], max_bytes: int) -> Ite
             wanted = [name for name in names if folded(name) in columns]
             batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                if (size := size + len(str(row))) > max_bytes:  # Arrow's nbytes counts a whole dictionary for each row
+                size += len(str(row))  # Arrow's nbytes counts a whole dictionary for each row
+                if size > max_bytes:
                     if number == 1:
                         raise ValueError(f"Row 1 of {path} is too long to read. Give shorter records.")
                     return

@@ -47,7 +47,7 @@ def make_samples(documents: list[Document], tokenizer: Any, count: int, length: 
 def preview(samples: Samples, tokenizer: Any) -> str:
     """Return the start of the first sample as the model sees it, with line breaks and control codes escaped."""
     text = tokenizer.decode(samples.calibration[0][0])
-    return repr(text[:_PREVIEW_CHARS]) + "..." * (len(text) > _PREVIEW_CHARS)
+    return f"{text[:_PREVIEW_CHARS]!r}..." if len(text) > _PREVIEW_CHARS else repr(text)
 
 
 def _text(document: Document, tokenizer: Any, source: Path) -> str:

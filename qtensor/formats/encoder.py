@@ -16,7 +16,14 @@ from ..io.folders import CONFIG, write_json
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
 from ..models.folds import Fold, find_folds
 from ..models.hf.conversions import converted_keys, split_only_when_quantized
-from ..models.hf.model import GENERATION_CONFIG, borrowed_class, build_on_meta, copy_remote_code, float32_keys
+from ..models.hf.model import (
+    GENERATION_CONFIG,
+    borrowed_class,
+    build_on_meta,
+    copy_remote_code,
+    float32_keys,
+    without_quantization,
+)
 from ..models.module_view import has_tied_head, output_head
 from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
 from ..tensors.base import TensorSubclass
@@ -87,9 +94,9 @@ class Encoder:
                 f"The model is of type {model.config.model_type!r} ({type(model).__name__}). Exports cover causal "
                 "language models, with or without vision. Use qtensor's own format."
             )
-        self._model, self._format, self._dtype = model, format, served_dtype(format, dtype, model.dtype)
-        self._config = config = copy.deepcopy(model.config)
-        vars(config).pop("quantization_config", None)
+        self._model, self._format = model, format
+        self._dtype = served_dtype(format, dtype, model.dtype)
+        self._config = config = without_quantization(copy.deepcopy(model.config))
         # Engines choose a loader by this name, and a family that borrows another's class keeps its own tensor names.
         if not (config.architectures and type(model) is borrowed_class(config.model_type)):
             config.architectures = [type(model).__name__]
@@ -208,7 +215,8 @@ class Encoder:
             {key: value.shape for key, value in each.state_dict().items() if not key.endswith(ATTENTION_SCALES)}
             for each in (self._model, self._meta_model)
         )
-        if differences := found.items() ^ expected.items():
+        differences = found.items() ^ expected.items()
+        if differences:
             raise ValueError(
                 f"The model differs from its config at {min(differences)[0]}, so an engine could not rebuild it. "
                 "Merge any adapters and update the config, or keep to qtensor's own format."

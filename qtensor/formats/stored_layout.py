@@ -33,7 +33,8 @@ def to_stored(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Name and split some of a model's tensors as a checkpoint stores them. Int8 weights must have no smoothing."""
     floats = {key: value for key, value in state.items() if not isinstance(value, Int8Weight)}
     for key, value in list(floats.items()):
-        if value.ndim == 3 and unstacks_when_quantized(experts := model.get_submodule(key.rpartition(".")[0])):
+        experts = model.get_submodule(key.rpartition(".")[0])
+        if value.ndim == 3 and unstacks_when_quantized(experts):
             transposed = _is_transposed(find_stacked_experts(experts), experts, key)
             floats |= _split_experts(experts, key, floats.pop(key), transposed)
     channels = _Channels({key: value for key, value in state.items() if isinstance(value, Int8Weight)})
@@ -98,7 +99,8 @@ def stored_name(model: Any, name: str) -> str:
 def transpose_conv1d(model: nn.Module, state: dict[str, Tensor]) -> None:
     """Mend the int8 weights of GPT-2's `[in, out]` layers that were read as `[out, in]`, for want of a sign."""
     for name, module in model.named_modules():
-        weight = state.get(key := f"{name}.weight")
+        key = f"{name}.weight"
+        weight = state.get(key)
         if is_conv1d(module) and isinstance(weight, Int8Weight) and not weight.transposed:
             codes, scale = weight.codes.T.contiguous(), weight.scale
             if len(scale) != len(codes):
@@ -195,7 +197,8 @@ def _expert_stacks(model: nn.Module, renamed: dict[str, str]) -> Iterator[tuple[
         if name not in own and (match := _STORED_EXPERT.fullmatch(name)):
             owner, layer = match["owner"], match["layer"] or "weight"
             attribute = _FUSED if layer in _HALVES and f"{owner}.{_FUSED}" in own else layer
-            if (target := f"{owner}.{attribute}" + "_bias" * (match["tensor"] == "bias")) in own:
+            target = f"{owner}.{attribute}_bias" if match["tensor"] == "bias" else f"{owner}.{attribute}"
+            if target in own:
                 groups[target][int(match["index"]), layer == _HALVES[1]] = key
     found = find_stacked_experts(model) if groups else {}
     for target, keys in groups.items():

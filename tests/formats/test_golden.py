@@ -19,10 +19,11 @@ def ramp(rows, columns):
     return (torch.arange(rows * columns) * 7 % 255 - 127).view(rows, columns).to(torch.int8)
 
 
-def test_model_v1_loads():
+@pytest.mark.parametrize("name", ["model-v1", "model-v3"])
+def test_a_plain_model_loads(name):
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, bias=False), nn.Linear(4, 2, bias=False))
-    qtensor.load(model, GOLDEN / "model-v1")
+    qtensor.load(model, GOLDEN / name)
     static, dynamic = model[0].weight, model[2].weight
     assert model[1].weight is static
     assert torch.equal(static.dequantize(), ramp(4, 4) * 0.25 * torch.tensor([1, 2, 4, 8]))

@@ -95,9 +95,10 @@ class AscendCheckpoint(HFCheckpoint):
         schema.check_dtype(dtype)
         if SPARSE in self.schemes.values() and dtype != torch.float16:
             raise ValueError(f"{self.folder} is {SPARSE}, for the 310P, which has no bfloat16. Use float16.")
-        if cached := next((key for key in self.files.specs if key.endswith(".kv_cache_scale")), None):
+        cached = [key for key in self.files.specs if key.endswith(".kv_cache_scale")]
+        if cached:
             raise ValueError(
-                f"Shards cannot carry {cached}: vllm-ascend's sharded_state loader takes a single value for it. "
+                f"Shards cannot carry {cached[0]}: vllm-ascend's sharded_state loader takes a single value for it. "
                 f"Serve {self.folder} unsharded, or quantize without kv_cache=True."
             )
 

@@ -92,13 +92,12 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
         for name, group in settings["config_groups"].items():
             if group == EXPERTS_FOR_TRANSFORMERS:
                 continue
-            strategy, scheme = (
-                _match_scheme(group["weights"], WEIGHTS),
-                _match_scheme(group.get("input_activations"), INPUTS),
-            )
+            strategy = _match_scheme(group["weights"], WEIGHTS)
+            scheme = _match_scheme(group.get("input_activations"), INPUTS)
             if strategy is None or scheme is None or group.get("output_activations"):
                 raise self._unsupported(f"a {name} with other {'weights' if strategy is None else 'activations'}")
-            if (packing := group.get("format") or settings["format"]) not in ("int-quantized", "naive-quantized"):
+            packing = group.get("format") or settings["format"]
+            if packing not in ("int-quantized", "naive-quantized"):
                 raise self._unsupported(f"the format {packing!r}")
             by_target |= dict.fromkeys(group["targets"], (strategy, scheme))
         return by_target
@@ -109,8 +108,9 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
             matches = [pattern for pattern in patterns if re.match(pattern[3:], name)]
         except re.error as error:
             raise self._unsupported(f"the target {error.pattern!r}, which is not a regular expression") from None
-        if target := next((target for target in (name, *matches, "Linear") if target in targets), None):
-            return target
+        for target in (name, *matches, "Linear"):
+            if target in targets:
+                return target
         raise self.files.error(f"{name}.weight", f"is quantized, but no group in {CONFIG} targets it")
 
     def _unsupported(self, what: str) -> ValueError:

@@ -19,9 +19,10 @@ from .schema import ASYMMETRIC, DYNAMIC, EXPERTS_FOR_TRANSFORMERS, FORMAT, INPUT
 
 def encode(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the tensors to store and each int8 layer's scheme, given folded tensors under a checkpoint's names."""
-    if cached := next((key for key in stored if key.endswith(f".{KEY_SCALE}")), None):
+    cached = [key for key in stored if key.endswith(f".{KEY_SCALE}")]
+    if cached:
         raise ValueError(
-            f"compressed-tensors cannot carry {cached}: vLLM takes cache scales to be for FP8, not int8. "
+            f"compressed-tensors cannot carry {cached[0]}: vLLM takes cache scales to be for FP8, not int8. "
             "Quantize without kv_cache=True, or use the ascend format."
         )
     weights = {key.removesuffix(".weight"): value for key, value in stored.items() if isinstance(value, Int8Weight)}
@@ -79,7 +80,8 @@ def _targets(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, list[str
             if EXPERT_LAYER.fullmatch(name):
                 continue
             stored = stored_name(model, name)
-            by_name |= dict.fromkeys([name, stored], scheme := dense.get(stored, FLOAT))
+            scheme = dense.get(stored, FLOAT)
+            by_name |= dict.fromkeys([name, stored], scheme)
             if scheme != FLOAT and module is head:  # vLLM's head is not a Linear, and may have another parent
                 patterns[rf"re:(.*\.)?{name.rpartition('.')[2]}$"] = scheme
     by_name |= dense

@@ -36,9 +36,10 @@ class DecoderSpec:
 
     def check_servable(self) -> None:
         """Raise unless serving engines have a model with exactly these tensors."""
-        for setting in filter(self.settings.get, self.family.unsupported_settings):
+        unsupported = [setting for setting in self.family.unsupported_settings if self.settings.get(setting)]
+        if unsupported:
             raise ValueError(
-                f"{self._source} sets {setting}, which vLLM's {self.model_type} model does not follow. "
+                f"{self._source} sets {unsupported[0]}, which vLLM's {self.model_type} model does not follow. "
                 "Use qtensor's own format."
             )
 
@@ -79,7 +80,8 @@ class DecoderSpec:
         return key.startswith("mtp.") or (match is not None and int(match[1]) in drafts)
 
     def _nested(self, key: str) -> Settings:
-        if not isinstance(config := self._config.get(key), Mapping):
+        config = self._config.get(key)
+        if not isinstance(config, Mapping):
             raise ValueError(f"{self._source} has no {key}, which a {self.model_type} model needs. Correct it.")
         return Settings(config, self._source)
 

@@ -88,7 +88,8 @@ def _qwen_mlp(config: Settings, index: int) -> Block:
         parts.replicated("mlp.gate", count, config.hidden)._replace(name="mlp.experts.gate"),
         *parts.routed_experts(config, count, config.size("moe_intermediate_size")),
     ]
-    if width := config.size("shared_expert_intermediate_size", 0, minimum=0):
+    width = config.size("shared_expert_intermediate_size", 0, minimum=0)
+    if width:
         gate = parts.replicated("mlp.shared_expert_gate", 1, config.hidden)
         modules += [
             *parts.shared_expert(config, "mlp.shared_expert", width),
@@ -124,7 +125,8 @@ def _deepseek_mlp(config: Settings, index: int, *, is_glm: bool) -> Block:
         modules.append(router._replace(name="mlp.experts.gate"))
         if config.get("topk_method") == "noaux_tc":
             modules.append(parts.routing_bias("mlp.gate", count, "mlp.experts.gate"))
-    if shared := config.size("n_shared_experts", 0, minimum=0):
+    shared = config.size("n_shared_experts", 0, minimum=0)
+    if shared:
         modules += parts.shared_expert(config, "mlp.shared_experts", shared * width)
     return modules
 

@@ -28,7 +28,8 @@ class Settings:
         return value
 
     def sequence(self, key: str) -> list[Any]:
-        if not isinstance(value := self.get(key) or [], list | tuple):
+        value = self.get(key) or []
+        if not isinstance(value, list | tuple):
             raise ValueError(f"{self.source} has {key}={value!r}, which is not a list. Correct it.")
         return list(value)
 
@@ -85,16 +86,6 @@ class EngineModule(NamedTuple):
     def within(self, prefix: str, engine_prefix: str) -> "EngineModule":
         layers = [layer._replace(name=prefix + layer.name) for layer in self.layers]
         return self._replace(name=engine_prefix + self.name, layers=layers)
-
-    def check_same_scheme(self, schemes: list[str]) -> None:
-        """Raise unless all layers quantize their input alike, since a fused layer has one activation quantizer."""
-        examples = {scheme: layer.name for layer, scheme in zip(self.layers, schemes, strict=True)}
-        if len(examples) > 1:
-            found = "; ".join(f"{name} is {scheme}" for scheme, name in examples.items())
-            raise ValueError(
-                f"Engines run {self.name} as one layer, but its parts differ: {found}. "
-                "Quantize all of them together, or list all of them in skip=."
-            )
 
 
 def replicated(name: str, *shape: int, kind: Kind = Kind.FLOAT, bias: bool = False) -> EngineModule:

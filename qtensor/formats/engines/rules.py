@@ -33,7 +33,8 @@ def check_fused_layers(schemes: Mapping[str, str], stored_as: Mapping[str, str])
     """
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key, scheme in schemes.items():
-        parent, _, layer = (name := key.removesuffix(".weight")).rpartition(".")
+        name = key.removesuffix(".weight")
+        parent, _, layer = name.rpartition(".")
         if key in stored_as:
             modules[stored_as[key].removesuffix(".weight")].setdefault(scheme, name)
         if expert := EXPERT_LAYER.fullmatch(name):
@@ -43,12 +44,17 @@ def check_fused_layers(schemes: Mapping[str, str], stored_as: Mapping[str, str])
         elif name != key and layer in _FUSED_INTO:
             modules[f"{parent}.{_FUSED_INTO[layer]}"].setdefault(scheme, name)
     for module, layers in modules.items():
-        if len(layers) > 1:
-            found = "; ".join(f"{name} is {scheme}" for scheme, name in layers.items())
-            raise ValueError(
-                f"Engines run {module} as one layer, but its parts differ: {found}. "
-                "Quantize all of them together, or list all of them in skip=."
-            )
+        check_same_scheme(module, layers)
+
+
+def check_same_scheme(module: str, layers: Mapping[str, str]) -> None:
+    """Raise if the parts of a fused layer differ in their scheme. `layers` names one part of each scheme."""
+    if len(layers) > 1:
+        found = "; ".join(f"{name} is {scheme}" for scheme, name in layers.items())
+        raise ValueError(
+            f"Engines run {module} as one layer, but its parts differ: {found}. "
+            "Quantize all of them together, or list all of them in skip=."
+        )
 
 
 def without_tiny_scales(weight: Int8Weight, bias: Tensor | None) -> Int8Weight:
@@ -56,7 +62,8 @@ def without_tiny_scales(weight: Int8Weight, bias: Tensor | None) -> Int8Weight:
     floor = torch.full_like(weight.scale, SMALLEST_SCALE)
     if bias is not None and weight.input_scale is not None:
         floor = floor.maximum(bias.float().abs() / (weight.input_scale * _LARGEST_BIAS_STEPS))
-    if not (tiny := weight.scale < floor).any():
+    tiny = weight.scale < floor
+    if not tiny.any():
         return weight
     codes = weight.codes.clone()
     codes[tiny] = (codes[tiny] * (weight.scale / floor)[tiny][:, None]).round().to(torch.int8)

@@ -16,6 +16,7 @@ from ...ops import FLOAT_DTYPES
 from ..ascend.schema import FORMAT as ASCEND
 from ..engines.config_view import HEAD, DecoderSpec
 from ..engines.modules import KV_HEADS, EngineModule, Kind, LayerSpec, Section
+from ..engines.rules import check_same_scheme
 from ..hf_checkpoint import FLOAT, HFCheckpoint, cast
 
 
@@ -89,9 +90,10 @@ class RankPartition:
                 f"{checkpoint.folder} is a {decoder.model_type} model in the format {checkpoint.format}, whose "
                 "layout in the engine depends on its release or kernels. Serve it unsharded: the engine splits it."
             )
-        if stacked := next((key for key in checkpoint.files.specs if key.endswith(".experts.down_proj")), None):
+        stacked = [key for key in checkpoint.files.specs if key.endswith(".experts.down_proj")]
+        if stacked:
             raise ValueError(
-                f"{checkpoint.folder} stores all experts in one tensor ({stacked}), and shards are made from one "
+                f"{checkpoint.folder} stores all experts in one tensor ({stacked[0]}), and shards are made from one "
                 "tensor per expert. Quantize and export it first, or serve it unsharded."
             )
 
@@ -102,7 +104,8 @@ class RankPartition:
         by_layer = [self._sources_of(layer, module) for layer in module.layers]
         if module.kind is Kind.PARAMETER:
             return {module.name: [by_layer[0]["weight"]]}
-        module.check_same_scheme([self._scheme(*pair) for pair in zip(module.layers, by_layer, strict=True)])
+        layers = zip(module.layers, by_layer, strict=True)
+        check_same_scheme(module.name, {self._scheme(layer, sources): layer.name for layer, sources in layers})
         self.schemes[module.name] = self._checkpoint.schemes.get(module.layers[0].name, FLOAT)
         if module.kind is Kind.EXPERTS:
             self._check_experts(module, by_layer[0])
@@ -138,7 +141,8 @@ class RankPartition:
             sources |= self._scales_of(layer.name, is_lazy=module.kind is Kind.EXPERTS)
         may_have_bias = self._norms_have_bias and module.kind is Kind.RMS_NORM
         if layer.has_bias or may_have_bias:
-            if (key := f"{layer.name}.bias") not in files.specs and (may_have_bias or "quant_bias" in sources):
+            key = f"{layer.name}.bias"
+            if key not in files.specs and (may_have_bias or "quant_bias" in sources):
                 sources["bias"] = SourceTensor.of(torch.zeros(rows, dtype=dtype))  # vllm-ascend has the parameter
             else:
                 files.expect(key, FLOAT_DTYPES, (rows,))
@@ -167,7 +171,8 @@ class RankPartition:
     def _stored(self, key: str, dtype: torch.dtype) -> SourceTensor:
         self._unused.discard(key)
         files = self._checkpoint.files
-        if not (spec := files.spec(key)).dtype.is_floating_point:
+        spec = files.spec(key)
+        if not spec.dtype.is_floating_point:
             return SourceTensor(spec, functools.partial(files.view, key))
         return SourceTensor(spec._replace(dtype=dtype), lambda: cast(key, files.view(key), dtype))
 
@@ -181,7 +186,8 @@ def check_divisible(modules: Iterable[EngineModule], world_size: int, folder: Pa
         uneven = (section for section in ordered if section.units % ranks)
         return next((section for section in uneven if section.unit != KV_HEADS or ranks % section.units), None)
 
-    if found := indivisible(world_size):
+    found = indivisible(world_size)
+    if found:
         largest = min(section.units for section in sections if section.unit != KV_HEADS)
         sizes = ", ".join(str(ranks) for ranks in range(1, largest + 1) if not indivisible(ranks))
         raise ValueError(

@@ -11,10 +11,10 @@ from typing import Any
 import huggingface_hub
 from transformers.utils.hub import convert_file_size_to_int
 
-from ...formats.pretrained.schema import BUFFERS_STEM, STEM
+from ...formats.pretrained.schema import BUFFERS_STEM, SETTINGS_KEY, STEM, own_settings
 from ...formats.pretrained.writer import PretrainedWriter
 from ...io.atomic import update_folder
-from ...models.hf.model import saves_only_adapters
+from ...models.hf.model import saves_only_adapters, without_quantization
 from ...quantization.selection import is_int8
 from ..wrapping import wraps
 from .config import QTensorConfig
@@ -33,11 +33,12 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
     quantizer = getattr(model, "hf_quantizer", None)
     if not isinstance(quantizer, QTensorQuantizer | None):
         return original(model, *args, **kwargs)
-    if not saves_only_adapters(model):
-        if any(map(is_int8, model.parameters())):
-            return _save_int8(model, *args, **kwargs)
-        if quantizer:
-            vars(model.config).pop("quantization_config", None)
+    is_quantized = any(map(is_int8, model.parameters()))
+    if is_quantized and not saves_only_adapters(model):
+        return _save_int8(model, *args, **kwargs)
+    settings = vars(model.config)
+    if not is_quantized and (isinstance(settings.get(SETTINGS_KEY), QTensorConfig) or own_settings(settings)):
+        without_quantization(model.config)
     if quantizer is None:
         return original(model, *args, **kwargs)
     model.hf_quantizer = None  # what is saved is float, and `state_dict` must count

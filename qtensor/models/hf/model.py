@@ -36,8 +36,7 @@ def write_configs(model: Any, folder: Path) -> None:
     """Write the model's config files and any code of its own. config.json is last: loaders know a folder by it."""
     if model.can_generate():  # its save_pretrained refuses settings that many published models have
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-    config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
+    config = without_quantization(copy.deepcopy(model.config))
     config.update({"architectures": [type(model).__name__.removeprefix("FSDP")], "dtype": model.dtype})
     copy_remote_code(model, folder, config)
     config.to_json_file(folder / CONFIG)
@@ -52,6 +51,13 @@ def source_config(config: Any) -> dict[str, Any]:
         return dict(json.loads(Path(path).read_bytes())) if path else {}
     except (OSError, TypeError, ValueError):
         return {}
+
+
+def without_quantization(config: Any) -> Any:
+    """Remove from a config what describes the weights of the folder that it came from, and return it."""
+    vars(config).pop("quantization_config", None)
+    drop_weights_name(config)
+    return config
 
 
 def drop_weights_name(config: Any) -> None:
@@ -72,8 +78,7 @@ def empty_model(folder: Path, dtype: torch.dtype | None, *, kind: Any = None, **
     config_class = transformers.CONFIG_MAPPING[model_type] if kind is borrowed_class(model_type) else kind.config_class
     try:
         config, unused = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
-        vars(config).pop("quantization_config", None)
-        drop_weights_name(config)
+        config = without_quantization(config)
         config.name_or_path = folder
         implementations = {name: options[name] for name in _IMPLEMENTATIONS if options.get(name) is not None}
         model = build_on_meta(kind, config, dtype or config.dtype, **implementations)

@@ -47,8 +47,9 @@ def test_a_new_process_loads_a_folder_after_import_qtensor_and_fails_before(firs
 
 
 @pytest.mark.parametrize("reader", [load, qtensor.from_pretrained])
-def test_the_golden_folder_loads(reader):
-    model = reader(GOLDEN)
+@pytest.mark.parametrize("version", ["v1", "v3"])
+def test_the_golden_folder_loads(version, reader):
+    model = reader(GOLDEN.with_name(version))
     query, experts = model.model.layers[0].self_attn.q_proj.weight, model.model.layers[0].mlp.experts.down_proj
     assert torch.equal(query.dequantize(), (torch.arange(64.0).view(8, 8) - 32) * 0.25 * 2)
     assert (query.input_scale.item(), query.zero_point.item()) == (0.125, -3)
