@@ -29,7 +29,8 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
         expected = [model(SEQUENCES[4], labels=SEQUENCES[4]).loss.exp().item() for model in (original, written)]
     perplexities = re.search(r"Perplexity +(\S+) -> (\S+) on 32 held-out", printed).groups()
     assert list(map(float, perplexities)) == pytest.approx(expected, abs=0.01)
-    sizes = [next(folder.glob("*.safetensors")).stat().st_size / 1000 for folder in (model_folder, tmp_path / "out")]
+    folders = model_folder, tmp_path / "out"
+    sizes = [sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1000 for folder in folders]
     assert "{:.1f} kB -> {:.1f} kB".format(*sizes) in printed
     assert f"The first sample begins: '<s> w{TOKENS[0]} w{TOKENS[1]} " in printed
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("w9").input_ids == [1, 9]

@@ -8,6 +8,8 @@ import torch
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig
+from qtensor.formats.hub import locate
+from tests.formats.helpers import contents
 from tests.formats.pretrained.helpers import assert_same, logits, quantized
 from tests.tiny_models import family, llama, tokens
 
@@ -42,6 +44,22 @@ def test_a_hub_name_is_downloaded_with_all_that_is_needed(writer, tmp_path, monk
     assert_same(qtensor.from_pretrained("someone/model", revision="v2", subfolder="int8"), model)
     assert requests == [("someone/model", {"revision": "v2"})]
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["int8"]
+
+
+def test_a_hub_name_brings_the_modules_of_a_sentence_transformers_model(tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    modules = json.dumps([{"path": ""}, {"path": "2_Dense"}])
+    files = {"modules.json": modules, "2_Dense/pytorch_model.bin": "", "onnx/model.onnx": ""}
+
+    def download(name, **patterns):
+        for file in filter_repo_objects(files, **patterns):
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).write_text(files[file])
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert contents(locate("someone/model")).keys() == {"modules.json", "2_Dense/pytorch_model.bin"}
 
 
 def test_a_name_that_is_nowhere_is_refused(tmp_path):
