@@ -39,9 +39,9 @@ class Trace(NamedTuple):
 @contextlib.contextmanager
 def dry_run_modes() -> Iterator[None]:
     """Keep the caller's default device, autocast, gradients and compiler out of runs of a weightless copy."""
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():  # noqa: SIM117
-        with torch.compiler.set_stance("force_eager"):
-            yield
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with torch.device("cpu"), no_autocast, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 class DryRun:

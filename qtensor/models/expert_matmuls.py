@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import GROUPED_MM, TO_COPY, UNSAFE_VIEW, TorchDispatchMode
+from .._compat import private
 from .probing import tensors_in
 
 aten = torch.ops.aten
+TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
+GROUPED_MM = private("torch:ops.aten._grouped_mm.default")
+TO_COPY = private("torch:ops.aten._to_copy.default")
+UNSAFE_VIEW = private("torch:ops.aten._unsafe_view.default")
 
 
 class ExpertMatmul(NamedTuple):
@@ -93,7 +97,8 @@ class ExpertMatmuls(TorchDispatchMode):
 
     def _copy(self, func: Any, weight: _Memory, args: Any, kwargs: Any) -> Tensor:
         """Gather experts or cast them, and watch the result too."""
-        experts, shape = weight.experts, weight.tensor.shape
+        experts = weight.experts
+        shape = weight.tensor.shape
         if func is not TO_COPY:
             indices: Any = args[1] if func is aten.index.Tensor else [None] * args[1] + [args[2]]
             if len(shape) != 3 or len(indices) != 1 or indices[0].ndim != 1 or indices[0].dtype == torch.bool:

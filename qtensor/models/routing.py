@@ -27,10 +27,11 @@ def expert_lists(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def router_modules(model: nn.Module, stacks: Iterable[StackedExperts], lists: Iterable[nn.Module]) -> set[nn.Module]:
-    """Every module of the routers and gates beside these experts."""
+def router_modules(model: nn.Module, stacks: Iterable[StackedExperts]) -> set[nn.Module]:
+    """Every module of the routers and gates beside these stacks, and beside the lists of experts."""
     parents = {child: module for module in model.modules() for child in module.children()}
-    counts = {each.module: each.count for each in stacks} | {each: len(list(each.children())) for each in lists}
+    counts = {each.module: each.count for each in stacks}
+    counts |= {each: len(list(each.children())) for each in expert_lists(model)}
     routers: set[nn.Module] = set()
     for experts, count in counts.items():
         found = [] if isinstance(experts, nn.ModuleList | nn.ModuleDict) else list(_routers(experts, count, experts))

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..models.adapters import adapter_modules
-from ..models.routing import expert_lists, router_modules
-from .selection import ADAPTER, ROUTER, TOWER, LayerSelection, is_int8
+from .selection import TOWER, LayerSelection, is_int8, module_roles
 from .towers import tower_modules
 
 
@@ -40,8 +38,7 @@ def count_parameters(model: nn.Module, selection: LayerSelection) -> ParameterCo
     reasons = {}
     for name, reason in skipped.items():
         reasons[id(by_name.get(name, by_name.get(f"{name}.weight".removeprefix("."))))] = reason
-    routers = router_modules(model, [layer.experts for layer in layers if layer.experts], expert_lists(model))
-    roles = dict.fromkeys(routers, ROUTER) | dict.fromkeys(adapter_modules(model), ADAPTER)
+    roles = module_roles(model, layers)
     if TOWER in skipped.values():
         roles |= dict.fromkeys(tower_modules(model), TOWER)
     int8 = 0

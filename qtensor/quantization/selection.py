@@ -114,12 +114,9 @@ def select(
             f"try '*{unmatched[0].strip('*')}*'."
         )
     heads = head_modules(model)
-    adapters = set() if everything else set(adapter_modules(model))
+    roles = {} if everything else module_roles(model, stacks)
     towers = set() if quantize_vision else tower_modules(model)
-    experts = [layer.experts for layer in stacks if layer.experts]
-    lists = expert_lists(model)
-    routers = set() if everything else router_modules(model, experts, lists)
-    listed = {module for container in lists for module in container.modules()}
+    listed = {module for container in expert_lists(model) for module in container.modules()}
 
     def reason(name: str, layer: LinearLayer) -> str | None:
         module_name = name.rpartition(".")[0] if layer.experts else name
@@ -133,10 +130,8 @@ def select(
             return why
         if module in again:
             return None
-        if module in adapters:
-            return ADAPTER
-        if module in routers:
-            return ROUTER
+        if module in roles:
+            return roles[module]
         if exportable and ALWAYS_FLOAT.search(f"{name}.weight"):
             return "serving engines keep it in float"
         if module in towers:
@@ -169,14 +164,10 @@ def is_int8(weight: Tensor) -> bool:
     return isinstance(local(weight), Int8Weight)
 
 
-def layers_to_recalibrate(model: nn.Module, is_requested: bool) -> set[nn.Module]:
-    """All int8 layers on request. Otherwise the static ones if any has changed, since that moves the others' inputs."""
-    check_model(model)
-    owners = (module for module in model.modules() if not isinstance(module, nn.Embedding))
-    weights = [(module, local(weight)) for module in owners for weight in module.parameters(recurse=False)]
-    int8 = [(module, weight) for module, weight in weights if isinstance(weight, Int8Weight)]
-    is_stale = any(weight._is_stale for _, weight in int8)
-    return {module for module, weight in int8 if is_requested or (is_stale and weight.is_static)}
+def module_roles(model: nn.Module, layers: Iterable[LinearLayer]) -> dict[nn.Module, str]:
+    """The modules of adapters and routers, each with the reason that it stays float. `layers` has the stacks."""
+    stacks = [layer.experts for layer in layers if layer.experts]
+    return dict.fromkeys(router_modules(model, stacks), ROUTER) | dict.fromkeys(adapter_modules(model), ADAPTER)
 
 
 def unsupported_reason(module: nn.Module) -> str | None:

@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ from qtensor.models.folds import find_folds
 from qtensor.models.hf.attention import watch_attention
 from qtensor.models.module_view import attention_layers
 from qtensor.models.probing import copy_module
-from tests.tiny_models import llama, tokens
+from tests.tiny_models import activations, llama, mlp, tokens
 
 
 class Counting(nn.Linear):
@@ -99,3 +100,8 @@ def test_a_watch_outlives_one_that_another_thread_began_earlier():
         thread.join()
         second(tokens(1)[0])
     assert seen == list(attention_layers(second))
+
+
+def test_a_plain_module_is_calibrated_without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert list(calibrate(mlp(), Int8StaticConfig(activations())).fqn_to_config) == ["0", "2"]

@@ -20,9 +20,11 @@ def watch_attention(
     Each layer gets a config of its own that selects the watching function. So the model makes its masks as before,
     and no other layer is affected, even one that shares the config.
     """
-    from transformers import AttentionInterface
 
     def watch(name: str, layer: Any) -> None:
+        from transformers import AttentionInterface  # here, so that watching no layer needs no transformers
+
+        AttentionInterface.register(_WATCHED, _attend_watched)
         config = layer.config
         watched = copy.deepcopy(config)
 
@@ -39,7 +41,6 @@ def watch_attention(
         undo.callback(setattr, layer, "config", config)
         layer.config = watched
 
-    AttentionInterface.register(_WATCHED, _attend_watched)
     with contextlib.ExitStack() as undo:
         for name, layer in layers.items():
             watch(name, layer)

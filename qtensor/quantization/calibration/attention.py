@@ -41,9 +41,10 @@ class AttentionObserver:
         with watch_rotary(self.layers, self.partners), watch_attention(self.layers, self._record):
             yield
 
-    def merge(self, by_rank: Sequence[tuple[dict[str, list[Tensor]], dict[str, Tensor]]]) -> None:
-        """Replace `peaks` with the maxima over all ranks, on the CPU, and `partners` with those of any rank."""
-        self.partners = {name: each for _, partners in by_rank for name, each in partners.items()}
+    def merge(self, by_rank: Sequence[Any]) -> dict[str, tuple[list[Tensor], Tensor]]:
+        """From each rank's `(peaks, partners)`, give each layer's maxima on the CPU, and its partners on any rank."""
+        partners = {name: each for _, own in by_rank for name, each in own.items()}
+        merged = {}
         for name in self.layers:
             parts = [peaks[name] for peaks, _ in by_rank if name in peaks]
             if not parts:
@@ -51,9 +52,11 @@ class AttentionObserver:
                     f"{name} never reached transformers' attention interface during calibration, so its keys and "
                     "values were not seen. Calibrate on data that reaches it, or leave out kv_cache=True."
                 )
-            self.peaks[name] = [torch.stack(kind).amax(dim=0).cpu() for kind in zip(*parts, strict=True)]
-            if not all(peak.isfinite().all() for peak in self.peaks[name]):
+            maxima = [torch.stack(kind).amax(dim=0).cpu() for kind in zip(*parts, strict=True)]
+            if not all(peak.isfinite().all() for peak in maxima):
                 raise ValueError(f"{name} was given inf or NaN during calibration. Remove the batch that causes it.")
+            merged[name] = maxima, partners[name]
+        return merged
 
     def _record(self, name: str, *tensors: Tensor) -> None:
         mesh = head_mesh(self.layers[name])

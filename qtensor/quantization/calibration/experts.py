@@ -81,7 +81,6 @@ class ExpertWatcher:
             watch_calls([(experts.module, experts) for experts in self._stacks], self._run_stack),
             watch_calls([(expert.module, expert) for expert in self._listed], self._enter_listed),
             watch_calls(readers, self._note_reader),
-            self._runner.after_each_batch(self._run_rare_listed),
         ):
             yield
         self.weights.clear()
@@ -162,7 +161,8 @@ class ExpertWatcher:
         if rows.any() and torch.equal(rows, self._expert_input):
             self.token_readers[layer.name] = expert.name.rpartition(".")[0] + layer.name.removeprefix(expert.name)
 
-    def _run_rare_listed(self) -> None:
+    def run_rare_listed(self) -> None:
+        """After a batch, run each rare expert that is a module on some of the tokens of its block."""
         samples = {each: evenly_spaced(torch.cat(rows), _EXTRA_TOKENS) for each, rows in self._samples.items()}
         self._samples.clear()
         self.is_extra = True

@@ -1,6 +1,5 @@
 """The observe stage: from batches to the statistics of each distinct input, with the layers that read it."""
 
-import contextlib
 import functools
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +31,7 @@ class ObservedInput(NamedTuple):
 
 class Observation(NamedTuple):
     inputs: list[ObservedInput]
+    attention: dict[str, tuple[list[Tensor], Tensor]]  # each layer's peaks and rotary partners
     rare_experts: dict[str, int]  # the number of tokens, by name
     before_held_out: list[ObservedInput]  # without the batches `runner.held_out`; empty if no rank has any
 
@@ -71,7 +71,8 @@ class _InputObserver:
         if len(rows):
             self._add(layer, rows, None)
 
-    def end_batch(self) -> None:
+    def end_batch(self, _: Any) -> None:
+        self.experts.run_rare_listed()
         self._history.append((dict(self._statistics), dict(self.experts.tokens)))
 
     def on_cpu(self, without: int) -> tuple[dict[_Key, list[Tensor]], dict[str, int], dict[str, str]]:
@@ -117,29 +118,25 @@ def observe(
     layers: Sequence[LinearLayer],
     group: ProcessGroup | None,
     *,
-    attention: AttentionObserver | None = None,
-    transforms: Mapping[str, LayerScales] | None = None,
+    attention_layers: Mapping[str, Any] = {},
+    transforms: Mapping[str, LayerScales] = {},
     hold_out: bool = False,
     must_reach: bool = True,
 ) -> Observation:
     """Make one pass over the batches on every rank of `group`, and merge the ranks' statistics.
 
     Layers whose weight the model reads without calling them are left out, and so are all unreached ones unless
-    `must_reach`. `attention` observes the same pass. With `transforms`, inputs are observed after their smoothing and
-    rotation. With `hold_out`, the result also has the statistics as they were before the runner's held-out batches.
+    `must_reach`. With `transforms`, inputs are observed after their smoothing and rotation. With `hold_out`, the
+    result also has the statistics as they were before the runner's held-out batches.
     """
+    attention = AttentionObserver(runner, attention_layers)
 
     def run() -> tuple[Any, ...]:
-        observer = _InputObserver(runner, layers, transforms or {})
-        with (
-            attention.watching() if attention else contextlib.nullcontext(),
-            observer.experts.watching(),
-            watch_inputs(layers, observer.record),
-            runner.after_each_batch(observer.end_batch),
-        ):
-            runner.run("Calibrating, rotated" if transforms else "Calibrating")
+        observer = _InputObserver(runner, layers, transforms)
+        with attention.watching(), observer.experts.watching(), watch_inputs(layers, observer.record):
+            runner.run("Calibrating, rotated" if transforms else "Calibrating", observer.end_batch)
         earlier = observer.on_cpu(len(runner.held_out)) if hold_out and runner.held_out else None
-        return runner.batch_count, observer.on_cpu(0), earlier, attention and (attention.peaks, attention.partners)
+        return runner.batch_count, observer.on_cpu(0), earlier, (attention.peaks, attention.partners)
 
     counts, by_rank, earlier, peaks = zip(*on_every_rank(run, group), strict=True)
     if not any(counts):
@@ -150,12 +147,9 @@ def observe(
     if must_reach and uncalled:
         _check_read(runner, uncalled, group)
     _check_finite(layers, by_rank)
-    if attention:
-        attention.merge(peaks)
-    if not any(earlier):
-        return Observation(inputs, rare_experts, [])
     kept = [part or whole for part, whole in zip(earlier, by_rank, strict=True)]
-    return Observation(inputs, rare_experts, _merge_ranks(runner, layers, kept)[0])
+    before_held_out = _merge_ranks(runner, layers, kept)[0] if any(earlier) else []
+    return Observation(inputs, attention.merge(peaks), rare_experts, before_held_out)
 
 
 def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ...distributed.dtensor import local
 from ...models.offloading import check_resident, is_empty, restore_ties, unshare_offloaded
+from ...tensors.int8.weight import Int8Weight
 from ..attention_scales import AttentionScales
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..measured import Details, Int8MeasuredConfig
-from ..selection import FilterFn, LayerSelection, LinearLayer, check_model, layers_to_recalibrate, select
+from ..selection import FilterFn, LayerSelection, LinearLayer, check_model, select
 from .apply import dequantize
-from .attention import AttentionObserver, observed_attention
+from .attention import observed_attention
 from .held_out import HeldOutCheck, HeldOutResult
 from .inputs import Folds, fit_rotated_inputs, group_by_fold, layer_folds, solve_inputs, unfolded_layers
 from .observe import ObservedInput, observe
@@ -91,10 +93,19 @@ def run_calibration(
 
 
 def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> set[nn.Module]:
-    """The modules whose int8 weights this config quantizes again."""
-    if isinstance(config, Int8MeasuredConfig):
-        return layers_to_recalibrate(model, False)
-    return set() if config.calibration is None else layers_to_recalibrate(model, config.recalibrate)
+    """The modules whose int8 weights this config quantizes again.
+
+    On request, that is all. Otherwise it is the static ones if any has changed, since that moves the others' inputs.
+    """
+    check_model(model)
+    if isinstance(config, Int8Config) and config.calibration is None:
+        return set()
+    is_requested = isinstance(config, Int8Config) and config.recalibrate
+    owners = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+    weights = [(module, local(weight)) for module in owners for weight in module.parameters(recurse=False)]
+    int8 = [(module, weight) for module, weight in weights if isinstance(weight, Int8Weight)]
+    is_stale = any(weight._is_stale for _, weight in int8)
+    return {module for module, weight in int8 if is_requested or (is_stale and weight.is_static)}
 
 
 def measure(
@@ -112,8 +123,7 @@ def measure(
     model's output is used only for a `dynamic_fraction` between 0 and 1.
     """
     group = config.process_group
-    observer = AttentionObserver(runner, attention)
-    observation = observe(runner, layers, group, attention=observer if attention else None, hold_out=hold_out)
+    observation = observe(runner, layers, group, attention_layers=attention, hold_out=hold_out)
     inputs = group_by_fold(observation.inputs, folds)
     layers = [layer for _, readers in inputs for layer in readers]
     names = {layer.name for layer in layers}
@@ -126,7 +136,7 @@ def measure(
         chosen = most_sensitive(runner, [readers for _, readers in static], (scales, dynamic), budget, group)
         scales |= {name: dynamic[name] for name in chosen}
 
-    attended = {name: solve_attention(peaks, observer.partners[name]) for name, peaks in observer.peaks.items()}
+    attended = {name: solve_attention(*observed) for name, observed in observation.attention.items()}
     unfolded = [layer.name for layer in unfolded_layers(layers, config, folds)]
     return Measurement(scales, attended, observation.rare_experts, unfolded, observation.before_held_out)
 

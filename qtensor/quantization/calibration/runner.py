@@ -1,10 +1,10 @@
 """Running a model on calibration batches, and watching the inputs of its layers."""
 
-import contextlib
 import inspect
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +52,6 @@ class ModelRunner:
         self.model, self._batches, self._quiet = model, batches, quiet
         self._kept: list[Batch] | None = [] if replay and isinstance(batches, Iterator) else None
         self._masks: list[Tensor] = []
-        self._callbacks: list[Callable[[], None]] = []
 
     @property
     def held_out(self) -> list[Batch]:
@@ -60,22 +59,14 @@ class ModelRunner:
         count = 1 if self.batch_count < 6 else 2
         return list(self.recent)[-count:] if self.batch_count > 1 else []
 
-    @contextlib.contextmanager
-    def after_each_batch(self, callback: Callable[[], None]) -> Iterator[None]:
-        self._callbacks.append(callback)
-        try:
-            yield
-        finally:
-            self._callbacks.remove(callback)
-
-    def run(self, description: str) -> None:
+    def run(self, description: str, on_output: Callable[[Any], None] = lambda _: None) -> None:
         """Make one pass over all batches."""
         total = self.batch_count or (len(self._batches) if isinstance(self._batches, Sized) else None)
         batches = self._kept or self._read()
-        self.call(batches if self._quiet else progress(batches, description, total, unit="batch"))
+        self.call(batches if self._quiet else progress(batches, description, total, unit="batch"), on_output)
 
     def call(
-        self, batches: Iterable[Batch], on_output: Callable[[Any], None] = lambda output: None, *, grad: bool = False
+        self, batches: Iterable[Batch], on_output: Callable[[Any], None] = lambda _: None, *, grad: bool = False
     ) -> None:
         """Call the model on these batches, eagerly and in eval mode."""
         device = execution_device(self.model)
@@ -84,8 +75,6 @@ class ModelRunner:
                 args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
                 self._masks = self._find_masks(args, kwargs)
                 on_output(self.model(*args, **kwargs))
-                for callback in self._callbacks:
-                    callback()
 
     def token_rows(self, x: Tensor) -> Tensor:
         """Return an activation as a `[tokens, channels]` matrix without padding, gathered if it is a DTensor."""
@@ -161,7 +150,9 @@ def _arguments(batch: Any, index: int) -> Batch:
     )
 
 
-def watch_inputs(layers: Iterable[LinearLayer], callback: Callable[[LinearLayer, Tensor], None]) -> Any:
+def watch_inputs(
+    layers: Iterable[LinearLayer], callback: Callable[[LinearLayer, Tensor], None]
+) -> AbstractContextManager[None]:
     """Within this context, call `callback(layer, input)` before each call of these layers, stacked experts aside."""
     modules = [(module, layer) for layer in layers if not layer.experts for module in layer.modules]
     return watch_calls(modules, lambda layer, args, kwargs: callback(layer, (*args, *kwargs.values())[0]))
