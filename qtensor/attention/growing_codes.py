@@ -35,10 +35,13 @@ class GrowingCodes:
             buffer = levels.new_empty((batch, heads, capacity, head_size), dtype=torch.int8)
             if old:
                 buffer.narrow(_TOKENS, 0, old).copy_(cached)
-            cached, self._capacity, self._spare = buffer, capacity, capacity - old
+            cached = buffer
+            self._capacity = capacity
+            self._spare = capacity - old
         view = cached.as_strided((batch, heads, old + new, head_size), cached.stride())
         view.narrow(_TOKENS, old, new).copy_(levels)
-        self._last_view, self._spare = weakref.ref(view), self._spare - new
+        self._last_view = weakref.ref(view)
+        self._spare -= new
         return view
 
     def keep_last(self, view: Tensor, tokens: int) -> Tensor:
