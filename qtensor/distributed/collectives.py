@@ -52,8 +52,8 @@ def _all_to_all(outgoing: Sequence[Any], sizes: Sequence[Sequence[int]], group: 
     like = outgoing[0]
     parts = [_pack(tensor) for tensor in outgoing]
     lengths = [_meta_like(like, size).nbytes for size in sizes]
-    data = ALL_TO_ALL(torch.cat(parts), lengths, [len(part) for part in parts], group)
-    return [_unpack(part, like, size) for part, size in zip(WAIT(data).split(lengths), sizes, strict=True)]
+    data = WAIT(ALL_TO_ALL(torch.cat(parts), lengths, [len(part) for part in parts], group))
+    return [_unpack(part, like, size) for part, size in zip(data.split(lengths), sizes, strict=True)]
 
 
 @QuantizedTensor.implements(ALL_GATHER)  # full_tensor

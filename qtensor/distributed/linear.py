@@ -35,15 +35,15 @@ class _ShardedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: DTensor) -> tuple[Tensor | None, None, Tensor | None, None]:
-        weight, (to_input, _, to_bias, _) = context.weight, context.needs_input_grad
+        weight = context.weight
+        to_input, _, to_bias, _ = context.needs_input_grad
         bias_grad = grad.sum(dim=tuple(range(grad.ndim - 1))) if to_bias else None
         if not to_input:
             return None, None, bias_grad, None
-        values = (
-            shard_like(weight.full_tensor().dequantize(), weight)
-            if _cuts_rotation(weight)
-            else local(weight).dequantize()
-        )
+        if _cuts_rotation(weight):
+            values = shard_like(weight.full_tensor().dequantize(), weight)
+        else:
+            values = local(weight).dequantize()
         return grad @ _wrap(values.to(grad.dtype), weight, weight.placements, weight.shape), None, bias_grad, None
 
 
@@ -56,20 +56,19 @@ def _local_bias(bias: DTensor, weight: DTensor) -> Tensor | None:
 
 def _placements(x: DTensor, weight: DTensor, tokens: Placement | None) -> tuple[list[Placement], list[Placement]]:
     """Return the placements that the input needs, and those that the output gets."""
-    channels, inputs, outputs = Shard(x.ndim - 1), [], []
+    channels = Shard(x.ndim - 1)
+    pairs: list[tuple[Placement, Placement]] = []
     for given, held in zip(x.placements, weight.placements, strict=True):
-        pair: tuple[Placement, Placement]
         if held.is_shard(0):
-            pair = Replicate(), channels
+            pairs.append((Replicate(), channels))
         elif held.is_shard(1):
-            pair = channels, Partial()
+            pairs.append((channels, Partial()))
         elif tokens is not None:
-            pair = tokens, tokens
+            pairs.append((tokens, tokens))
         else:
-            pair = (given, given) if given.is_shard() and given != channels else (Replicate(), Replicate())
-        inputs.append(pair[0])
-        outputs.append(pair[1])
-    return inputs, outputs
+            kept = given if given.is_shard() and given != channels else Replicate()
+            pairs.append((kept, kept))
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 def _local_linear(x: DTensor, weight: DTensor, bias: Tensor | None, placements: list[Placement]) -> Tensor:
@@ -95,7 +94,8 @@ def _local_linear(x: DTensor, weight: DTensor, bias: Tensor | None, placements: 
 
 def _quantize_locally(x: DTensor, weight: DTensor, placements: list[Placement]) -> tuple[DTensor, DTensor | None]:
     """Return the input's codes, and its per-token scales if any, communicating as few floats as possible."""
-    shard, channels = _shard(weight), Shard(x.ndim - 1)
+    shard = _shard(weight)
+    channels = Shard(x.ndim - 1)
     # Addends must be summed before they are rounded, and a rotation needs whole blocks.
     here = [wanted if given.is_partial() else given for given, wanted in zip(x.placements, placements, strict=True)]
     if shard.rotation > 1 and _cuts_blocks(x.shape[-1], x, here, channels, shard.rotation):
@@ -104,8 +104,10 @@ def _quantize_locally(x: DTensor, weight: DTensor, placements: list[Placement]) 
 
     own, needed = _along(weight.placements, Shard(1)), _along(here, channels)
     smoothing = local(_wrap(shard.smoothing, x, own, x.shape[-1:]).redistribute(placements=needed))
-    quantizer, (*tokens, width) = shard._quantizer._replace(smoothing=smoothing), local(x).shape
-    rows, by_token = local(x).reshape(math.prod(tokens), width), _without_channels(here, x.ndim)
+    quantizer = shard._quantizer._replace(smoothing=smoothing)
+    *tokens, width = local(x).shape
+    rows = local(x).reshape(math.prod(tokens), width)
+    by_token = _without_channels(here, x.ndim)
 
     def per_token(values: Tensor, placements: list[Placement]) -> DTensor:
         return _wrap(values.view(*tokens, 1), x, placements, (*x.shape[:-1], 1))
@@ -156,6 +158,5 @@ def _without_channels(placements: Sequence[Placement], ndim: int) -> list[Placem
 
 
 def _wrap(shard: Tensor, on: DTensor, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
-    return DTensor.from_local(
-        shard, on.device_mesh, placements, shape=torch.Size(shape), stride=contiguous_strides(shape)
-    )
+    stride = contiguous_strides(shape)
+    return DTensor.from_local(shard, on.device_mesh, placements, shape=torch.Size(shape), stride=stride)

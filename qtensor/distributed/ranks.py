@@ -29,7 +29,9 @@ class RankFailure(Exception):
 
     def __init__(self, rank: int, description: str, base: str, arguments: tuple[Any, ...]) -> None:
         super().__init__(f"rank {rank}, with {description}")
-        self.rank, self._base, self._arguments = rank, base, arguments
+        self.rank = rank
+        self._base = base
+        self._arguments = arguments
 
     def rebuild(self) -> Exception:
         """Recreate an `OSError` with its built-in class, errno and message. Any other error is a `RuntimeError`."""

@@ -23,7 +23,8 @@ class _Int8Style(ParallelStyle):
 
     def __init__(self, input_layouts: Placement, output_layouts: Placement, use_local_output: bool) -> None:
         super().__init__()
-        self.input_layouts, self.output_layouts = input_layouts, output_layouts
+        self.input_layouts = input_layouts
+        self.output_layouts = output_layouts
         self.use_local_output = use_local_output
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -42,9 +43,8 @@ class _Int8Style(ParallelStyle):
             module.register_parameter(key, nn.Parameter(sharded, requires_grad=parameter.requires_grad))
 
     def _prepare_input(self, module: Any, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> Any:
-        return (
-            inputs[0] if isinstance(inputs[0], DTensor) else DTensor.from_local(inputs[0], mesh, [self.input_layouts])
-        )
+        input = inputs[0]
+        return input if isinstance(input, DTensor) else DTensor.from_local(input, mesh, [self.input_layouts])
 
     def _prepare_output(self, module: nn.Module, output: DTensor, mesh: DeviceMesh) -> Any:
         output = output.redistribute(placements=[self.output_layouts], async_op=True)
@@ -68,7 +68,9 @@ class Int8ColwiseParallel(_Int8Style):
         use_local_output: Whether to return the local tensor, and not a DTensor.
     """
 
-    _weight, _bias, _input = Shard(0), Shard(0), Replicate()
+    _weight = Shard(0)
+    _bias = Shard(0)
+    _input = Replicate()
 
     def __init__(
         self,
@@ -89,7 +91,9 @@ class Int8RowwiseParallel(_Int8Style):
         use_local_output: Whether to return the local tensor, and not a DTensor.
     """
 
-    _weight, _bias, _input = Shard(1), Replicate(), Shard(-1)
+    _weight = Shard(1)
+    _bias = Replicate()
+    _input = Shard(-1)
 
     def __init__(
         self,
@@ -112,7 +116,8 @@ class Int8SequenceParallel(_Int8Style):
         use_local_output: Whether to return the local tensor, and not a DTensor.
     """
 
-    _weight, _bias = Replicate(), Replicate()
+    _weight = Replicate()
+    _bias = Replicate()
 
     def __init__(
         self, *, sequence_dim: int = 1, input_layouts: Placement | None = None, use_local_output: bool = True

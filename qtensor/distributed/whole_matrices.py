@@ -58,13 +58,17 @@ def map_whole_matrices_(
 
 def _cuts(tensor: DTensor) -> dict[int, _Cut | None]:
     """The cut of each mesh dimension whose ranks hold the same matrices. Those that shard a stack do not."""
-    mesh, shape, cuts = tensor.device_mesh, list(tensor.shape[-2:]), dict[int, _Cut | None]()
+    mesh = tensor.device_mesh
+    shape = list(tensor.shape[-2:])
+    cuts: dict[int, _Cut | None] = {}
     for mesh_dim, placement in enumerate(tensor.placements):
         if mesh.size(mesh_dim) == 1:
             continue
         if placement.is_replicate():
             cuts[mesh_dim] = None
-        elif (dim := placement.dim % tensor.ndim - (tensor.ndim - 2)) >= 0:  # type: ignore[attr-defined]
+            continue
+        dim = placement.dim % tensor.ndim - (tensor.ndim - 2)  # type: ignore[attr-defined]
+        if dim >= 0:
             cut = cuts[mesh_dim] = _Cut(dim, shape[dim], mesh.size(mesh_dim), getattr(placement, "split_factor", 1))
             shape[dim] = sum(map(len, cut.ranges(mesh.get_local_rank(mesh_dim))))
     return cuts
@@ -83,13 +87,15 @@ def _map(
         for matrix, _ in batch:
             matrix.copy_(function(matrix))
         return
-    group, device = mesh.get_group(mesh_dims[-1]), torch.device(mesh.device_type)  # FSDP2 may offload the shards
+    group = mesh.get_group(mesh_dims[-1])
+    device = torch.device(mesh.device_type)  # FSDP2 may offload the shards
     rank, ranks = group.rank(), range(group.size())
     taken = [_joined(shard, device) for shard in batch[rank :: len(ranks)]]
     cuts = [shard.cuts[-1] for shard in batch[rank :: len(ranks)]]
 
     def pieces(with_replicas: bool) -> tuple[Pieces, Pieces]:
-        own, joined = [[] for _ in ranks], [[] for _ in ranks]  # type: Pieces, Pieces
+        own: Pieces = [[] for _ in ranks]
+        joined: Pieces = [[] for _ in ranks]
         for position, (values, (*_, cut)) in enumerate(batch):
             if cut:
                 own[position % len(ranks)] += values.split([*map(len, cut.ranges(rank))], cut.dim)
@@ -123,12 +129,14 @@ def _all_to_all(
     sources: Pieces, destinations: Pieces, group: dist.ProcessGroup, dtype: torch.dtype, device: torch.device
 ) -> None:
     def buffer(pieces: Pieces) -> tuple[Tensor, list[int], list[tuple[Tensor, Tensor]]]:
-        views, sizes = [view for row in pieces for view in row], [sum(map(Tensor.numel, row)) for row in pieces]
+        views = [view for row in pieces for view in row]
+        sizes = [sum(map(Tensor.numel, row)) for row in pieces]
         flat = torch.empty(sum(sizes), dtype=dtype, device=device)
         slots = flat.split([view.numel() for view in views]) if views else ()
         return flat, sizes, [(view, slot.view(view.shape)) for view, slot in zip(views, slots, strict=True)]
 
-    (sent, sent_sizes, outgoing), (received, received_sizes, incoming) = buffer(sources), buffer(destinations)
+    sent, sent_sizes, outgoing = buffer(sources)
+    received, received_sizes, incoming = buffer(destinations)
     for view, slot in outgoing:
         slot.copy_(view)
     dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=group)

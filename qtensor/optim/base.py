@@ -45,7 +45,8 @@ class Optimizer8bit(Optimizer):
         checks.check_state_options({"block_size": block_size, "master_weight_bits": master_bits})
         # By default, groups have exactly torch.optim's keys, because torch.distributed.checkpoint fails on a key that
         # the checkpoint lacks. So the defaults of our own options live here.
-        self._block_size, self._stochastic_round = block_size, stochastic_round
+        self._block_size = block_size
+        self._stochastic_round = stochastic_round
         self._master_weight_bits = master_bits and int(master_bits)
         self._state_bits: dict[int, int] = {}  # by group index
         self._known_groups: dict[int, tuple[dict[str, Any], int]] = {}  # by id, each with its state's bits
@@ -132,18 +133,24 @@ class Optimizer8bit(Optimizer):
         self._run_write_hooks()
         with torch.no_grad():
             commands: list[Command] = []
-            indices = range(0)
+            first_index = 0
             for number, group in enumerate(self.param_groups):
-                params, indices = group["params"], range(indices.stop, indices.stop + len(group["params"]))
+                indices = range(first_index, first_index + len(group["params"]))
                 chosen = indices if subset is None else [index for index in subset if index in indices]
                 if subset is None or chosen:
-                    spec, lr = self._state_spec(number), group["lr"]
-                    lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
-                    rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
-                    options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
-                    with_grads = [index for index in chosen if params[index - indices.start].grad is not None]
-                    commands += self._prepare_step(GroupStep(group, indices.start, with_grads, spec, options))
+                    commands += self._prepare_step(self._group_step(number, first_index, chosen))
+                first_index = indices.stop
             run_whole(commands)
+
+    def _group_step(self, number: int, first_index: int, chosen: Sequence[int]) -> GroupStep:
+        group = self.param_groups[number]
+        spec = self._state_spec(number)
+        lr = group["lr"]
+        lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
+        rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
+        options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
+        with_grads = [index for index in chosen if group["params"][index - first_index].grad is not None]
+        return GroupStep(group, first_index, with_grads, spec, options)
 
     def _register_write_hook(self, hook: Callable[[], None]) -> RemovableHandle:
         """Call `hook` before parameters are written, which `step_in_backward` does outside of `step` and its hooks."""
@@ -195,13 +202,15 @@ class Optimizer8bit(Optimizer):
         Args:
             state_dict: From this class, its `torch.optim` counterpart, or torchao's or bitsandbytes' 8-bit one.
         """
-        own_state, checked = self.state, []
+        own_state = self.state
+        checked = []
         self._state_bits = self._state_bits_by_position()  # loading replaces the groups
 
         # The stock method would cast state to each parameter's dtype, and share memory with `state_dict`. So it is
         # given the groups alone, between two hooks.
         def check(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-            options, needs_step = [*self.defaults, *checks.GROUP_OPTIONS], self._fused_step.needs_steps
+            options = [*self.defaults, *checks.GROUP_OPTIONS]
+            needs_step = self._fused_step.needs_steps
             checked.append(loading.check(state_dict, self.param_groups, options, self._slots, needs_step))
             return {"state": checked[0].others, "param_groups": checked[0].groups}
 

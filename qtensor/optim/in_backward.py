@@ -178,7 +178,7 @@ def _after_backward(callback: Callable[[], None]) -> None:
 
 
 def _call_if_alive(method: weakref.WeakMethod, *arguments: Any) -> None:
-    if (alive := method()) is not None:
+    if alive := method():
         alive(*arguments)
 
 

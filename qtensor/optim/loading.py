@@ -70,7 +70,8 @@ def _check_state(state: State, param: Tensor, slots: Sequence[Slot], needs_step:
     signed = {slot.key: slot.signed for slot in slots}
     # Older releases of torch.optim.SGD save None where there is no momentum.
     state = {key: value for key, value in state.items() if value is not None or key not in signed}
-    required = ["step"] * needs_step + [slot.key for slot in slots if slot.enabled_by is None]
+    required = ["step"] if needs_step else []
+    required += [slot.key for slot in slots if slot.enabled_by is None]
     if not required and state.keys() - {"step", *CORRECTIONS}:  # it may be another optimizer's
         required = [slots[0].key]
     if missing := [key for key in required if state.get(key) is None]:
@@ -86,13 +87,8 @@ def _check_state(state: State, param: Tensor, slots: Sequence[Slot], needs_step:
         if value is state[key] and not (value.is_floating_point() if key in signed else value.dtype == torch.int8):
             raise ValueError(f"its {key} is {value.dtype}")
         shard = local(value)
-        if (
-            signed.get(key) is False
-            and type(shard) is Tensor
-            and not shard.is_meta
-            and shard.numel()
-            and shard.min() < 0
-        ):
+        has_values = type(shard) is Tensor and not shard.is_meta and shard.numel()
+        if signed.get(key) is False and has_values and shard.min() < 0:
             raise ValueError(f"its {key} has negative values")
     return state
 

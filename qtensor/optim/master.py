@@ -29,8 +29,8 @@ def master_state_dict(model: nn.Module, optimizer: Optimizer | Iterable[Optimize
         Tied parameters share theirs, and a DTensor keeps its placements.
     """
     state_dict = model.state_dict(keep_vars=True)
-    masters, joined = _masters(model, state_dict, optimizer), {}
-    for param, owner in masters.items():
+    joined = {}
+    for param, owner in _masters(model, state_dict, optimizer).items():
         values = torch.empty_like(local(param), dtype=torch.float32, memory_format=torch.contiguous_format)
         for chunk, param_chunk, corrections in _chunks(values, param, owner.state.get(param, {})):
             chunk.copy_(join_master(param_chunk, corrections))
@@ -54,7 +54,8 @@ def load_master_state_dict(
             tensors may be DTensors or whole.
     """
     own = model.state_dict(keep_vars=True)
-    if not (masters := _masters(model, own, optimizer)):
+    masters = _masters(model, own, optimizer)
+    if not masters:
         raise ValueError(
             "No parameter of this model has master weights, so the extra bits would be lost. Cast the model to bf16 "
             "or fp16, and build the optimizer with master_weight_bits=32."
@@ -78,7 +79,8 @@ def _masters(
     model: nn.Module, state_dict: Mapping[str, Any], optimizer: Optimizer | Iterable[Optimizer]
 ) -> dict[Tensor, Optimizer8bit]:
     """The model's parameters that have master weights, or will get them with their first step, and their optimizers."""
-    names, masters = {param: name for name, param in model.named_parameters()}, {}
+    names = {param: name for name, param in model.named_parameters()}
+    masters = {}
     for each in map(unwrap_optimizer, [optimizer] if isinstance(optimizer, Optimizer) else optimizer):
         if not isinstance(each, Optimizer):
             raise TypeError(f"The second argument must be an optimizer or several, but has a {type(each).__name__}.")
@@ -87,8 +89,9 @@ def _masters(
                 f"This {type(each).__name__} steps no parameter of this {type(model).__name__}. Pass the model that it "
                 "trains. If a wrapper steps copies of the parameters, ask that wrapper for them."
             )
-        for number, group in enumerate(each.param_groups if isinstance(each, Optimizer8bit) else ()):
-            assert isinstance(each, Optimizer8bit)
+        if not isinstance(each, Optimizer8bit):
+            continue
+        for number, group in enumerate(each.param_groups):
             spec = each._state_spec(number)
             for param in group["params"]:
                 is_trained = param.requires_grad or CORRECTIONS[0] in each.state.get(param, ())

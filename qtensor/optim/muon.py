@@ -18,7 +18,7 @@ from ..kernels.optim import StepOperands
 from .checks import check_range
 from .momentum import MomentumOptimizer8bit
 from .state import Slot
-from .stepping import GroupStep, admit_each, count_step
+from .stepping import GroupStep, count_step, operands_by_index
 
 # What multiplies the learning rate of a matrix with so many rows and columns.
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
@@ -107,16 +107,19 @@ class Muon8bit(MomentumOptimizer8bit):
         _check_orthogonalization(step.group)  # its options may have been edited, and the commands must not fail
         by_mesh = defaultdict(list)
         for index in sorted(step.indices, key=lambda index: -_cost(step.param(index))):  # so that no rank waits long
-            self._check_added(param := step.param(index), step.name(index))
+            param = step.param(index)
+            self._check_added(param, step.name(index))
             by_mesh[getattr(param, "device_mesh", None), self._batch_size(param)].append(index)
-        operands, commands = admit_each(self, step), []
+        operands = operands_by_index(self, step)
+        commands = []
         for (_, size), indices in by_mesh.items():
             for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
                 commands.append(functools.partial(self._step_batch, step, [operands[index] for index in batch]))
         return [*count_step((each.step for each in operands.values()), step.options), *commands]
 
     def _step_batch(self, step: GroupStep, batch: list[StepOperands]) -> None:
-        group, params = step.group, [step.param(operands.seed) for operands in batch]
+        group = step.group
+        params = [step.param(operands.seed) for operands in batch]
         updates = [self._advance_momentum(operands, step) for operands in batch]
         orthogonalize = functools.partial(
             _newton_schulz, coefficients=group["ns_coefficients"], steps=group["ns_steps"], eps=group["eps"]

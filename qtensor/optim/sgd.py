@@ -118,11 +118,9 @@ class SGD8bit(MomentumOptimizer8bit):
     def _initial_state_spec(self, number: int, param: Tensor) -> StateSpec:
         """With dampening and no step count, only the lack of a momentum marks the first step."""
         spec = self._state_spec(number)
-        return (
-            spec._replace(slots=())
-            if self.param_groups[number]["dampening"] and "step" not in spec.keys(param)
-            else spec
-        )
+        if self.param_groups[number]["dampening"] and "step" not in spec.keys(param):
+            return spec._replace(slots=())
+        return spec
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # load_state_dict calls it too
         super().__setstate__(state | {"_started": set()})

@@ -54,9 +54,8 @@ class StateSpec(NamedTuple):
         if slot and self._quantizes(param):
             options: Any = {"signed": slot.signed, "block_size": self.block_size, "device": shard.device}
             return wrap_like(OptimState8bit.zeros(shard.shape, **options), param)
-        return wrap_like(
-            torch.zeros(shard.shape, dtype=torch.float32 if slot else torch.int8, device=shard.device), param
-        )
+        dtype = torch.float32 if slot else torch.int8
+        return wrap_like(torch.zeros(shard.shape, dtype=dtype, device=shard.device), param)
 
     def matches(self, key: str, slot: Slot | None, value: Any, param: Tensor) -> bool:
         """Whether `value` is stored as `zeros` would store it."""

@@ -54,10 +54,12 @@ class _GroupLaunch(NamedTuple):
         self, params: list[Tensor], state: dict[Tensor, State], grads: list[Tensor], options: Any
     ) -> list[Command] | None:
         """Return the commands for these gradients, or None if one of them lies in memory that the step writes."""
-        addresses, counts = np.array([*map(Tensor.data_ptr, grads)]), self.host_counts
+        addresses = np.array([*map(Tensor.data_ptr, grads)])
         if self.grads.moved_to(addresses).count_overlaps(self.written).any():
             return None
+        counts = self.host_counts
         if counts and _found_inf(options) is None:
+            # Iterators that native code drains, so that an interrupt cannot leave some counts behind.
             values = map(operator.add, map(operator.attrgetter("value"), counts), itertools.repeat(1))
             increments: list[Command] = [NativeCall(deque, map(setattr, counts, itertools.repeat("value"), values), 0)]
         else:
@@ -70,7 +72,8 @@ class _GroupLaunch(NamedTuple):
 
 def prepare_step(optimizer: Any, step: GroupStep) -> list[Command]:
     """Check the parameters, create their state, and return the commands that step them."""
-    params, first_index = step.group["params"], step.first_index
+    params = step.group["params"]
+    first_index = step.first_index
     dense: list[int] = []
     strided: list[int] = []  # one such as a channels_last weight must not cost the others their plan
     for index in step.indices:
@@ -83,7 +86,8 @@ def prepare_step(optimizer: Any, step: GroupStep) -> list[Command]:
 def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
     group, first_index, indices, spec, options = step
     params = [group["params"][index - first_index] for index in indices]
-    state, op = optimizer.state, optimizer._fused_step
+    state = optimizer.state
+    op = optimizer._fused_step
     options = options if is_traced() else op.admit_options(options)  # fake tensors have no memory to check
     key = spec, indices, options.stochastic_round
     settings, written, grads = _dependencies(params, state, key)
@@ -102,9 +106,10 @@ def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
     return commands
 
 
-def admit_each(optimizer: Any, step: GroupStep) -> dict[int, StepOperands]:
+def operands_by_index(optimizer: Any, step: GroupStep) -> dict[int, StepOperands]:
     """Check the parameters, create their state, and return their operands by index, to be stepped one at a time."""
-    batch, op = _operands(optimizer.state, step), optimizer._fused_step
+    batch = _operands(optimizer.state, step)
+    op = optimizer._fused_step
     if batch and not is_traced():
         batch = [operands for stage in op.admit(batch, op.admit_options(step.options)) for operands in stage]
     _mark_written([tensor for operands in batch for tensor in operands.written()], map(step.param, step.indices))
@@ -113,9 +118,11 @@ def admit_each(optimizer: Any, step: GroupStep) -> dict[int, StepOperands]:
 
 def count_step(steps: Iterable[Tensor | None], options: Any) -> list[Command]:
     """Return the commands that count the step, unless a GradScaler has it skipped, which only the device knows."""
-    if not (counts := [step for step in steps if step is not None]):
+    counts = [step for step in steps if step is not None]
+    if not counts:
         return []
-    if (found_inf := _found_inf(options)) is None:
+    found_inf = _found_inf(options)
+    if found_inf is None:
         return [NativeCall(foreach_add_, counts, 1)]
     increment = (found_inf == 0).reshape(()).to(counts[0], non_blocking=True)
     # Without alpha, PyTorch picks the overload for a number, and waits for the device to read it.
@@ -156,11 +163,13 @@ def _plan(op: FusedStep, stages: list[list[StepOperands]], grads: list[Tensor], 
     if is_traced() or len(stages) > 1:
         return None
     # A gradient that had to be redistributed, waited for or copied cannot be found by its address.
-    batch, launches = stages[0], []
+    batch = stages[0]
+    launches = []
     if any(type(grad) is not Tensor or each.grad is not grad for each, grad in zip(batch, grads, strict=True)):
         return None
     for positions in _group(batch, lambda each: each.param.device):
-        if (launch := op.plan([batch[position] for position in positions], options)) is None:
+        launch = op.plan([batch[position] for position in positions], options)
+        if launch is None:
             return None
         launches.append((np.array(positions), launch))
     steps = {position: each.step for position, each in enumerate(batch) if each.step is not None}

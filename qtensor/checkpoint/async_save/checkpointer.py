@@ -101,7 +101,8 @@ class AsyncCheckpointer:
         """
         if not self._shut_down.alive:
             raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
-        path, save = Path(os.path.abspath(folder)), _SaveFuture()
+        path = Path(os.path.abspath(folder))
+        save = _SaveFuture()
 
         def start() -> None:
             _wait_for(self._saves)  # again, since a signal handler may have started a save

@@ -44,7 +44,8 @@ def latest_checkpoint(
         return [*damaged.items(), *((info.folder.name, None) for info in checkpoints)]
 
     for name, known_damage in _from_rank_0(candidates, group):
-        if not (damage := known_damage or find_damage(parent / name, group, contents=verify)):
+        damage = known_damage or find_damage(parent / name, group, contents=verify)
+        if not damage:
             return parent / name
         warnings.warn(f"Passing over the damaged checkpoint {parent / name}: {damage}", stacklevel=2)
     return None
@@ -85,7 +86,8 @@ def find_damage(
 
 def _delete(folders: list[Path]) -> None:
     for folder in folders:
-        files, present = read_manifest(folder).files, set(os.listdir(folder))
+        files = read_manifest(folder).files
+        present = set(os.listdir(folder))
         if present <= {MANIFEST, *files}:
             delete_folder(folder)
         else:

@@ -68,7 +68,8 @@ def write_manifest(staged: Path, folder: Path, known: FileRecords | None = None)
 def read_manifest(folder: Path) -> CheckpointInfo:
     manifest = checksums.read_manifest(folder, MANIFEST, MANIFEST_VERSION)
     with parsing(folder / MANIFEST):
-        version, files = manifest["version"], {**manifest["files"]}
+        version = manifest["version"]
+        files = {**manifest["files"]}
         records = {name: {"size": size} for name, size in files.items()} if version == 1 else files
         is_original = manifest["name"] == folder.name and not folder.is_symlink()
         return CheckpointInfo(int(manifest["sequence"]), is_original, folder, version, records)

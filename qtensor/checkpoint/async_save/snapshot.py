@@ -49,7 +49,8 @@ class Snapshotter:
     """Takes snapshots into host memory that it reuses, so each job must be written before the next is taken."""
 
     def __init__(self, buffer: FlatBuffer, layout: Layout = "default") -> None:
-        self._buffer, self._layout = buffer, layout
+        self._buffer = buffer
+        self._layout = layout
         self.mirror = HostMirror(buffer.handle())
         self._overflow: SharedMemory | None = None  # for the tensors that are not in the buffer
 
@@ -94,7 +95,9 @@ class Snapshotter:
                 simple[name] = value.copy() if isinstance(value, list) else value
             else:
                 serialized[name] = _serialize(name, value)
-        tensors = [(self.mirror._memory_handle, fused), *([self._copy_unfused(unfused)] if unfused else [])]
+        tensors = [(self.mirror._memory_handle, fused)]
+        if unfused:
+            tensors.append(self._copy_unfused(unfused))
         names = self._buffer._state.names_that_must_agree() if dist.is_initialized() else ()
         must_agree = frozenset(MODEL_PREFIX[self._layout] + name for name in names)
         flatten = self._layout == "torchtitan" or self._buffer._state.parts.is_list

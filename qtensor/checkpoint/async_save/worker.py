@@ -73,7 +73,8 @@ class Worker:
     """The trainer's connection to its worker process."""
 
     def __init__(self, rendezvous: Rendezvous | None) -> None:
-        self._rendezvous, self._trainer = rendezvous, os.getpid()
+        self._rendezvous = rendezvous
+        self._trainer = os.getpid()
         self._start()
 
     def write(self, job: SaveJob | AbandonedSave) -> None:

@@ -123,7 +123,8 @@ class _JobPlanner(dcp.DefaultSavePlanner):
 
     def __init__(self, job: SaveJob) -> None:
         super().__init__(dedup_save_to_lowest_rank=True)
-        self._job, self._keys = job, job.keys.copy()
+        self._job = job
+        self._keys = job.keys.copy()
         self.conflicts: str | None = None
         self.values: dict[str, Any] = job.values.copy()
         self._metadata: dict[str, TensorMetadata] = {}
@@ -185,7 +186,8 @@ class _MirrorWriter(dcp.FileSystemWriter):
 
     def __init__(self, staged: Path, folder: Path) -> None:
         super().__init__(staged)
-        self._staged, self._folder = staged, folder
+        self._staged = staged
+        self._folder = folder
         self.records: FileRecords = {}
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
@@ -197,7 +199,8 @@ class _MirrorWriter(dcp.FileSystemWriter):
         return plan
 
     def write_data(self, plan: SavePlan, planner: Any) -> torch.futures.Future[list[WriteResult]]:
-        name, results = f"{plan.storage_data.prefix}0{DEFAULT_SUFFIX}", []
+        name = f"{plan.storage_data.prefix}0{DEFAULT_SUFFIX}"
+        results = []
         with open(self._staged / name, "wb") as file:
             for item in plan.items:
                 start = file.tell()

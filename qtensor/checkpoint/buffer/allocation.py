@@ -45,10 +45,12 @@ class Allocation:
                 continue
             if self._shared:
                 self._shared.reserve(region.offset - self.extent.start, region.nbytes)
-            slot, views = self._slot(region), _views(region)
+            slot = self._slot(region)
+            views = _views(region)
             _copy_views(views, slot)
             _rebind(views, slot)
-            if (untrimmed := untrimmed + region.nbytes) > _TRIM_EVERY:
+            untrimmed += region.nbytes
+            if untrimmed > _TRIM_EVERY:
                 untrimmed = 0
                 return_freed_memory()  # shared memory cannot reuse the heap's blocks
 
@@ -93,7 +95,8 @@ class CudaExport:
         self._memory = weakref.ref(memory)
 
     def __reduce__(self) -> Any:
-        if (memory := self._memory()) is None:
+        memory = self._memory()
+        if memory is None:
             raise RuntimeError("The buffer has been rebuilt or dropped since this handle was made. Take a fresh one.")
         try:
             return functools.partial, (rebuild_cuda_tensor, *reduce_tensor(memory)[1])
@@ -123,7 +126,8 @@ def _views(region: MemoryRegion) -> list[_ViewInRegion]:
 
 def _copy_views(views: Sequence[_ViewInRegion], destination: UntypedStorage) -> None:
     for tensor, offset, shape, stride in views:
-        size, first = (span(shape, stride, tensor.dtype),), int(tensor.storage_offset()) * tensor.itemsize
+        size = (span(shape, stride, tensor.dtype),)
+        first = int(tensor.storage_offset()) * tensor.itemsize
         source = tensor_on(tensor.untyped_storage(), size, (1,), torch.uint8, first)
         tensor_on(destination, size, (1,), torch.uint8, offset).copy_(source)
 

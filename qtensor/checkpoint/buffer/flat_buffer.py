@@ -77,7 +77,8 @@ class FlatBuffer:
         self._storage = BufferStorage(self._pack(), self.refresh, self._queues)
         self._record_metadata()
         # No hook refers to the buffer: the cycle would keep all training state alive until a garbage collection.
-        hooks, wait = ExitStack(), functools.partial(_wait_for, self._queues)
+        hooks = ExitStack()
+        wait = functools.partial(_wait_for, self._queues)
         steps = self._steps = Counter[str]()
         for optimizer in self._state.optimizers:
             hooks.enter_context(optimizer.register_step_post_hook(lambda *_: steps.update(taken=1)))
@@ -163,7 +164,9 @@ class FlatBuffer:
 
     def _is_current(self) -> bool:
         """Whether every tensor is still in its slot. Only its address tells, so each save makes this one pass."""
-        tensors, locate, known = self._state.tensors(), self._storage.locate, self._storage.metadata
+        tensors = self._state.tensors()
+        locate = self._storage.locate
+        known = self._storage.metadata
         self._metadata_by_id = {id(tensor): known[key] for key, tensor, _ in tensors if key in known}
         unchanged = (metadata_of(tensor, locate) == known.get(key) for key, tensor, _ in tensors)
         return len(tensors) == len(known) and all(unchanged)

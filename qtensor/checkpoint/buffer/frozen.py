@@ -29,10 +29,10 @@ class FrozenParameters:
                 written.append(name)
         self._saved.update(written)
         if written:
+            others = f" and {len(written) - 1} more" if len(written) > 1 else ""
             warnings.warn(
-                f"{written[0]}{f' and {len(written) - 1} more' if written[1:] else ''}: frozen, but written to after "
-                "fuse_, so saved from now on in spite of trainable_only. If that was the base model being loaded, "
-                "load it before fuse_.",
+                f"{written[0]}{others}: frozen, but written to after fuse_, so saved from now on in spite of "
+                "trainable_only. If that was the base model being loaded, load it before fuse_.",
                 stacklevel=2,
             )
         saved = {id(param) for name, param in parameters.items() if name in self._saved}

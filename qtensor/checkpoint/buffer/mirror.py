@@ -56,7 +56,8 @@ class HostMirror:
             handle: A fresh result of `FlatBuffer.handle()`.
         """
         _check_handle(handle)
-        retired, storage = handle.retired.open(), BufferStorage.find(handle)
+        retired = handle.retired.open()
+        storage = BufferStorage.find(handle)
         if retired.item():
             raise RuntimeError(_STALE_HANDLE)
         imported = [] if storage else _open_allocations(handle)
@@ -67,6 +68,7 @@ class HostMirror:
             self.close()
             memory = SharedMemory.reserved(nbytes, "the host mirror")
             pinned = bool(pinning and nbytes) and _try_to_pin(memory, pinning[0])
+            # Each statement sets all of its attributes, so that an interrupt leaves none out of step.
             self._memory, self._bytes, self._tried_pinning, self._pinned = memory, memory.bytes, bool(pinning), pinned
         self._handle, self._retired, self._imported, self._metadata = handle, retired, imported, handle.metadata
         if storage:
@@ -85,7 +87,9 @@ class HostMirror:
         stop = self.nbytes if stop is None else stop
         if not 0 <= start <= stop <= self.nbytes:
             raise ValueError(f"Bytes {start} to {stop} are not a range of this mirror. Stay within 0 to {self.nbytes}.")
-        if start == 0 and (storage := BufferStorage.find(self._attached())) and (refresh := storage.refresh()):
+        storage = BufferStorage.find(self._attached())
+        refresh = storage.refresh() if storage else None
+        if start == 0 and refresh:
             refresh()
         self._start(start, stop)
 
@@ -145,7 +149,8 @@ class HostMirror:
     def __setstate__(self, state: tuple[SharedMemoryHandle, dict[StateKey, TensorMetadata]]) -> None:
         self._reset()
         memory, self._metadata = state
-        self._queue, self._bytes = CopyQueue(), memory.open()
+        self._queue = CopyQueue()
+        self._bytes = memory.open()
 
 
 def _check_handle(handle: BufferHandle) -> None:

@@ -73,7 +73,8 @@ def register_in_place_load(optimizer: Optimizer, hooks: ExitStack) -> None:
         for param, state in optimizer.state.items():
             if isinstance(state, dict):
                 for key, loaded in state.items():
-                    if _same_metadata(own := previous.get(param, {}).get(key), loaded):
+                    own = previous.get(param, {}).get(key)
+                    if _same_metadata(own, loaded):
                         for (_, ours), (_, theirs) in zip(plain_tensors(own), plain_tensors(loaded), strict=True):
                             ours.copy_(theirs)
                         state[key] = own

@@ -69,12 +69,14 @@ def pack(tensors: Sequence[StateTensor], aliases: Sequence[Tensor]) -> Packing:
         if fields[0] or fields[1].device in by_device:  # aliases alone need no allocation
             by_device[fields[1].device].append(PackedTensor(*fields, position))
 
-    packing, offset = Packing([], [], []), 0
+    packing = Packing([], [], [])
+    offset = 0
     for device in sorted(by_device, key=lambda device: (device.type == "cpu", str(device))):
         start = volatile_stop = offset
         regions = [region for region in _regions(by_device[device]) if any(member.name for member in region.members)]
         for region in sorted(regions, key=lambda r: (not r.volatile, min(member.position for member in r.members))):
-            region.offset, offset = offset, align(offset + region.nbytes)
+            region.offset = offset
+            offset = align(offset + region.nbytes)
             volatile_stop = offset if region.volatile else volatile_stop
             packing.regions.append(region)
             for name, tensor, _, _ in sorted(region.members, key=lambda member: member.position):

@@ -39,7 +39,8 @@ class SharedMemory:
     """
 
     def __init__(self, nbytes: int, purpose: str) -> None:
-        self._purpose, self._nbytes = purpose, nbytes
+        self._purpose = purpose
+        self._nbytes = nbytes
         with self._explain_errors():
             self._file, path = _new_file()
             weakref.finalize(self, self._file.close).atexit = False

@@ -46,14 +46,16 @@ class BufferStorage:
     _by_owner: ClassVar["weakref.WeakValueDictionary[tuple[int, str], BufferStorage]"] = weakref.WeakValueDictionary()
 
     def __init__(self, packing: Packing, refresh: Callable[[], None], queues: weakref.WeakSet[CopyQueue]) -> None:
-        self.entries, self.extents = packing.entries, packing.extents
+        self.entries = packing.entries
+        self.extents = packing.extents
         self.retired = SharedMemory.reserved(1, "the flat buffer")
         self.allocations = {
             extent.device: Allocation(extent, [region for region in packing.regions if region.device == extent.device])
             for extent in packing.extents
         }
         self.metadata: dict[StateKey, TensorMetadata] = {}
-        self.refresh, self.queues = weakref.WeakMethod(refresh), queues
+        self.refresh = weakref.WeakMethod(refresh)
+        self.queues = queues
         self._bounds = {
             device: (allocation.bytes.data_ptr(), allocation.bytes.nbytes, allocation.extent.start)
             for device, allocation in self.allocations.items()
@@ -75,7 +77,8 @@ class BufferStorage:
         if tensor.layout != torch.strided:
             return DenseMetadata(_OUTSIDE, tensor.shape, (), tensor.dtype)
         address, nbytes, start = self._bounds.get(tensor.device, (0, 0, 0))
-        offset = start + distance if 0 <= (distance := tensor.data_ptr() - address) < nbytes else _OUTSIDE
+        distance = tensor.data_ptr() - address
+        offset = start + distance if 0 <= distance < nbytes else _OUTSIDE
         return DenseMetadata(offset, tensor.shape, tensor.stride(), tensor.dtype)
 
     def try_restore(self, packing: Packing) -> bool:
@@ -91,5 +94,5 @@ class BufferStorage:
 
     def retire(self) -> None:
         """Invalidate every handle, and release the memory, so that it is freed as soon as the tensors have left."""
-        self.entries, self.extents, self.allocations, self._bounds = [], [], {}, {}
+        self.entries, self.extents, self.allocations, self._bounds = [], [], {}, {}  # at once, for an interrupt
         self.retired.bytes.fill_(1)  # last: if this is interrupted, the next refresh must still rebuild

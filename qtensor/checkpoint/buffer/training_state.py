@@ -35,7 +35,8 @@ class TrainingState:
         include_model: bool,
         trainable_only: bool,
     ) -> None:
-        self.parts, self._include_model = ModelParts(model), include_model
+        self.parts = ModelParts(model)
+        self._include_model = include_model
         self.optimizers = [fusable_optimizer(optimizer) for optimizer in optimizers]
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
         self._frozen = FrozenParameters() if trainable_only else None
@@ -82,9 +83,9 @@ class TrainingState:
             _merge(state, named)
             _merge(others, {key: value for key, value in saved.items() if key not in ("state", "param_groups")})
             groups += [group | {"params": [names[key] for key in group["params"]]} for group in saved["param_groups"]]
-        return {"model": model} | (
-            {"optim": {"state": state, "param_groups": groups} | others} if self.optimizers else {}
-        )
+        if not self.optimizers:
+            return {"model": model}
+        return {"model": model, "optim": {"state": state, "param_groups": groups} | others}
 
     def names_that_must_agree(self) -> frozenset[str]:
         """The parameters that ranks must not differ in. Declared replicas may: by rounding, or under local SGD."""

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from torch import Tensor
-
 from ....checkpoint.buffer.model_parts import canonical_name
 
 FROZEN = "frozen"  # their key in the snapshot's "extra"
@@ -29,7 +27,3 @@ def frozen_names(model: Any, loaded: Collection[str]) -> dict[str, str]:
         for key, name in names.items()
         if key in loaded or key in saved or name in saved or model.peft_config.keys() & key.split(".")
     }
-
-
-def frozen_tensors(model: Any, names: dict[str, str]) -> dict[str, Tensor]:
-    return {key: model.get_parameter(name) for key, name in names.items()}

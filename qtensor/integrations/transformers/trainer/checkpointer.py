@@ -33,10 +33,10 @@ def set_trainer_checkpointer(trainer: Trainer, *, defer_on_save: bool = False) -
     """
     check_trainer(trainer)
     check_settings(trainer)
-    for name in sorted(vars(_AroundSubclass).keys() | vars(_BelowSubclass).keys()):
-        if not name.startswith("__") and not hasattr(Trainer, name):
+    for name in sorted(name for name in vars(_AroundSubclass) | vars(_BelowSubclass) if not name.startswith("__")):
+        if not hasattr(Trainer, name):
             raise RuntimeError(f"This release of transformers has no Trainer.{name}. Install transformers 5.27.")
-        if not name.startswith("__") and name in vars(trainer):
+        if name in vars(trainer):
             raise ValueError(f"trainer.{name} has been replaced on the instance. Override it in a subclass instead.")
     if not isinstance(trainer, _AroundSubclass):
         original: type = type(trainer)
@@ -72,7 +72,8 @@ class _AroundSubclass(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         save = functools.partial(super()._save_checkpoint, model, trial, *args, **kwargs)
-        if not (run := self._qtensor_run):
+        run = self._qtensor_run
+        if not run:
             save()
         elif self.control.should_save:
             run.save(Path(self._get_output_dir(trial)), save)
@@ -91,7 +92,7 @@ class _AroundSubclass(Trainer):
 
     def _load_best_model(self) -> None:
         if run := self._qtensor_run:
-            run.awaited["_load_best_model"] = folders.snapshot_of_weights(Path(self.state.best_model_checkpoint))
+            run.awaited["_load_best_model"] = folders.snapshot_parts(self.state.best_model_checkpoint).weights
         super()._load_best_model()
         if run:
             run.check_loaded()
@@ -107,10 +108,8 @@ class _BelowSubclass(Trainer):
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
             folders.verify(Path(resume_from_checkpoint))
         if resume_from_checkpoint and self._qtensor_run:
-            self._qtensor_run.awaited = {
-                "_load_from_checkpoint": folders.snapshot_of_weights(Path(resume_from_checkpoint)),
-                "_load_optimizer_and_scheduler": folders.snapshot_of_optimizer(Path(resume_from_checkpoint)),
-            }
+            weights, optimizer = folders.snapshot_parts(resume_from_checkpoint)
+            self._qtensor_run.awaited = {"_load_from_checkpoint": weights, "_load_optimizer_and_scheduler": optimizer}
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -138,26 +137,27 @@ class _BelowSubclass(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not (snapshot := folders.snapshot_of_weights(Path(resume_from_checkpoint))):
+        if snapshot := folders.snapshot_parts(resume_from_checkpoint).weights:
+            _load_weights(self, snapshot, self.model if model is None else model)
+        else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-            return
-        _load_weights(self, snapshot, self.model if model is None else model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if not (checkpoint and (snapshot := folders.snapshot_of_optimizer(Path(checkpoint)))):
+        snapshot = folders.snapshot_parts(checkpoint).optimizer if checkpoint else None
+        if not snapshot:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        if not (run := self._qtensor_run):
+        run = self._qtensor_run
+        if not run:
             raise RuntimeError(f"{checkpoint} has no {OPTIMIZER_NAME}. Load it with train(resume_from_checkpoint=...).")
         run.fuse()  # this creates the optimizer's state, which is then filled in place
         loading.load_optimizer(snapshot, self.model, self.optimizer)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        self.lr_scheduler.load_state_dict(torch.load(snapshot.parent / SCHEDULER_NAME, weights_only=True))
         run.awaited.pop("_load_optimizer_and_scheduler", None)
 
     def _load_best_model(self) -> None:
-        folder = Path(self.state.best_model_checkpoint)
-        if snapshot := folders.snapshot_of_weights(folder):
-            folders.verify(folder)
+        if snapshot := folders.snapshot_parts(self.state.best_model_checkpoint).weights:
+            folders.verify(snapshot.parent)
             _load_weights(self, snapshot, self.model)
         else:
             super()._load_best_model()

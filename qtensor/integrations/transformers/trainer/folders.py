@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
@@ -43,14 +43,23 @@ def write_record(folder: Path) -> None:
     checksums.write_manifest(folder / RECORD, record)
 
 
-def snapshot_of_optimizer(folder: Path) -> Path | None:
-    return folder / SNAPSHOT if _current_files(folder) is not None and not _matches(folder, _OPTIMIZER) else None
+class SnapshotParts(NamedTuple):
+    """For each part of a checkpoint, the snapshot to read it from. None where Trainer's own files hold it."""
+
+    weights: Path | None = None
+    optimizer: Path | None = None
 
 
-def snapshot_of_weights(folder: Path) -> Path | None:
-    """Weights that a subclass wrote during the save win. Those that a callback added may be from a later step."""
+def snapshot_parts(folder: str | Path) -> SnapshotParts:
+    """Files that a subclass wrote during the save win. Weights that a callback added may be from a later step."""
+    folder = Path(folder)
     files = _current_files(folder)
-    return folder / SNAPSHOT if files is not None and files.isdisjoint(_WEIGHTS_OR_ADAPTER) else None
+    if files is None:
+        return SnapshotParts()
+    return SnapshotParts(
+        weights=folder / SNAPSHOT if files.isdisjoint(_WEIGHTS_OR_ADAPTER) else None,
+        optimizer=None if _matches(folder, _OPTIMIZER) else folder / SNAPSHOT,
+    )
 
 
 def _has_snapshot(folder: Path) -> bool:
@@ -63,7 +72,8 @@ def _current_files(folder: Path) -> set[str] | None:
         return None
     record = checksums.read_manifest(folder, RECORD, RECORD_VERSION)
     with parsing(folder / RECORD):
-        files, state = set(record["files"]), record["trainer_state"]
+        files = set(record["files"])
+        state = record["trainer_state"]
     # Trainer writes into a folder that exists. With save_only_model, it adds no optimizer file.
     is_superseded = _matches(folder, _OPTIMIZER) - files or (
         _matches(folder, _ANY_WEIGHTS) - files and checksums.file_checksum(folder / TRAINER_STATE_NAME) != state
@@ -84,7 +94,8 @@ def last_complete(output_dir: Path) -> str:
         return [match[0] for match in sorted(filter(None, matches), key=lambda match: -int(match[1]))]
 
     for name in on_all_ranks(names)[0]:
-        if not (damage := _damage(output_dir / name)):
+        damage = _damage(output_dir / name)
+        if not damage:
             return str(output_dir / name)
         warnings.warn(f"Passing over the damaged checkpoint {output_dir / name}: {damage}", stacklevel=2)
     raise ValueError(f"No valid checkpoint found in output directory ({output_dir})")  # Trainer's words
@@ -92,14 +103,15 @@ def last_complete(output_dir: Path) -> str:
 
 def verify(folder: Path) -> None:
     """Raise if a folder with a snapshot is damaged. This is a collective."""
-    if on_all_ranks(lambda: _has_snapshot(folder))[0] and (damage := _damage(folder)):
+    damage = _damage(folder) if on_all_ranks(lambda: _has_snapshot(folder))[0] else None
+    if damage:
         raise ValueError(f"The checkpoint {folder} is damaged: {damage} Use an earlier one.")
 
 
 def _damage(folder: Path) -> str | None:
     if damage := on_all_ranks(lambda: _missing_files(folder))[0]:
         return damage
-    if not on_all_ranks(lambda: bool(snapshot_of_weights(folder) or snapshot_of_optimizer(folder)))[0]:
+    if not on_all_ranks(lambda: any(snapshot_parts(folder)))[0]:
         return None
     on_all_ranks(lambda: len(list_checkpoints(folder)))  # raises for a later version, which would look damaged
     return find_damage(folder / SNAPSHOT, dist.group.WORLD if dist.is_initialized() else None)

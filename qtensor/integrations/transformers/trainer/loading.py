@@ -25,7 +25,8 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation leaves the gathered parameters in place
     metadata = _read_metadata(snapshot)
-    keys = {canonical_name(model, key): key for key in model.state_dict()}
+    state = model.state_dict()
+    keys = {canonical_name(model, key): key for key in state}
     paths = {name: path[1:] for name, path in metadata.planner_data.items() if path[0] == "model"}
     paths |= {name: path[2:] for name, path in metadata.planner_data.items() if path[:2] == ("extra", FROZEN)}
     saved = {path[0] for path in paths.values()}
@@ -39,10 +40,10 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
     if missing := (required & keys.keys()) - saved:
         raise _mismatch(snapshot, f"it lacks {min(missing)}")
 
-    state = model.state_dict()
     targets = {}
     for name, path in paths.items():
-        entry, own = metadata.state_dict_metadata[name], state[keys[path[0]]]
+        entry = metadata.state_dict_metadata[name]
+        own = state[keys[path[0]]]
         is_tensor = isinstance(entry, TensorStorageMetadata) and isinstance(own, Tensor)
         if is_tensor and entry.size != own.shape:  # type: ignore[union-attr]
             raise _mismatch(snapshot, f"its {path[0]} does not have the shape {list(own.shape)}")

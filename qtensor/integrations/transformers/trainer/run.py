@@ -17,7 +17,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from ....checkpoint.async_save.checkpointer import AsyncCheckpointer
 from ....checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from ....optim.base import unwrap_optimizer
-from .adapters import FROZEN, frozen_names, frozen_tensors
+from .adapters import FROZEN, frozen_names
 from .folders import SNAPSHOT, on_all_ranks, write_record
 from .staging import StagedCheckpoint
 from .support import check_optimizer
@@ -29,7 +29,8 @@ class CheckpointedRun(TrainerCallback):
     """Owns the checkpointer and the save in flight. It is one of the trainer's callbacks until it is closed."""
 
     def __init__(self, trainer: Trainer, defer_on_save: bool) -> None:
-        self._trainer, self._defer_on_save = trainer, defer_on_save
+        self._trainer = trainer
+        self._defer_on_save = defer_on_save
         self.staged: Path | None = None  # while Trainer writes its small files
         self.loaded_names: set[str] = set()
         self.awaited: dict[str, Path | None] = {}  # the snapshot that each of these methods has yet to read
@@ -42,7 +43,8 @@ class CheckpointedRun(TrainerCallback):
         self._deferred_state: TrainerState | None = None
         handler = trainer.callback_handler
         handler.callbacks.append(self)
-        self._on_save, handler.on_save = handler.on_save, self._route_on_save
+        self._on_save = handler.on_save
+        handler.on_save = self._route_on_save
 
     def check_loaded(self) -> None:
         """Raise if a subclass has replaced the loading, and so has not seen the snapshot."""
@@ -88,7 +90,8 @@ class CheckpointedRun(TrainerCallback):
         """Have Trainer write all but the weights and the optimizer's state, then start to write those."""
         self.finish_save()
         self.start()
-        trainer, staging = self._trainer, None
+        trainer = self._trainer
+        staging = None
         target = run_dir / f"checkpoint-{trainer.state.global_step}"
 
         def stage() -> str | None:
@@ -104,13 +107,15 @@ class CheckpointedRun(TrainerCallback):
             try:
                 write_small_files()
             finally:
-                self.staged, trainer.state.best_model_checkpoint = None, best
+                self.staged = None
+                trainer.state.best_model_checkpoint = best
             was_written = on_all_ranks((staged / TRAINER_STATE_NAME).exists)[0]  # all ranks' files are there now
             self._name_best(target, was_written)
             if was_written:
                 on_all_ranks(lambda: self._complete_small_files(staging))
                 snapshot = self._snapshot(staged / SNAPSHOT)
-                limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
+                limit = trainer.args.save_total_limit
+                best = trainer.state.best_model_checkpoint
                 rotate = functools.partial(rotate_checkpoints, str(run_dir), limit, best, use_mtime=True)
                 self._pending = self._thread.submit(_publish, snapshot, staging, rotate)
                 staging = None  # the thread closes it
@@ -142,7 +147,8 @@ class CheckpointedRun(TrainerCallback):
         handler.on_save = self._on_save
         handler.callbacks[:] = [callback for callback in handler.callbacks if callback is not self]
         self._thread.shutdown()
-        if self._pending and (error := self._pending.exception()):
+        error = self._pending.exception() if self._pending else None
+        if error:
             logger.error("A checkpoint was not saved: %s", error)
         if self._checkpointer:
             self._checkpointer.close()
@@ -164,8 +170,8 @@ class CheckpointedRun(TrainerCallback):
 
     def _snapshot(self, folder: Path) -> concurrent.futures.Future[Path]:
         model, optimizer = self._fused
-        extra = {FROZEN: frozen_tensors(model, self._frozen)} if self._frozen else None
-        snapshot = self.start().save(folder, extra=extra)
+        frozen = {key: model.get_parameter(name) for key, name in self._frozen.items()}
+        snapshot = self.start().save(folder, extra={FROZEN: frozen} if frozen else None)
         if hasattr(unwrap_optimizer(optimizer), "eval"):  # schedule-free: writes weights outside steps
             self.fuse().wait_for_copies()
         return snapshot
@@ -193,11 +199,14 @@ class CheckpointedRun(TrainerCallback):
             self.finish_save()
         if not (self._pending and listeners):
             return self._on_save(args, state, control)
-        self._deferred_state, control.should_save = copy.deepcopy(state), False
+        self._deferred_state = copy.deepcopy(state)
+        control.should_save = False
         return control
 
     def _send_deferred(self) -> None:
-        trainer, state, self._deferred_state = self._trainer, self._deferred_state, None
+        trainer = self._trainer
+        state = self._deferred_state
+        self._deferred_state = None
         if state:
             should_save = trainer.control.should_save  # of the current step, which on_save resets
             trainer.control = self._on_save(trainer.args, state, trainer.control)

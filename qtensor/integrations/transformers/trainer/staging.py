@@ -11,8 +11,10 @@ class StagedCheckpoint:
     """Rank 0's handle on the hidden folder. `close` deletes whatever has not been committed."""
 
     def __init__(self, target: Path) -> None:
-        self.target, self._stack = target, ExitStack()
-        self._existed, self._earlier = target.exists(), _modification_times(target)
+        self.target = target
+        self._stack = ExitStack()
+        self._existed = target.exists()
+        self._earlier = _modification_times(target)
         self.path = self._stack.enter_context(staging_folder(target, exclusive=False)) / target.name
         self.path.mkdir()
 
