@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Tests run side by side, and spinning threads would take each other's cores. OpenMP reads this when torch loads it.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -16,11 +17,32 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-SLOWEST_FILES = ("test_targets.py", "test_interpreter.py", "test_tutorials.py", "test_machine_code.py")
+# What `make test` leaves to `make test-slow`: whole files, or `file::function`, under tests/.
+# The longest come first, and run in this order, so that no process ends on one alone.
+SLOW = (
+    "kernels/cpu/test_targets.py",
+    "kernels/triton/test_interpreter.py",
+    "test_tutorials.py",
+    "kernels/triton/test_machine_code.py",
+)
 
 
+def slow_position(item):
+    """The position of the entry of SLOW that covers this test, or else the one after the last."""
+    file = item.path.relative_to(Path(__file__).parent).as_posix()
+    names = file, f"{file}::{item.originalname}"
+    return min((SLOW.index(name) for name in names if name in SLOW), default=len(SLOW))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)  # so that no process ends on one alone
+    first_position = {}
+    for item in items:
+        position = slow_position(item)
+        if position < len(SLOW):
+            item.add_marker(pytest.mark.slow)
+        first_position[item.path] = min(position, first_position.get(item.path, position))
+    items.sort(key=lambda item: (first_position[item.path], item.path))
 
 
 def pytest_runtest_setup(item):
