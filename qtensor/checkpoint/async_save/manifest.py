@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ...io import checksums
 from ...io.atomic import is_temporary
+from ...io.checksums import FileRecords
 from ...io.dcp_reader import DcpFolder
 from ...io.folders import parsing
-from ...io.safetensors_reader import FileRecords
 
 MANIFEST = "qtensor.json"
 MANIFEST_VERSION = 2
@@ -31,26 +31,19 @@ class CheckpointInfo(NamedTuple):
 
     def check_contents(self, share: slice = slice(None), *, cached: bool = False) -> None:
         """Verify a share of the blocks. With `cached`, each is read only once while its file is not modified."""
-        self.check_sizes()
         if self.version == 1:
+            self.check_sizes()
             DcpFolder(self.folder).verify(share)
             return
+        checksum = _cached_checksum if cached else checksums.file_checksum
         with parsing(self.folder / MANIFEST):
-            blocks = [
-                (self.folder / name, index * record["block_size"], (index + 1) * record["block_size"], expected)
-                for name, record in self.files.items()
-                for index, expected in enumerate(record["crc32"])
-            ]
-            for path, start, stop, expected in blocks[share]:
-                checksum = _cached_checksum(path, start, stop) if cached else checksums.file_checksum(path, start, stop)
-                if checksum != expected:
+            for path, start, stop, expected in checksums.file_blocks(self.folder, self.files)[share]:
+                if checksum(path, start, stop) != expected:
                     raise checksums.checksum_error(path)
 
 
 def file_record(path: Path) -> dict[str, Any]:
-    size = path.stat().st_size
-    blocks = [checksums.file_checksum(path, start, start + BLOCK_BYTES) for start in range(0, size, BLOCK_BYTES)]
-    return {"size": size, "block_size": BLOCK_BYTES, "crc32": blocks}
+    return checksums.file_record(path, BLOCK_BYTES)
 
 
 def write_manifest(staged: Path, folder: Path, known: FileRecords | None = None) -> None:

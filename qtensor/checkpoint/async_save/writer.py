@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from ..._compat import private
 from ...distributed.ranks import RankFailure, gather_results
 from ...io.atomic import commit, has_content, set_aside, staging_folder
-from ...io.safetensors_reader import FileRecords
+from ...io.checksums import FileRecords
 from ..buffer.tensor_metadata import DTensorMetadata, TensorMetadata, view_from_metadata
 from .conflicts import Fingerprints, KeyConflictError, describe_conflicts, fingerprint
 from .history import find_damage, prune

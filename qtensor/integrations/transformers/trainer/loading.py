@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.fsdp import FSDPModule
 
@@ -24,7 +24,7 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation leaves the gathered parameters in place
-    metadata = _read_metadata(snapshot)
+    metadata = DcpFolder(snapshot).metadata
     state = model.state_dict()
     keys = {canonical_name(model, key): key for key in state}
     paths = {name: path[1:] for name, path in metadata.planner_data.items() if path[0] == "model"}
@@ -45,7 +45,7 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
         entry = metadata.state_dict_metadata[name]
         own = state[keys[path[0]]]
         is_tensor = isinstance(entry, TensorStorageMetadata) and isinstance(own, Tensor)
-        if is_tensor and entry.size != own.shape:  # type: ignore[union-attr]
+        if is_tensor and entry.size != own.shape:
             raise _mismatch(snapshot, f"its {path[0]} does not have the shape {list(own.shape)}")
         targets[name] = own if is_tensor else _allocate(entry)
     _read(snapshot, targets)
@@ -57,7 +57,7 @@ def load_model(snapshot: Path, model: nn.Module) -> set[str]:
 
 
 def load_optimizer(snapshot: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    metadata = _read_metadata(snapshot)
+    metadata = DcpFolder(snapshot).metadata
     names = {param: canonical_name(model, name) for name, param in model.named_parameters()}
     groups = [[names[param] for param in group["params"]] for group in optimizer.param_groups]
     params = {names[param]: param for group in optimizer.param_groups for param in group["params"]}
@@ -106,11 +106,6 @@ def _allocate(entry: Any) -> Tensor | None:
 
 def _mismatch(snapshot: Path, reason: str) -> ValueError:
     return ValueError(f"{snapshot.parent} does not fit this trainer: {reason}. Build the model as the saved run did.")
-
-
-def _read_metadata(snapshot: Path) -> Metadata:
-    DcpFolder(snapshot)  # refuses a pickle that names anything but metadata, as Trainer's own loading would
-    return dcp.FileSystemReader(snapshot).read_metadata()
 
 
 class _FlatPlanner(dcp.DefaultLoadPlanner):
