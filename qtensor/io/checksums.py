@@ -94,7 +94,7 @@ def file_blocks(folder: Path, records: FileRecords) -> list[tuple[Path, int, int
     blocks = []
     for name, record in records.items():
         path = file_of_size(folder, name, record)
-        size = record.get("block_size", record["size"])
+        size: int = record.get("block_size") or record["size"]
         checksums = record["crc32"] if "block_size" in record else [record["crc32"]]
         blocks += [(path, index * size, (index + 1) * size, checksum) for index, checksum in enumerate(checksums)]
     return blocks

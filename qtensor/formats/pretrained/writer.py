@@ -55,7 +55,7 @@ def split_ties(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tenso
         groups[memory_of(tensor)].append(name)
     declared = declared_ties(model)
     implied = {name for names in groups.values() for name in names if declared.get(name) in set(names) - {name}}
-    ties = {}
+    ties: dict[str, str] = {}
     for names in groups.values():
         first = next(name for name in names if name not in implied)
         ties |= {name: first for name in names if name != first}
