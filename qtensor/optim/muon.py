@@ -24,6 +24,7 @@ from .stepping import GroupStep, count_step, operands_by_index
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / max(1, columns))),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / max(1, columns)),
 }
 
 
@@ -43,7 +44,8 @@ class Muon8bit(MomentumOptimizer8bit):
         eps: The least norm that an update is divided by.
         ns_steps: How many Newton-Schulz iterations to take.
         adjust_lr_fn: How a matrix's shape scales its rate. "original", the default, multiplies it by
-            `sqrt(max(1, rows / columns))`. "match_rms_adamw" lets AdamW's rate and decay be reused.
+            `sqrt(max(1, rows / columns))`, and "spectral_unclamped" by `sqrt(rows / columns)`. "match_rms_adamw"
+            lets AdamW's rate and decay be reused.
         block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
         bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.

@@ -75,6 +75,8 @@ class SGD8bit(MomentumOptimizer8bit):
     def _check_options(self, group: dict[str, Any]) -> None:
         super()._check_options(group)
         check_range("momentum", "momentum value", group["momentum"])
+        if not 0 <= group["dampening"] <= 1:
+            raise ValueError(f"Invalid dampening value: {group['dampening']}. Use 0 to 1.")
 
     def _kernel_options(self, group: dict[str, Any], **common: Any) -> MomentumOptions:
         beta = float(group["momentum"])

@@ -242,3 +242,14 @@ def test_muon_ignores_autocast_and_leaves_the_gradient_alone():
         runs.append([param, param.grad])
     assert_same_bits(*runs)
     assert torch.equal(param.grad, parameters((64, 256), dtype=torch.bfloat16)[0].cos())
+
+
+@pytest.mark.parametrize(("shape", "factor"), [((16, 64), 0.5), ((64, 16), 2.0)])
+def test_muons_spectral_rate_is_not_clamped(shape, factor):
+    moves = []
+    for options in ({"adjust_lr_fn": "spectral_unclamped"}, {"adjust_lr_fn": "match_rms_adamw"}):
+        param = torch.nn.Parameter(torch.zeros(shape))
+        param.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        Muon8bit([param], **options).step()
+        moves.append(param.detach())
+    torch.testing.assert_close(moves[0] / factor, moves[1] / (0.2 * 8), rtol=1e-5, atol=1e-9)

@@ -177,7 +177,7 @@ def _write_item(name: str, metadata: TensorMetadata, tensor: Tensor) -> WriteIte
     else:
         kind, shape, start = WriteItemType.TENSOR, tensor.shape, (0,) * tensor.ndim
     chunk = dcp.ChunkStorageMetadata(torch.Size(start), tensor.shape)
-    data = TensorWriteData(chunk, TensorProperties(tensor.dtype), shape)
+    data = TensorWriteData(chunk, TensorProperties.create_from_tensor(tensor), shape)
     return WriteItem(MetadataIndex(name, start), kind, tensor_data=data)
 
 
