@@ -20,10 +20,25 @@ settings.load_profile("seeded")
 # What `make test` leaves to `make test-slow`: whole files, or `file::function`, under tests/.
 # The longest come first, and run in this order, so that no process ends on one alone.
 SLOW = (
-    "kernels/cpu/test_targets.py",
-    "kernels/triton/test_interpreter.py",
-    "test_tutorials.py",
     "kernels/triton/test_machine_code.py",
+    "kernels/triton/test_interpreter.py",
+    "checkpoint/async_save/test_failures.py",
+    "test_tutorials.py",
+    "checkpoint/async_save/test_distributed.py",
+    "kernels/cpu/test_targets.py",
+    "test_interruptions.py",
+    "test_bit_flips.py",
+    "checkpoint/async_save/test_ranks_that_differ.py",
+    "checkpoint/async_save/test_checkpointer.py::test_the_tutorial_crashes_and_resumes_to_the_same_bits",
+    "checkpoint/async_save/test_checkpointer.py::test_twenty_saves_take_one_mirror_and_closing_raises_the_last_ones_error",
+    "checkpoint/async_save/test_checkpointer.py::test_a_script_needs_no_file_no_main_guard_and_no_close",
+    "checkpoint/async_save/test_manifest.py::test_a_kill_between_any_two_file_operations_leaves_a_complete_checkpoint",
+    "checkpoint/async_save/test_model_parts.py::test_interleaved_stages_resume_under_another_split_and_world_size",
+    "checkpoint/async_save/test_trainable_only.py::test_a_sharded_int8_base_is_left_out",
+    "integrations/trainer/test_resume.py",
+    "distributed/test_collectives.py::test_a_tensor_survives_any_distribution",
+    "test_package.py::test_a_wheel_built_from_the_sdist_runs_elsewhere_and_imports_quietly",
+    "test_package.py::test_a_git_url_installs_every_source_file",
 )
 
 
