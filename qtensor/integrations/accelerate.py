@@ -20,8 +20,8 @@ def _save(save: Callable, state: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @wraps("accelerate.accelerator:clean_state_dict_for_safetensors")  # under Accelerator.save_model
-def _clean(clean: Callable, state_dict: dict[str, Any]) -> Any:
-    return clean(_with_packed_weights(state_dict))
+def _clean(clean: Callable, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    return clean(_with_packed_weights(state_dict), *args, **kwargs)
 
 
 def _with_packed_weights(state: dict[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from ..tensors.int8.weight import Int8Weight
 from .wrapping import wrap, wraps
 
 
-def _merge(merge: Callable, *args: Any, **kwargs: Any) -> Any:
+def _merge(merge: Callable, /, *args: Any, **kwargs: Any) -> Any:
     with merging():
         return merge(*args, **kwargs)
 
 
-def _wrap_merges(layer_class: type) -> None:
+def _wrap_merges(layer_class: Any) -> None:
     for name in vars(layer_class).keys() & {"merge", "unmerge"}:
         wrap(layer_class, name, _merge)
     for subclass in layer_class.__subclasses__():
@@ -66,7 +66,7 @@ def _dequantize_parameters(copy: nn.Module) -> None:
 
 
 @wraps("peft.utils.save_and_load:_gather_state_dict_for_save")  # the last step of get_peft_model_state_dict
-def _gather_adapter(gather: Callable, state_dict: dict[str, Any]) -> dict[str, Any]:
+def _gather_adapter(gather: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """An adapter that targets the embedding or the head is saved with them. As floats, they load on any base."""
-    state = gather(state_dict)
+    state = gather(*args, **kwargs)
     return state | {key: value.dequantize() for key, value in state.items() if isinstance(value, Int8Weight)}

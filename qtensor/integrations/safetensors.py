@@ -8,7 +8,7 @@ from .wrapping import wraps
 
 
 @wraps("safetensors.torch:_remove_duplicate_names")
-def _remove_duplicate_names(remove: Callable, state_dict: dict[str, Any], **options: Any) -> Any:
+def _remove_duplicate_names(remove: Callable, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Both functions first pass the model's state dict here. `save_model` then writes it, so it is packed in place."""
     state_dict.update(packed_weights(state_dict))
-    return remove(state_dict, **options)
+    return remove(state_dict, *args, **kwargs)

@@ -37,7 +37,7 @@ def wrap(owner: ModuleType | type, name: str, wrapper: Callable[..., Any]) -> No
         return wrapped
 
     try:
-        wrapt.wrap_object(owner, name, replace)
+        wrapt.wrap_object(owner, name, replace)  # type: ignore[arg-type]
     except AttributeError:
         logging.getLogger(__name__).warning(
             "%s has no %s, which qtensor wraps, so the two may not work together there. Upgrade both.",

@@ -42,7 +42,7 @@ def unpack(state: dict[str, Any], prefix: str, *_: Any) -> None:
 
 
 def _unpack_version_1(data: Tensor, key: str) -> Int8Weight:
-    file = io.BytesIO(data[len(_VERSION_1) :].cpu().numpy())
+    file = io.BytesIO(data[len(_VERSION_1) :].cpu().numpy().data)
     if not is_intact_archive(file):
         raise ValueError(f"{key} is damaged: it does not match its checksum. Load an earlier checkpoint.")
     try:
