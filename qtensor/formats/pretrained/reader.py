@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...io.checksums import check_configs, check_manifest, tensors_checksum
 from ...io.folders import CONFIG, DAMAGE_HINT, parsing, read_json
-from ...io.safetensors_reader import TensorFiles
+from ...io.safetensors_reader import INDEX_SUFFIX, TensorFiles
 from ...models.hf.model import unsaved_tensors
 from ...tensors.int8.packed import check_packed, is_packed
 from ..reader import ATTENTION_SCALES, IF_EDITED, FolderReader
@@ -43,10 +43,9 @@ class PretrainedReader(FolderReader):
             return
         with parsing(folder / CONFIG):
             self.files = TensorFiles.verified(folder, self._manifest["files"])
-        found = names or [path.name for path in TensorFiles.find(folder, [STEM]).paths]
-        strays = set(found) ^ self._manifest["files"].keys()
+        strays = set(names or _listed_files(folder)) ^ self._manifest["files"].keys()
         if strays:
-            raise ValueError(f"{folder} mixes the files of two saves, as {min(strays)} shows. {DAMAGE_HINT}")
+            raise ValueError(f"{folder} is incomplete or mixes two saves, as {min(strays)} shows. {DAMAGE_HINT}")
 
     def stored_names(self, model: nn.Module) -> Collection[str]:
         own = model.state_dict(keep_vars=True)
@@ -105,3 +104,13 @@ class PretrainedReader(FolderReader):
             self._v1_checksums = dict(json.loads(self.files.metadata.get(_V1_CHECKSUMS, "{}")))
         except (RecursionError, TypeError, ValueError):
             raise ValueError(f"The checksums in {self.folder} are damaged. {DAMAGE_HINT}") from None
+
+
+def _listed_files(folder: Path) -> set[str]:
+    """The files that other loaders would take for the weights: a single one, and the parts in an index."""
+    names = {path.name for path in folder.glob(f"{STEM}.safetensors")}
+    index = folder / (STEM + INDEX_SUFFIX)
+    if index.exists():
+        with parsing(index):
+            names.update(read_json(folder, index.name)["weight_map"].values())
+    return names

@@ -122,7 +122,7 @@ def test_a_single_file_left_beside_the_parts_is_refused(reader, tmp_path):
     int8_llama().save_pretrained(tmp_path / "a", max_shard_size="60KB")
     other_int8_llama().save_pretrained(tmp_path / "b")
     shutil.copy(tmp_path / "b" / "model.safetensors", tmp_path / "a")
-    with pytest.raises(ValueError, match=r"two (saves|sets of weights)"):
+    with pytest.raises(ValueError, match="mixes two saves"):
         reader(tmp_path / "a")
 
 
