@@ -11,7 +11,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import qtensor
-from qtensor.cli import main
+from qtensor.cli import half_precision, main
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.cli.helpers import SEQUENCES, assert_same_export, assert_same_state
 from tests.formats.pretrained.helpers import marian
@@ -26,6 +26,12 @@ MODELS = {
     "experts stored one by one": lambda: family("deepseek_v3").bfloat16(),
     "a vision tower": lambda: family("qwen3_vl"),
 }
+
+
+@pytest.fixture(autouse=True)
+def same_matmuls_as_in_memory(monkeypatch):
+    """On a CPU without bf16 the command would multiply in fp32, and so round otherwise than `quantize_`."""
+    monkeypatch.setattr(half_precision, "_has_native_matmul", lambda dtype: True)
 
 
 @pytest.fixture
