@@ -38,7 +38,11 @@ def module_folders(folder: Path) -> list[str]:
     if not (folder / _MODULES).exists():
         return []
     with parsing(folder / _MODULES):
-        return [module["path"] for module in read_json_value(folder, _MODULES) if Path(module["path"]).parts]
+        names = [module["path"] for module in read_json_value(folder, _MODULES) if Path(module["path"]).parts]
+    for name in names:
+        if Path(name).is_absolute() or folder.resolve() not in (folder / name).resolve().parents:
+            raise ValueError(f"{name!r} in {folder / _MODULES} is not a subfolder. Put the module in the folder.")
+    return names
 
 
 def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...io.checksums import check_configs, check_manifest, tensors_checksum
+from ...io.checksums import check_configs, check_manifest, file_blocks, tensors_checksum
 from ...io.folders import CONFIG, DAMAGE_HINT, parsing, read_json
 from ...io.safetensors_reader import INDEX_SUFFIX, TensorFiles
 from ...models.hf.model import unsaved_tensors
@@ -104,6 +104,18 @@ class PretrainedReader(FolderReader):
             self._v1_checksums = dict(json.loads(self.files.metadata.get(_V1_CHECKSUMS, "{}")))
         except (RecursionError, TypeError, ValueError):
             raise ValueError(f"The checksums in {self.folder} are damaged. {DAMAGE_HINT}") from None
+
+
+def config_with_manifest(folder: Path) -> dict[str, Any] | None:
+    """Return a folder's config if it has an intact manifest, whose weights are there. They are not read."""
+    try:
+        config = read_json(folder, CONFIG)
+        manifest = own_settings(config) or {}
+        check_manifest(manifest, VERSION, folder)
+        file_blocks(folder, manifest["files"])
+    except (KeyError, OSError, ValueError):
+        return None
+    return config
 
 
 def _listed_files(folder: Path) -> set[str]:

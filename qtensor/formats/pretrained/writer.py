@@ -2,13 +2,13 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ...io.checksums import FileRecords, config_checksums, with_checksum
+from ...io.checksums import CHECKSUM, FileRecords, config_checksums, json_checksum, with_checksum
 from ...io.folders import CONFIG, read_json, write_json
 from ...io.safetensors_writer import size_of
 from ...models.hf.loading import QUANT_METHOD, locate_tensor
@@ -17,6 +17,8 @@ from ...models.offloading import stored_value
 from ...tensors.int8.weight import Int8Weight
 from ..weights import VERSION, check_dense, check_materialized, check_scales, memory_of, stored_specs, write_weights
 from .schema import BUFFERS_STEM, GUARD, GUARD_KEY, SETTINGS_KEY, STEM
+
+CONFIGS = (CONFIG, GENERATION_CONFIG)
 
 
 class PretrainedWriter:
@@ -37,9 +39,10 @@ class PretrainedWriter:
                 check_scales(key, self._tensors[key])
         self.size = size_of(stored_specs(self._tensors))
 
-    def write(self, folder: Path, max_part_size: int) -> None:
+    def write(self, folder: Path, max_part_size: int, checked: Sequence[str] = CONFIGS) -> None:
+        """`checked` names the config files that get a checksum."""
         files = write_weights(folder, STEM, self._tensors, max_part_size, self._read_offloaded)
-        write_description(self._model, folder, files, self._ties)
+        write_description(self._model, folder, files, self._ties, checked)
 
     def _read_offloaded(self, key: str) -> Tensor:
         return stored_value(*locate_tensor(self._model, key))
@@ -62,25 +65,33 @@ def split_ties(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tenso
     return {name: tensor for name, tensor in state.items() if name not in implied}, ties
 
 
-def write_description(model: Any, folder: Path, files: FileRecords, ties: Mapping[str, str]) -> None:
+def write_description(
+    model: Any, folder: Path, files: FileRecords, ties: Mapping[str, str], checked: Sequence[str] = CONFIGS
+) -> None:
     """Complete a folder whose weights are written: the non-persistent buffers, the configs and the manifest."""
     buffers = {
         name: buffer
         for name, buffer in model.named_non_persistent_buffers(remove_duplicate=False)
         if not buffer.is_meta
     }
-    write_configs(model, folder)
-    config = read_json(folder, CONFIG)
-    config[GUARD_KEY] = GUARD
-    if isinstance(config.get("text_config"), dict):  # AutoModelForCausalLM may take this section alone
-        config["text_config"][GUARD_KEY] = GUARD
-    write_json(folder / CONFIG, config)
     manifest = {
         "quant_method": QUANT_METHOD,
         "version": VERSION,
         "files": files,
         "buffers": write_weights(folder, BUFFERS_STEM, buffers, sys.maxsize) if buffers else {},
         "ties": dict(sorted(ties.items())),
-        "configs": config_checksums(folder, (CONFIG, GENERATION_CONFIG)),
     }
+    write_configs(model, folder)
+    manifest["configs"] = config_checksums(folder, checked)
+    write_config(folder, read_json(folder, CONFIG), manifest)
+
+
+def write_config(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) -> None:
+    """Write config.json with the guard and the manifest, whose checksums of that file and of itself are renewed."""
+    config.pop(SETTINGS_KEY, None)
+    config[GUARD_KEY] = GUARD
+    if isinstance(config.get("text_config"), dict):  # AutoModelForCausalLM may take this section alone
+        config["text_config"][GUARD_KEY] = GUARD
+    manifest.pop(CHECKSUM, None)
+    manifest["configs"][CONFIG] = json_checksum(config)
     write_json(folder / CONFIG, config | {SETTINGS_KEY: with_checksum(manifest)})

@@ -1,9 +1,14 @@
-"""Int8 weights in transformers, whoever put them there: the experts' op, the memory footprint, and `TorchAoConfig`."""
+"""Int8 weights in transformers, whoever put them there: the experts' op, the footprint, and the configs."""
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from ...formats.pretrained.reader import config_with_manifest
+from ...formats.pretrained.schema import SETTINGS_KEY
+from ...formats.pretrained.writer import write_config
+from ...io.folders import CONFIG, read_json
 from ...quantization.config import Int8Config
 from ...quantization.measured import Int8MeasuredConfig
 from ...quantization.selection import is_int8
@@ -23,6 +28,17 @@ def _get_memory_footprint(count_bytes: Callable, model: Any, *args: Any, **kwarg
     """The original counts each parameter at the size of the dtype that it reports."""
     weights = (each for each in model.parameters() if isinstance(each, Int8Weight))
     return count_bytes(model, *args, **kwargs) - sum(each.numel() * each.itemsize - each.nbytes for each in weights)
+
+
+@wraps("transformers.configuration_utils:PreTrainedConfig.to_json_file")
+def _keep_manifest(write: Callable, config: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
+    """A config that is saved over that of our folder must not take with it what describes the weights there."""
+    path = Path(json_file_path)
+    stored = config_with_manifest(path.parent) if path.name == CONFIG else None
+    write(config, json_file_path, *args, **kwargs)
+    if stored:
+        defaults = {key: stored[key] for key in ("architectures", "dtype") if key in stored}
+        write_config(path.parent, defaults | read_json(path.parent, CONFIG), stored[SETTINGS_KEY])
 
 
 @wraps("transformers.quantizers.quantizer_torchao:TorchAoHfQuantizer.validate_environment")

@@ -37,9 +37,14 @@ def write_configs(model: Any, folder: Path) -> None:
     if model.can_generate():  # its save_pretrained refuses settings that many published models have
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     config = without_quantization(copy.deepcopy(model.config))
-    config.update({"architectures": [type(model).__name__.removeprefix("FSDP")], "dtype": model.dtype})
+    config.update(weights_settings(model))
     copy_remote_code(model, folder, config)
     config.to_json_file(folder / CONFIG)
+
+
+def weights_settings(model: Any) -> dict[str, Any]:
+    """The entries of a config that are taken from the model when it is saved."""
+    return {"architectures": [type(model).__name__.removeprefix("FSDP")], "dtype": model.dtype}
 
 
 def source_config(config: Any) -> dict[str, Any]:
@@ -168,10 +173,6 @@ def unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The entries of the model's state dict that `save_pretrained` leaves out, because the model computes them."""
     keys = getattr(model, "_keys_to_ignore_on_save", None) or ()
     return {key: tensor.clone() for key, tensor in model.state_dict().items() if key in keys and not tensor.is_meta}
-
-
-def saves_only_adapters(model: nn.Module) -> bool:
-    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def has_adapters(model: Any) -> bool:

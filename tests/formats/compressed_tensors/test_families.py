@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight
-from qtensor.formats.detection import open_checkpoint
+from qtensor.formats.detection import open_reader
 from qtensor.formats.encoder import Encoder
 from tests.formats.helpers import edit_tensors, logits, quantized, read_json, stored, typical_error
 from tests.tiny_models import FAMILIES, family, gpt2, llama, relative_error, tokens
@@ -167,7 +167,7 @@ def test_blocks_are_encoded_and_read_one_at_a_time_as_they_are_together(tmp_path
     tensors = Encoder(family("qwen3_moe").to("meta"), "compressed-tensors", None).encode(block).tensors
     whole = {key: value for key, value in stored(tmp_path).items() if key.startswith("model.layers.1.")}
     torch.testing.assert_close(tensors, whole, rtol=0, atol=0)
-    assert open_checkpoint(tmp_path).state_dict(model, block).keys() == block.keys()
+    assert open_reader(tmp_path).read(model, block).keys() == block.keys()
 
 
 def test_selection_that_splits_a_fused_layer_is_refused_before_any_work():

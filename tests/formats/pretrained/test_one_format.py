@@ -1,6 +1,7 @@
 """`save`, `save_pretrained` and the command write one format, whose checksums tie its files to one save."""
 
 import itertools
+import json
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import qtensor
 from qtensor import Int8DynamicConfig, Int8Weight
 from qtensor.cli import main
 from qtensor.cli.inspection import inspect
-from tests.formats.helpers import contents, read_json, stored
+from tests.formats.helpers import contents, edit_json, read_json, stored
 from tests.formats.pretrained.helpers import MODELS, assert_same, int8_names, logits, quantized, saved
 from tests.tiny_models import llama
 
@@ -126,16 +127,75 @@ def test_a_single_file_left_beside_the_parts_is_refused(reader, tmp_path):
         reader(tmp_path / "a")
 
 
-def test_save_pretrained_keeps_other_files_and_its_config_may_be_saved_again(tmp_path):
+def test_save_pretrained_keeps_other_files_and_takes_no_variant(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     model = int8_llama()
     model.save_pretrained(tmp_path)
-    model.config.save_pretrained(tmp_path)
     assert (tmp_path / "tokenizer.json").exists()
-    assert_same(load(tmp_path), model)
-    assert inspect(tmp_path).verified == ["checksums of the int8 weights", "scales"]
     with pytest.raises(ValueError, match="no variant="):
         model.save_pretrained(tmp_path, variant="int8")
+
+
+@pytest.mark.parametrize("save", [qtensor.save, lambda model, folder: model.save_pretrained(folder)])
+@pytest.mark.parametrize("origin", ["the model", "AutoConfig", "qtensor"])
+def test_a_config_that_is_saved_again_keeps_the_checksums_and_the_guard(origin, save, tmp_path):
+    model = int8_llama()
+    save(model, tmp_path)
+    guard = read_json(tmp_path / "config.json")["transformers_weights"]
+    config = {
+        "the model": model.config,
+        "AutoConfig": transformers.AutoConfig.from_pretrained(tmp_path),
+        "qtensor": qtensor.from_pretrained(tmp_path).config,
+    }[origin]
+    config.max_position_embeddings = 777
+    config.save_pretrained(tmp_path)
+    model.generation_config.save_pretrained(tmp_path)
+    for reader in READERS:
+        again = reader(tmp_path)
+        assert_same(again, model)
+        assert again.config.max_position_embeddings == 777
+    assert inspect(tmp_path).verified == ["checksums", "scales"]
+    assert read_json(tmp_path / "config.json")["transformers_weights"] == guard
+
+
+def test_a_float_model_replaces_an_int8_one_in_its_folder(tmp_path):
+    int8_llama().save_pretrained(tmp_path)
+    llama().save_pretrained(tmp_path, is_main_process=False)
+    assert inspect(tmp_path).format == "qtensor"
+    llama().save_pretrained(tmp_path)
+    assert inspect(tmp_path).format == "float"
+    assert torch.equal(logits(load(tmp_path)), logits(llama()))
+
+
+def test_generation_settings_may_be_edited_after_save_pretrained(tmp_path):
+    int8_llama().save_pretrained(tmp_path / "int8")
+    edit_json(tmp_path / "int8" / "generation_config.json", lambda settings: settings.update(max_new_tokens=7))
+    assert qtensor.from_pretrained(tmp_path / "int8").generation_config.max_new_tokens == 7
+    assert main(["export", str(tmp_path / "int8"), "-o", str(tmp_path / "export")]) == 0
+    assert read_json(tmp_path / "export" / "generation_config.json")["max_new_tokens"] == 7
+
+
+def test_a_subclass_that_overrides_save_pretrained_writes_the_same_folder(tmp_path):
+    class Noting(transformers.LlamaForCausalLM):
+        def save_pretrained(self, save_directory, **options):
+            super().save_pretrained(save_directory=save_directory, **options)
+            self.config.note = "mine"
+            self.config.save_pretrained(save_directory)
+
+    model = quantized(Noting(llama().config).eval(), Int8DynamicConfig())
+    model.save_pretrained(tmp_path, max_shard_size="60KB")
+    assert_same(load(tmp_path), model)
+    assert load(tmp_path).config.note == "mine" and inspect(tmp_path).format_version == 3
+
+
+@pytest.mark.parametrize("path", ["/", "../pooling", "a/..", "link"])
+def test_a_module_outside_the_folder_is_refused(path, tmp_path, capsys):
+    llama().save_pretrained(tmp_path / "float")
+    (tmp_path / "pooling").mkdir()
+    (tmp_path / "float" / "link").symlink_to(tmp_path / "pooling")
+    (tmp_path / "float" / "modules.json").write_text(json.dumps([{"path": ""}, {"path": path}]))
+    assert main(["quantize", str(tmp_path / "float"), "-o", str(tmp_path / "int8")]) == 1
+    assert "is not a subfolder" in capsys.readouterr().err
 
 
 def test_a_tie_that_the_config_lacks_is_kept(tmp_path):
