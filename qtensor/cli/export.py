@@ -7,15 +7,20 @@ import torch
 from ..formats.compressed_tensors import schema as compressed_tensors
 from ..formats.detection import open_model
 from ..formats.encoder import FORMATS, Encoder
-from ..io.atomic import check_output_folder, replacing_folder
+from ..io.atomic import check_output_folder
 from ..io.folders import existing_folder
+from ..io.safetensors_writer import size_of
 from ..models.hf.auto import choose_class, import_quietly
 from ..models.hf.model import empty_model
 from ..quantization.attention_scales import KEY_SCALE
-from ..streaming.converter import BlockConverter
+from ..streaming.footprint import estimate_footprint
+from ..streaming.output import OutputWriter, Piece
+from ..streaming.schedule import Step, make_schedule
 from ..streaming.streamed_model import StreamedModel
+from ..streaming.units import find_units
 from . import options
-from .resuming import move_to_staging, resumable
+from .resources import check_steps_fit
+from .resuming import resumable
 from .terminal import printable, readable_size
 
 
@@ -46,9 +51,26 @@ def export_folder(arguments: argparse.Namespace) -> None:
         )
     kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=False)
     source = StreamedModel(empty_model(folder, reader.dtype, kind=kind), reader, torch.device("cpu"))
-    converter = BlockConverter(source, Encoder(source.model, arguments.format, arguments.dtype))
-    with (
-        replacing_folder(arguments.output, overwrite=arguments.overwrite, inputs=[folder]) as staged,
-        resumable(arguments, source, converter.footprint(arguments.max_part_size)) as journal,
-    ):
-        move_to_staging(converter.run(journal, arguments.max_part_size), folder, staged, arguments)
+    _convert(source, Encoder(source.model, arguments.format, arguments.dtype), arguments)
+
+
+def _convert(source: StreamedModel, encoder: Encoder, arguments: argparse.Namespace) -> None:
+    """Write what `qtensor.export` would, block by block."""
+    together = ([fold.producer, *fold.readers] for fold in encoder.folds)
+    schedule = make_schedule(source.meta_model, list(find_units(source.model)), None, {}, together)
+    # An int8 weight counts with its float size in memory, which leaves room for one copy of its codes.
+    ratio = size_of(source.reader.files.specs) / size_of(source.meta_model.specs)
+    footprint = estimate_footprint(source, schedule, (), (), int(arguments.max_part_size / ratio))
+    check_steps_fit(footprint, source.device, has_text=False)
+    scales = source.reader.attention_scales()
+
+    def convert(step: Step) -> Piece:
+        state = source.meta_model.state(step.writes)
+        for name, scale in scales.items():
+            if any(key.startswith(f"{name.rpartition('.')[0]}.") for key in step.writes):
+                state[name] = scale
+        return writer.write_piece(state)
+
+    with resumable(arguments, source, int(footprint.disk * ratio)) as journal:
+        writer = OutputWriter(source.model, encoder, journal, arguments.max_part_size)
+        writer.finish(source.for_each_step(schedule, journal, "exporting", convert))

@@ -12,17 +12,23 @@ import torch
 
 from ..formats.detection import open_reader
 from ..formats.encoder import FORMATS, Encoder, served_dtype
+from ..formats.exporting import export
 from ..formats.hf_checkpoint import HFCheckpoint
 from ..formats.hub import locate
+from ..formats.saving import save
 from ..formats.side_files import side_files
 from ..formats.weights import OWN_FORMAT
-from ..io.atomic import check_output_folder, replacing_folder
+from ..io.atomic import check_output_folder
 from ..io.folders import existing_folder
+from ..io.safetensors_writer import size_of
 from ..models.hf.auto import choose_class, import_quietly, load_tokenizer
 from ..models.hf.model import empty_model
+from ..quantization.api import quantize_
+from ..quantization.config import Int8Config, Int8DynamicConfig
 from ..quantization.selection import LayerSelection
-from ..streaming.journal import open_journal
-from ..streaming.quality import TextBatch, predicted_ids, text_batch
+from ..quantization.towers import tower_modules
+from ..streaming.footprint import int8_bytes
+from ..streaming.quality import HeldOutText, TextBatch, predicted_ids, text_batch
 from ..streaming.quantizer import BlockQuantizer, Outcome
 from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
@@ -30,8 +36,8 @@ from . import options, recipe
 from .documents import Document
 from .flags import in_flags
 from .half_precision import fast_matmuls
-from .in_memory import check_fits, quantize_in_memory
-from .resuming import move_to_staging, resumable
+from .resources import check_memory, check_steps_fit
+from .resuming import resumable
 from .samples import make_samples, preview
 from .terminal import print_table, printable, readable_size
 from .text_files import read_documents
@@ -66,11 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
     if encoder:
         encoder.check_selection({key for layer in selection.layers for key in layer.keys})
     calibration, held_out = ([], []) if documents is None else _batches(documents, source, arguments)
-    with (
-        replacing_folder(output, overwrite=arguments.overwrite, inputs=[files.folder]) as staged,
-        fast_matmuls(source.model.dtype, arguments.device),
-    ):
-        outcome = _quantize(source, selection, encoder, calibration, held_out, staged, arguments)
+    with fast_matmuls(source.model.dtype, arguments.device):
+        outcome = _quantize(source, selection, encoder, calibration, held_out, arguments)
 
     print(in_flags(recipe.without_refused_advice(str(outcome.report), arguments.format)))
     sizes = [sum(path.stat().st_size for path in paths) for paths in (files.paths, output.glob("*.safetensors"))]
@@ -89,7 +92,6 @@ def _quantize(
     encoder: Encoder | None,
     calibration: Sequence[TextBatch],
     held_out: Sequence[TextBatch],
-    staged: Path,
     arguments: argparse.Namespace,
 ) -> Outcome:
     config = recipe.make_config(arguments, calibration)
@@ -100,24 +102,58 @@ def _quantize(
     except NotStreamableError as error:
         reason = str(error)
     else:
-        text = [
-            [value.tolist() for value in batch.values() if torch.is_tensor(value)]
-            for batch in [*calibration, *held_out]
-        ]
-        with resumable(arguments, source, quantizer.footprint(arguments.max_part_size), text) as journal:
-            folder, outcome = quantizer.run(journal, arguments.max_part_size)
-            move_to_staging(folder, source.reader.files.folder, staged, arguments)
-        if outcome.report._held_out.is_bad:
-            warnings.warn(
-                f"KL {outcome.report.kl:.2g} is a large loss of accuracy. The report lists the layers with the largest "
-                "errors. --in-memory finds those that cost most, and tries remedies.",
-                stacklevel=1,
-            )
-        return outcome
-    check_fits(source, selection, reason, arguments)
-    print(f"The model is quantized in memory, not block by block, since {printable(in_flags(reason))}.", flush=True)
-    with open_journal(arguments.output, "in memory"):  # it clears away that of another run
-        return quantize_in_memory(source, config, held_out, staged, arguments)
+        return _quantize_by_block(source, quantizer, [*calibration, *held_out], arguments)
+    return _quantize_in_memory(source, selection, config, held_out, reason, arguments)
+
+
+def _quantize_by_block(
+    source: StreamedModel, quantizer: BlockQuantizer, batches: Sequence[TextBatch], arguments: argparse.Namespace
+) -> Outcome:
+    footprint = quantizer.footprint(arguments.max_part_size)
+    check_steps_fit(footprint, source.device, has_text=bool(batches))
+    text = [[value.tolist() for value in batch.values() if torch.is_tensor(value)] for batch in batches]
+    with resumable(arguments, source, footprint.disk, text) as journal:
+        outcome = quantizer.run(journal, arguments.max_part_size)
+    if outcome.report._held_out.is_bad:
+        warnings.warn(
+            f"KL {outcome.report.kl:.2g} is a large loss of accuracy. The report lists the layers with the largest "
+            "errors. --in-memory finds those that cost most, and tries remedies.",
+            stacklevel=1,
+        )
+    return outcome
+
+
+def _quantize_in_memory(
+    source: StreamedModel,
+    selection: LayerSelection,
+    config: Int8Config,
+    held_out: Sequence[TextBatch],
+    reason: str,
+    arguments: argparse.Namespace,
+) -> Outcome:
+    """Call `quantize_` and `save` or `export`, as a script would, and measure what was written."""
+    model = source.model
+    needed = size_of(source.meta_model.specs) + sum(int8_bytes(layer.weight.shape) for layer in selection.layers)
+    way_out = "Use a larger machine, or options that work block by block, as all do without --calibration."
+    check_memory(needed, source.device, f"The model must be held whole, since {reason}. That", way_out)
+    with resumable(arguments, source, needed - sum(layer.weight.nbytes for layer in selection.layers)) as journal:
+        print(f"The model is quantized in memory, not block by block, since {printable(in_flags(reason))}.", flush=True)
+        text = HeldOutText(held_out, journal.folder / "logits.zip", source.device)
+        with source.loaded():
+            before = text.measure_original(model)
+            if config.quantize_vision and config.calibration is not None:  # text does not reach a tower
+                towers = tower_modules(model)
+                per_token = Int8DynamicConfig(skip=config.skip, rotate=config.rotate, quantize_vision=True)
+                quantize_(model, per_token, lambda module, _: module in towers)
+            report = quantize_(model, config)
+            if arguments.format == OWN_FORMAT:
+                save(model, journal.output, max_part_size=arguments.max_part_size)
+            else:
+                export(model, journal.output, arguments.format, max_part_size=arguments.max_part_size)
+        written = source.open_written(journal.output)
+        with written.loaded():
+            after = text.measure_quantized(written.model)
+    return Outcome(report, (before, after[0]) if before and after else None)
 
 
 def _open_source(arguments: argparse.Namespace) -> StreamedModel:
@@ -149,7 +185,7 @@ def _batches(
     documents: list[Document], source: StreamedModel, arguments: argparse.Namespace
 ) -> tuple[list[TextBatch], list[TextBatch]]:
     """The batches to calibrate on, and those that are held out."""
-    model, folder = source.model, source.reader.files.folder
+    model, folder = source.model, source.reader.folder
     if "input_ids" not in inspect.signature(model.forward).parameters or model.main_input_name != "input_ids":
         raise ValueError(
             f"{folder} takes {model.main_input_name} and no text, so it cannot be calibrated. Leave out --calibration."

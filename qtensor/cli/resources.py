@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ..streaming.footprint import RunFootprint
 from .terminal import readable_size
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -18,6 +19,14 @@ def check_memory(needed: int, device: torch.device, purpose: str, way_out: str) 
         place = "memory" if device.type == "cpu" else f"memory on {device}"
         raise MemoryError(
             f"{purpose} needs {readable_size(needed)} of {place}, and {readable_size(max(0, free))} is free. {way_out}"
+        )
+
+
+def check_steps_fit(footprint: RunFootprint, device: torch.device, *, has_text: bool) -> None:
+    way_out = "Free some, lower --sequence-length, or" if has_text else "Free some, or"
+    for each in dict.fromkeys([device, torch.device("cpu")]):  # weights pass through the host
+        check_memory(
+            footprint.memory, each, f"The largest step, {footprint.largest_step},", f"{way_out} use a larger machine."
         )
 
 

@@ -1,4 +1,4 @@
-"""What `quantize` and `export` share: a run that checks its resources first, and that goes on after a kill."""
+"""What `quantize` and `export` share: a run that goes on after a kill, and commits its result atomically."""
 
 import argparse
 import contextlib
@@ -13,14 +13,12 @@ import torch
 from ..formats.ascend.schema import description_name
 from ..formats.native.reader import MANIFEST
 from ..formats.side_files import copy_files, side_files
-from ..io.atomic import check_output_folder
+from ..io.atomic import check_output_folder, replacing_folder
 from ..io.folders import CONFIG
 from ..models.hf.model import GENERATION_CONFIG
-from ..streaming.footprint import RunFootprint
 from ..streaming.journal import Journal, open_journal
 from ..streaming.streamed_model import StreamedModel
 from .info import version
-from .resources import check_memory
 from .terminal import printable
 
 _PACKAGE = Path(__file__).parent.parent
@@ -28,23 +26,20 @@ _IRRELEVANT = ("output", "overwrite", "model", "folder", "calibration")  # the l
 
 
 @contextlib.contextmanager
-def resumable(
-    arguments: argparse.Namespace, source: StreamedModel, footprint: RunFootprint, text: Any = None
-) -> Iterator[Journal]:
-    """Open the journal of this run. Call it under the lock that `replacing_folder` takes."""
-    way_out = "Free some, or use a larger machine."
-    if text:
-        way_out = "Free some, lower --sequence-length, or use a larger machine."
-    for device in dict.fromkeys([source.device, torch.device("cpu")]):  # weights pass through the host
-        check_memory(footprint.memory, device, f"The largest step, {footprint.largest_step},", way_out)
+def resumable(arguments: argparse.Namespace, source: StreamedModel, disk: int, text: Any = None) -> Iterator[Journal]:
+    """Open the journal of a run that needs `disk` bytes. On exit, commit its output and the source's other files."""
+    output, overwrite, folder = arguments.output, arguments.overwrite, source.reader.folder
     states = _source_states(source)
-    with open_journal(arguments.output, _identity(arguments, source, text)) as journal:
-        output = printable(str(arguments.output))
+    with (
+        replacing_folder(output, overwrite=overwrite, inputs=[folder]) as staged,
+        open_journal(output, _identity(arguments, source, text)) as journal,
+    ):
+        name = printable(str(output))
         if journal.restart_reason:
-            print(f"An unfinished run for {output} {journal.restart_reason}, so this one starts afresh.", flush=True)
+            print(f"An unfinished run for {name} {journal.restart_reason}, so this one starts afresh.", flush=True)
         elif journal.nbytes:
-            print(f"Resuming the unfinished run for {output} from its last finished block.", flush=True)
-        check_output_folder(arguments.output, overwrite=arguments.overwrite, size=footprint.disk - journal.nbytes)
+            print(f"Resuming the unfinished run for {name} from its last finished block.", flush=True)
+        check_output_folder(output, overwrite=overwrite, size=disk - journal.nbytes)
         yield journal
         changed = [path for path, state in _source_states(source).items() if state != states[path]]
         if changed:
@@ -52,14 +47,10 @@ def resumable(
                 f"{changed[0]} changed during the run, so the result could mix two models, and was not kept. "
                 "Run it again."
             )
-
-
-def move_to_staging(folder: Path, source: Path, staged: Path, arguments: argparse.Namespace) -> None:
-    """Give a finished folder the source's other files, and put it in the place of the empty `staged`."""
-    check_output_folder(arguments.output, overwrite=arguments.overwrite)  # while a failure still loses no work
-    copy_files(source, side_files(source), folder)
-    staged.rmdir()
-    folder.rename(staged)
+        check_output_folder(output, overwrite=overwrite)  # while a failure still loses no work
+        copy_files(folder, side_files(folder), journal.output)
+        staged.rmdir()
+        journal.output.rename(staged)
 
 
 def _source_paths(source: StreamedModel) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -38,28 +37,19 @@ def export(
         overwrite: Whether to replace a folder that is not empty, with all that is in it.
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
-    writer = ExportWriter(model, format, dtype)
-    write_folder(
-        Path(folder), lambda staged: writer.write(staged, max_part_size), overwrite=overwrite, size=writer.size
-    )
+    model = unwrap(model) if isinstance(model, nn.Module) else model
+    if not is_pretrained(model):
+        raise TypeError(
+            f"export needs a transformers model, not a {type(model).__name__}. Merge any adapters into it, "
+            "or use qtensor.save."
+        )
+    encoder = Encoder(model, format, dtype)
+    tensors, labels, notes = encoder.encode(model.state_dict())
+    if not any(tensor.dtype == torch.int8 for tensor in tensors.values()):
+        raise ValueError("The model has no int8 layers to export. Call qtensor.quantize_ first.")
 
+    def write(staged: Path) -> None:
+        write_tensors(staged, encoder.stem, tensors, max_part_size)
+        encoder.finish(staged, labels, notes)
 
-class ExportWriter:
-    """Writes a whole model in a serving format. The constructor validates the model, and sets `size` to its bytes."""
-
-    def __init__(self, model: Any, format: str, dtype: torch.dtype | None) -> None:
-        model = unwrap(model) if isinstance(model, nn.Module) else model
-        if not is_pretrained(model):
-            raise TypeError(
-                f"export needs a transformers model, not a {type(model).__name__}. Merge any adapters into it, "
-                "or use qtensor.save."
-            )
-        self._model, self._encoder = model, Encoder(model, format, dtype)
-        self._encoded = self._encoder.encode(model.state_dict())
-        if not any(tensor.dtype == torch.int8 for tensor in self._encoded.tensors.values()):
-            raise ValueError("The model has no int8 layers to export. Call qtensor.quantize_ first.")
-        self.size = size_of(self._encoded.tensors)
-
-    def write(self, folder: Path, max_part_size: int) -> None:
-        write_tensors(folder, self._encoder.stem, self._encoded.tensors, max_part_size)
-        self._encoder.finish(folder, self._encoded.labels, self._encoded.notes)
+    write_folder(Path(folder), write, overwrite=overwrite, size=size_of(tensors))

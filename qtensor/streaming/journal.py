@@ -28,6 +28,7 @@ class Journal:
         identity: A digest of all that the files depend on.
 
     Attributes:
+        output: The subfolder in which the run builds its result.
         restart_reason: Why the files of an earlier run were deleted, or None.
     """
 
@@ -35,6 +36,7 @@ class Journal:
         if folder.is_symlink():
             raise FileExistsError(f"{folder} is a link, where the progress of this run is to be kept. Remove it.")
         self.folder, self._identity = folder, identity
+        self.output = folder / "output"
         self.restart_reason: str | None = None
         self._files = self._intact_files() if (folder / _MANIFEST).exists() else {}
         self._known: FileRecords = {}

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -24,7 +23,7 @@ from ..quantization.selection import LayerSelection
 from .dataflow import trace_dataflow
 from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
-from .output import OutputWriter, PretrainedOutput, ServingOutput
+from .output import OutputWriter
 from .quality import HeldOutText, TextBatch
 from .schedule import Step, make_schedule
 from .streamed_model import StreamedModel
@@ -60,7 +59,7 @@ class BlockQuantizer:
     ) -> None:
         self._source, self._selection, self._config, self._held_out = source, selection, config, held_out
         self._calibration: list[TextBatch] = list(config.calibration or ())
-        self._format = ServingOutput(encoder) if encoder else PretrainedOutput(source.model)
+        self._encoder = encoder
         model = source.model
         units = list(find_units(model))
         if 0 < config.dynamic_fraction < 1:
@@ -84,9 +83,9 @@ class BlockQuantizer:
         batches = [*self._calibration, *self._held_out]
         return estimate_footprint(self._source, self._schedule, self._layers.keys(), batches, max_part_size)
 
-    def run(self, journal: Journal, max_part_size: int) -> tuple[Path, Outcome]:
-        """Do what the journal does not have yet, and return the written folder, which lies in the journal's."""
-        writer = OutputWriter(self._format, journal, max_part_size)
+    def run(self, journal: Journal, max_part_size: int) -> Outcome:
+        """Do what the journal does not have yet, and leave the result in `journal.output`."""
+        writer = OutputWriter(self._source.model, self._encoder, journal, max_part_size)
         text = HeldOutText(self._held_out, journal.folder / "logits.zip", self._source.device)
         work = functools.partial(self._quantize_step, writer, text)
         steps = self._source.for_each_step(self._schedule, journal, "quantizing", work)
@@ -96,15 +95,15 @@ class BlockQuantizer:
             message = f"Text does not reach {len(unreached)} layers, such as {unreached[0]}."
             warnings.warn(f"{message} They have per-token scales, and no smoothing.", stacklevel=1)
         if not self._held_out:
-            return writer.folder, Outcome(self._report(steps, None), None)
+            return Outcome(self._report(steps, None), None)
 
         # The written files are measured, so that their rounding counts.
-        written = self._source.open_written(writer.folder)
+        written = self._source.open_written(journal.output)
         schedule = self._schedule._replace(steps=[step for step in self._schedule.steps if step.calls])
         results = written.for_each_step(schedule, journal, "measuring", lambda _: text.measure_quantized(written.model))
         [(after, kl)] = filter(None, results)  # only the last step gives logits
         before = steps[len(schedule.steps) - 1]["perplexity"]
-        return writer.folder, Outcome(self._report(steps, kl), (before, after))
+        return Outcome(self._report(steps, kl), (before, after))
 
     def _quantize_step(self, writer: OutputWriter, text: HeldOutText, step: Step) -> dict[str, Any]:
         meta_model = self._source.meta_model
