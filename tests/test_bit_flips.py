@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 import qtensor
 from qtensor.attention.scale_files import load_scales, write_scales
-from qtensor.cli.inspection import inspect
+from qtensor.cli.inspect import inspect
 from qtensor.formats.vllm_shards.writer import shard
 from tests.checkpoint.helpers import assert_same, build, save_in_process, stock_state, train, values_in
 from tests.formats.helpers import edit_json, flip_bit, quantized, read_json

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from . import export, info, inspect, quantize, shard
-from .flags import in_flags
-from .terminal import printable
+from .terminal import in_flags, printable
 
 _COMMANDS = {"quantize": quantize, "export": export, "shard": shard, "inspect": inspect, "info": info}
 _INTERRUPTED = 130

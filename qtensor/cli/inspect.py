@@ -3,9 +3,27 @@
 import argparse
 import dataclasses
 import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from torch import Tensor
+
+from ..attention.scale_files import load_scales
+from ..checkpoint.async_save import manifest as async_manifest
+from ..formats.detection import reader_class
+from ..formats.reader import StoredFolder, named_tensors
+from ..formats.weights import check_scales
+from ..io import dcp_reader
+from ..io.folders import CONFIG, DAMAGE_HINT, existing_folder, read_json
+from ..io.safetensors_reader import TensorFiles, dtype_name
+from ..quantization.measured import Int8MeasuredConfig
+from ..tensors.int8.weight import Int8Weight
+from ..tensors.quantized import QuantizedTensor
 from . import options
-from .inspection import inspect
 from .terminal import print_table, readable_size
 
 
@@ -34,3 +52,96 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _format_counts(counts: dict[str, int]) -> str:
     return "; ".join(f"{count} {name}" for name, count in counts.items())
+
+
+@dataclass
+class Inspection:
+    """The result of `inspect`. Its fields are the keys of `qtensor inspect --json`."""
+
+    path: str
+    format: str
+    format_version: int | None = None
+    architecture: str | None = None
+    tensor_parallel_size: int | None = None
+    files: int = 0  # of weights
+    bytes: int = 0
+    tensors: dict[str, int] = field(default_factory=dict)  # counts by dtype or by quantized class
+    int8_layers: dict[str, int] = field(default_factory=dict)  # counts by scheme
+    verified: list[str] = field(default_factory=list)
+
+    def add_files(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self.files += 1
+            self.bytes += path.stat().st_size
+
+    def add_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Verify and count tensors. A repeated name is another chunk of the same tensor."""
+        kinds, schemes = {}, {}
+        for name, tensor in tensors:
+            check_scales(f"{name} in {self.path}", tensor)
+            kinds[name] = tensor._kind if isinstance(tensor, QuantizedTensor) else dtype_name(tensor.dtype)
+            if isinstance(tensor, Int8Weight):
+                schemes[name] = "static" if tensor.is_static else "dynamic"
+        self.tensors, self.int8_layers = _counts(kinds.values()), _counts(schemes.values())
+
+
+def inspect(path: Path) -> Inspection:
+    """Summarize and verify a checkpoint folder or file. Raise at the first error."""
+    if path.is_file():
+        return _safetensors_file(path) if path.suffix.lower() == ".safetensors" else _torch_file(path)
+    folder = existing_folder(path)
+    is_dcp = (folder / dcp_reader.METADATA).exists() or any(folder.glob("*.distcp"))
+    summary = _dcp(folder) if is_dcp else _model_folder(reader_class(folder)(folder))
+    if (folder / CONFIG).exists() or summary.tensor_parallel_size:
+        names = read_json(folder, CONFIG).get("architectures")
+        summary.architecture = str(names[0]) if isinstance(names, list) and names else None
+    return summary
+
+
+def _model_folder(stored: StoredFolder) -> Inspection:
+    summary = Inspection(str(stored.folder), stored.format, stored.version, verified=stored.verify())
+    summary.tensor_parallel_size = stored.world_size
+    summary.add_files(stored.weight_paths())
+    summary.add_tensors(stored.stored_tensors())
+    summary.int8_layers |= sorted(stored.scheme_counts().items())
+    return summary
+
+
+def _dcp(folder: Path) -> Inspection:
+    if (folder / async_manifest.MANIFEST).exists():
+        async_manifest.verify_folder(folder)
+    checkpoint = dcp_reader.DcpFolder(folder)
+    summary = Inspection(str(folder), "torch.distributed.checkpoint", verified=["checksums", "shapes", "scales"])
+    summary.add_files(checkpoint.paths)
+    summary.add_tensors(checkpoint.chunks())
+    return summary
+
+
+def _safetensors_file(path: Path) -> Inspection:
+    real = path.resolve()  # the user named this file, so its link may be followed
+    summary = Inspection(str(path), "safetensors", verified=["headers"])
+    files = TensorFiles(real.parent, [real.name])
+    summary.tensors = _counts(dtype_name(spec.dtype) for spec in files.specs.values())
+    summary.add_files([path])
+    readers: dict[str, Any] = {"qtensor.calibration": Int8MeasuredConfig.load, "qtensor.attention_scales": load_scales}
+    for format in readers.keys() & files.metadata.keys():
+        readers[format](path)
+        summary.format, summary.verified = format, ["headers", "scales"]
+    return summary
+
+
+def _torch_file(path: Path) -> Inspection:
+    with path.open("rb") as file:
+        if not dcp_reader.is_intact_archive(file):
+            raise ValueError(f"{path} is damaged, or is neither safetensors nor from torch.save. {DAMAGE_HINT}")
+        contents = dcp_reader.load_weights(file, path)
+    summary = Inspection(str(path), "torch.save", verified=["checksums", "scales"])
+    summary.add_files([path])
+    summary.add_tensors(named_tensors(contents))
+    if isinstance(contents, dict) and contents and all(re.fullmatch(r"layer_\d+", str(key)) for key in contents):
+        load_scales(path)
+    return summary
+
+
+def _counts(names: Iterable[str]) -> dict[str, int]:
+    return dict(sorted(Counter(names).items()))

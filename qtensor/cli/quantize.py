@@ -34,12 +34,11 @@ from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
 from . import options, recipe
 from .documents import Document
-from .flags import in_flags
 from .half_precision import fast_matmuls
 from .resources import check_memory, check_steps_fit
 from .resuming import resumable
 from .samples import make_samples, preview
-from .terminal import print_table, printable, readable_size
+from .terminal import in_flags, print_table, printable, readable_size
 from .text_files import read_documents
 
 

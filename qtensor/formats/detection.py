@@ -52,11 +52,3 @@ def open_model(folder: Path, *, verify_config: bool = True) -> FolderReader:
     if verify_config:
         reader.verify_configs()
     return reader
-
-
-def open_checkpoint(folder: Path) -> HFCheckpoint:
-    """Open a whole model in a format that engines read: float, compressed-tensors or Ascend."""
-    reader = open_reader(folder)
-    if not isinstance(reader, HFCheckpoint):
-        raise ValueError(f"{folder} is in qtensor's own format. Export it as compressed-tensors or ascend first.")
-    return reader

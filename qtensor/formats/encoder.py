@@ -24,6 +24,7 @@ from ..models.hf.model import (
     float32_keys,
     without_quantization,
 )
+from ..models.meta_model import MetaModel
 from ..models.module_view import has_tied_head, output_head
 from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
 from ..tensors.base import TensorSubclass
@@ -35,11 +36,7 @@ from .compressed_tensors import schema as compressed_tensors
 from .compressed_tensors.writer import encode as encode_compressed_tensors
 from .compressed_tensors.writer import quantization_config
 from .engines.config_view import DecoderSpec
-from .engines.rules import (
-    check_fused_layers,
-    input_scheme,
-    without_tiny_scales,
-)
+from .engines.rules import check_fused_layers, input_scheme, without_tiny_scales
 from .hf_checkpoint import FLOAT, SERVED_DTYPES, cast
 from .reader import ATTENTION_SCALES
 from .source_config import config_with_source_keys
@@ -109,7 +106,7 @@ class Encoder:
         if format == ascend.FORMAT:
             DecoderSpec(config.to_dict(), "The model").check_servable()
         self._check_structure()
-        self._first_names = _first_names(model)
+        self._first_names = MetaModel(model).keys
         head = output_head(model)
         self._head = next(name for name, module in model.named_modules() if module is head)
         embeddings = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
@@ -232,10 +229,3 @@ def served_dtype(format: str, dtype: torch.dtype | None, model_dtype: torch.dtyp
     if format == ascend.FORMAT:
         ascend.check_dtype(dtype)
     return dtype
-
-
-def _first_names(model: nn.Module) -> dict[str, str]:
-    """For each parameter's name, the first name that the same parameter has."""
-    firsts: dict[int, str] = {}
-    parameters = model.named_parameters(remove_duplicate=False)
-    return {name: firsts.setdefault(id(parameter), name) for name, parameter in parameters}

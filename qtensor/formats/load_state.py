@@ -1,5 +1,6 @@
 """Loading a checkpoint's tensors into a model, which may be float, quantized, or on the meta device."""
 
+import copy
 from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .._compat import non_persistent_buffers, own_buffers, own_modules, own_parameters, private
 from ..io.safetensors_reader import TensorSpec, are_scales
+from ..models.hf.loading import locate_tensor
 from ..models.module_view import attention_layers, key_channels
 from ..models.offloading import offloading_hook
 from ..models.packed_state import add_unpack_hooks
 from ..quantization.attention_scales import QUERY_SCALE, SCALE_NAMES
 from ..tensors.geometry import ViewGeometry
 from ..tensors.int8.weight import Int8Weight
-from .assign_state import STATE_DICT_METADATA, assign_state
-from .undo_log import UndoLog
+
+_STATE_DICT_METADATA = "_metadata"  # the attribute of a state dict that holds each module's version
+
+_IncompatibleKeys = private("torch.nn.modules.module:_IncompatibleKeys")
 
 
 @torch.no_grad()
@@ -58,10 +63,10 @@ def load_state(
         weight = next(name for name, _ in model.get_submodule(attention).named_parameters(attention))
         loaded[name] = new_buffers[name] = state[name].to(loaded[weight].device)
     # Without its version, a module would migrate the state as if an old release had saved it.
-    setattr(loaded, STATE_DICT_METADATA, getattr(own, STATE_DICT_METADATA, None))
+    setattr(loaded, _STATE_DICT_METADATA, getattr(own, _STATE_DICT_METADATA, None))
     state.clear()
 
-    undo = UndoLog(model, own)
+    undo = _UndoLog(model, own)
     try:
         _apply(model, loaded, new_buffers, copies, undo)
     except BaseException:
@@ -69,23 +74,55 @@ def load_state(
         raise
 
 
+class _UndoLog:
+    """Records which tensors and extra state a model's modules hold, and the values that `overwrite` replaces."""
+
+    def __init__(self, model: nn.Module, state: dict[str, Any]) -> None:
+        getters = own_parameters, own_buffers, non_persistent_buffers
+        self._registries = [(get(module), get(module).copy()) for module in model.modules() for get in getters]
+        keys = {module: f"{name}._extra_state".removeprefix(".") for name, module in model.named_modules()}
+        self._extra_states = [(module, copy.deepcopy(state[key])) for module, key in keys.items() if key in state]
+        self._values: list[tuple[Tensor, Tensor]] = []
+        self._retyped: list[tuple[Tensor, Tensor, Tensor | None]] = []
+
+    def overwrite(self, old: Tensor, new: Tensor) -> None:
+        """Give `old` the values and the dtype of `new`."""
+        if old.dtype == new.dtype:
+            self._values.append((old, old.detach().to("cpu", copy=True)))
+            old.copy_(new)
+        else:
+            self._retyped.append((old, old.data.cpu(), old.grad))
+            old.data, old.grad = new.to(old.device), None
+
+    def roll_back(self) -> None:
+        for tensor, data, grad in self._retyped:
+            tensor.data, tensor.grad = data.to(tensor.device), grad
+        for tensor, values in reversed(self._values):
+            tensor.copy_(values)
+        for registry, entries in self._registries:
+            registry.clear()
+            registry.update(entries)
+        for module, extra_state in self._extra_states:
+            module.set_extra_state(extra_state)
+
+
 def _apply(
     model: nn.Module,
     loaded: dict[str, Any],
     buffers: dict[str, Tensor],
     copies: dict[int, tuple[Tensor, Tensor]],
-    undo: UndoLog,
+    undo: _UndoLog,
 ) -> None:
     kept = set(copies)
     while copies:
         undo.overwrite(*copies.popitem()[1])
     for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
+        module, attribute = locate_tensor(model, name)
         if name in loaded:
-            model.get_submodule(owner).register_buffer(attribute, buffer)
+            module.register_buffer(attribute, buffer)
         else:
-            setattr(model.get_submodule(owner), attribute, buffer)
-    assign_state(model, loaded)
+            setattr(module, attribute, buffer)
+    _assign_state(model, loaded)
     for parameter in model.parameters():
         if isinstance(parameter, Int8Weight) and id(parameter) not in kept:
             parameter.requires_grad_(False)  # load_state_dict has passed on the float weight's flag
@@ -164,3 +201,33 @@ def _buffer(name: str, own: Tensor, saved: dict[str, Tensor], source: Path, devi
             "Use qtensor.from_pretrained, or build the model's buffers on a real device."
         )
     return saved[name].to(device)
+
+
+def _assign_state(model: nn.Module, state: dict[str, Any]) -> None:
+    """`load_state_dict(assign=True)` in linear time. PyTorch's scans a module's keys for each of its children."""
+    if getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        model.load_state_dict(state, assign=True)
+        return
+    metadata = getattr(state, _STATE_DICT_METADATA, None) or {}
+    keys = _IncompatibleKeys([], [])
+    errors = _assign(model, state, "", metadata, keys)
+    errors += [f"{key} is missing." for key in keys.missing_keys]
+    errors += [f"{key} is unexpected." for key in keys.unexpected_keys]
+    if errors:
+        raise RuntimeError(f"Error(s) in loading state_dict for {type(model).__name__}: {' '.join(errors)}")
+
+
+def _assign(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], keys: Any) -> list[str]:
+    errors: list[str] = []
+    options = metadata.get(prefix[:-1], {}) | {"assign_to_params_buffers": True}
+    module._load_from_state_dict(state, prefix, options, True, keys.missing_keys, keys.unexpected_keys, errors)
+    by_child: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in state.items():  # only now, since the module's hooks may rename keys
+        if key.startswith(prefix):
+            by_child[key.removeprefix(prefix).partition(".")[0]][key] = value
+    for name, child in own_modules(module).items():
+        if child is not None:
+            errors += _assign(child, by_child[name], f"{prefix}{name}.", metadata, keys)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, keys)
+    return errors

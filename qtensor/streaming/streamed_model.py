@@ -13,6 +13,7 @@ from ..formats.detection import open_model
 from ..formats.reader import FolderReader
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorSpec
+from ..models.hf.loading import locate_tensor
 from ..models.hf.model import empty_model, unsaved_tensors
 from ..models.meta_model import MetaModel
 from ..tensors.int8.weight import Int8Weight
@@ -98,7 +99,7 @@ class StreamedModel:
         return state
 
     def _check(self, key: str, tensor: Tensor) -> None:
-        folder = self.reader.files.folder
+        folder = self.reader.folder
         expected = self.meta_model.specs[key]
         if tensor.shape != expected.shape:
             raise ValueError(
@@ -117,6 +118,5 @@ class StreamedModel:
             (_, first), *others = self.reader.read(self.model, stored).items()
             for name, tensor in others:
                 if type(tensor) is not Tensor or type(first) is not Tensor or not tensor.equal(first):
-                    owner, _, attribute = name.rpartition(".")
                     untied = nn.Parameter(torch.empty_like(self.model.get_parameter(name)))
-                    setattr(self.model.get_submodule(owner), attribute, untied)
+                    setattr(*locate_tensor(self.model, name), untied)

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qtensor.cli.chats import render
 from qtensor.cli.documents import Chat
-from qtensor.cli.samples import Samples, make_samples, preview
+from qtensor.cli.samples import Samples, make_samples, preview, render
 from qtensor.cli.text_files import read_documents
 
 TEMPLATE = """<s>{% for tool in tools %} w10 {{ tool.function.name }}{% endfor %}{% if enable_thinking %} w11{% endif %}

@@ -1,7 +1,7 @@
 import pytest
 
-from qtensor.cli.flags import in_flags
 from qtensor.cli.recipe import without_refused_advice
+from qtensor.cli.terminal import in_flags
 
 
 @pytest.mark.parametrize(

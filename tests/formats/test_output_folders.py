@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import qtensor
-from qtensor.cli.inspection import inspect
+from qtensor.cli.inspect import inspect
 from qtensor.formats.vllm_shards.writer import shard
 from qtensor.io.atomic import replacing_folder
 from tests.formats.helpers import contents

@@ -12,7 +12,7 @@ from ...io.checksums import CHECKSUM, FileRecords, config_checksums, json_checks
 from ...io.folders import CONFIG, read_json, write_json
 from ...io.safetensors_writer import size_of
 from ...models.hf.loading import QUANT_METHOD, locate_tensor
-from ...models.hf.model import GENERATION_CONFIG, declared_ties, write_configs
+from ...models.hf.model import GENERATION_CONFIG, write_configs
 from ...models.offloading import stored_value
 from ...tensors.int8.weight import Int8Weight
 from ..weights import VERSION, check_dense, check_materialized, check_scales, memory_of, stored_specs, write_weights
@@ -56,7 +56,7 @@ def split_ties(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tenso
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name, tensor in state.items():
         groups[memory_of(tensor)].append(name)
-    declared = declared_ties(model)
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
     implied = {name for names in groups.values() for name in names if declared.get(name) in set(names) - {name}}
     ties: dict[str, str] = {}
     for names in groups.values():

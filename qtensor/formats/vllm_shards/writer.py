@@ -17,7 +17,8 @@ from ...io.safetensors_reader import dtype_name
 from ...io.safetensors_writer import MAX_PART_SIZE, PartWriter, size_of
 from ..ascend import schema as ascend
 from ..ascend.reader import AscendCheckpoint
-from ..detection import open_checkpoint
+from ..detection import open_reader
+from ..hf_checkpoint import HFCheckpoint
 from ..side_files import copy_files, side_files
 from . import compression, shard_folder
 from .partition import RankPartition, SourceTensor
@@ -40,7 +41,9 @@ def shard(
     check_output_folder(output, overwrite=overwrite, inputs=[existing_folder(source)])
     if compress_processes:
         compression.check_possible(source)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_reader(source)
+    if not isinstance(checkpoint, HFCheckpoint):
+        raise ValueError(f"{source} is in qtensor's own format. Export it as compressed-tensors or ascend first.")
     dtype = dtype or checkpoint.dtype
     partition = RankPartition(checkpoint, world_size, dtype)
     copied = side_files(source)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
 from ...models.hf.loading import QUANT_METHOD
-from ...models.hf.model import drop_weights_name, use_own_names
+from ...models.hf.model import drop_weights_name
 from ...models.offloading import replace_weight, stored_value, unshare_offloaded
 from ...models.packed_state import add_unpack_hooks
 from ...quantization.config import Int8DynamicConfig
@@ -84,7 +84,7 @@ class QTensorQuantizer(HfQuantizer):
         for parameter in filter(is_int8, model.parameters()):
             parameter.requires_grad_(False)
         add_unpack_hooks(model)
-        use_own_names(model)  # the converters that were used include ours, which have no inverse
+        model._weight_conversions = []  # save_pretrained would revert them, and ours have no inverse
         # A loaded model keeps no batches or scales alive, and can be pickled.
         self.quantization_config = QTensorConfig()
         for module in model.modules():

@@ -14,7 +14,6 @@ from transformers.integrations.accelerate import get_device
 from ...formats.pretrained.reader import PretrainedReader
 from ...io.resident_memory import MappedPages, return_freed_memory
 from ...models.hf.loading import locate_tensor, planned_dtype, tied_parameters, ties_applied
-from ...models.hf.model import was_loaded
 from ...models.module_view import attention_layers
 from ...models.offloading import is_offloaded, replace_weight, restore_ties, unshare_offloaded
 from ...quantization.api import match_layers, quantize_
@@ -197,7 +196,7 @@ class UnpackingLoader(WeightLoader):
 
 
 def _is_from_checkpoint(module: nn.Module, name: str) -> bool:
-    return is_offloaded(module, name) or was_loaded(getattr(module, name))
+    return is_offloaded(module, name) or getattr(getattr(module, name), "_is_hf_initialized", False)
 
 
 class _Unpack(TensorStep):

@@ -12,8 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .model import ignored_key_patterns
-
 Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 _OLD_BUFFERS = r"rotary_emb\.inv_freq$|\.position_ids$"
@@ -64,7 +62,7 @@ def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], st
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    ignored = re.compile("|".join([_OLD_BUFFERS, *ignored_key_patterns(model)]))
+    ignored = re.compile("|".join([_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
 
     def convert(target: str, patterns: dict[str, str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(by_pattern[next(iter(patterns.values()))])

@@ -159,16 +159,6 @@ def copy_remote_code(model: Any, folder: Path, config: Any) -> None:
             custom_object_save(part, folder, config)
 
 
-def was_loaded(parameter: Tensor) -> bool:
-    """Whether `from_pretrained` found this parameter in the checkpoint, and did not initialize it."""
-    return getattr(parameter, "_is_hf_initialized", False)
-
-
-def use_own_names(model: nn.Module) -> None:
-    """Make `save_pretrained` keep the model's names and layout, and not restore the original checkpoint's."""
-    vars(model)["_weight_conversions"] = []
-
-
 def unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The entries of the model's state dict that `save_pretrained` leaves out, because the model computes them."""
     keys = getattr(model, "_keys_to_ignore_on_save", None) or ()
@@ -179,16 +169,6 @@ def has_adapters(model: Any) -> bool:
     """Whether PEFT has put layers into the model."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     return tuners is not None and any(isinstance(module, tuners.BaseTunerLayer) for module in model.modules())
-
-
-def declared_ties(model: Any) -> dict[str, str]:
-    """The source of each weight that transformers ties to another, when it builds a model from this one's config."""
-    return model.get_expanded_tied_weights_keys(all_submodels=True)
-
-
-def ignored_key_patterns(model: Any) -> list[str]:
-    """Regular expressions for the keys of a checkpoint that the model does not load, such as a draft head's."""
-    return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
 def _remote_class(folder: Path, auto_class: str, reference: str) -> Any:

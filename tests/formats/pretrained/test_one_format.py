@@ -15,7 +15,7 @@ from peft import LoraConfig
 import qtensor
 from qtensor import Int8DynamicConfig, Int8Weight
 from qtensor.cli import main
-from qtensor.cli.inspection import inspect
+from qtensor.cli.inspect import inspect
 from tests.formats.helpers import contents, edit_json, read_json, stored
 from tests.formats.pretrained.helpers import MODELS, assert_same, int8_names, logits, quantized, saved
 from tests.tiny_models import llama

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, QTensorConfig
-from qtensor.cli.inspection import inspect
+from qtensor.cli.inspect import inspect
 from tests.formats.pretrained.helpers import IDS, MODELS, assert_same, int8_names, logits, quantized, saved
 from tests.tiny_models import llama, relative_error, tokens
 
