@@ -6,10 +6,12 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..._compat import int_mm
+from ..._compat import private
 from .gemm import BoundGemm, Gemm
 from .gemm_steps import finish_tile
 from .runtime import Pointer, bind, ceil_div
+
+int_mm = private("torch:_int_mm")
 
 _BLOCK_M, _BLOCK_N = 8, 256
 

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import is_zero_tensor
+from .._compat import private
+
+_is_zero_tensor = private("torch:Tensor._is_zerotensor")
 
 
 def readable(
@@ -20,7 +22,7 @@ def readable(
 ) -> Tensor:
     """Check an operand that a kernel reads, and return it, or a copy if its values are not yet in memory."""
     _check_metadata(name, tensor, shape, dtypes, device)
-    if is_zero_tensor(tensor):
+    if _is_zero_tensor(tensor):
         return torch.zeros(shape, dtype=tensor.dtype, device=device)
     check_storage(name, tensor)
     return tensor.resolve_neg() if tensor.is_neg() else tensor
@@ -35,7 +37,7 @@ def check_writable(
 ) -> None:
     """Check an operand that a kernel writes in place."""
     _check_metadata(name, tensor, shape, dtypes, device)
-    if is_zero_tensor(tensor) or tensor.is_neg() or _overlaps_itself(tensor):
+    if _is_zero_tensor(tensor) or tensor.is_neg() or _overlaps_itself(tensor):
         raise ValueError(
             f"{name} of shape {list(shape)} is an expanded, negated or all-zero view, so it has no memory location "
             "of its own for each element to write to. Replace it with its clone()."

@@ -5,23 +5,32 @@ through the gate once, plan a launch, and repeat it while nothing that it relies
 tensor alive.
 """
 
+import functools
 import math
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import _compat, backend
+from .. import backend
+from .._compat import is_forward_ad_active, is_jit_tracing, private
 
 _ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boundary.
-_read_backend_variable = _compat.environment_reader(backend.VARIABLE)
+
+_TensorGuards = private("torch._C._dynamo.guards:TensorGuards")
+_dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack")
+_is_functorch_active = private("torch._C:_are_functorch_transforms_active")
+
+# `os.environ.get` raises and catches twice if the variable is unset, which costs a small layer a tenth of its time.
+_read_backend_variable = functools.partial(private("os:environ._data.get"), os.environ.encodekey(backend.VARIABLE))
 
 
 def is_traced() -> bool:
     """Whether a compiler, a dispatch mode or a functorch transform must see each op."""
-    is_compiled = torch.compiler.is_compiling() or _compat.is_jit_tracing()
-    return is_compiled or _compat.dispatch_mode_count() > 0 or _compat.is_functorch_active()
+    is_compiled = torch.compiler.is_compiling() or is_jit_tracing()
+    return is_compiled or _dispatch_mode_count() > 0 or _is_functorch_active()
 
 
 class _Plan(NamedTuple):
@@ -53,8 +62,9 @@ class LaunchCache:
     def put(
         self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor], launch: Any
     ) -> None:
-        if not is_traced() and (fingerprint := _fingerprint(settings, bound, passed)):
-            guards = _compat.TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        fingerprint = None if is_traced() else _fingerprint(settings, bound, passed)
+        if fingerprint is not None:
+            guards = _TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             if len(self._plans) >= self._capacity:
                 self._plans.clear()
             self._plans[key] = _Plan(fingerprint, guards, launch)
@@ -73,5 +83,5 @@ def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Ten
         offsets = [None if each.is_nested else (each.storage_offset(), each.data_ptr() % _ALIGNMENT) for each in passed]
     except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all
         return None
-    modes = _read_backend_variable(), torch.is_grad_enabled(), _compat.is_forward_ad_active(), torch.get_num_threads()
+    modes = _read_backend_variable(), torch.is_grad_enabled(), is_forward_ad_active(), torch.get_num_threads()
     return settings, addresses, sizes, offsets, modes

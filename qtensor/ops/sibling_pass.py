@@ -3,22 +3,28 @@
 A graph is functional, so two calls on one node are certain to see the same values. Eager calls have no such proof.
 """
 
+import contextlib
 import operator
 from typing import Any
 
 import wrapt
 from torch.fx import Node
 
-from .. import _compat
+from .._compat import private
 from ..kernels.activations import MAX_SIBLINGS, ActivationQuantizer, LinearOperands
 from .planned_linear import int8_linear, int8_linears
 
 _CONTEXT = ("mutation_region_id", "custom")  # a call may not move across an in-place op, or to another stream
 
 
-@wrapt.when_imported(_compat.INDUCTOR_PASSES)  # importing Inductor takes seconds
+@wrapt.when_imported("torch._inductor.fx_passes.post_grad")  # importing Inductor takes seconds
 def _register(passes: Any) -> None:
-    _compat.add_inductor_rewrite(passes, int8_linear, merge_siblings)
+    """Have Inductor call `merge_siblings` on each call of the op, from last to first."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # if these names move, compiling must go on without the pass
+        pattern = private("torch._inductor.pattern_matcher:CallFunctionVarArgs")(int8_linear)
+        register_pattern = private("torch._inductor.pattern_matcher:register_graph_pattern")
+        register = register_pattern(pattern, pass_dict=passes.pass_patterns[-1])
+        register(lambda match, *args, **kwargs: merge_siblings(match.output_node()))
 
 
 def merge_siblings(node: Node) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numba import int32
 
-from ...._compat import enable_amx
+from ...._compat import private
 from ..simd import amx
 from ..simd.memory import load, prefetch, read, store
 from ..simd.runtime import inline
@@ -21,6 +21,8 @@ from .job import HEADER_BYTES, token_at
 BLOCK_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
 BLOCK_N = BLOCK_VECTORS * LANES
 LINE_BYTES = 64
+
+_enable_amx = private("torch.cpu:_init_amx")  # asks the operating system, and returns whether this process may use it
 
 
 class RegisterTile(NamedTuple):
@@ -40,7 +42,7 @@ AMX_TILE = RegisterTile(2 * amx.ROWS, BLOCK_VECTORS, uses_amx=True)
 
 @functools.cache
 def host_tile() -> RegisterTile:
-    if AMX and enable_amx():
+    if AMX and _enable_amx():
         return AMX_TILE
     return RegisterTile(*((8, 2) if AVX512 else (4, 1)), saturates=X86 and not VNNI)
 

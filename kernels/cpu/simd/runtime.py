@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from numba.extending import intrinsic, register_jitable
 
-from ...._compat import EXTENSION_PATH, NUMBA_WITHOUT_RUNTIME
+from ...._compat import private
 from ... import forks
 from ...commands import Command, NativeCall
 from .target import CPU_NAME, FEATURES
 from .vectors import I8, I32, I64, call
 
-_OPTIONS = {"error_model": "numpy", **NUMBA_WITHOUT_RUNTIME}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # no kernel allocates, so none needs numba's runtime
 
 inline = register_jitable(forceinline=True, **_OPTIONS)
 
@@ -147,7 +147,7 @@ def _build_id() -> str:
 def _find_openmp() -> Any:
     """The entry point of the OpenMP runtime that PyTorch links, if it has one."""
     try:
-        parallel = ctypes.CDLL(EXTENSION_PATH).GOMP_parallel
+        parallel = ctypes.CDLL(private("torch._C:__file__")).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

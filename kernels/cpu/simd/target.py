@@ -1,8 +1,9 @@
 """The instruction sets and vector width of the CPU that numba compiles for."""
 
-from ...._compat import numba_internals
+from ...._compat import private
 
-cgutils, (TRIPLE, CPU_NAME, FEATURES) = numba_internals()
+cgutils = private("numba.core.cgutils")
+TRIPLE, CPU_NAME, FEATURES = private("numba.core.registry:cpu_target").target_context.codegen().magic_tuple()
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 
 X86 = TRIPLE.startswith("x86_64")
