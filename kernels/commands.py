@@ -35,7 +35,8 @@ def run_whole(commands: Sequence[Command]) -> None:
     ):
         run()
         return
-    handlers: dict[int, Any] = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
     received = []
     try:
         for number in handlers:

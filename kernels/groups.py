@@ -14,7 +14,8 @@ def group_rows(offsets: Tensor, rows: int) -> Iterator[tuple[int, slice]]:
     """
     start = 0
     for group, offset in enumerate(offsets.tolist()):
-        if (end := min(offset, rows)) > start:
+        end = min(offset, rows)
+        if end > start:
             yield group, slice(start, end)
             start = end
 

@@ -3,10 +3,7 @@
 A name that one or two files use is bound in those files. tests/test_compat.py finds and checks them all.
 """
 
-import functools
-import os
 import pkgutil
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -49,25 +46,18 @@ def private(path: str, *, fallback: Any = None) -> Any:
 
 # Tensor subclasses and dispatch.
 OpOverload: Any = private("torch._ops:OpOverload")
-TensorGuards: Any = private("torch._C._dynamo.guards:TensorGuards")
 TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
 make_subclass = private("torch:Tensor._make_subclass")
 make_wrapper_subclass = private("torch:Tensor._make_wrapper_subclass")
 no_torch_function = private("torch._C:DisableTorchFunctionSubclass")
 no_torch_dispatch = private("torch._C:_DisableTorchDispatch")
 disable_dynamo = private("torch:_disable_dynamo", fallback=torch.compiler.disable)  # which imports Dynamo at once
-dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack")
 is_jit_tracing = private("torch._C:_is_tracing")
 is_autocast_enabled = private("torch._C:_is_any_autocast_enabled")
-is_functorch_active = private("torch._C:_are_functorch_transforms_active")
-is_zero_tensor = private("torch:Tensor._is_zerotensor")
-int_mm = private("torch:_int_mm")
 tree_leaves = private("torch.utils._pytree:tree_leaves")
 tree_map_only = private("torch.utils._pytree:tree_map_only")
-enable_amx = private("torch.cpu:_init_amx")  # asks the operating system, and returns whether this process may use it
 version_of = attrgetter("_version")
 schema_of = attrgetter("_schema")
-EXTENSION_PATH = private("torch._C:__file__")
 
 # Ops.
 TO_COPY = private("torch:ops.aten._to_copy.default")
@@ -87,32 +77,10 @@ dtensor_spec = attrgetter("_spec")
 flatten_state_dict = private("torch.distributed.checkpoint._nested_dict:flatten_state_dict")
 set_element = private("torch.distributed.checkpoint._traverse:set_element")
 
-NUMBA_WITHOUT_RUNTIME = {"_nrt": False}
-INDUCTOR_PASSES = "torch._inductor.fx_passes.post_grad"
-
-
-def add_inductor_rewrite(passes: Any, op: OpOverload, rewrite: Callable[[torch.fx.Node], None]) -> None:
-    """Have Inductor call `rewrite` on each call of an op, from last to first. `passes` is `INDUCTOR_PASSES`."""
-    pattern = private("torch._inductor.pattern_matcher:CallFunctionVarArgs")(op)
-    register_pattern = private("torch._inductor.pattern_matcher:register_graph_pattern")
-    register = register_pattern(pattern, pass_dict=passes.pass_patterns[-1])
-    register(lambda match, *args, **kwargs: rewrite(match.output_node()))
-
-
-def environment_reader(name: str) -> Callable[[], object]:
-    """A function that gives a variable's raw value. `os.environ.get` raises and catches twice if it is unset."""
-    return functools.partial(private("os:environ._data.get"), os.environ.encodekey(name))
-
 
 def is_forward_ad_active() -> bool:
     """Whether tensors may carry tangents, as under `torch.func.jvp`."""
     return forward_ad._current_level >= 0
-
-
-def numba_internals() -> tuple[Any, tuple[str, str, str]]:
-    """numba's code generation helpers, and its target's triple, CPU name and features. Imports numba."""
-    target = private("numba.core.registry:cpu_target")
-    return private("numba.core:cgutils"), target.target_context.codegen().magic_tuple()
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..backend import kernel
 from ..kernels.attention import MAX_HEAD_SIZE, Int8States, Softmax
-from .gate import readable, readable_or_none
 from .library import FLOAT_DTYPES, FP32, INT8, define
+from .validation import readable, readable_or_none
 
 MASK_DTYPES = (torch.bool, *FLOAT_DTYPES)
 
@@ -32,8 +32,8 @@ def int8_attention(query: Tensor, keys: Tensor, key_scale: Tensor, values: Tenso
         raise ValueError(f"softcap must be positive or None, not {softcap}.")
     return kernel("int8_attention", device.type)(
         readable("the query", _detached(query), query.shape, FLOAT_DTYPES, device),
-        _admit_states("keys", keys, key_scale, (B, kv_heads, T, key_size), device),
-        _admit_states("values", values, value_scale, (B, kv_heads, T, value_size), device),
+        _validate_states("keys", keys, key_scale, (B, kv_heads, T, key_size), device),
+        _validate_states("values", values, value_scale, (B, kv_heads, T, value_size), device),
         Softmax(
             scale,
             softcap,
@@ -43,7 +43,9 @@ def int8_attention(query: Tensor, keys: Tensor, key_scale: Tensor, values: Tenso
     )
 
 
-def _admit_states(name: str, codes: Tensor, scale: Tensor, shape: tuple[int, ...], device: torch.device) -> Int8States:
+def _validate_states(
+    name: str, codes: Tensor, scale: Tensor, shape: tuple[int, ...], device: torch.device
+) -> Int8States:
     scale = readable(f"the scale of the {name}", _detached(scale), shape[1::2], FP32, device)
     return Int8States(readable(f"the cache of {name}", codes, shape, INT8, device), scale)
 

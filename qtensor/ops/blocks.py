@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..backend import kernel
 from ..kernels.blocks import MAX_BLOCK_SIZE, QMAPS, scale_shape
-from .gate import readable
 from .library import FLOAT_DTYPES, FP32, UINT8, check_power_of_two, define
+from .validation import readable
 
 
 def check_block_format(qmap: str, block_size: int) -> None:

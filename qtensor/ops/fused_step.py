@@ -14,9 +14,9 @@ from ..kernels.blocks import scale_shape
 from ..kernels.commands import Command
 from ..kernels.optim import Launch, StepOperands, contiguous_commands
 from .blocks import check_block_format
-from .gate import Footprint, check_writable, readable
 from .launch_cache import is_traced
 from .library import FLOAT_DTYPES, FP32, INT8, UINT8, define
+from .validation import Footprint, check_writable, readable
 
 # Each list holds one field of `StepOperands` for all parameters, then the next: all first moments, all second.
 _OPERANDS = (
@@ -46,19 +46,19 @@ class FusedStep:
         register = define(f"{name}({_OPERANDS}, {scalars}) -> ()", lambda *_: None, torch.Tag.cudagraph_unsafe)
         self._op = register(self._run)
 
-    def admit_options(self, options: Any) -> Any:
-        """Pass the options that are tensors through the gate. A kernel reads those on the device by their address."""
+    def validate_options(self, options: Any) -> Any:
+        """Validate the options that are tensors. A kernel reads those on the device by their address."""
         return options._make(
             readable(name, each, (1,) * each.ndim, (each.dtype,), each.device) if isinstance(each, Tensor) else each
             for name, each in zip(options._fields, options, strict=True)
         )
 
-    def admit(self, batch: Sequence[StepOperands], options: Any) -> list[list[StepOperands]]:
-        """Pass the operands through the gate, and split them into stages whose members may be stepped at once.
+    def validate(self, batch: Sequence[StepOperands], options: Any) -> list[list[StepOperands]]:
+        """Validate the operands, and split them into stages whose members may be stepped at once.
 
         A parameter that shares memory with another gets a stage of its own, as in `torch.optim`'s loop.
         """
-        batch = [_admit(operands, options.block_size) for operands in batch]
+        batch = [_validate(operands, options.block_size) for operands in batch]
         owners = np.array([position for position, each in enumerate(batch) for _ in each.written()])
         written = Footprint.of(tensor for each in batch for tensor in each.written())
         grads = Footprint.of(each.grad for each in batch)
@@ -68,8 +68,9 @@ class FusedStep:
         return [stage for stage in ([*itertools.compress(batch, ~is_shared)], *alone) if stage]
 
     def commands(self, batch: Sequence[StepOperands], options: Any) -> list[Command]:
-        """Return the commands that step admitted parameters, on one device and with the same kinds of state."""
-        if not is_traced() and (plan := planner(self._name, batch[0].param.device.type)):
+        """Return the commands that step validated parameters, on one device and with the same kinds of state."""
+        plan = None if is_traced() else planner(self._name, batch[0].param.device.type)
+        if plan:
             return contiguous_commands(plan, batch, options)
         params, grads, steps, moments, scales, corrections, *noise_keys = zip(*batch, strict=True)
         state = [
@@ -80,19 +81,20 @@ class FusedStep:
         return [functools.partial(self._op, params, grads, counts, *state, keys, *options)]
 
     def plan(self, batch: Sequence[StepOperands], options: Any) -> Launch | None:
-        """Plan many steps of admitted parameters on one device. Return None if their backend or strides forbid that."""
+        """Plan many steps of validated parameters on one device. Return None if the backend or strides forbid it."""
         plan = planner(self._name, batch[0].param.device.type)
         return plan(batch, options) if plan and all(each.is_contiguous() for each in batch) else None
 
     def _run(self, *arguments: Any) -> None:
         params, grads, steps, moments, scales, corrections, noise_keys, *scalars = arguments
-        count, options = len(params), self._options(*scalars)
+        count = len(params)
+        options = self._options(*scalars)
         if not count:
             return
         check_block_format("power", options.block_size)
         if (
             not count == len(grads) == len(noise_keys) / 3
-            or len(steps) not in (count, count * self.needs_steps)
+            or (len(steps) != count and (steps or self.needs_steps))
             or len(moments) / count not in self._moment_counts
             or len(scales) not in (0, len(moments))
             or len(corrections) not in (0, count, 2 * count)
@@ -104,12 +106,12 @@ class FusedStep:
             state = moments[i::count], scales[i::count], corrections[i::count]
             batch.append(StepOperands(params[i], grads[i], steps[i] if steps else None, *state, *noise_keys[i::count]))
         with torch.no_grad():
-            for stage in self.admit(batch, options):
-                kernel(self._name, params[0].device.type)(stage, self.admit_options(options))
+            for stage in self.validate(batch, options):
+                kernel(self._name, params[0].device.type)(stage, self.validate_options(options))
         torch.autograd.graph.increment_version([*params, *moments, *scales, *corrections])
 
 
-def _admit(operands: StepOperands, block_size: int) -> StepOperands:
+def _validate(operands: StepOperands, block_size: int) -> StepOperands:
     param, grad, step, moments, scales, corrections, *_ = operands
     shape, device = param.shape, param.device
     check_writable("a parameter", param, shape, FLOAT_DTYPES[1:] if corrections else FLOAT_DTYPES, device)

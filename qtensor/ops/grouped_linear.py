@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..backend import kernel
 from ..kernels.activations import ActivationQuantizer
-from .gate import readable, readable_or_none
 from .library import FLOAT_DTYPES, FP32, INT8, INT32, define
 from .linear import QUANTIZER_SCHEMA, check_in_features, check_rotation
+from .validation import readable, readable_or_none
 
 
 @define(
@@ -45,7 +45,8 @@ def int8_grouped_linear(x: Tensor, offsets: Tensor, *operands: Any) -> Tensor:
 
 
 def _check_offsets(ends: list[int], rows: int) -> None:
-    if (bounds := [0, *ends, rows]) != sorted(bounds):
+    bounds = [0, *ends, rows]
+    if bounds != sorted(bounds):
         raise ValueError(
             f"offsets must be the groups' cumulative ends, which never decrease and lie between 0 and the input's "
             f"{rows} rows, but are {ends}. Pass counts.cumsum(0)."

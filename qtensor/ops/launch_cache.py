@@ -1,8 +1,7 @@
 """Launch plans, and the one rule for when a launch may be repeated.
 
-Checking operands and describing them to a kernel takes longer than a small kernel runs. So callers pass operands
-through the gate once, plan a launch, and repeat it while nothing that it relies on has changed. The cache keeps no
-tensor alive.
+Checking operands and describing them to a kernel takes longer than a small kernel runs. So callers validate them
+once, plan a launch, and repeat it while nothing that it relies on has changed. The cache keeps no tensor alive.
 """
 
 import functools

@@ -37,7 +37,8 @@ def _checked_fake(op: Any, fake: Callable[..., Any], *arguments: Any) -> Any:
     operands = zip(schema_of(op).arguments, arguments, strict=False)  # defaults are left out
     tensors = [(each.name, leaf) for each, value in operands for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
     for name, tensor in tensors:
-        if tensor.device != (device := tensors[0][1].device) and not (tensor.is_cpu and name in _HOST_OPERANDS):
+        device = tensors[0][1].device
+        if tensor.device != device and not (tensor.is_cpu and name in _HOST_OPERANDS):
             raise ValueError(
                 f"{name} is on {tensor.device}, but must be on {device}. Move it, or load its values first."
             )

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..backend import kernel
 from ..kernels.activations import ActivationQuantizer, Int8Input
 from ..kernels.hadamard import MAX_ROTATION
-from .gate import readable, readable_or_none
 from .library import FLOAT_DTYPES, FP32, INT8, INT32, check_power_of_two, define
+from .validation import readable, readable_or_none
 
 MAX_IN_FEATURES = 65_536  # this many terms of 255 × 128 still fit in int32
 
@@ -26,7 +26,7 @@ def check_in_features(features: int) -> None:
         raise ValueError(f"An int8 matmul takes 1 to {MAX_IN_FEATURES} input features, not {features}.")
 
 
-def admit_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> tuple[Tensor, ActivationQuantizer]:
+def validate_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> tuple[Tensor, ActivationQuantizer]:
     smoothing, rotation, input_scale, zero_point = quantizer
     check_rotation(rotation)
     x = readable("the input", x, (*x.shape[:-1], smoothing.numel()), FLOAT_DTYPES, smoothing.device)
@@ -38,7 +38,9 @@ def admit_input(x: Tensor, quantizer: ActivationQuantizer, scales: int = 1) -> t
     )
 
 
-def admit_weight(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+def validate_weight(
+    x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     check_in_features(x.shape[-1])
     return (
         readable("the weight", codes, (scale.numel(), x.shape[-1]), INT8, x.device),
@@ -57,7 +59,7 @@ def quantize_activations(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
         raise ValueError("quantize_activations takes a dense matrix with at least one column. Reshape the input.")
     quantizer = ActivationQuantizer(*fields)
     per_row = quantizer.input_scale is not None and quantizer.input_scale.numel() == len(x)
-    x, quantizer = admit_input(x, quantizer, len(x) if per_row else 1)
+    x, quantizer = validate_input(x, quantizer, len(x) if per_row else 1)
     return kernel("quantize_activations", x.device.type)(x.detach(), quantizer)
 
 
@@ -75,7 +77,7 @@ def int8_matmul(x_codes: Tensor, *operands: Any) -> Tensor:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"An int8 matmul outputs fp32, bf16 or fp16, not {dtype}.")
     with torch.no_grad():
-        return kernel("int8_matmul", x_codes.device.type)(x, *admit_weight(x_codes, codes, scale, bias), dtype)
+        return kernel("int8_matmul", x_codes.device.type)(x, *validate_weight(x_codes, codes, scale, bias), dtype)
 
 
 @define(

@@ -12,7 +12,7 @@ from ..backend import kernel, planner
 from ..kernels.activations import LAYER_TENSORS, MAX_SIBLINGS, ActivationQuantizer, LinearOperands
 from .launch_cache import LaunchCache
 from .library import FLOAT_DTYPES, PLAIN_TYPES, define
-from .linear import QUANTIZER_SCHEMA, WEIGHT_SCHEMA, admit_input, admit_weight
+from .linear import QUANTIZER_SCHEMA, WEIGHT_SCHEMA, validate_input, validate_weight
 
 _launches = LaunchCache(capacity=1 << 14)  # by the address of the first layer's codes
 
@@ -42,15 +42,19 @@ def int8_linears(x: Tensor, rotations: list[int], tensors: Sequence[Any]) -> lis
 
 
 def _run(x: Tensor, rotations: list[int], tensors: Sequence[Any]) -> list[Tensor]:
-    bound, key = [each for each in tensors if each is not None], _address(tensors[0])
+    key = _address(tensors[0])
+    bound = [each for each in tensors if each is not None]
     settings = rotations, [each is None for each in tensors]
-    if (launch := _launches.get(key, settings, bound, (x,))) is not None:
+    launch = _launches.get(key, settings, bound, (x,))
+    if launch is not None:
         return launch(x, tensors)
     given = [LinearOperands.of(each, tensors[LAYER_TENSORS * i :]) for i, each in enumerate(rotations)]
-    inputs, layers = zip(*(_admit(x, layer) for layer in given), strict=True)
-    admitted = itertools.chain(inputs[:1], *(layer.tensors for layer in layers))
+    inputs, layers = zip(*(_validate(x, layer) for layer in given), strict=True)
+    validated = itertools.chain(inputs[:1], *(layer.tensors for layer in layers))
     plan = planner("int8_linears", x.device.type)
-    if not (plan and all(map(operator.is_, admitted, (x, *tensors))) and (launch := plan(x, layers))):
+    if plan and all(map(operator.is_, validated, (x, *tensors))):  # a launch cannot find a copy
+        launch = plan(x, layers)
+    if launch is None:
         with torch.no_grad():
             return [kernel("int8_linear", x.device.type)(inputs[0], *layer) for layer in layers]
     _launches.put(key, settings, bound, (x,), launch)
@@ -61,11 +65,11 @@ def _address(codes: Any) -> int:
     return codes.data_ptr() if codes is not None and codes.layout is torch.strided else 0
 
 
-def _admit(x: Tensor, layer: LinearOperands) -> tuple[Tensor, LinearOperands]:
+def _validate(x: Tensor, layer: LinearOperands) -> tuple[Tensor, LinearOperands]:
     if any(each is None for each in (layer.codes, layer.scale, layer.quantizer.smoothing)):
         raise ValueError("A layer's codes, scale and smoothing must be tensors, not None.")
-    x, quantizer = admit_input(x, layer.quantizer)
-    return x, LinearOperands(quantizer, *admit_weight(x, *layer[1:]))
+    x, quantizer = validate_input(x, layer.quantizer)
+    return x, LinearOperands(quantizer, *validate_weight(x, *layer[1:]))
 
 
 def plan_int8_linear(
@@ -81,8 +85,10 @@ def plan_int8_linear(
         return None
     if x.dtype not in FLOAT_DTYPES or not 0 < x.shape[-1] == codes.shape[1]:
         return None
-    admitted_x, admitted = _admit(x, layer)
-    if not all(map(operator.is_, (admitted_x, *admitted.tensors), (x, *layer.tensors))):  # a launch cannot find a copy
+    validated_x, validated = _validate(x, layer)
+    if not all(
+        map(operator.is_, (validated_x, *validated.tensors), (x, *layer.tensors))
+    ):  # a launch cannot find a copy
         return None
     plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
     rotation = quantizer.rotation

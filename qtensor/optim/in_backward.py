@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .._compat import disable_dynamo, private, tree_map_only, version_of
 from ..distributed.dtensor import local
-from ..ops.gate import Footprint
+from ..ops.validation import Footprint
 from . import checks
 from .base import Optimizer8bit, parameters_of, unwrap_optimizer
 from .training_loop import NO_SCALER, accumulation_checks, loop_checks

@@ -17,8 +17,8 @@ from ..distributed.dtensor import shard_like
 from ..kernels.commands import Command, NativeCall
 from ..kernels.optim import Launch, StepOperands
 from ..ops.fused_step import FusedStep
-from ..ops.gate import Footprint
 from ..ops.launch_cache import is_traced
+from ..ops.validation import Footprint
 from ..tensors.blockwise.state import OptimState8bit
 from . import checks
 from .state import State, StateSpec
@@ -88,7 +88,7 @@ def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
     params = [group["params"][index - first_index] for index in indices]
     state = optimizer.state
     op = optimizer._fused_step
-    options = options if is_traced() else op.admit_options(options)  # fake tensors have no memory to check
+    options = options if is_traced() else op.validate_options(options)  # fake tensors have no memory to check
     key = spec, indices, options.stochastic_round
     settings, written, grads = _dependencies(params, state, key)
     launch = None if is_traced() else optimizer._launches.get(indices[0], settings, written, grads)
@@ -96,7 +96,7 @@ def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
     if commands is None:
         batch = _operands(state, step)
         settings, written, grads = _dependencies(params, state, key)
-        stages = [batch] if is_traced() else op.admit(batch, options)
+        stages = [batch] if is_traced() else op.validate(batch, options)
         if launch := _plan(op, stages, grads, options):
             optimizer._launches.put(indices[0], settings, written, grads, launch)
             commands = launch.commands(params, state, grads, options)
@@ -111,7 +111,7 @@ def operands_by_index(optimizer: Any, step: GroupStep) -> dict[int, StepOperands
     batch = _operands(optimizer.state, step)
     op = optimizer._fused_step
     if batch and not is_traced():
-        batch = [operands for stage in op.admit(batch, op.admit_options(step.options)) for operands in stage]
+        batch = [operands for stage in op.validate(batch, op.validate_options(step.options)) for operands in stage]
     _mark_written([tensor for operands in batch for tensor in operands.written()], map(step.param, step.indices))
     return {operands.seed: operands for operands in batch}
 

@@ -93,7 +93,9 @@ def test_layers_that_are_offloaded_to_the_cpu_run_on_the_gpu(tmp_path):
     ids, load = tokens(1)[0], transformers.AutoModelForCausalLM.from_pretrained
     llama().save_pretrained(tmp_path)
     devices = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], 0)
-    offloaded = load(tmp_path, quantization_config=qtensor.QTensorConfig(), device_map=devices | {"model.layers.1": "cpu"})
+    offloaded = load(
+        tmp_path, quantization_config=qtensor.QTensorConfig(), device_map=devices | {"model.layers.1": "cpu"}
+    )
     resident = load(tmp_path, quantization_config=qtensor.QTensorConfig(), device_map="cuda")
     assert relative_error(logits_of(offloaded, ids), logits_of(resident, ids)) < 0.01
 

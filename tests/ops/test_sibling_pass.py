@@ -32,5 +32,5 @@ def test_a_repeated_call_of_the_op_is_not_planned_again(monkeypatch):
     operands = *weight._quantizer, weight.codes, weight.scale, None
     planned_linear.int8_linear(first.clone(), *operands)
     expected = F.linear(second, weight)
-    monkeypatch.setattr(planned_linear, "_admit", None)
+    monkeypatch.setattr(planned_linear, "_validate", None)
     assert torch.equal(planned_linear.int8_linear(second.clone(), *operands), expected)

@@ -85,7 +85,8 @@ def plan_int8_linears(x: Tensor, layers: Sequence[LinearOperands]) -> Callable[.
 
 def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     x_codes, x_scale, zero_point = x
-    if padding := -codes.shape[1] % 4:
+    padding = -codes.shape[1] % 4
+    if padding:
         x_codes, codes = F.pad(x_codes, (0, padding)), F.pad(codes, (0, padding))
     x_codes, x_scale, codes, scale = x_codes.contiguous(), x_scale.contiguous(), codes.contiguous(), scale.contiguous()
     bias = None if bias is None else bias.contiguous()

@@ -2,7 +2,7 @@
 
 from ...._compat import private
 
-cgutils = private("numba.core.cgutils")
+cgutils = private("numba.core:cgutils")
 TRIPLE, CPU_NAME, FEATURES = private("numba.core.registry:cpu_target").target_context.codegen().magic_tuple()
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 

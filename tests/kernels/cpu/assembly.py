@@ -38,7 +38,7 @@ def main(processor, folder, *names):
 
     if processor == "arm":
         vectors.X86 = microkernels.X86 = False
-    microkernels.enable_amx = lambda: True
+    microkernels._enable_amx = lambda: True
     kernels = {
         "adam": adam_kernel.kernel(0, 0, True, False, False, False),
         "gemv": linear._choose_config(1, 64, 64, 1).kernel,

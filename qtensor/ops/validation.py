@@ -1,4 +1,4 @@
-"""The gate between tensors and raw pointers. Every operand of every kernel passes through it.
+"""Validating tensors before a kernel takes their raw pointers. Every operand of every kernel is checked here.
 
 A tensor can lack the memory that its shape promises: its storage may be freed or shrunk, a ZeroTensor has none, and a
 lazily negated view holds other values than it stands for. A cached launch is repeated only on operands that the

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from qtensor import AdamW8bit, Int8Weight
-from qtensor.ops.gate import Footprint
+from qtensor.ops.validation import Footprint
 from tests.kernels.processes import run_python
 
 TWINS = AdamW8bit, torch.optim.AdamW
