@@ -20,9 +20,7 @@ _CONTEXT = ("mutation_region_id", "custom")  # a call may not move across an in-
 @wrapt.when_imported("torch._inductor.fx_passes.post_grad")  # importing Inductor takes seconds
 def _register(passes: Any) -> None:
     """Have Inductor call `merge_siblings` on each call of the op, from last to first."""
-    with contextlib.suppress(
-        AttributeError, RuntimeError
-    ):  # if these names move, compile without the pass
+    with contextlib.suppress(AttributeError, RuntimeError):  # if these names move, compile without the pass
         pattern = private("torch._inductor.pattern_matcher:CallFunctionVarArgs")(int8_linear)
         register_pattern = private("torch._inductor.pattern_matcher:register_graph_pattern")
         register = register_pattern(pattern, pass_dict=passes.pass_patterns[-1])

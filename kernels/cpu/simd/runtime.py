@@ -1,4 +1,4 @@
-"""Compiling kernels, caching them on disk, and running them on PyTorch's own threads.
+"""Compiling kernels, and running them on PyTorch's own threads.
 
 A kernel's one argument is a job: a C struct. Each thread runs the kernel, and claims numbered tasks until none is left.
 numba's threading layers are not used: they would compete with PyTorch's threads for the cores, and each of them is
@@ -7,11 +7,9 @@ either not fork-safe or not thread-safe.
 
 import ctypes
 import functools
-import hashlib
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -22,7 +20,7 @@ from numba.extending import intrinsic, register_jitable
 from ...._compat import private
 from ... import forks
 from ...commands import Command, NativeCall
-from .target import CPU_NAME, FEATURES
+from .disk_cache import compile_cached
 from .vectors import I8, I32, I64, call
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no kernel allocates, so none needs numba's runtime
@@ -89,7 +87,7 @@ def struct_reader(struct_type: Any) -> Any:
 
 
 class Kernel:
-    """A function of a job, compiled on first use. `variant` tells closures of one function apart in the disk cache."""
+    """A function of a job, compiled on first use. `variant` must name all that a closure was built from."""
 
     def __init__(self, function: Callable[[Any], None], job: Any, variant: str = "") -> None:
         self._function, self._job, self._variant = function, job, variant
@@ -116,32 +114,13 @@ class Kernel:
     def _compile(self) -> Any:
         with forks.compile_lock:
             if self._compiled is None:
-                # numba names cache files after the function, and watches only the file that defines it.
-                self._function.__qualname__ = f"{self._function.__name__}{self._variant}_{_build_id()}"
                 signature = numba.void(numba.from_dtype(np.dtype(self._job)))
                 try:
-                    self._owner = _compile_with_cache(self._function, signature)
+                    self._owner = compile_cached(self._function, self._variant, signature, _OPTIONS)
                 except (RuntimeError, OSError):  # nowhere to write the cache
                     self._owner = numba.cfunc(signature, **_OPTIONS)(self._function)
                 self._compiled = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._owner.address)
         return self._compiled
-
-
-def _compile_with_cache(function: Callable[[Any], None], signature: Any) -> Any:
-    compiler = numba.cfunc(signature, cache=True, **_OPTIONS)
-    try:
-        return compiler(function)
-    except Exception:  # a damaged pickle in the cache can raise anything
-        numba.njit(cache=True)(function).recompile()  # with no signatures yet, this only empties the cache's index
-        return compiler(function)
-
-
-@functools.cache
-def _build_id() -> str:
-    """A hash of the target CPU and of every source file that compiled code depends on."""
-    cpu = Path(__file__).parents[1]
-    sources = [path.read_bytes() for path in sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")])]
-    return hashlib.sha256(b"".join([CPU_NAME.encode(), FEATURES.encode(), *sources])).hexdigest()[:12]
 
 
 def _find_openmp() -> Any:

@@ -1,4 +1,4 @@
-"""The CPU kernels in forked processes, on many threads, and with a damaged cache."""
+"""The CPU kernels in forked processes, on many threads, and with their cache on disk."""
 
 import pytest
 import torch
@@ -25,8 +25,8 @@ _WHILE_COMPILING = """
 from tests.kernels.backends import Backend
 from tests.kernels.test_grouped import assert_groups_are_exact
 from qtensor.kernels.cpu.simd import runtime
-compile, started = runtime._compile_with_cache, threading.Event()
-runtime._compile_with_cache = lambda *arguments: started.set() or compile(*arguments)
+compile, started = runtime.compile_cached, threading.Event()
+runtime.compile_cached = lambda *arguments: started.set() or compile(*arguments)
 threading.Thread(target=forward).start()
 started.wait()
 forward_in_a_child()
@@ -53,6 +53,26 @@ blocks._dequantize_kernel._compiled = None
     assert run_python("-c", script, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() == ["[[0.0, 0.0], [0.0, 0.0]]"] * 2 + [
         "True"
     ]
+
+
+_LAYER_AND_STEP = """
+import numba.core.event, torch, qtensor
+weight = qtensor.Int8Weight.from_codes(torch.ones(8, 64, dtype=torch.int8), torch.ones(8), input_scale=1.0)
+parameter = torch.nn.Parameter(torch.zeros(64, 64))
+parameter.grad = torch.ones(64, 64)
+with numba.core.event.install_recorder("numba:run_pass") as passes:
+    output = torch.nn.functional.linear(torch.ones(1, 64), weight)
+    qtensor.SGD8bit([parameter], lr=0.5, momentum=0.9).step()
+print(output[0, 0].item(), parameter[0, 0].item(), bool(passes.buffer))
+"""
+
+
+def test_a_second_process_compiles_nothing_and_files_of_other_sources_are_removed(tmp_path):
+    assert run_python("-c", _LAYER_AND_STEP, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["64.0", "-0.5", "True"]
+    files = set(tmp_path.rglob("*.nb?"))
+    min(files).with_name("gemv.gemv_1_0123456789ab-83.py311.1.nbc").touch()
+    assert run_python("-c", _LAYER_AND_STEP, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["64.0", "-0.5", "False"]
+    assert set(tmp_path.rglob("*.nb?")) == files
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
