@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import qtensor
 from tests.tiny_models import VOCABULARY, llama, tokens
@@ -25,8 +26,8 @@ def names(tmp_path, monkeypatch):
     tokenizer.save_pretrained(NAME)
     model = llama()
     model.save_pretrained(NAME)
-    batches = tokens()
-    return {"qtensor": qtensor, "name": NAME, "model": model, "tokenizer": tokenizer, "batches": batches}
+    modules = {"qtensor": qtensor, "torch": torch}
+    return modules | {"name": NAME, "model": model, "tokenizer": tokenizer, "batches": tokens()}
 
 
 def examples(page):
