@@ -83,6 +83,7 @@ class QTensorQuantizer(HfQuantizer):
         del self._loader
         for parameter in filter(is_int8, model.parameters()):
             parameter.requires_grad_(False)
+        model.is_quantized = any(map(is_int8, model.parameters()))  # `save` writes float models too
         add_unpack_hooks(model)
         model._weight_conversions = []  # save_pretrained would revert them, and ours have no inverse
         # A loaded model keeps no batches or scales alive, and can be pickled.

@@ -198,6 +198,13 @@ def test_a_module_outside_the_folder_is_refused(path, tmp_path, capsys):
     assert "is not a subfolder" in capsys.readouterr().err
 
 
+def test_a_float_model_from_save_is_an_ordinary_one_to_transformers(tmp_path):
+    qtensor.save(llama(), tmp_path)
+    model = load(tmp_path)
+    assert torch.equal(logits(model), logits(llama()))
+    assert model.half().dtype == torch.float16
+
+
 def test_a_tie_that_the_config_lacks_is_kept(tmp_path):
     model = int8_llama()
     model.model.layers[1].mlp.up_proj.weight = model.model.layers[0].mlp.up_proj.weight
