@@ -239,6 +239,23 @@ def test_only_tied_weights_share_an_address():
     assert len(addresses) == len(int8_names(model)) - 1 and 0 not in addresses
 
 
+def test_views_of_a_weight_have_addresses_of_their_own():
+    weight = Int8Weight.from_float(torch.randn(4, 8))
+    assert len({row.data_ptr() for row in weight}) == 4 and weight[0].data_ptr() == weight.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore")  # the tracer's
+def test_safetensors_refuses_a_weight_until_a_trace_has_given_it_floats_to_read():
+    layer = quantized(torch.nn.Linear(8, 4), Int8DynamicConfig())
+    with pytest.raises(RuntimeError, match="no single storage"):
+        safetensors.torch.save({"weight": layer.weight})
+    with torch.no_grad():
+        torch.jit.trace(layer, torch.randn(2, 8))
+    assert layer.weight.data_ptr() == layer.weight.untyped_storage().data_ptr()  # or the next line would crash
+    saved = safetensors.torch.load(safetensors.torch.save({"weight": layer.weight}))
+    assert torch.equal(saved["weight"], layer.weight.dequantize())
+
+
 def test_a_flipped_bit_in_a_packed_weight_is_caught_or_harmless():
     packed, layer = safetensors.torch.load_file(GOLDEN)["weight"], nn.Linear(3, 2, bias=False)
     quantize_(layer, Int8StaticConfig([torch.ones(4, 3)]))

@@ -188,9 +188,12 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         """Return an address that identifies this weight's memory, and faults if it is read: no floats lie there.
 
         The stock method gives 0 for every wrapper, so code that finds tied weights by address would tie them all.
+        Code that reads memory asks for the storage first, which raises, unless `torch.jit.trace` has filled it.
         """
+        if self._view is None and super().data_ptr():
+            return super().data_ptr()
         address = self.codes.data_ptr()
-        return address | _UNMAPPED_BIT if address else 0
+        return (address + int(self.storage_offset())) | _UNMAPPED_BIT if address else 0
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         for hook in self._unfreezing_hooks if requires_grad else ():
