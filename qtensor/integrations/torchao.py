@@ -20,6 +20,7 @@ from ..quantization.layer_scales import LayerScales, StackScales
 from ..quantization.measured import Int8MeasuredConfig
 from ..quantization.selection import is_int8, unsupported_reason
 from ..tensors.int8.weight import Int8Weight
+from .wrapping import for_each_subclass
 
 _last_results = WeakIdKeyDictionary()  # by float weight
 
@@ -98,6 +99,7 @@ def _register(_: ModuleType) -> None:
         return
     for config_class, handler in _HANDLERS.items():
         AOBaseConfig.register(config_class)
-        register_quantize_module_handler(config_class)(handler)
+        # torchao looks a handler up by the config's exact class.
+        for_each_subclass(config_class, lambda each, handler=handler: register_quantize_module_handler(each)(handler))
     FqnToConfig.register(Int8MeasuredConfig)
     ALLOWED_AO_MODULES.add(Int8DynamicConfig.__module__)  # where config_from_dict looks for a class

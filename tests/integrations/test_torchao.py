@@ -26,6 +26,16 @@ def test_torchao_applies_the_dynamic_config():
     assert torch.equal(theirs(activations()[0]), ours(activations()[0]))
 
 
+def test_torchao_applies_a_subclass_of_a_config():
+    class Rotated(Int8DynamicConfig):
+        pass
+
+    ours, theirs = mlp(), mlp()
+    quantize_(ours, Int8DynamicConfig(rotate=16))
+    torchao.quantize_(theirs, Rotated(rotate=16))
+    assert torch.equal(theirs(activations()[0]), ours(activations()[0]))
+
+
 def test_torchao_is_told_to_calibrate_first():
     config = Int8StaticConfig(activations())
     assert isinstance(config, torchao.core.config.AOBaseConfig)

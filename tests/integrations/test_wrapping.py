@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from qtensor.integrations.wrapping import wrap
+from qtensor.integrations.wrapping import for_each_subclass, wrap
 
 LIBRARIES = """
 import accelerate, torchao, transformers.modeling_utils, transformers.quantizers.quantizer_torchao
@@ -40,3 +40,18 @@ def test_the_wraps_hold_wherever_qtensor_is_imported(imports, tmp_path, pytestco
 def test_a_renamed_function_is_logged_and_does_not_raise(name, caplog):
     wrap(json, name, print)
     assert f"json has no {name}" in caplog.text
+
+
+def test_an_optional_function_may_be_missing_without_a_word(caplog):
+    wrap(json, "renamed", print, optional=True)
+    assert not caplog.text
+
+
+def test_each_subclass_is_visited_once_whenever_it_is_defined():
+    base = type("Base", (), {})
+    left, right = type("Left", (base,), {}), type("Right", (base,), {})
+    both = type("Both", (left, right), {})
+    seen = []
+    for_each_subclass(base, seen.append)
+    later = type("Later", (both,), {})
+    assert seen == [base, left, right, both, later]
