@@ -7,38 +7,31 @@ from typing import Any
 import wrapt
 from torch import nn
 
+from .._compat import disable_dynamo
+from ..models.hf.loading import locate_tensor
+from ..quantization.selection import is_int8
 from ..tensors.int8.merging import merging
 from ..tensors.int8.weight import Int8Weight
-from .wrapping import wrap, wraps
+from .wrapping import for_each_subclass, wrap, wraps
 
 
-def _merge(merge: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    with merging():
-        return merge(*args, **kwargs)
+def _merge(merge: Callable, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(layer, nn.Module) or not any(map(is_int8, layer.parameters())):
+        return merge(layer, *args, **kwargs)
+    # A forward pass may unmerge. Compiled code would keep the merge's meaning of each op for later calls.
+    return disable_dynamo(merging()(merge))(layer, *args, **kwargs)
 
 
-def _wrap_merges(layer_class: Any) -> None:
+def _wrap_merges(layer_class: type) -> None:
     for name in vars(layer_class).keys() & {"merge", "unmerge"}:
         wrap(layer_class, name, _merge)
-    for subclass in layer_class.__subclasses__():
-        _wrap_merges(subclass)
 
 
 @wrapt.when_imported("peft.tuners.tuners_utils")
 def _declare_merges(module: ModuleType) -> None:
     """Each tuner layer has a `merge` and an `unmerge` of its own, which callers such as diffusers use directly."""
-    base = getattr(module, "BaseTunerLayer", None)
-    if base is None:
-        return
-    own = vars(base).get("__init_subclass__")
-
-    def init_subclass(layer_class: type, **options: Any) -> None:
-        original = own.__get__(None, layer_class) if own else super(base, layer_class).__init_subclass__
-        original(**options)
-        _wrap_merges(layer_class)
-
-    base.__init_subclass__ = classmethod(init_subclass)  # for the classes that are yet to be defined
-    _wrap_merges(base)
+    if hasattr(module, "BaseTunerLayer"):
+        for_each_subclass(module.BaseTunerLayer, _wrap_merges)
 
 
 @wraps("peft.utils.other:ModulesToSaveWrapper.update")
@@ -61,12 +54,13 @@ def _dequantize_parameters(copy: nn.Module) -> None:
     }
     for name, weight in list(copy.named_parameters(remove_duplicate=False)):
         if id(weight) in floats:
-            owner, _, attribute = name.rpartition(".")
-            setattr(copy.get_submodule(owner), attribute, floats[id(weight)])
+            setattr(*locate_tensor(copy, name), floats[id(weight)])
 
 
-@wraps("peft.utils.save_and_load:_gather_state_dict_for_save")  # the last step of get_peft_model_state_dict
-def _gather_adapter(gather: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
+@wraps("peft.peft_model:get_peft_model_state_dict")  # under save_pretrained
+@wraps("peft:get_peft_model_state_dict")  # under transformers' save_pretrained
+@wraps("peft.utils.save_and_load:_gather_state_dict_for_save", optional=True)  # for a name that was imported earlier
+def _get_adapter_state(get_state: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """An adapter that targets the embedding or the head is saved with them. As floats, they load on any base."""
-    state = gather(*args, **kwargs)
+    state = get_state(*args, **kwargs)
     return state | {key: value.dequantize() for key, value in state.items() if isinstance(value, Int8Weight)}

@@ -130,6 +130,7 @@ class QuantizedTensor(TensorSubclass):
         return super().data
 
     @data.setter
+    @_compat.disable_dynamo  # which cannot follow a tensor whose inner ones are replaced
     def data(self, value: Tensor) -> None:
         """Replace the inner tensors too. The stock setter would take the new shape, and keep the old codes."""
         kind = type(self).__name__

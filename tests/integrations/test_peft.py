@@ -136,6 +136,26 @@ def test_a_merge_keeps_an_update_that_is_smaller_than_a_code(method, safe_merge)
     assert (change @ update / update.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("method", ["lora", "ia3"])
+def test_a_compiled_layer_unmerges_as_an_eager_one_does(method):
+    quantize_(model := llama(), Int8DynamicConfig())
+    model = peft.get_peft_model(model, METHODS[method]())
+    train(model, 1, 1e-2)
+    eager = model.base_model.model.model.layers[0].mlp.down_proj
+    eager.merge()
+    eager.enable_adapters(False)  # so the next call unmerges
+    compiled, x = copy.deepcopy(eager), torch.randn(2, eager.in_features)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(compiled, backend="aot_eager")(x), eager(x))
+    assert not compiled.merged and torch.equal(compiled.weight.codes, eager.weight.codes)
+
+
+def test_the_merge_of_a_float_layer_still_compiles_whole():
+    layer = peft.get_peft_model(llama(), METHODS["lora"]()).base_model.model.model.layers[0].mlp.down_proj
+    torch.compile(lambda: layer.merge(), backend="eager", fullgraph=True)()
+    assert layer.merged
+
+
 @pytest.mark.parametrize("method", ["dora", "oft"])
 @pytest.mark.parametrize("is_new_class", [False, True])
 def test_a_layers_own_merge_is_a_merge_even_in_a_class_that_is_defined_later(method, is_new_class):

@@ -217,3 +217,13 @@ def test_a_multiple_of_the_weight_is_stored_with_the_same_codes(factor):
     weight.copy_(expected)
     assert torch.equal(weight.codes, codes)
     torch.testing.assert_close(weight.dequantize(), expected)
+
+
+def test_compiled_code_may_assign_to_data():
+    weight, values = Int8Weight.from_float(torch.randn(4, 8)), torch.randn(4, 8)
+
+    def assign():
+        weight.data = weight.data * 0 + values
+
+    torch.compile(assign, backend="aot_eager")()
+    assert torch.equal(weight.codes, Int8Weight.from_float(values).codes)
