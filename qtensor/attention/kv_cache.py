@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..models.module_view import attention_layers, head_mesh
-from ..models.offloading import resident_buffer
+from ..models.offloading import execution_device, stored_value
 from ..quantization.attention_scales import KEY_SCALE, SMALLEST_SCALE, VALUE_SCALE
 from .scale_files import heads_of_rank
 
@@ -67,7 +67,7 @@ def cache_keyword(model: nn.Module) -> str:
 
 def _local_scale(attention: nn.Module, name: str) -> Tensor:
     """The scales of this rank's heads."""
-    scale = resident_buffer(attention, name)
+    scale = stored_value(attention, name).to(execution_device(attention))
     mesh = head_mesh(attention)
     if mesh is not None:
         scale = scale[heads_of_rank(len(scale), mesh.get_local_rank(), mesh.size())]

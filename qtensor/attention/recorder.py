@@ -1,22 +1,26 @@
 """Recording static attention scales inside a serving engine, whose ranks communicate only through files."""
 
+import hashlib
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
 import torch
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from ..io.atomic import replacing
 from ..quantization.attention_scales import SMALLEST_SCALE
-from .recorder_runs import join_run
 from .scale_files import heads_of_rank, write_scales
 
+_RUN_VERSION = 1  # of a run's folder. Recorders never join one of another version.
+
 _log = logging.getLogger("qtensor.recorder")
+_liveness_locks: dict[Path, BaseFileLock] = {}  # held until this process ends, however it ends
 
 
 class ScaleRecorder:
@@ -75,7 +79,7 @@ class ScaleRecorder:
             self._lock = FileLock(runs / "lock")
             with self._lock:
                 run_id = run_id or os.environ.get("QTENSOR_RUN_ID") or None
-                self._parts = join_run(runs, f"{layer}-{rank}", (self._layers, world_size), run_id)
+                self._parts = _join_run(runs, f"{layer}-{rank}", (self._layers, world_size), run_id)
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
@@ -133,3 +137,45 @@ class ScaleRecorder:
 
     def _part(self, layer: int, rank: int) -> Path:
         return self._parts / f"layer-{layer}-rank-{rank}.safetensors"
+
+
+def _join_run(runs: Path, slot: str, setup: object, run_id: str | None) -> Path:
+    """Return this run's folder. Call this under a lock that all recorders share.
+
+    Without a `run_id`, a run is the ranks that are alive together. A new one begins when none of them is left, or
+    when a second recorder joins for the same `slot`, which names a layer and a rank.
+    """
+    stem = f"v{_RUN_VERSION}-{hashlib.sha256(repr((setup, run_id)).encode()).hexdigest()[:16]}"
+    if run_id is not None:
+        (runs / stem).mkdir(exist_ok=True)
+        return runs / stem
+    run = next((folder for folder in runs.glob(f"{stem}-*") if (folder / "open").exists()), None)
+    if run is not None and ((run / f"{slot}.joined").exists() or not any(map(_is_held, run.glob("*.alive")))):
+        (run / "open").unlink()
+        shutil.rmtree(run, ignore_errors=True)
+        run = None
+    if run is None:
+        run = runs / f"{stem}-{uuid.uuid4().hex[:8]}"
+        run.mkdir()
+        (run / "open").touch()
+    (run / f"{slot}.joined").touch()
+    if run not in {path.parent for path in _own_locks()}:
+        lock = run / f"{os.getpid()}-{slot}.alive"
+        _liveness_locks[lock] = FileLock(lock, thread_local=False)
+        _liveness_locks[lock].acquire()
+    return run
+
+
+def _own_locks() -> list[Path]:
+    """The locks that this process took. After a fork, the table also lists the parent's."""
+    return [path for path in _liveness_locks if path.name.startswith(f"{os.getpid()}-")]
+
+
+def _is_held(lock: Path) -> bool:
+    if lock in _own_locks():
+        return True
+    try:
+        with FileLock(lock, timeout=0):
+            return False
+    except Timeout:
+        return True

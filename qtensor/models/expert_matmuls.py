@@ -8,14 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import private
+from .._compat import GROUPED_MM, TO_COPY, UNSAFE_VIEW, TorchDispatchMode
+from ..tensors.base import aten
+from ..tensors.flat_view import span
 from .probing import tensors_in
-
-aten = torch.ops.aten
-TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode")
-GROUPED_MM = private("torch:ops.aten._grouped_mm.default")
-TO_COPY = private("torch:ops.aten._to_copy.default")
-UNSAFE_VIEW = private("torch:ops.aten._unsafe_view.default")
 
 
 class ExpertMatmul(NamedTuple):
@@ -74,7 +70,7 @@ class ExpertMatmuls(TorchDispatchMode):
     def _find(self, tensor: Any) -> _Memory | None:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
             return None
-        return next((each for each in self._memory if 0 <= _offset(tensor, each.tensor) < _span(each.tensor)), None)
+        return next((each for each in self._memory if _starts_in(tensor, each.tensor)), None)
 
     def _describe(self, view: Tensor) -> _Memory | None:
         """Say which experts a view holds, and in which orientation. None unless it is a matrix for each."""
@@ -90,7 +86,7 @@ class ExpertMatmuls(TorchDispatchMode):
         sizes = view.shape[:-3:-1] if is_flipped else view.shape[-2:]
         if any(size > limit for size, limit in zip(sizes, base.shape[-2:], strict=True)):
             return None
-        first = _offset(view, base) // between if between else 0
+        first = (view.data_ptr() - base.data_ptr()) // (between * base.itemsize) if between else 0
         count = len(view) if view.ndim == 3 else 1
         experts = [memory.experts[first + index if step else first] for index in range(count)]
         return _Memory(memory.name, view, experts, memory.dims[::-1] if is_flipped else memory.dims)
@@ -143,10 +139,6 @@ def _is_grouped_mm(func: Any) -> bool:
     return func is GROUPED_MM or func.name() == "transformers::grouped_mm_fallback"
 
 
-def _offset(view: Tensor, base: Tensor) -> int:
-    """The distance between the tensors' first elements. It is negative if they are on different devices."""
-    return (view.data_ptr() - base.data_ptr()) // base.element_size() if view.device == base.device else -1
-
-
-def _span(tensor: Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _starts_in(view: Tensor, base: Tensor) -> bool:
+    offset = view.data_ptr() - base.data_ptr()
+    return view.device == base.device and 0 <= offset < span(base.shape, base.stride(), base.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._compat import own_buffers, own_parameters
 from ..io.safetensors_reader import TensorSpec
+from .hf.loading import locate_tensor
 
 
 class MetaModel:
@@ -35,12 +36,8 @@ class MetaModel:
 
     def state(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """The tensors that the model has now for these keys, on the CPU and under all of their names."""
-        tensors = {key: getattr(*self._place(key)).detach().cpu() for key in keys}
+        tensors = {key: getattr(*locate_tensor(self.model, key)).detach().cpu() for key in keys}
         return {name: tensor for key, tensor in tensors.items() for name in self.names[key]}
-
-    def computed_buffers(self) -> dict[str, Tensor]:
-        """The buffers that are in no state dict, such as the rotary embedding's frequencies."""
-        return dict(self.model.named_non_persistent_buffers(remove_duplicate=False))
 
     @contextlib.contextmanager
     def holding(self, state: Mapping[str, Tensor]) -> Iterator[None]:
@@ -48,7 +45,7 @@ class MetaModel:
         parameters: dict[int, nn.Parameter] = {}
         with contextlib.ExitStack() as undo:
             for name, tensor in state.items():
-                module, attribute = self._place(name)
+                module, attribute = locate_tensor(self.model, name)
                 table = own_buffers(module)
                 if attribute in own_parameters(module):
                     table = own_parameters(module)
@@ -62,14 +59,11 @@ class MetaModel:
 
     def runnable(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Fill the model with placeholders on `device` that take no memory."""
-        state = {name: buffer.to(device) for name, buffer in self.computed_buffers().items()}
+        computed = self.model.named_non_persistent_buffers(remove_duplicate=False)  # such as rotary frequencies
+        state = {name: buffer.to(device) for name, buffer in computed}
         for key, spec in self.specs.items():
             state |= dict.fromkeys(self.names[key], placeholder((), spec.dtype, device).expand(spec.shape))
         return self.holding(state)
-
-    def _place(self, name: str) -> tuple[nn.Module, str]:
-        owner, _, attribute = name.rpartition(".")
-        return self.model.get_submodule(owner), attribute
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,11 +1,14 @@
-"""The structure of a live model: its wrappers, linear layers, head and attention layers."""
+"""The structure of a live model: its wrappers, adapters, linear layers, head and attention layers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .._compat import own_modules
+
+_ADAPTED = ("base_model", "model", "base_layer")  # where PEFT's classes keep what they adapt
 
 
 def unwrap(model: nn.Module, *, any_wrapper: bool = False) -> nn.Module:
@@ -15,6 +18,21 @@ def unwrap(model: nn.Module, *, any_wrapper: bool = False) -> nn.Module:
     if inner is None and is_wrapper:
         inner = getattr(model, "module", None)
     return unwrap(inner, any_wrapper=any_wrapper) if isinstance(inner, nn.Module) else model
+
+
+def is_peft(module: nn.Module) -> bool:
+    """Whether PEFT added this module. Matching by package avoids importing it."""
+    return any(cls.__module__.startswith("peft.") for cls in type(module).__mro__)
+
+
+def adapter_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the modules of every adapter, active or not, and those that a trainable copy replaces."""
+    if hasattr(module, "ln_tuning_layers"):  # its base layer never runs
+        yield from module.modules()
+        return
+    is_wrapper = is_peft(module)
+    for name, child in module.named_children():
+        yield from child.modules() if is_wrapper and name not in _ADAPTED else adapter_modules(child)
 
 
 def is_conv1d(module: nn.Module) -> bool:

@@ -49,13 +49,6 @@ def value_reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
     return lambda: store[key].to(tensor.dtype)
 
 
-def resident_buffer(module: nn.Module, name: str) -> Tensor:
-    """A module's buffer, on the device that the module runs on, even if it is offloaded."""
-    buffer = module.get_buffer(name)
-    hook = offloading_hook(module)
-    return hook.weights_map[name].to(hook.execution_device) if buffer.is_meta and hook else buffer
-
-
 def execution_device(module: nn.Module) -> torch.device:
     """The device on which the module's first parameter is used."""
     owner = next(each for each in module.modules() if any(True for _ in each.parameters(recurse=False)))

@@ -12,9 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat import own_buffers, own_modules, own_parameters
 
-_HUB_KERNELS = (
-    "_kernel_funcs"  # where the `kernels` package keeps a module's replaced functions, such as the rotary one
-)
+_HUB_KERNELS = "_kernel_funcs"  # where the `kernels` package keeps a module's replaced functions
 
 
 def copy_module(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:

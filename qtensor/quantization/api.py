@@ -16,7 +16,7 @@ from .calibration.pipeline import Calibration, recalibrated, run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
 from .measured import Int8MeasuredConfig
 from .report import Report, layer_reports
-from .selection import FilterFn, LayerSelection, select
+from .selection import FilterFn, LayerSelection, check_model, select
 
 
 def quantize_(
@@ -38,6 +38,7 @@ def quantize_(
     Returns:
         A printable report: the model's distance from its float self, the quantized layers, and what stayed float.
     """
+    check_model(model)
     if isinstance(config, Int8MeasuredConfig):
         measured, runner, held_out = Calibration(config)
     else:

@@ -10,10 +10,9 @@ from torch.nn.utils import parametrize
 
 from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
-from ..models.adapters import adapter_modules, is_peft
 from ..models.engine_layers import ALWAYS_FLOAT
 from ..models.experts import StackedExperts, StackedWeight, find_stacked_experts
-from ..models.module_view import is_conv1d, is_linear
+from ..models.module_view import adapter_modules, is_conv1d, is_linear, is_peft
 from ..models.offloading import stored_value
 from ..models.routing import expert_lists, router_modules
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES

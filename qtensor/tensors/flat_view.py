@@ -10,14 +10,12 @@ from torch import Tensor, UntypedStorage
 
 from .._compat import OpOverload, make_subclass
 from .base import TensorSubclass, aten
-from .geometry import contiguous_strides
+from .geometry import ViewGeometry, contiguous_strides
 
 
 def span(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
     """Return the bytes from the start of a tensor's first element to the end of its last."""
-    if 0 in shape:
-        return 0
-    return (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))) * dtype.itemsize
+    return ViewGeometry(tuple(shape), tuple(stride), 0).end * dtype.itemsize
 
 
 def tensor_on(

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..._compat import tree_map_only
-from ...models.adapters import is_peft
 from ...models.expert_matmuls import ExpertMatmul, ExpertMatmuls
 from ...models.experts import StackedExperts
+from ...models.hf.loading import locate_tensor
+from ...models.module_view import is_peft
 from ...models.probing import copy_module, floats_in, gathered, watch_calls
 from ...models.routing import expert_lists
 from ...tensors.base import as_dense
@@ -117,7 +118,7 @@ class ExpertWatcher:
             floats = gathered(self._float_weights[layer.name]()) if self._float_weights else as_dense(weight)
             floats = floats.to(weight.device)
             self.weights[layer.name] = floats, weight
-            setattr(copy.get_submodule(path.rpartition(".")[0]), layer.attribute, nn.Parameter(floats, False))
+            setattr(*locate_tensor(copy, path), nn.Parameter(floats, False))
         return copy
 
     def _run_rare_stacked(self, experts: StackedExperts, module: nn.Module, expert: int, rows: Tensor) -> None:

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from ...models.engine_layers import ALWAYS_PER_TOKEN
 from ...models.folds import Fold, find_folds
+from ...models.hf.loading import locate_tensor
 from ...models.hf.model import is_pretrained
 from ..config import Int8Config
 from ..layer_scales import LayerScales, full_weight
 from ..selection import LinearLayer
 from .observe import ObservedInput, merged, observe
-from .runner import ModelRunner
+from .runner import ModelRunner, evenly_spaced
 from .solve import ScaleSolver, fit_rotated
 
 _SAMPLED_ROWS = 1024  # of the weights that read one input; bounds the time and memory of smoothing
@@ -39,8 +40,8 @@ def layer_folds(model: nn.Module, layers: Sequence[LinearLayer], config: Int8Con
     for language_model in language_models:
         for fold in _find_folds(language_model, config):
             is_per_expert = language_model.get_parameter(fold.producer).ndim == 3
-            for path, _, attribute in (reader.rpartition(".") for reader in fold.readers):
-                layer = by_owner.get((language_model.get_submodule(path), attribute))
+            for reader in fold.readers:
+                layer = by_owner.get(locate_tensor(language_model, reader))
                 if layer and is_per_expert == bool(layer.stack and not layer.stack.reads_tokens):
                     folds[layer.name] = fold
     return folds
@@ -91,7 +92,8 @@ def solve_inputs(
         if unfolded_layers(layers, config, folds):
             own = LayerScales(None, config._rotation)  # one static scale cannot serve channels that are not smoothed
         elif isinstance(statistics, list):
-            weights = (_sample_rows(each, _SAMPLED_EXPERT_ROWS) for each in _matrices(layers[0]))
+            samples = (evenly_spaced(each, _SAMPLED_EXPERT_ROWS) for each in _matrices(layers[0]))
+            weights = (rows.to("cpu", torch.float32, copy=True) for rows in samples)
             solvers = (ScaleSolver(*pair, groups, config) for pair in zip(statistics, weights, strict=True))
             own = LayerScales.stack([solve(solver) for solver in solvers])
         else:
@@ -156,10 +158,6 @@ def _matrices(layer: LinearLayer) -> Tensor:
     weight = full_weight(layer.name, layer.values())
     weight = weight.mT if layer.transposed else weight
     return weight if weight.ndim == 3 else weight[None]
-
-
-def _sample_rows(matrix: Tensor, most: int) -> Tensor:
-    return matrix[:: math.ceil(len(matrix) / most)].to("cpu", torch.float32, copy=True)
 
 
 def _sample_weights(layers: Sequence[LinearLayer]) -> Tensor:

@@ -173,7 +173,7 @@ def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: Pro
 def _check_finite(layers: Sequence[LinearLayer], by_rank: Sequence[Any]) -> None:
     labels = {layer.name: layer.label for layer in layers}
     for (name, *_), fields in (item for statistics, *_ in by_rank for item in statistics.items()):
-        if not InputStatistics(*fields).is_finite:  # the first to run is the cause
+        if not all(field.isfinite().all() for field in fields):  # the first to run is the cause
             raise ValueError(
                 f"{labels[name]} was given inf or NaN during calibration.\n"
                 "Remove the batch that holds or causes it, or run the model in bf16 or fp32."

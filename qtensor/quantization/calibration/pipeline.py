@@ -53,6 +53,7 @@ def calibrate(model: nn.Module, config: Int8Config, filter_fn: FilterFn | None =
     Returns:
         The scales by layer name, as a config that `quantize_` and `torchao.quantize_` accept.
     """
+    check_model(model)
     return run_calibration(model, config, filter_fn).measured
 
 
@@ -62,7 +63,6 @@ def run_calibration(
     """Select and measure the layers. With `validate`, also run a `HeldOutCheck`, which takes `in_turn`."""
     if not isinstance(config, Int8Config):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
-    check_model(model)
     unshare_offloaded(model)
     restore_ties(model)
     selection = select(
@@ -97,7 +97,6 @@ def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> s
 
     On request, that is all. Otherwise it is the static ones if any has changed, since that moves the others' inputs.
     """
-    check_model(model)
     if isinstance(config, Int8Config) and config.calibration is None:
         return set()
     is_requested = isinstance(config, Int8Config) and config.recalibrate

@@ -48,10 +48,6 @@ class InputStatistics(NamedTuple):
         )
 
     @property
-    def is_finite(self) -> bool:
-        return all(field.isfinite().all() for field in self)
-
-    @property
     def peak(self) -> Tensor:
         return torch.maximum(self.high, -self.low)
 

@@ -13,8 +13,7 @@ from ...kernels.hadamard import rotate
 from ...ops.launch_cache import LaunchCache, is_traced
 from .. import pickling, strict
 from ..quantized import QuantizedTensor
-from .format import IN, WeightFormat, quantize_rows
-from .submatrix import Submatrix, find_submatrix
+from .format import IN, Submatrix, WeightFormat, find_submatrix, quantize_rows
 
 # For each weight that floats have changed, how many of those edits could not be undone exactly. The key is the
 # codes, which all aliases of a weight share.

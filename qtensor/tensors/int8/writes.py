@@ -7,6 +7,7 @@ from a checkpoint that was sharded differently, all are copied in exactly.
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,7 @@ from ... import backend
 from .. import packing
 from ..base import as_dense, aten, run_on_dense_values
 from ..quantized import detach, write
-from .expert_writes import for_each_expert
-from .float_writes import add_floats, requantize, write_floats
+from .float_writes import add_floats, check_writable, requantize, write_floats
 from .format import OUT
 from .merging import merging
 from .weight import Int8Weight, edits
@@ -57,13 +57,13 @@ def write_weight(weight: Int8Weight, source: Tensor) -> None:
             for name, inner in weight._canonical()._inner.items():
                 inner.copy_(base._inner[name])
         else:
-            for_each_expert(weight, base, write_weight)
+            _for_each_expert(weight, base, write_weight)
         if base.codes in edits:  # a merge may edit a clone, and copy that back
             edits[weight.codes] = edits[base.codes]
         elif weight._view is None:
             edits.pop(weight.codes, None)
     elif weight._format.grouped:
-        for_each_expert(weight, as_dense(source), write_weight)
+        _for_each_expert(weight, as_dense(source), write_weight)
     else:
         write_floats(weight, as_dense(source))
         _take_pending(weight)
@@ -77,7 +77,7 @@ def add_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
     _check_untrained(weight)
     if weight._format.grouped:
         update = torch.as_tensor(as_dense(other), device=weight.device).expand(weight.shape)
-        for_each_expert(weight, update, functools.partial(add_, alpha=alpha), is_update=True)
+        _for_each_expert(weight, update, functools.partial(add_, alpha=alpha), is_update=True)
     else:
         add_floats(weight, as_dense(other), alpha)
         _take_pending(weight)
@@ -117,6 +117,32 @@ def untrainable(name: str) -> ValueError:
         f"{name} is an unfrozen Int8Weight, which cannot be trained: a step is far smaller than one int8 code. Freeze "
         "it with requires_grad_(False) and train an adapter such as LoRA, or keep its layer float with skip=."
     )
+
+
+def _for_each_expert(
+    weight: Int8Weight, values: Tensor, write: Callable[[Any, Tensor], Any], *, is_update: bool = False
+) -> None:
+    """Call `write` with each expert's part of a view, and with the same part of `values`. Experts share no scales."""
+    if not isinstance(values, Int8Weight):
+        check_writable(weight, values)  # before any expert has changed
+    rows = weight._geometry.rows(weight._base_matrix[1])
+    target = weight._submatrix()
+    if target is None:  # then write whole experts
+        whole = weight._dequantize_rows(rows)
+        whole = torch.zeros_like(whole) if is_update else whole
+        weight._geometry.on(whole, rows.start).copy_(values)
+        values = whole.unflatten(1, weight._format.base_shape(weight.codes)[1:])
+    before = edits.get(weight.codes)
+    after = []
+    for index, part in zip(range(rows.start, rows.stop), values if values.ndim == 3 else [values], strict=True):
+        expert = weight._expert(index)
+        if before is not None:
+            edits[expert.codes] = before
+        write(expert if target is None else expert._view_of(target.slices, target.transposed), part)
+        if expert.codes in edits:
+            after.append(edits[expert.codes])
+    if after:
+        edits[weight.codes] = max(after)
 
 
 def _check_same_scheme(weight: Int8Weight, source: Int8Weight) -> None:
