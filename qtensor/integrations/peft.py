@@ -1,5 +1,6 @@
 """Int8 bases under PEFT: merges are declared as such, and what is copied to be trained or saved becomes floats."""
 
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,13 @@ def _declare_merges(module: ModuleType) -> None:
     """Each tuner layer has a `merge` and an `unmerge` of its own, which callers such as diffusers use directly."""
     if hasattr(module, "BaseTunerLayer"):
         for_each_subclass(module.BaseTunerLayer, _wrap_merges)
+
+
+@wrapt.when_imported("peft.tuners.boft.layer")
+def _declare_boft_forward(module: ModuleType) -> None:
+    """Before PEFT 0.20 it computes `rotation @ weight.T`, which would quantize the rotation as the layer's input."""
+    if tuple(map(int, sys.modules["peft"].__version__.split(".")[:2])) < (0, 20):
+        wrap(module, "Linear.forward", _merge)
 
 
 @wraps("peft.utils.other:ModulesToSaveWrapper.update")

@@ -150,6 +150,13 @@ def test_a_compiled_layer_unmerges_as_an_eager_one_does(method):
     assert not compiled.merged and torch.equal(compiled.weight.codes, eager.weight.codes)
 
 
+def test_boft_does_not_quantize_its_rotation_as_if_it_were_the_input():
+    x = torch.randn(256, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, 1.7, 64)
+    quantize_(model := nn.Sequential(nn.Linear(64, 64)), Int8StaticConfig([x]))
+    model = peft.get_peft_model(model, peft.BOFTConfig(target_modules=["0"]))
+    assert relative_error(model(x), dequantized(model)(x)) < 0.02
+
+
 def test_the_merge_of_a_float_layer_still_compiles_whole():
     layer = peft.get_peft_model(llama(), METHODS["lora"]()).base_model.model.model.layers[0].mlp.down_proj
     torch.compile(lambda: layer.merge(), backend="eager", fullgraph=True)()
