@@ -73,7 +73,7 @@ def token_times(model: Any, length: int = SHORT_PROMPT, **settings: Any) -> list
 
 
 def fastest_settings() -> dict[str, Any]:
-    """The recipe of docs/decoding.md."""
+    """The recipe of docs/serving.md."""
     os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"  # the other rows have no mask, and so do this anyway
     config = CompileConfig(fullgraph=True, mode=None, options={"size_asserts": False})
     config._compile_all_devices = True

@@ -35,7 +35,7 @@ def saved_names(folder):
 
 
 def resume_onto_base(folder, model, optimizer):
-    """The recipe in docs/snapshots.md."""
+    """The recipe in docs/reference/checkpoints.md."""
     saved, (model_state, optim_state) = saved_names(folder), get_state_dict(model, optimizer)
     state = {"model": {name: value for name, value in model_state.items() if name in saved}, "optim": optim_state}
     dcp.load(state, checkpoint_id=folder)

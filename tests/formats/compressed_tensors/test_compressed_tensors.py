@@ -2,9 +2,6 @@
 
 import pytest
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AutoModelForCausalLM
 
 import qtensor
@@ -12,6 +9,11 @@ from qtensor import Int8Weight
 from qtensor.formats.vllm_shards.writer import shard
 from tests.formats.helpers import PROMPT, edit_json, logits, quantized, read_json, stored, typical_error
 from tests.tiny_models import llama
+
+pytest.importorskip("compressed_tensors")  # so that `pytest -m gpu` collects without it
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
 
 
 @pytest.mark.parametrize(
