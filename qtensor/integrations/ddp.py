@@ -1,20 +1,24 @@
 """Refusing `step_in_backward` under `DistributedDataParallel`, which leaves no mark on the parameters it wraps."""
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..optim.base import parameters_of
 from ..optim.training_loop import loop_checks
+from .wrapping import wraps
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def _record_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers.add(parent)
+@wraps("torch.nn.parallel:DistributedDataParallel.__init__")
+@wraps("torch.nn.parallel:DistributedDataParallel.__setstate__")  # under deepcopy and unpickling
+def _record_wrapper(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(wrapper, *args, **kwargs)
+    _wrappers.add(wrapper)
 
 
 def _refuse_ddp(optimizer: Optimizer) -> None:
@@ -25,5 +29,4 @@ def _refuse_ddp(optimizer: Optimizer) -> None:
         )
 
 
-nn.modules.module.register_module_module_registration_hook(_record_wrapper)
 loop_checks.append(_refuse_ddp)

@@ -1,5 +1,6 @@
 """SGD8bit, Lion8bit, Muon8bit, step_in_backward and master weights, on real ranks."""
 
+import copy
 import functools
 import gc
 from unittest import mock
@@ -152,6 +153,9 @@ def under_ddp():
     with refused():
         step_in_backward(AdamW8bit(wrapped.parameters()))
     gc.unfreeze()
+    copied = copy.deepcopy(wrapped)
+    with refused():
+        step_in_backward(AdamW8bit(copied.parameters()))
     step_in_backward(optimizer := AdamW8bit((model := mlp(96, 128)).parameters()))
     with refused():
         fit(nn.parallel.DistributedDataParallel(model), optimizer, [0])

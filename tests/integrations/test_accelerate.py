@@ -245,6 +245,7 @@ def test_views_of_a_weight_have_addresses_of_their_own():
 
 
 @pytest.mark.filterwarnings("ignore")  # the tracer's
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_safetensors_refuses_a_weight_until_a_trace_has_given_it_floats_to_read():
     layer = quantized(torch.nn.Linear(8, 4), Int8DynamicConfig())
     with pytest.raises(RuntimeError, match="no single storage"):

@@ -8,6 +8,7 @@ from qtensor import Int8StaticConfig, quantize_
 from tests.tiny_models import activations, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 
 
 def int8_model():
@@ -15,6 +16,7 @@ def int8_model():
     return model
 
 
+@needs_jit
 def test_a_traced_model_is_saved_and_loaded_with_its_input_quantizers():
     embedding, head = nn.Embedding(30, 48), nn.Linear(48, 30)
     head.weight, ids = embedding.weight, torch.randint(30, (2, 3, 5))
@@ -27,6 +29,7 @@ def test_a_traced_model_is_saved_and_loaded_with_its_input_quantizers():
         assert torch.equal(model(ids[1]), expected)
 
 
+@needs_jit
 def test_tracing_with_gradients_is_refused_by_name():
     with pytest.raises(NotImplementedError, match=r"Trace it under torch\.no_grad"):
         torch.jit.trace(int8_model(), activations()[0])
