@@ -42,6 +42,15 @@ def _offload_weight(offload: Callable, weight: Tensor, *args: Any, **kwargs: Any
     return offload(weight, *args, **kwargs)
 
 
+@wraps("accelerate.hooks:set_module_tensor_to_device")
+def _move_tensor(move: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Hooks find tied weights by `data_ptr()`. That is 0 for every wrapper subclass, which would tie them all."""
+    tied = kwargs.get("tied_params_map")
+    if tied and 0 in tied:
+        kwargs["tied_params_map"] = {address: copies for address, copies in tied.items() if address}
+    return move(*args, **kwargs)
+
+
 def pack(*_: Any) -> None:
     """Do nothing. Pickles of whole modules from earlier releases have this and `unpack` as their state dict hooks."""
 

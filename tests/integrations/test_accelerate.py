@@ -233,18 +233,6 @@ def test_a_model_that_overrides_state_dict_is_saved(accelerator, tmp_path):
         assert torch.equal(other(x), model(x))
 
 
-def test_only_tied_weights_share_an_address():
-    model = MODELS["tied"]()
-    addresses = {model.get_parameter(name).data_ptr() for name in int8_names(model)}
-    assert len(addresses) == len(int8_names(model)) - 1 and 0 not in addresses
-
-
-def test_views_of_a_weight_have_addresses_of_their_own():
-    weight = Int8Weight.from_float(torch.randn(4, 8))
-    assert len({row.data_ptr() for row in weight}) == 4 and weight[0].data_ptr() == weight.data_ptr()
-
-
-@pytest.mark.filterwarnings("ignore")  # the tracer's
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_safetensors_refuses_a_weight_until_a_trace_has_given_it_floats_to_read():
     layer = quantized(torch.nn.Linear(8, 4), Int8DynamicConfig())

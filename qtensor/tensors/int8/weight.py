@@ -19,8 +19,6 @@ from .format import IN, Submatrix, WeightFormat, find_submatrix, quantize_rows
 # codes, which all aliases of a weight share.
 edits = WeakIdKeyDictionary()
 
-_UNMAPPED_BIT = 1 << 55  # no address in a process has it set, on x86-64 or on Arm
-
 
 class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dict}):
     """A float matrix stored as int8: `weight[out, in] = codes[out, in] × scale[out] × smoothing[in]`.
@@ -182,17 +180,6 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         return values.permute(weight._format.axes).contiguous()
 
     dense = dequantize
-
-    def data_ptr(self) -> int:
-        """Return an address that identifies this weight's memory, and faults if it is read: no floats lie there.
-
-        The stock method gives 0 for every wrapper, so code that finds tied weights by address would tie them all.
-        Code that reads memory asks for the storage first, which raises, unless `torch.jit.trace` has filled it.
-        """
-        if self._view is None and super().data_ptr():
-            return super().data_ptr()
-        address = self.codes.data_ptr()
-        return (address + int(self.storage_offset())) | _UNMAPPED_BIT if address else 0
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         for hook in self._unfreezing_hooks if requires_grad else ():
