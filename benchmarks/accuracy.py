@@ -23,6 +23,7 @@ from torch import Tensor
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, quantize_
+from qtensor.attention.kv_cache import cache_keyword
 
 from . import common, peers, subjects
 from .common import Row
@@ -123,9 +124,10 @@ def other_libraries(subject: Subject) -> Iterator[tuple[str, float]]:
 def kv_cache(name: str, subject: Subject) -> Iterator[Row]:
     model, calibration, evaluation = subject
     cached = modified_copy(model, quantize_, Int8StaticConfig(calibration, kv_cache=True, skip=["*"]))
-    figure = Evaluator(model, evaluation).distance(cached, lambda: {"cache": qtensor.Int8KVCache(cached)})
+    figure = Evaluator(model, evaluation).distance(cached, lambda: {cache_keyword(cached): qtensor.Int8KVCache(cached)})
     yield Row(f"{name} KL, int8 KV cache alone", figure, 0.010)
-    cached(evaluation[0]["input_ids"][:1], cache=(cache := qtensor.Int8KVCache(cached)))
+    cache = qtensor.Int8KVCache(cached)
+    cached(evaluation[0]["input_ids"][:1], **{cache_keyword(cached): cache})
     in_bf16 = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in cache.layers)
     yield Row(f"{name} int8 KV cache bytes / bf16's, 256 tokens", cache.nbytes / in_bf16, 0.52)
 

@@ -1,6 +1,7 @@
 """Tiny models with random weights, built on the spot."""
 
 import copy
+import unittest
 
 import torch
 from torch import nn
@@ -91,6 +92,8 @@ def family(model_type, **options):
         sizes = {"text_config": sizes, "vision_config": _VISION}
         sizes |= {f"{mark}_token_id": VOCABULARY + index for index, mark in enumerate(marks)}
     model_type = {"gemma3": "gemma3_text", "llama4": "llama4_text"}.get(model_type, model_type)
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise unittest.SkipTest(f"this transformers has no {model_type}")
     torch.manual_seed(0)
     model = auto.from_config(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes)))
     for name, parameter in model.named_parameters():

@@ -11,6 +11,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import qtensor
+from qtensor.attention.kv_cache import cache_keyword
 from qtensor.cli import half_precision, main
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.cli.helpers import SEQUENCES, assert_same_export, assert_same_state
@@ -77,7 +78,7 @@ def test_kl_and_perplexity_are_those_of_the_whole_models(is_tied, saved, flags, 
     original = saved(llama(tie_word_embeddings=is_tied))
     printed = succeeds("quantize", tmp_path / "model", *flags, "--quantize-head", "--kv-cache")
     written = qtensor.from_pretrained(tmp_path / "out")
-    output = written(HELD_OUT, labels=HELD_OUT, cache=qtensor.Int8KVCache(written))
+    output = written(HELD_OUT, labels=HELD_OUT, **{cache_keyword(written): qtensor.Int8KVCache(written)})
     exact, actual = (logits[0].log_softmax(dim=1) for logits in (original(HELD_OUT).logits, output.logits))
     kl = (exact.exp() * (exact - actual)).sum(dim=1).mean().item()
     assert float(re.search(r"^KL (\S+)", printed, re.MULTILINE)[1]) == pytest.approx(kl, rel=0.05)

@@ -63,6 +63,7 @@ class QTensorQuantizer(HfQuantizer):
             else:
                 self._loader = CalibratingLoader(config)
         self._loader.device_map = self._device_map
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         return self._loader.converters(weight_conversions)
@@ -79,8 +80,9 @@ class QTensorQuantizer(HfQuantizer):
         return TensorStep(self._loader.quantize)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        _check_shapes(model, self._shapes)
         self._loader.finish(model)
-        del self._loader
+        del self._loader, self._shapes
         for parameter in filter(is_int8, model.parameters()):
             parameter.requires_grad_(False)
         model.is_quantized = any(map(is_int8, model.parameters()))  # `save` writes float models too
@@ -108,6 +110,16 @@ class QTensorQuantizer(HfQuantizer):
                         floats[codes] = nn.Parameter(float_parameter(weight.to(dtype)))
                     replace_weight(module, name, floats[codes])
         return model
+
+
+def _check_shapes(model: nn.Module, expected: dict[str, torch.Size]) -> None:
+    """transformers 5.17 takes a tensor of any shape once there is a quantizer."""
+    for name, parameter in model.named_parameters():
+        if parameter.shape != expected.get(name, parameter.shape):
+            raise RuntimeError(
+                f"{name} is {list(parameter.shape)} in the folder, but {list(expected[name])} by the config. "
+                "Correct the config, or upgrade transformers: this one cannot apply ignore_mismatched_sizes here."
+            )
 
 
 register_quantization_config(QUANT_METHOD)(QTensorConfig)

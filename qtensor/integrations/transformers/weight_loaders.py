@@ -172,7 +172,7 @@ class UnpackingLoader(WeightLoader):
             if isinstance(tensor, Int8Weight) and tensor.shape == own[key].shape:
                 self._int8.add(key)
             renamed = rename_source_key(stored, renamings, [])[0]
-            if isinstance(tensor, Int8Weight) or rename_source_key(renamed, [], others)[1] is not None:
+            if isinstance(tensor, Int8Weight) or key != stored or rename_source_key(renamed, [], others)[1] is not None:
                 claimed.append(re.escape(renamed))
         unpack = WeightConverter(f"^({'|'.join(claimed)})$", r"\1", [_Unpack(self._unpack)])
         return [*renamings, unpack, *others] if claimed else [*renamings, *others]
@@ -185,8 +185,8 @@ class UnpackingLoader(WeightLoader):
             replace_weight(module, name, nn.Parameter(weight, requires_grad=False))
 
     def _unpack(self, key: str, value: list[Tensor]) -> Tensor | None:
-        if not is_packed(value[0]):
-            return value[0]
+        if not is_packed(value[0]):  # transformers 5.17 does not cast what it renames in a quantized folder
+            return value[0].to(planned_dtype(self._model, key))
         with torch.inference_mode(False):
             weight = unpack_weight(value[0], key)._map_inner(lambda inner: inner, planned_dtype(self._model, key))
             if not (key in self._int8 and self._is_on_disk(key)):

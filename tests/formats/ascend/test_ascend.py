@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import qtensor
+from qtensor.attention.kv_cache import cache_keyword
 from qtensor.integrations.transformers.kv_cache import Int8KVCache
 from tests.formats import engine
 from tests.formats.helpers import (
@@ -77,7 +78,8 @@ def test_cache_scales_are_stored_per_head_and_round_trip(tmp_path):
     assert torch.equal(tensors[f"{key}_offset"], torch.zeros(32))
     assert [description[name] for name in ("kv_cache_type", f"{key}_scale", f"{key}_offset")] == ["C8"] * 3
     ours, imported = (
-        each(PROMPT, cache=Int8KVCache(each)).logits for each in (model, qtensor.from_pretrained(tmp_path))
+        each(PROMPT, **{cache_keyword(each): Int8KVCache(each)}).logits
+        for each in (model, qtensor.from_pretrained(tmp_path))
     )
     assert relative_error(imported, ours) < 0.05
 

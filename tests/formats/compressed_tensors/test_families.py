@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import qtensor
@@ -46,7 +47,8 @@ def test_export_with_default_options_is_as_close_to_the_model_as_that_is_to_floa
         assert typical_error(logits(theirs), expected) < 1.3 * noise
         for key, parameter in ours.named_parameters():
             if parameter.ndim == 3 and name != "llama4":  # whose experts transformers makes 2-D layers
-                assert torch.equal(theirs.get_parameter(key), parameter.dequantize())
+                experts = theirs.get_parameter(key)  # always bf16 in transformers 5.17
+                assert torch.equal(experts, parameter.dequantize().to(experts.dtype))
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "granitemoe", "gpt_neox", "qwen3_vl", "gpt2"])
@@ -138,6 +140,9 @@ def test_float_weights_that_transformers_fails_to_split_are_named(tmp_path):
     with pytest.warns(UserWarning, match=r"mlp\.gate_proj\.weight, are floats that transformers has to split"):
         qtensor.export(model, tmp_path)
     assert torch.equal(logits(qtensor.from_pretrained(tmp_path)), logits(model))
+    if transformers.__version__.startswith("5.17."):
+        assert typical_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+        return
     with pytest.raises(ValueError, match="gate_up_proj"):  # once it stops raising, the warning can go
         type(model).from_pretrained(tmp_path)
 

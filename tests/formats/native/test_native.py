@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qtensor
 from qtensor import Int8Weight
+from qtensor.attention.kv_cache import cache_keyword
 from qtensor.integrations.transformers.kv_cache import Int8KVCache
 from tests.formats.helpers import PROMPT, logits, quantized, read_json, stored
 from tests.tiny_models import activations, gpt2, llama, mlp
@@ -53,7 +54,8 @@ def test_reloaded_model_generates_with_its_settings_and_int8_cache(tmp_path):
     model.generation_config.update(max_new_tokens=5, min_new_tokens=5)
     qtensor.save(model, tmp_path)
     expected, actual = (
-        each.generate(PROMPT, cache=Int8KVCache(each)) for each in (model, qtensor.from_pretrained(tmp_path))
+        each.generate(PROMPT, **{cache_keyword(each): Int8KVCache(each)})
+        for each in (model, qtensor.from_pretrained(tmp_path))
     )
     assert actual.shape[1] == PROMPT.shape[1] + 5
     assert torch.equal(actual, expected)

@@ -191,4 +191,6 @@ def two_ranks(folder, sharded):
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_two_ranks_with_real_workers_resume_exactly(tmp_path, ranks, sharded):
+    if sharded and not hasattr(transformers.PreTrainedModel, "is_distributed_loading_by_transformers"):
+        pytest.skip("this Trainer would wrap a sharded model in DDP")
     ranks.run(2, two_ranks, tmp_path, sharded)
