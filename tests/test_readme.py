@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import qtensor
+from qtensor.attention.kv_cache import cache_keyword
 from tests.tiny_models import VOCABULARY, llama, tokens
 
 transformers = pytest.importorskip("transformers")
@@ -73,6 +74,9 @@ def test_the_quantizing_page_saves_and_loads(names):
 def test_the_serving_page_exports_and_decodes(names):
     """The compiled example takes minutes, and is left to benchmarks/decoding.py."""
     names["ids"] = names["batches"][0]
-    exec("\n".join(code for code in examples("docs/serving.md") if "CompileConfig" not in code), names)
+    code = "\n".join(code for code in examples("docs/serving.md") if "CompileConfig" not in code)
+    exec(
+        code.replace(" cache=", f" {cache_keyword(names['model'])}="), names
+    )  # as the page says for older transformers
     assert is_int8(qtensor.from_pretrained("for-vllm"))
     assert is_int8(qtensor.from_pretrained("for-310p"))

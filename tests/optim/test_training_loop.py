@@ -14,6 +14,7 @@ accelerate, transformers = pytest.importorskip("accelerate"), pytest.importorski
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
+    accelerate.state.GradientState._reset_state()  # a Trainer that was stopped leaves its last batch marked there
     yield
     gc.unfreeze()
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
