@@ -20,6 +20,7 @@ from .weight_loaders import CalibratingLoader, QuantizingLoader, TensorStep, Unp
 class QTensorQuantizer(HfQuantizer):
     """Connects `from_pretrained` to int8 weights. Pickles of whole models name this class."""
 
+    quantization_config: QTensorConfig
     _loader = WeightLoader()  # an instance has its own only while it loads
     _device_map: Any = None
 
