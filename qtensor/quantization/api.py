@@ -40,10 +40,11 @@ def quantize_(
     """
     check_model(model)
     if isinstance(config, Int8MeasuredConfig):
-        measured, runner, held_out = Calibration(config)
+        calibration = Calibration(config)
     else:
-        measured, runner, held_out = run_calibration(model, config, filter_fn, validate=True, in_turn=not rollback)
+        calibration = run_calibration(model, config, filter_fn, validate=True, in_turn=not rollback)
         filter_fn = None
+    measured, runner, held_out, unreached = calibration
     again = recalibrated(model, config)
     unshare_offloaded(model)
     restore_ties(model)
@@ -73,7 +74,16 @@ def quantize_(
     details = measured._details
     parameters = count_parameters(model, LayerSelection(layers, skipped))
     return Report(
-        rows, skipped, before, after, scales, parameters, dict(details.rare_experts), list(details.unfolded), held_out
+        rows,
+        skipped,
+        before,
+        after,
+        scales,
+        parameters,
+        dict(details.rare_experts),
+        list(details.unfolded),
+        held_out,
+        unsmoothed=list(unreached),
     )
 
 

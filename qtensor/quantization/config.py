@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from ..kernels.hadamard import MAX_ROTATION
 from ..models.hf.loading import QUANT_METHOD
 
+RANDOM: Literal["random"] = "random"
 _ROTATION = 128
 
 
@@ -20,7 +21,7 @@ class _Int8Config:
     skip: Sequence[str] = ()
     quantize_head: bool = False
     quantize_vision: bool = False
-    rotate: bool | int = False
+    rotate: bool | int | None = None
     smooth: bool | float = True
     exportable: bool = False
     kv_cache: bool = False
@@ -31,20 +32,27 @@ class _Int8Config:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
         if not all(isinstance(glob, str) for glob in self.skip):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
-        if not isinstance(self.rotate, int) or not 0 <= self.rotate <= MAX_ROTATION or self.rotate & (self.rotate - 1):
+        block = 1 if self.rotate is None else self.rotate
+        if not isinstance(block, int) or not 0 <= block <= MAX_ROTATION or block & (block - 1):
             raise ValueError(
                 f"rotate={self.rotate!r} is invalid. Use rotate=True, or a power of two up to {MAX_ROTATION}."
             )
         if self.exportable and self._rotation > 1:
-            raise ValueError("A rotated model cannot be exported. Leave out rotate= or exportable=True.")
+            raise ValueError("Serving engines cannot rotate. Leave out rotate= or exportable=True.")
         if not isinstance(self.smooth, int | float) or not 0 <= self.smooth <= 1:
             raise ValueError(
                 f"smooth={self.smooth!r} is not supported. Use smooth=True, smooth=False, or a strength from 0 to 1."
             )
 
     @property
-    def _rotation(self) -> int:
-        return _ROTATION if self.rotate is True else max(1, int(self.rotate))
+    def _rotation(self: Any) -> int:
+        is_per_token = self.dynamic_fraction == 1
+        rotate = is_per_token and not self.exportable if self.rotate is None else self.rotate
+        return _ROTATION if rotate is True else max(1, int(rotate))
+
+    @property
+    def _is_random(self: Any) -> bool:
+        return isinstance(self.calibration, str)
 
 
 @dataclass(kw_only=True)
@@ -52,21 +60,22 @@ class Int8DynamicConfig(_Int8Config):
     """Configuration for int8 weights, and inputs that are scaled per token at run time.
 
     Args:
-        calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with. They
-            choose the smoothing, which makes the result far more accurate. Without them nothing is smoothed.
+        calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with, or
+            "random" for a few hundred seeded token ids, which is the default with `exportable`. They choose the
+            smoothing, which makes the result far more accurate. With None the model is never run.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            Rotated models are more accurate, but cannot be exported.
+            It is far more accurate, and the default unless `exportable`.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
         exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
-        kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
+        kv_cache: Whether to also measure the scales that `Int8KVCache` needs. That takes real batches.
         recalibrate: Whether to calibrate the layers that are int8 already, too.
         process_group: The ranks that calibrate together and agree on the scales. Defaults to all ranks.
     """
 
-    calibration: Iterable[Any] | None = field(default=None, repr=False)
+    calibration: Iterable[Any] | Literal["random"] | None = field(default=None, repr=False)
 
     # What the stages of calibration read from either config.
     symmetric: ClassVar[bool] = True
@@ -74,14 +83,16 @@ class Int8DynamicConfig(_Int8Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.calibration is not None:
+        if self.calibration is not None and not (self._is_random and self.calibration == RANDOM):
             _check_batches(self.calibration)
             return
-        needs_batches = {
-            "smooth": not isinstance(self.smooth, bool),
-            "kv_cache": self.kv_cache,
-            "recalibrate": self.recalibrate,
-        }
+        if self.kv_cache:
+            raise ValueError("kv_cache=True needs batches of real data. Pass them as calibration=, or leave it out.")
+        wants_random = self._is_random or self.exportable
+        self.calibration = RANDOM if wants_random and self.smooth is not False else None
+        if self._is_random:
+            return
+        needs_batches = {"smooth": not isinstance(self.smooth, bool), "recalibrate": self.recalibrate}
         for name, is_given in needs_batches.items():
             if is_given:
                 raise ValueError(f"{name}={getattr(self, name)!r} needs batches. Pass calibration=, or leave it out.")
@@ -97,7 +108,7 @@ class Int8StaticConfig(_Int8Config):
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            Rotated models are more accurate, but cannot be exported.
+            It is more accurate, and the default if `dynamic_fraction` is 1, unless `exportable`.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
         exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
@@ -115,6 +126,8 @@ class Int8StaticConfig(_Int8Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self._is_random and self.calibration == RANDOM:
+            raise ValueError("Static scales need real data. Pass batches, or use Int8DynamicConfig.")
         _check_batches(self.calibration)
         if not isinstance(self.dynamic_fraction, int | float) or not 0 <= self.dynamic_fraction <= 1:
             raise ValueError(f"dynamic_fraction={self.dynamic_fraction!r} is not a fraction of the layers. Use 0 to 1.")

@@ -51,6 +51,7 @@ class Report:
         bytes_after: Their size after it.
         rare_experts: The number of tokens of each expert that had few, and so was also calibrated on those of others.
         unfolded: The layers that `exportable=True` left unsmoothed and scaled per token.
+        unsmoothed: The layers that `calibration="random"` could not smooth, since token ids do not reach them.
     """
 
     layers: list[LayerReport]
@@ -63,6 +64,7 @@ class Report:
     unfolded: list[str] = field(default_factory=list)
     _held_out: HeldOutResult = field(default_factory=HeldOutResult)
     _is_recounted: bool = False
+    unsmoothed: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.layers = sorted(self.layers, key=lambda layer: -(layer.error or 0))
@@ -171,6 +173,11 @@ class Report:
         if self.unfolded:
             names = _some(self.unfolded)
             lines.append(f"Unsmoothed and scaled per token, since smoothing cannot be folded there: {names}")
+        if self.unsmoothed:
+            lines.append(
+                f"Left unsmoothed, since the model cannot run them on token ids alone: {_some(self.unsmoothed)}. "
+                "Calibrate on batches that reach them."
+            )
         return "\n".join(lines + self.advice)
 
     def _describe_floats(self) -> list[str]:

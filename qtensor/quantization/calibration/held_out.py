@@ -37,6 +37,7 @@ class HeldOutResult(NamedTuple):
     output_error: float | None = None
     worst_layers: Sequence[str] = ()
     remedies: Sequence[tuple[dict[str, Any], float]] = ()  # options of the config, and the distance that they gave
+    is_random: bool = False  # the tokens were made up
 
     @property
     def is_bad(self) -> bool:
@@ -52,7 +53,8 @@ class HeldOutResult(NamedTuple):
             distance = f"Output error {show(self.output_error)}"
         else:
             return []
-        lines = [f"{distance} from the float model, on held-out calibration batches."]
+        data = "random tokens" if self.is_random else "calibration batches"
+        lines = [f"{distance} from the float model, on held-out {data}."]
         if self.worst_layers:
             names = ", ".join(name or "(the model)" for name in self.worst_layers)
             lines.append(f"That is a large loss of accuracy. The layers that cost most: {names}.")
@@ -118,6 +120,7 @@ class HeldOutCheck:
             return HeldOutResult()
         has_logits = any(on_every_rank(lambda: any(each.are_logits for each in exact), group))
         result = HeldOutResult(kl=distance) if has_logits else HeldOutResult(output_error=distance)
+        result = result._replace(is_random=self.config._is_random)
         if not result.is_bad:
             return result
 
@@ -138,8 +141,8 @@ class HeldOutCheck:
         """Changes of options that can be tried without reading the batches again, as a new rotated range would need."""
         per_token = {"dynamic_fraction": 1} if has_static else {}
         if has_static:
-            yield per_token
-        if self.config._rotation == 1 and not self.config.exportable:
+            yield per_token  # which also rotates, by default
+        if self.config.rotate is not None and self.config._rotation == 1 and not self.config.exportable:
             yield {"rotate": True} | per_token | ({} if self.config.smooth is True else {"smooth": True})
         if self.config.smooth is not True and not self.config.exportable:
             yield {"smooth": True} | (per_token if self.config._rotation > 1 else {})

@@ -53,6 +53,8 @@ def _find_folds(model: Any, config: Int8Config) -> list[Fold]:
         return find_folds(model)
     except ValueError as error:
         should_run = _runs_on_ids_alone(model)
+        if config.exportable and config._is_random:
+            return []  # the report lists the layers as unfolded
         if config.exportable:
             need = "to fold the smoothing" if should_run else "a causal language model"
             raise ValueError(f"exportable=True needs {need}. Leave it out. {error}") from error

@@ -152,16 +152,22 @@ def observe(
     return Observation(inputs, attention.merge(peaks), rare_experts, before_held_out)
 
 
-def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:
-    """Raise unless the model computes with these layers' weights, as Mamba does with `dt_proj.weight`."""
+def unused_layers(
+    runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None
+) -> list[LinearLayer]:
+    """Those of these layers whose weights the model does not compute with, as Mamba does with `dt_proj.weight`."""
 
     def run() -> set[str]:
         with _WeightReads(uncalled) as reads:
             runner.call(runner.recent)
         return reads.names
 
-    read = set().union(*on_every_rank(run, group))
-    unused = [layer.label for layer in uncalled if layer.name not in read]
+    read = set().union(*on_every_rank(run, group)) if uncalled else set()
+    return [layer for layer in uncalled if layer.name not in read]
+
+
+def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:
+    unused = [layer.label for layer in unused_layers(runner, uncalled, group)]
     if unused:
         them = "it" if len(unused) == 1 else "them"
         raise ValueError(

@@ -18,7 +18,8 @@ from .apply import dequantize
 from .attention import observed_attention
 from .held_out import HeldOutCheck, HeldOutResult
 from .inputs import Folds, fit_rotated_inputs, group_by_fold, layer_folds, solve_inputs, unfolded_layers
-from .observe import ObservedInput, observe
+from .observe import ObservedInput, observe, unused_layers
+from .random_tokens import random_runner
 from .runner import ModelRunner
 from .sensitivity import most_sensitive
 from .solve import solve_attention
@@ -34,12 +35,14 @@ class Measurement(NamedTuple):
     rare_experts: Mapping[str, int] = {}
     unfolded: Sequence[str] = ()
     before_held_out: Sequence[ObservedInput] = ()
+    unreached: Sequence[str] = ()  # the layers that random tokens cannot smooth
 
 
 class Calibration(NamedTuple):
     measured: Int8MeasuredConfig
     runner: ModelRunner | None = None  # it holds the last batches
     held_out: HeldOutResult = HeldOutResult()
+    unreached: Sequence[str] = ()
 
 
 def calibrate(model: nn.Module, config: Int8Config, filter_fn: FilterFn | None = None) -> Int8MeasuredConfig:
@@ -75,21 +78,38 @@ def run_calibration(
         again=recalibrated(model, config),
     )
     layers = selection.layers
-    if config.calibration is None or not (layers or config.kv_cache):
-        scales = {layer.name: LayerScales(None, config._rotation) for layer in layers}
-        return Calibration(_measured_config(model, selection, Measurement(scales)))
+    runner = _runner(model, config) if layers or config.kv_cache else None
+    if runner is None:
+        result = _with_unsmoothed(Measurement({}), layers, config)
+        return Calibration(_measured_config(model, selection, result), unreached=result.unreached)
 
-    runner = ModelRunner(model, config.calibration, replay=config._rotation > 1 and config.dynamic_fraction < 1)
-    check_resident(model, model.modules())
-    if is_empty(model):
-        raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
     with dequantize(layers):  # stale scales would clip what later layers see
         folds = layer_folds(model, layers, config)
         result = measure(runner, layers, config, folds, observed_attention(model, config), hold_out=validate)
+        uncalled = [layer for layer in layers if layer.name not in result.scales]
         layers = [layer for layer in layers if layer.name in result.scales]
         check = HeldOutCheck(runner, layers, config, folds, result.scales, in_turn)
         held_out = check.run(result.before_held_out) if validate and layers else HeldOutResult()
-    return Calibration(_measured_config(model, selection, result), runner, held_out)
+        if config._is_random:
+            result = _with_unsmoothed(result, unused_layers(runner, uncalled, config.process_group), config)
+    return Calibration(_measured_config(model, selection, result), runner, held_out, result.unreached)
+
+
+def _runner(model: nn.Module, config: Int8Config) -> ModelRunner | None:
+    """None if there are no batches, or if they are to be random and the model cannot run on token ids."""
+    if config.calibration is None:
+        return None
+    check_resident(model, model.modules())
+    if config._is_random:
+        return None if is_empty(model) else random_runner(model)
+    if is_empty(model):
+        raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
+    return ModelRunner(model, config.calibration, replay=config._rotation > 1 and config.dynamic_fraction < 1)
+
+
+def _with_unsmoothed(measurement: Measurement, layers: Sequence[LinearLayer], config: Int8Config) -> Measurement:
+    scales = {layer.name: LayerScales(None, config._rotation) for layer in layers}
+    return measurement._replace(scales=measurement.scales | scales, unreached=list(scales) if config._is_random else ())
 
 
 def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> set[nn.Module]:
@@ -122,7 +142,9 @@ def measure(
     model's output is used only for a `dynamic_fraction` between 0 and 1.
     """
     group = config.process_group
-    observation = observe(runner, layers, group, attention_layers=attention, hold_out=hold_out)
+    observation = observe(
+        runner, layers, group, attention_layers=attention, hold_out=hold_out, must_reach=not config._is_random
+    )
     inputs = group_by_fold(observation.inputs, folds)
     layers = [layer for _, readers in inputs for layer in readers]
     names = {layer.name for layer in layers}

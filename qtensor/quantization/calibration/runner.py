@@ -52,6 +52,7 @@ class ModelRunner:
         self.model, self._batches, self._quiet = model, batches, quiet
         self._kept: list[Batch] | None = [] if replay and isinstance(batches, Iterator) else None
         self._masks: list[Tensor] = []
+        self._signature = inspect.signature(unwrap(model, any_wrapper=True).forward)  # wrappers hide it
 
     @property
     def held_out(self) -> list[Batch]:
@@ -95,7 +96,7 @@ class ModelRunner:
     def _read(self) -> Iterator[Batch]:
         self.batch_count = 0
         for item in self._batches:
-            batch = _arguments(item, self.batch_count)
+            batch = _arguments(item, self.batch_count, self._signature)
             if isinstance(self._batches, Iterator):  # a generator may refill the same tensors
                 batch = tree_map_only(Tensor, torch.clone, batch)
             self.batch_count += 1
@@ -105,8 +106,9 @@ class ModelRunner:
             yield batch
 
     def _find_masks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        forward = unwrap(self.model, any_wrapper=True).forward  # wrappers hide the signature
-        named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
+        named = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        if args and isinstance(args[0], Mapping):
+            named |= args[0]
         return [
             mask != 0 if name in _TOKEN_MASKS else mask == 0
             for name, mask in named.items()
@@ -135,11 +137,11 @@ def progress(items: Iterable[Any], description: str, total: int | None = None, u
     return tqdm(items, description, total, leave=False, unit=unit, disable=is_quiet or None)
 
 
-def _arguments(batch: Any, index: int) -> Batch:
+def _arguments(batch: Any, index: int, signature: inspect.Signature) -> Batch:
     if isinstance(batch, Batch):
         return batch
     if isinstance(batch, Mapping):
-        return Batch((), dict(batch))
+        return Batch((dict(batch),), {}) if _takes_whole(signature, batch) else Batch((), dict(batch))
     if isinstance(batch, tuple | list) and not any(isinstance(item, str) for item in batch):
         return Batch(tuple(batch), {})
     if isinstance(batch, Tensor):
@@ -148,6 +150,13 @@ def _arguments(batch: Any, index: int) -> Batch:
         f"Calibration batch {index} is a {type(batch).__name__}, and must be a tensor, or a tuple or dict of the "
         "model's arguments. Text needs to be tokenized first."
     )
+
+
+def _takes_whole(signature: inspect.Signature, batch: Mapping[str, Any]) -> bool:
+    """Whether a dict is the one argument, as in sentence-transformers: it names no parameter, and one is required."""
+    named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = [each for each in named if each.default is each.empty]
+    return len(required) == 1 and not any(each.name in batch for each in named)
 
 
 def watch_inputs(

@@ -1,0 +1,114 @@
+"""Made-up token ids, which are enough to choose the smoothing: the outlier channels belong to the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...models.hf.model import is_pretrained
+from ...models.probing import watch_calls
+from .runner import ModelRunner
+
+_SEQUENCES, _LENGTH = 4, 128
+_POSITION_OFFSET = 2  # RoBERTa's and BART's positions start here
+
+
+def random_ids(model: Any) -> list[Tensor]:
+    """Return seeded `[1, length]` sequences for a transformers model. No weight is read, so it may be on meta."""
+    config = model.config.get_text_config()
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = min(vocabulary, getattr(config, "vocab_size", None) or vocabulary)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    length = min(_LENGTH, positions - _POSITION_OFFSET) if positions > _POSITION_OFFSET else _LENGTH
+    # Padding is masked, and the placeholder of an image needs that image.
+    settings = vars(model.config) | vars(config)
+    special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
+    ordinary = [token for token in range(vocabulary) if token not in special]
+    sequences = _draw(torch.tensor(ordinary, device="cpu"), length)
+    # A first token gets huge activations. The config does not say whether the tokenizer makes that a BOS token.
+    bos = getattr(config, "bos_token_id", None)
+    if isinstance(bos, int) and 0 <= bos < vocabulary:
+        for sequence in sequences[::2]:
+            sequence[0, 0] = bos
+    return sequences
+
+
+def random_runner(model: nn.Module) -> ModelRunner | None:
+    """Return a runner of the model on random ids, or else of its largest part that takes them, as CLIP's text tower."""
+    for module, batches in _candidates(model):
+        if _runs(module, batches[0]):
+            return ModelRunner(module, batches)
+    return None
+
+
+def _candidates(model: nn.Module) -> Iterator[tuple[nn.Module, list[Any]]]:
+    parts = list(_pretrained_parts(model))
+    for part in parts:
+        try:
+            sequences = random_ids(part)
+        except (AttributeError, NotImplementedError):  # it has no one embedding
+            continue
+        batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in sequences]
+        if part.config.is_encoder_decoder:
+            batches = [batch | {"decoder_input_ids": _decoder_ids(part, batch["input_ids"])} for batch in batches]
+        if part is parts[0] and part is not model:  # a wrapper may have layers of its own
+            yield model, batches
+            yield model, sequences
+        yield part, batches
+    if not any(map(is_pretrained, model.modules())):
+        yield from ((model, sequences) for sequences in _plain_sequences(model))
+
+
+def _pretrained_parts(module: Any) -> Iterator[Any]:
+    """The transformers models that take token ids, outermost first."""
+    if is_pretrained(module):
+        if module.main_input_name == "input_ids":
+            yield module
+        elif module.config.is_encoder_decoder:  # its decoder is driven by audio or an image, as Whisper's is
+            return
+    for child in module.children():
+        yield from _pretrained_parts(child)
+
+
+def _decoder_ids(model: Any, ids: Tensor) -> Tensor:
+    """The decoder may have a smaller vocabulary than the encoder."""
+    config = model.config.get_text_config(decoder=True)
+    return ids.flip(1) % (getattr(config, "decoder_vocab_size", None) or config.vocab_size)
+
+
+def _plain_sequences(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Ever shorter sequences for a model with no config. One call shows which embeddings hold tokens, and positions."""
+    probe = torch.tensor([[1, 0]], device="cpu")
+    vocabularies, lengths = [], [_LENGTH]
+
+    def note(embedding: nn.Embedding, args: Any, kwargs: Any) -> None:
+        indices = (*args, *kwargs.values())[0].flatten().tolist()
+        if indices == [1, 0]:
+            vocabularies.append(embedding.num_embeddings)
+        elif len(indices) == 2 and indices[1] == indices[0] + 1:
+            lengths.append(embedding.num_embeddings - indices[0])
+
+    embeddings = [(module, module) for module in model.modules() if isinstance(module, nn.Embedding)]
+    with watch_calls(embeddings, note):
+        takes_ids = bool(embeddings) and _runs(model, probe) and bool(vocabularies)
+    length = min(lengths) if takes_ids else 0
+    while length > 1:
+        yield _draw(torch.arange(min(vocabularies), device="cpu"), length)
+        length //= 2
+
+
+def _draw(tokens: Tensor, length: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    count = max(_SEQUENCES, _LENGTH // length)
+    return list(tokens[torch.randint(len(tokens), (count, 1, length), generator=generator, device="cpu")])
+
+
+def _runs(module: nn.Module, batch: Any) -> bool:
+    try:
+        ModelRunner(module, [batch], quiet=True).run("")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # each model refuses an input in its own way
+        return False
+    return True
