@@ -13,7 +13,7 @@ import torch
 from ..formats.ascend.schema import description_name
 from ..formats.native.reader import MANIFEST
 from ..formats.side_files import copy_files, side_files
-from ..io.atomic import check_output_folder, replacing_folder
+from ..io.atomic import check_output_folder
 from ..io.folders import CONFIG
 from ..models.hf.model import GENERATION_CONFIG
 from ..streaming.journal import Journal, open_journal
@@ -30,10 +30,8 @@ def resumable(arguments: argparse.Namespace, source: StreamedModel, disk: int, t
     """Open the journal of a run that needs `disk` bytes. On exit, commit its output and the source's other files."""
     output, overwrite, folder = arguments.output, arguments.overwrite, source.reader.folder
     states = _source_states(source)
-    with (
-        replacing_folder(output, overwrite=overwrite, inputs=[folder]) as staged,
-        open_journal(output, _identity(arguments, source, text)) as journal,
-    ):
+    check_output_folder(output, overwrite=overwrite, inputs=[folder])
+    with open_journal(output, _identity(arguments, source, text), overwrite=overwrite) as journal:
         name = printable(str(output))
         if journal.restart_reason:
             print(f"An unfinished run for {name} {journal.restart_reason}, so this one starts afresh.", flush=True)
@@ -49,8 +47,6 @@ def resumable(arguments: argparse.Namespace, source: StreamedModel, disk: int, t
             )
         check_output_folder(output, overwrite=overwrite)  # while a failure still loses no work
         copy_files(folder, side_files(folder), journal.output)
-        staged.rmdir()
-        journal.output.rename(staged)
 
 
 def _source_paths(source: StreamedModel) -> list[Path]:

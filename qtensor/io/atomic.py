@@ -5,6 +5,7 @@ being built), `old` (the one that it replaces) and `lock`, which tells a live wr
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -15,9 +16,12 @@ from pathlib import Path
 
 import filelock
 
+from .full_disk import naming_full_disk
+
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/")  # Path drops the second slash, and one letter is a Windows drive
 _TEMPORARY_NAME = re.compile(r"\.qtensor-partial-[0-9a-f]{32}")
 _NO_LOCK = (OSError, NotImplementedError)  # it is held, or the file system has no locks
+_MAX_NAME_BYTES = 255
 
 
 def check_local(path: str | os.PathLike[str]) -> None:
@@ -33,10 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write a file to, then sync the file and rename it to `path`."""
     check_local(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    temporary = hidden_sibling(path, f"{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield temporary
-        _fsync(temporary)
+        with naming_full_disk(path):
+            yield temporary
+            _fsync(temporary)
         temporary.replace(path)
         _fsync(path.parent)
     finally:
@@ -87,7 +92,9 @@ def write_folder(folder: Path, write: Callable[[Path], None], *, overwrite: bool
     """
     steps = _replace_folder(folder, overwrite=overwrite, size=size)
     try:
-        write(next(steps))
+        staged = next(steps)
+        with naming_full_disk(folder):
+            write(staged)
         next(steps, None)
     finally:
         steps.close()
@@ -100,7 +107,7 @@ def update_folder(folder: Path, write: Callable[[Path], None], replaced: Sequenc
     the old one or the new one.
     """
     check_local(folder)
-    with staging_folder(folder / "update", exclusive=False) as staged:
+    with naming_full_disk(folder), staging_folder(folder / "update", exclusive=False) as staged:
         write(staged)
         new = sorted(staged.iterdir(), key=lambda path: any(map(path.match, replaced)))
         for path in new:
@@ -120,10 +127,12 @@ def _replace_folder(
     check_output_folder(folder, overwrite=overwrite, inputs=inputs)
     area = _StagingArea(folder.resolve(), exclusive=True)
     try:
-        staged = area.open()
+        with naming_full_disk(folder):
+            staged = area.open()
         check_output_folder(folder, overwrite=overwrite, size=size)  # now that a killed run's files are gone
-        yield staged
-        commit(staged, area.target, overwrite=overwrite)
+        with naming_full_disk(folder):
+            yield staged
+            commit(staged, area.target, overwrite=overwrite)
         area.close()  # if this call is interrupted, the next finishes it
     finally:
         area.close()
@@ -133,7 +142,7 @@ replacing_folder = contextlib.contextmanager(_replace_folder)
 
 
 @contextlib.contextmanager
-def staging_folder(target: Path, *, exclusive: bool) -> Iterator[Path]:
+def staging_folder(target: Path, *, exclusive: bool, draft: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder in a staging area beside `target`. It is deleted on exit, unless it was committed.
 
     Args:
@@ -141,10 +150,13 @@ def staging_folder(target: Path, *, exclusive: bool) -> Iterator[Path]:
         exclusive: If True, name the area after `target`, so that a second writer is refused and a rerun can undo an
             interrupted overwrite. If False, name it uniquely, and delete the areas that killed writers left in the
             same parent. That suits targets that are written once, and also works on file systems without locks.
+        draft: Where the caller builds the folder, to move it here for the commit. If that does not happen, the folder
+            goes back there: on exit, or after a kill on the next entry.
     """
-    area = _StagingArea(target, exclusive)
+    area = _StagingArea(target, exclusive, draft)
     try:
-        yield area.open()
+        with naming_full_disk(target):
+            yield area.open()
     finally:
         area.close()
 
@@ -152,8 +164,8 @@ def staging_folder(target: Path, *, exclusive: bool) -> Iterator[Path]:
 class _StagingArea:
     """The area of `staging_folder`. `close` may be called at any point of `open`, or of an earlier `close`."""
 
-    def __init__(self, target: Path, exclusive: bool) -> None:
-        self.target, self._exclusive = target, exclusive
+    def __init__(self, target: Path, exclusive: bool, draft: Path | None = None) -> None:
+        self.target, self._exclusive, self._draft = target, exclusive, draft
         self._path = _exclusive_area(target) if exclusive else _temporary_sibling(target)
         self._lock = filelock.FileLock(self._path / "lock", thread_local=False)
 
@@ -173,14 +185,14 @@ class _StagingArea:
         except _NO_LOCK:
             if self._exclusive:
                 raise
-        _roll_back(self._path, self.target)
+        _roll_back(self._path, self.target, self._draft)
         (self._path / "new").mkdir()
         return self._path / "new"
 
     def close(self) -> None:
         if self._lock.is_locked or not self._exclusive:
             try:
-                _roll_back(self._path, self.target)
+                _roll_back(self._path, self.target, self._draft)
                 shutil.rmtree(self._path, ignore_errors=True)
             except OSError:
                 self._lock.release()
@@ -210,7 +222,12 @@ def is_temporary(path: Path) -> bool:
 
 def set_aside(folder: Path, beside: Path, label: str) -> Path:
     """Move a folder that must not be deleted to an unused name beside another."""
-    return folder.rename(beside.with_name(f"{beside.name}.{label}-{uuid.uuid4().hex[:8]}"))
+    return folder.rename(beside.with_name(_with_suffix(beside.name, f"{label}-{uuid.uuid4().hex[:8]}")))
+
+
+def hidden_sibling(path: Path, suffix: str) -> Path:
+    """Return `.NAME.suffix` beside `path`."""
+    return path.parent / _with_suffix(f".{path.name}", suffix)
 
 
 def displaced_folder(target: Path) -> Path | None:
@@ -224,8 +241,15 @@ def has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
 
 
+def _with_suffix(name: str, suffix: str) -> str:
+    """Append a suffix. A name that leaves no room for it is cut short, and told from others by its digest."""
+    if len(os.fsencode(f"{name}.{suffix}")) > _MAX_NAME_BYTES:
+        name = f"{name[:32]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
+    return f"{name}.{suffix}"
+
+
 def _exclusive_area(target: Path) -> Path:
-    return target.parent / f".{target.name}.partial"
+    return hidden_sibling(target, "partial")
 
 
 def _temporary_sibling(path: Path) -> Path:
@@ -236,7 +260,7 @@ def _lock(area: Path) -> contextlib.AbstractContextManager:
     return filelock.FileLock(area / "lock").acquire(blocking=False)
 
 
-def _roll_back(area: Path, target: Path) -> None:
+def _roll_back(area: Path, target: Path, draft: Path | None) -> None:
     """Empty a staging area, first restoring `target` if a commit stopped between its two renames."""
     new, old = area / "new", area / "old"
     if new.exists() and old.exists():
@@ -250,6 +274,8 @@ def _roll_back(area: Path, target: Path) -> None:
             if target.exists():  # a restarted script has made it again
                 target.rmdir()
             old.rename(target)
+    if draft and has_content(new) and draft.parent.is_dir() and not os.path.lexists(draft):
+        new.rename(draft)
     for leftover in (old, new):
         for weights in leftover.glob("*.safetensors"):  # first, so that a half-deleted folder never loads
             weights.unlink()

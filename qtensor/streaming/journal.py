@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..io.atomic import replacing
+from ..io.atomic import commit, hidden_sibling, replacing, staging_folder
 from ..io.checksums import FileRecords, check_files, file_record, read_manifest, write_manifest
+from ..io.full_disk import naming_full_disk
 
 T = TypeVar("T")
 
 _MANIFEST, _VERSION = "journal.json", 2  # checksums are required from version 2
+_OUTPUT = "output"
 
 
 class Journal:
@@ -33,10 +35,8 @@ class Journal:
     """
 
     def __init__(self, folder: Path, identity: str) -> None:
-        if folder.is_symlink():
-            raise FileExistsError(f"{folder} is a link, where the progress of this run is to be kept. Remove it.")
         self.folder, self._identity = folder, identity
-        self.output = folder / "output"
+        self.output = folder / _OUTPUT
         self.restart_reason: str | None = None
         self._files = self._intact_files() if (folder / _MANIFEST).exists() else {}
         self._known: FileRecords = {}
@@ -58,7 +58,9 @@ class Journal:
         """Call `work`, and commit its result with the files that it wrote. Or return the earlier result."""
         path = self.folder / f"{task}.pt"
         if not self.is_done(task):
-            torch.save(work(), path)
+            result = work()
+            with path.open("wb") as file:  # given a path, torch.save hides why a write failed
+                torch.save(result, file)
             self._commit()
         return torch.load(path, weights_only=True)
 
@@ -105,16 +107,28 @@ class Journal:
 
 
 @contextlib.contextmanager
-def open_journal(output: Path, identity: str) -> Iterator[Journal]:
-    """Open the journal beside `output`. It is deleted on success, and on bad input, which a rerun would meet again."""
+def open_journal(output: Path, identity: str, *, overwrite: bool) -> Iterator[Journal]:
+    """Open the journal beside `output`, keep other writers out, and on exit commit the journal's result as `output`.
+
+    The journal is deleted after that commit, and on bad input, which a rerun would meet again.
+    """
     target = output.resolve()
-    journal = Journal(target.with_name(f".{target.name}.resume"), identity)
-    is_worth_keeping = False
-    try:
-        yield journal
-    except BaseException as error:
-        is_worth_keeping = journal.nbytes > 0 and not isinstance(error, ValueError)
-        raise
-    finally:
-        if not is_worth_keeping:
-            shutil.rmtree(journal.folder, ignore_errors=True)
+    folder = hidden_sibling(target, "resume")
+    if folder.is_symlink():
+        raise FileExistsError(f"{folder} is a link, where the progress of this run is to be kept. Remove it.")
+    with staging_folder(target, exclusive=True, draft=folder / _OUTPUT) as staged:
+        journal = Journal(folder, identity)
+        is_worth_keeping = False
+        try:
+            with naming_full_disk(output):
+                yield journal
+                staged.rmdir()
+                journal.output.rename(staged)
+                commit(staged, target, overwrite=overwrite)
+        except BaseException as error:
+            is_committed = not staged.exists() and not journal.output.exists()
+            is_worth_keeping = journal.nbytes > 0 and not is_committed and not isinstance(error, ValueError)
+            raise
+        finally:
+            if not is_worth_keeping:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,10 +1,12 @@
 import itertools
 import shutil
+from pathlib import Path
 
 import pytest
 
 import qtensor
 from qtensor.cli import main
+from qtensor.io import atomic
 from qtensor.streaming.journal import Journal
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.formats.helpers import contents, edit_tensors, flip_bit
@@ -106,3 +108,35 @@ def test_source_that_changes_during_the_run_is_refused(model_folder, fails, tmp_
 def test_smoothing_strength_of_zero_is_not_taken_for_false(command, succeeds, tmp_path):
     succeeds(*command, "--dynamic", "--smooth", "0")
     assert len(qtensor.from_pretrained(tmp_path / "out").model.layers[0].mlp.up_proj.weight.smoothing.unique()) > 1
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["Ctrl-C", "kill"])
+@pytest.mark.parametrize("destination", ["new", "old", "out"])
+def test_stop_at_each_of_the_last_renames_loses_no_work(
+    destination, is_killed, model_folder, succeeds, tmp_path, monkeypatch
+):
+    command = ["quantize", model_folder, "--smooth", "false", "--overwrite", "-o", tmp_path / "out"]
+    succeeds(*command)
+    expected, rename = contents(tmp_path / "out"), Path.rename
+
+    def rename_or_stop(path, target):
+        if target.name != destination:
+            return rename(path, target)
+        patch.undo()
+        if is_killed:
+            patch.setattr(atomic._StagingArea, "close", lambda area: area._lock.release())
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", rename_or_stop)
+        assert main(list(map(str, command))) == 130
+    monkeypatch.setattr(StreamedModel, "read", None)
+    assert "Resuming" in succeeds(*command)
+    assert contents(tmp_path / "out") == expected and [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_output_may_have_the_longest_name(model_folder, stops, succeeds, tmp_path):
+    command = ["quantize", model_folder, "--smooth", "false", "-o", tmp_path / ("a" * 255)]
+    stops(2, *command)
+    assert "Resuming" in succeeds(*command)
+    assert [path.name for path in tmp_path.iterdir()] == ["a" * 255]

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from qtensor.io.atomic import commit, replacing_folder, staging_folder, write_folder
+from qtensor.io.atomic import commit, replacing, replacing_folder, set_aside, staging_folder, write_folder
 from qtensor.io.folders import existing_folder
 
 ABANDONED = f".qtensor-partial-{'0' * 32}"
@@ -81,3 +81,12 @@ def test_unique_areas_work_without_locks_and_leave_each_other_alone(code, tmp_pa
             commit(quick, tmp_path / "quick")
         commit(slow, tmp_path / "slow")
     assert sorted(os.listdir(tmp_path)) == ["quick", "slow"]
+
+
+@pytest.mark.parametrize("stem", ["a" * 254, "é" * 127], ids=["ASCII", "two bytes each"])
+def test_names_of_the_greatest_length_are_written_side_by_side(stem, tmp_path):
+    first, second, file = (tmp_path / f"{stem}{number}" for number in range(3))
+    with replacing_folder(first, overwrite=False), replacing_folder(second, overwrite=False), replacing(file) as staged:
+        staged.touch()
+    assert sorted(tmp_path.iterdir()) == [first, second, file]
+    assert set_aside(first, first, "damaged").is_dir()
