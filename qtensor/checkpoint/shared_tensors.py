@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 from .._compat import private
-from ..io.dcp_reader import DcpFolder
-from ..io.folders import DAMAGE_HINT, file_in
+from ..io.dcp_reader import METADATA, DcpFolder
+from ..io.folders import DAMAGE_HINT, file_in, parsing
 from ..io.safetensors_reader import DTYPES
 from ..tensors.int8.packed import unpack_weight
 
@@ -54,35 +54,37 @@ class RawChunk(StreamTransformExtension):
         return cls(dtype, tuple(map(int, shape.split(","))), int(checksum, 16))
 
     def transform_from(self, stream: IO[bytes]) -> IO[bytes]:
-        data = torch.frombuffer(bytearray(self.read(stream, "A model file")), dtype=torch.uint8)
-        if self.dtype == PACKED:
-            tensor: Tensor = unpack_weight(data, "An int8 weight").clone()  # an archive cannot hold views of `data`
-        else:
-            tensor = data.view(DTYPES[self.dtype]).view(self.shape)
         archive = io.BytesIO()
-        torch.save(tensor, archive)
+        torch.save(self.decode(stream.read(), "A model file"), archive)
         archive.seek(0)
         return archive
 
     def transform_to(self, stream: IO[bytes]) -> NoReturn:
         raise TypeError(f"{_NAME} only reads. Leave it out of the writer's extensions.")
 
-    def read(self, stream: IO[bytes], source: object, length: int = -1) -> bytes:
-        content = stream.read(length)
-        if zlib.crc32(content) != self.checksum:
+    def decode(self, content: bytes, source: object) -> Tensor:
+        if not content or zlib.crc32(content) != self.checksum:
             raise ValueError(f"{source} does not match its checksum, so it is damaged. {DAMAGE_HINT}")
-        return content
+        data = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        if self.dtype == PACKED:
+            return unpack_weight(data, f"An int8 weight in {source}").clone()  # an archive cannot hold views of `data`
+        return data.view(DTYPES[self.dtype]).view(self.shape)
+
+
+def read_shared(folder: Path, info: Any) -> Tensor:
+    """Read and verify one of `DcpFolder.shared`, from the model folder around `folder`."""
+    path = file_in(folder.parent, info.relative_path.removeprefix("../"))
+    with parsing(folder / METADATA), path.open("rb") as file:
+        chunk = RawChunk.from_descriptor(info.transform_descriptors[0].partition("/")[2])
+        file.seek(info.offset)
+        return chunk.decode(file.read(min(info.length, path.stat().st_size)), path)
 
 
 def verify_shared(folder: Path, share: slice) -> None:
-    """Verify a share of the ranges that a DCP folder addresses in the model folder around it."""
-    ranges = {(info.relative_path, info.offset): info for info in DcpFolder(folder).shared.values()}
-    for info in list(ranges.values())[share]:
-        path = file_in(folder.parent, info.relative_path.removeprefix("../"))
-        chunk = RawChunk.from_descriptor(info.transform_descriptors[0].partition("/")[2])
-        with path.open("rb") as file:
-            file.seek(info.offset)
-            chunk.read(file, path, min(info.length, path.stat().st_size))
+    """Verify a share of the chunks that a DCP folder keeps in the model folder around it."""
+    distinct = {(info.relative_path, info.offset): info for info in DcpFolder(folder).shared.values()}
+    for info in list(distinct.values())[share]:
+        read_shared(folder, info)
 
 
 def chunks_of(shape: Sequence[int], start: int, stop: int, limit: int) -> Iterator[ChunkStorageMetadata]:
