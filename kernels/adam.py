@@ -15,7 +15,7 @@ class AdamOptions(NamedTuple):
     weight_decay: float
     decoupled_weight_decay: bool
     maximize: bool
-    stochastic_round: bool  # applies to bf16 parameters
+    stochastic_round: bool  # applies to 16-bit parameters
     block_size: int
     # From a GradScaler, each one element: what divides the gradients, and whether to skip the step.
     grad_scale: Tensor | None = None

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-QMAPS = ("power", "dynamic")
+QMAPS = ("power", "two_slope", "dynamic")
+# The table of a signed moment and of an unsigned one. Fused steps know only these.
+MOMENT_QMAPS = {True: "power", False: "two_slope"}
 MAX_BLOCK_SIZE = 2048
 
 # A lower bound on scales keeps their reciprocals finite, and decaying moments out of the slow denormal range.
@@ -21,6 +23,19 @@ MIN_SCALE = 2.0**-100
 SIGNED_ZERO = 128
 SIGNED_LEVELS = 127
 UNSIGNED_LEVELS = 255
+
+# The two-slope table is unsigned. Below 1.0 it has 16 codes an octave for 10 octaves, then 2 an octave for 47 more, and
+# then zero. The fp32 bits of a value's square root are the lesser of two lines in its code: (code << SHIFT) + BITS.
+# Lines through the value's own bits would save a product, but would make small values decay a fifth too fast.
+FINE_SHIFT, COARSE_SHIFT = 18, 21
+FINE_BITS = (127 << 23) - (UNSIGNED_LEVELS << FINE_SHIFT)
+COARSE_BITS = ((127 - 5) << 23) - ((UNSIGNED_LEVELS - 160) << COARSE_SHIFT)
+
+# To encode, multiply the root by JUST_OVER_ONE / √scale, which gives a block's largest value the top code for certain.
+# Bend its bits onto the fine line, as max(bits, (bits >> 3) + BEND_BITS). Add noise, shift, and subtract CODE_BIAS.
+JUST_OVER_ONE = 1 + 2.0**-23
+BEND_BITS = 7 * (127 - 5) << 20
+CODE_BIAS = FINE_BITS >> FINE_SHIFT
 
 # Code that needs float temporaries works on about this many elements at a time.
 CHUNK_ELEMENTS = 1 << 20
@@ -59,8 +74,16 @@ def zero_code(qmap: str, signed: bool) -> int:
 
 def code_table(qmap: str, signed: bool, device: torch.device) -> torch.Tensor:
     """The 256 values that the codes represent, in ascending order."""
-    values = _power_table(signed) if qmap == "power" else _dynamic_table(signed)
-    return torch.tensor(values, device=device)
+    if qmap == "two_slope":
+        return torch.tensor(_two_slope_table(), device=device)
+    return torch.tensor(_power_table(signed) if qmap == "power" else _dynamic_table(signed), device=device)
+
+
+@functools.cache
+def _two_slope_table() -> np.ndarray:
+    codes = np.arange(256, dtype=np.int32)
+    bits = np.minimum((codes << FINE_SHIFT) + FINE_BITS, (codes << COARSE_SHIFT) + COARSE_BITS)
+    return np.square(np.where(codes == 0, np.int32(0), bits).view(np.float32))
 
 
 @functools.cache

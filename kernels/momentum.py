@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# An fp32 parameter has no step count to advance its noise, so the square of its bits is added to that, times this
-# odd number. Without the square, a weight that moves at some constant rates would get nearly constant noise.
-PARAM_STRIDE = 0x61C8_8647
+from .blocks import MIN_SCALE
+
+# An fp32 parameter has no step count, and noise that stood still would round the same way for ever. So a block's noise
+# also depends on its scale, whose low 12 bits each step sets to their last value × MULTIPLIER + INCREMENT. That visits
+# all 4,096 values, and moves the scale by at most 2⁻¹² of itself, either way. Scales outside the range are left alone.
+COUNTER_MASK, COUNTER_MULTIPLIER, COUNTER_INCREMENT = 4095, 2533, 867
+COUNTER_SCALES = 2 * MIN_SCALE, 2.0**127
 
 
 class MomentumOptions(NamedTuple):
@@ -18,7 +22,7 @@ class MomentumOptions(NamedTuple):
     """
 
     lr: Tensor  # one element, on the CPU or on the parameters' device
-    stochastic_round: bool  # applies to bf16 parameters
+    stochastic_round: bool  # applies to 16-bit parameters
     block_size: int
     beta: float = 0.0
     weight: float = 1.0

@@ -21,7 +21,8 @@ DITHER_PER_NOISE = 2.0**-32 * (1 - 2.0**-12)  # short of ±½, so that a block's
 
 # A master weight is its 16-bit parameter plus a correction, in units of 2⁻¹⁶ ULP. Each dtype has its ULP at 1.0,
 # and the power of two below which the ULP stays constant.
-ULP = {torch.bfloat16: (2.0**-7, 2.0**-100), torch.float16: (2.0**-10, 2.0**-14)}
+FP16_TINY = 2.0**-14
+ULP = {torch.bfloat16: (2.0**-7, 2.0**-100), torch.float16: (2.0**-10, FP16_TINY)}
 EXPONENT_BITS = 0x7F80_0000
 
 

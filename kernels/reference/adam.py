@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..adam import AdamOptions
-from ..blocks import matrix_shape
+from ..blocks import FINE_SHIFT, MOMENT_QMAPS, matrix_shape
 from ..optim import DITHER_PER_NOISE, StepOperands
 from .blocks import dequantize_blocks, encode
 from .optim import load_param, rounding_noise, store_param
@@ -25,8 +25,9 @@ def _step_chunk(tensors: StepOperands, options: AdamOptions) -> None:
     shape = matrix_shape(tensors.param.shape)
     param, grad = load_param(tensors).reshape(shape), tensors.grad.reshape(shape).float()
     stored = [moment.view(shape) for moment in tensors.moments]
+    formats = [(MOMENT_QMAPS[i == 0], i == 0, options.block_size) for i in range(len(stored))]
     moments = [
-        dequantize_blocks(moment, tensors.scales[i], "power", i == 0, options.block_size) if tensors.scales else moment
+        dequantize_blocks(moment, tensors.scales[i], *formats[i]) if tensors.scales else moment
         for i, moment in enumerate(stored)
     ]
     assert tensors.step is not None
@@ -56,12 +57,13 @@ def _step_chunk(tensors: StepOperands, options: AdamOptions) -> None:
         return
     # An element whose second moment has overflowed is reset, or it would set its whole block's scale.
     finite = moments[1].isfinite()
-    dither = noise.float() * DITHER_PER_NOISE
+    high_bits = (noise >> (32 - FINE_SHIFT)) & (2**FINE_SHIFT - 1)
+    dither = high_bits * 2.0**-FINE_SHIFT - 0.5
     # With round-to-nearest, a small first moment would not decay once its gradient vanishes, and the weight would drift
     # forever. So it is rounded stochastically there, but never away from zero, which would perturb small weights.
-    toward_zero = torch.where(grad.abs() < moments[0].abs(), dither.clamp(max=0), 0.0)
+    toward_zero = torch.where(grad.abs() < moments[0].abs(), noise.clamp(max=0) * DITHER_PER_NOISE, 0.0)
     for i, moment in enumerate(moments):
         kept = torch.where(finite, moment, 0.0)
-        codes, scale = encode(kept, "power", i == 0, options.block_size, toward_zero if i == 0 else dither)
+        codes, scale = encode(kept, *formats[i], toward_zero if i == 0 else dither)
         stored[i].copy_(codes)
         tensors.scales[i].copy_(scale)

@@ -4,7 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..blocks import MIN_SCALE, SIGNED_LEVELS, SIGNED_ZERO, UNSIGNED_LEVELS, code_table, row_chunks, scale_shape
+from ..blocks import (
+    BEND_BITS,
+    CODE_BIAS,
+    FINE_SHIFT,
+    JUST_OVER_ONE,
+    MIN_SCALE,
+    SIGNED_LEVELS,
+    SIGNED_ZERO,
+    UNSIGNED_LEVELS,
+    code_table,
+    row_chunks,
+    scale_shape,
+)
 
 
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +43,7 @@ def per_element(per_block: Tensor, block_size: int, columns: int) -> Tensor:
 
 
 def encode(values: Tensor, qmap: str, signed: bool, block_size: int, dither: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Compute codes and scales. The power tables add `dither` to a magnitude's root, then round it to a code."""
+    """Compute codes and scales. `dither`, under ±½, is added to a magnitude's place among the codes before rounding."""
     columns = values.shape[1]
     magnitudes = values.abs() if signed else values.clamp(min=0)
     blocks = F.pad(magnitudes, (0, -columns % block_size)).view(*scale_shape(values.shape, block_size), block_size)
@@ -44,6 +56,17 @@ def encode(values: Tensor, qmap: str, signed: bool, block_size: int, dither: Ten
         levels = ((magnitudes / scales).sqrt() * SIGNED_LEVELS + dither).round()
         codes = SIGNED_ZERO + levels * values.sign()
     else:
-        levels = ((magnitudes / scales).sqrt().sqrt().sqrt() * UNSIGNED_LEVELS + dither).round()
+        levels = (_power_levels if qmap == "power" else _two_slope_levels)(magnitudes, scales, dither)
         codes = levels.clamp(1, UNSIGNED_LEVELS) * magnitudes.sign()  # Adam divides by this, so only zero becomes zero
     return codes.to(torch.uint8), scale
+
+
+def _power_levels(values: Tensor, scales: Tensor, dither: Tensor | float) -> Tensor:
+    return ((values / scales).sqrt().sqrt().sqrt() * UNSIGNED_LEVELS + dither).round()
+
+
+def _two_slope_levels(values: Tensor, scales: Tensor, dither: Tensor | float) -> Tensor:
+    bits = (values.abs().sqrt() * (scales.new_full((), JUST_OVER_ONE) / scales.sqrt())).view(torch.int32)
+    bent = torch.maximum(bits, (bits >> 3) + BEND_BITS)
+    carry = torch.as_tensor((dither + 0.5) * 2**FINE_SHIFT).int()
+    return ((bent + carry) >> FINE_SHIFT) - CODE_BIAS

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..optim import EXPONENT_BITS, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, ULP, StepOperands
+from ..optim import EXPONENT_BITS, FP16_TINY, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, ULP, StepOperands
 
 
 def _ulp(param: Tensor) -> Tensor:
@@ -43,9 +43,17 @@ def store_param(tensors: StepOperands, values: Tensor, noise: Tensor, stochastic
         split_master(values, tensors.param, tensors.corrections, carry=(noise >> 8) & 0xFF)
         return
     if tensors.param.dtype == torch.bfloat16 and stochastic_round:
-        truncated = (values.view(torch.int32) + (noise & 0xFFFF)) & ~0xFFFF
-        values = torch.where(values.isnan(), values, truncated.view(torch.float32))
+        values = _truncate(values, noise & 0xFFFF, 16)
+    elif tensors.param.dtype == torch.float16 and stochastic_round:
+        # Adding the least normal number gives a subnormal one that number's exponent, and so fp16's spacing.
+        shift = torch.where(values.abs() < FP16_TINY, FP16_TINY, 0.0).copysign(values)
+        values = _truncate(values + shift, (noise & 0xFFFF) >> 3, 13) - shift
     tensors.param.copy_(values)
+
+
+def _truncate(values: Tensor, carry: Tensor, dropped_bits: int) -> Tensor:
+    truncated = (values.view(torch.int32) + carry) & -(1 << dropped_bits)
+    return torch.where(values.isnan(), values, truncated.view(torch.float32))
 
 
 def rounding_noise(tensors: StepOperands, rows: int, columns: int) -> Tensor:

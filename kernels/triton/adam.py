@@ -120,6 +120,6 @@ def _kernel(
         dither = noise.to(tl.float32) * tiles.DITHER_PER_NOISE
         toward_zero = tl.minimum(dither, 0.0) * (tl.abs(grad) < tl.abs(first)).to(tl.float32)
         tiles.store_moment(firsts, tile, first, keep, toward_zero, True)
-        tiles.store_moment(seconds, tile, second, keep, dither, False)
+        tiles.store_moment(seconds, tile, second, keep, noise, False)
         if MOMENT_COUNT == 3:
-            tiles.store_moment(largests, tile, largest, keep, dither, False)
+            tiles.store_moment(largests, tile, largest, keep, noise, False)

@@ -1,16 +1,21 @@
-"""A tile of blocks, one block per row: its position in a matrix, and its encoding with the power tables."""
+"""A tile of blocks, one block per row: its position in a matrix, and its encoding with the moments' tables."""
 
 import triton
 import triton.language as tl
 
 from .. import blocks
-from .floats import copy_sign, round_to_byte
+from .floats import bits_of, copy_sign, from_bits, round_to_byte
 from .runtime import next_power_of_2
 
 MIN_SCALE = tl.constexpr(blocks.MIN_SCALE)
 SIGNED_ZERO = tl.constexpr(blocks.SIGNED_ZERO)
 _SIGNED_LEVELS = tl.constexpr(blocks.SIGNED_LEVELS)
 _UNSIGNED_LEVELS = tl.constexpr(blocks.UNSIGNED_LEVELS)
+_FINE_SHIFT, _FINE_BITS = tl.constexpr(blocks.FINE_SHIFT), tl.constexpr(blocks.FINE_BITS)
+_COARSE_SHIFT, _COARSE_BITS = tl.constexpr(blocks.COARSE_SHIFT), tl.constexpr(blocks.COARSE_BITS)
+_JUST_OVER_ONE = tl.constexpr(blocks.JUST_OVER_ONE)
+_BEND_BITS = tl.constexpr(blocks.BEND_BITS)
+_CODE_BIAS = tl.constexpr(blocks.CODE_BIAS)
 
 
 def tile_width(columns: int, block_size: int) -> int:
@@ -40,21 +45,22 @@ def decode(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tenso
         root = (codes.to(tl.float32) - SIGNED_ZERO) * (1 / _SIGNED_LEVELS)
         return root * tl.abs(root) * scale
     else:
-        root = codes.to(tl.float32) * (1 / _UNSIGNED_LEVELS)
-        square = root * root
-        fourth = square * square
-        return fourth * fourth * scale
+        code = codes.to(tl.int32)
+        bits = tl.minimum((code << _FINE_SHIFT) + _FINE_BITS, (code << _COARSE_SHIFT) + _COARSE_BITS)
+        root = from_bits(tl.where(code == 0, 0, bits))
+        return root * root * scale
 
 
 @triton.jit
 def encode(values: tl.tensor, scale: tl.tensor, dither: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    """Encode values as codes. The clamps keep a GPU's approximate roots from pushing the absmax past the top code."""
-    # The square roots come first: the reciprocal of a scale above 2¹²⁶ is denormal, and a GPU may flush it.
-    root, inverse = tl.sqrt(tl.abs(values)), tl.rsqrt(scale)
+    """`dither` is under ±½ for signed values. For unsigned ones it is int32 noise, whose high bits may carry."""
     if SIGNED:
-        level = tl.minimum(root * (inverse * _SIGNED_LEVELS) + dither, _SIGNED_LEVELS * 1.0)
-        return round_to_byte(copy_sign(level, values), SIGNED_ZERO)
+        # The roots come first: the reciprocal of a scale above 2¹²⁶ is denormal, and a GPU may flush it. They are
+        # approximate, so the clamp keeps them from pushing the absmax past the top code.
+        level = tl.sqrt(tl.abs(values)) * (tl.rsqrt(scale) * _SIGNED_LEVELS) + dither
+        return round_to_byte(copy_sign(tl.minimum(level, _SIGNED_LEVELS * 1.0), values), SIGNED_ZERO)
     else:
-        level = tl.sqrt(tl.sqrt(root)) * (tl.sqrt(tl.sqrt(inverse)) * _UNSIGNED_LEVELS) + dither
-        least = tl.where(values > 0, 1.0, 0.0)
-        return round_to_byte(tl.minimum(tl.maximum(level, least), _UNSIGNED_LEVELS * 1.0), 0)
+        bits = bits_of(tl.sqrt(values) * tl.div_rn(tl.full(scale.shape, _JUST_OVER_ONE, tl.float32), tl.sqrt(scale)))
+        carry = (dither >> (32 - _FINE_SHIFT)) & ((1 << _FINE_SHIFT) - 1)
+        code = ((tl.maximum(bits, (bits >> 3) + _BEND_BITS) + carry) >> _FINE_SHIFT) - _CODE_BIAS
+        return tl.minimum(tl.maximum(code, (values > 0).to(tl.int32)), _UNSIGNED_LEVELS).to(tl.uint8)

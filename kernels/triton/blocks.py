@@ -1,6 +1,5 @@
 """Blockwise quantize and dequantize."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..blocks import code_table, scale_shape
+from .. import reference
+from ..blocks import MOMENT_QMAPS, scale_shape
 from .block_codes import block_scales, decode, encode, locate, tile_width
 from .floats import INFINITY, load_floats
 from .runtime import ceil_div, launch, target_of
@@ -17,41 +17,30 @@ from .runtime import ceil_div, launch, target_of
 _WARPS = 4
 _ELEMENTS_PER_THREAD = 16  # so that even the codes move 16 bytes at a time
 
-_cached_table = functools.cache(code_table)  # copying it to the device again would synchronize
-
 
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
+    if qmap != MOMENT_QMAPS[signed]:
+        return reference.quantize_blocks(values, qmap, signed, block_size)
     codes = values.new_empty(values.shape, dtype=torch.uint8)
     scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
-    _launch(_quantize_kernel, values.contiguous(), codes, scale, qmap, signed, block_size)
+    _launch(_quantize_kernel, values.contiguous(), codes, scale, signed, block_size)
     return codes, scale
 
 
 def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
+    if qmap != MOMENT_QMAPS[signed]:
+        return reference.dequantize_blocks(codes, scale, qmap, signed, block_size)
     values = scale.new_empty(codes.shape)
-    _launch(_dequantize_kernel, values, codes.contiguous(), scale.contiguous(), qmap, signed, block_size)
+    _launch(_dequantize_kernel, values, codes.contiguous(), scale.contiguous(), signed, block_size)
     return values
 
 
-def _launch(
-    kernel: Any, values: Tensor, codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int
-) -> None:
+def _launch(kernel: Any, values: Tensor, codes: Tensor, scale: Tensor, signed: bool, block_size: int) -> None:
     (rows, columns), device = values.shape, values.device
-    table = None if qmap == "power" else _cached_table(qmap, signed, device)
     width = tile_width(columns, block_size)
     height = _WARPS * target_of(device).warp_size * _ELEMENTS_PER_THREAD // width
-    arguments = values, codes, scale, table, rows, columns, signed, height, width
+    arguments = values, codes, scale, rows, columns, signed, height, width
     launch(kernel, ceil_div(scale.numel(), height), device, *arguments, num_warps=_WARPS)
-
-
-@triton.jit
-def _nearest_code(table: tl.tensor, fractions: tl.tensor) -> tl.tensor:
-    """Find the nearest codes by binary search among the midpoints of an ascending table."""
-    code = tl.zeros(fractions.shape, tl.int32)
-    for bit in tl.static_range(8):
-        above = code + (128 >> bit)
-        code = tl.where(fractions >= (tl.load(table + above - 1) + tl.load(table + above)) * 0.5, above, code)
-    return code.to(tl.uint8)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -59,7 +48,6 @@ def _quantize_kernel(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    table: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     SIGNED: tl.constexpr,
@@ -75,10 +63,8 @@ def _quantize_kernel(
         tile = tl.maximum(tile, 0.0)
     scale = block_scales(tile)
     tl.store(scales + block, scale, row < rows)
-    if table is None:
-        tl.store(codes + offsets, encode(tile, scale, 0.0, SIGNED), mask)
-    else:
-        tl.store(codes + offsets, _nearest_code(table, tl.div_rn(tile, scale)), mask)
+    nearest = 0.0 if SIGNED else -0x8000_0000
+    tl.store(codes + offsets, encode(tile, scale, nearest, SIGNED), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -86,7 +72,6 @@ def _dequantize_kernel(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    table: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     SIGNED: tl.constexpr,
@@ -97,7 +82,4 @@ def _dequantize_kernel(
     row, column, mask = locate(block, rows, columns, WIDTH)
     offsets = row * columns + column
     tile, scale = tl.load(codes + offsets, mask, other=0), tl.load(scales + block, row < rows, other=0.0)
-    if table is None:
-        tl.store(values + offsets, decode(tile, scale, SIGNED), mask)
-    else:
-        tl.store(values + offsets, tl.load(table + tile.to(tl.int32)) * scale, mask)
+    tl.store(values + offsets, decode(tile, scale, SIGNED), mask)

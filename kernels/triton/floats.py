@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from ..optim import FP16_TINY
 from .runtime import INTERPRETED
 
 INFINITY = tl.constexpr(float("inf"))
 
+_FP16_TINY = tl.constexpr(FP16_TINY)
 _CAST_TRUNCATES = tl.constexpr(INTERPRETED)
 
 # Adding this rounds a float below 2²² to a whole number, ties to even, and leaves that number in the low bits.
@@ -53,13 +55,24 @@ def widen(values: tl.tensor) -> tl.tensor:
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Cast to `DTYPE`, rounding to nearest with ties to even."""
     if _CAST_TRUNCATES and tl.bfloat16 == DTYPE:
-        return truncate_to_bf16(values, 0x7FFF + ((bits_of(values) >> 16) & 1))
+        return _truncate_to_bf16(values, 0x7FFF + ((bits_of(values) >> 16) & 1))
     else:
         return values.to(DTYPE)
 
 
 @triton.jit
-def truncate_to_bf16(values: tl.tensor, low_bits: tl.tensor) -> tl.tensor:
+def round_stochastically(values: tl.tensor, noise: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Cast to a 16-bit `DTYPE`, with 16 bits of noise. The reference says what fp16's shift is for."""
+    if tl.bfloat16 == DTYPE:
+        return _truncate_to_bf16(values, noise)
+    else:
+        shift = copy_sign(tl.where(tl.abs(values) < _FP16_TINY, _FP16_TINY, 0.0), values)
+        truncated = from_bits((bits_of(values + shift) + (noise >> 3)) & -0x2000)
+        return tl.where(values == values, truncated - shift, values).to(DTYPE)
+
+
+@triton.jit
+def _truncate_to_bf16(values: tl.tensor, low_bits: tl.tensor) -> tl.tensor:
     """Cast to bf16, adding `low_bits` to the low 16 bits before truncating."""
     high_bits = tl.where(values == values, (bits_of(values) + low_bits) >> 16, 0x7FC0)
     return high_bits.to(tl.int16).to(tl.bfloat16, bitcast=True)

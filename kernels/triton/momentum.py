@@ -12,12 +12,15 @@ from ..commands import run_whole
 from ..momentum import MomentumOptions
 from ..optim import Launch, StepOperands, contiguous_commands
 from . import step_tiles as tiles
-from .block_codes import SIGNED_ZERO
-from .floats import INFINITY, bits_of, load_floats, widen
+from .block_codes import SIGNED_ZERO, block_scales, encode
+from .floats import INFINITY, bits_of, from_bits, load_floats, widen
 from .step_plan import plan_step
 from .step_table import GRAD, PARAM, find_entry, pointer_at, step_count
 
-_PARAM_STRIDE = tl.constexpr(momentum.PARAM_STRIDE)
+_COUNTER_MASK = tl.constexpr(momentum.COUNTER_MASK)
+_COUNTER_MULTIPLIER = tl.constexpr(momentum.COUNTER_MULTIPLIER)
+_COUNTER_INCREMENT = tl.constexpr(momentum.COUNTER_INCREMENT)
+_LEAST_COUNTER_SCALE, _MOST_COUNTER_SCALE = map(tl.constexpr, momentum.COUNTER_SCALES)
 _LOWEST_CODE = tl.constexpr(1 / blocks.SIGNED_LEVELS**2)
 
 
@@ -38,15 +41,34 @@ def _hyperparameters(options: MomentumOptions, device: torch.device) -> list[obj
 
 @triton.jit
 def _load_momentum(pointers: tl.tuple, tile: tl.tuple) -> tl.tuple:
-    """Return the momentum, and the gap between the codes around it."""
+    """Return the momentum, the gap between the codes around it, and its scale's bits."""
     values, scales = pointers
     offsets, mask, block, block_mask = tile
     if values.dtype.element_ty == tl.uint8:
         level = tl.load(values + offsets, mask, other=SIGNED_ZERO).to(tl.float32) - SIGNED_ZERO
-        half_gap = tl.abs(level) * (tl.load(scales + block, block_mask, other=0.0) * _LOWEST_CODE)
-        return level * half_gap, half_gap + half_gap
+        scale = tl.load(scales + block, block_mask, other=0.0)
+        half_gap = tl.abs(level) * (scale * _LOWEST_CODE)
+        return level * half_gap, half_gap + half_gap, bits_of(scale)
     else:
-        return tl.load(values + offsets, mask, other=0.0), tl.zeros(offsets.shape, tl.float32)
+        gap, bits = tl.zeros(offsets.shape, tl.float32), tl.zeros(block.shape, tl.int32)
+        return tl.load(values + offsets, mask, other=0.0), gap, bits
+
+
+@triton.jit
+def _store_momentum(pointers: tl.tuple, tile: tl.tuple, new: tl.tensor, dither: tl.tensor, old_bits: tl.tensor) -> None:
+    values, scales = pointers
+    offsets, mask, block, block_mask = tile
+    if values.dtype.element_ty == tl.uint8:
+        new = tl.where(tl.abs(new) < INFINITY, new, 0.0)
+        scale = block_scales(new)
+        tl.store(values + offsets, encode(new, scale, dither, True), mask)
+        lowest = bits_of(scale) - _COUNTER_MASK // 2
+        count = (old_bits & _COUNTER_MASK) * _COUNTER_MULTIPLIER + _COUNTER_INCREMENT
+        counted = from_bits(lowest + ((count - lowest) & _COUNTER_MASK))
+        in_range = (scale > _LEAST_COUNTER_SCALE) & (scale < _MOST_COUNTER_SCALE)
+        tl.store(scales + block, tl.where(in_range, counted, scale), block_mask)
+    else:
+        tl.store(values + offsets, new, mask)
 
 
 @triton.jit(do_not_specialize=["entries"])
@@ -92,13 +114,12 @@ def _kernel(
         grad += master * coupled_decay
         update = grad * update_weight
         if MOMENT_COUNT:
-            old, gap = _load_momentum(momenta, tile)
+            old, gap, old_bits = _load_momentum(momenta, tile)
             update += old * update_beta
             new = old * beta + grad * weight
             # The reference says why only small changes are rounded stochastically.
-            dither = (noise + bits_of(master) * bits_of(master) * _PARAM_STRIDE).to(tl.float32) * tiles.DITHER_PER_NOISE
-            dither = tl.where(tl.abs(new - old) < gap, dither, 0.0)
-            tiles.store_moment(momenta, tile, new, tl.abs(new) < INFINITY, dither, True)
+            dither = tiles.later_noise(noise, old_bits).to(tl.float32) * tiles.DITHER_PER_NOISE
+            _store_momentum(momenta, tile, new, tl.where(tl.abs(new - old) < gap, dither, 0.0), old_bits)
         if USE_SIGN:
             update = (update > 0).to(tl.float32) - (update < 0).to(tl.float32)
         tiles.store_param(params, corrections, tile, master * decay - update * lr, noise, STOCHASTIC, CORRECTION_BYTES)

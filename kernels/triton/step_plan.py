@@ -72,7 +72,7 @@ def _variant_of(tensors: StepOperands, options: Any) -> _StepVariant:
         quantized=bool(scales),
         moment_count=len(moments),
         correction_bytes=len(corrections),
-        stochastic=options.stochastic_round and param.dtype == torch.bfloat16 and not corrections,
+        stochastic=options.stochastic_round and param.dtype != torch.float32 and not corrections,
         aligned=low_bits % 16 == 0,
         width=width,
         block_dtype=tl.int32 if rows * ceil_div(columns, width) < 2**30 else tl.int64,

@@ -6,7 +6,7 @@ import triton.language as tl
 from .. import optim
 from . import step_table as fields
 from .block_codes import SIGNED_ZERO, block_scales, decode, encode, locate
-from .floats import narrow, truncate_to_bf16, widen
+from .floats import narrow, round_stochastically, widen
 from .master_weights import load_master, store_correction
 from .step_table import pointer_at
 
@@ -40,6 +40,11 @@ def noise_of(entry: tl.tensor, step: tl.tensor) -> tl.tuple:
     """The rounding noise of a tensor's first element, and what each row adds to it."""
     first = tl.load(entry + fields.NOISE).to(tl.uint32) + step.to(tl.uint32) * _STEP_STRIDE
     return first, tl.load(entry + fields.ROW_NOISE).to(tl.uint32)
+
+
+@triton.jit
+def later_noise(noise: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    return noise + (steps.to(tl.uint32) * _STEP_STRIDE).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -83,7 +88,8 @@ def store_param(
     BYTES: tl.constexpr,
 ) -> None:
     offsets, mask = tile[0], tile[1]
-    param = truncate_to_bf16(master, noise & 0xFFFF) if STOCHASTIC else narrow(master, params.dtype.element_ty)
+    dtype: tl.constexpr = params.dtype.element_ty
+    param = round_stochastically(master, noise & 0xFFFF, dtype) if STOCHASTIC else narrow(master, dtype)
     tl.store(params + offsets, param, mask)
     if BYTES:
         store_correction(master, param, noise, (corrections[0] + offsets, corrections[1] + offsets), mask, BYTES)

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from ..backend import kernel, planner
-from ..kernels.blocks import scale_shape
+from ..kernels.blocks import MAX_BLOCK_SIZE, scale_shape
 from ..kernels.commands import Command
 from ..kernels.optim import Launch, StepOperands, contiguous_commands
-from .blocks import check_block_format
 from .launch_cache import is_traced
-from .library import FLOAT_DTYPES, FP32, INT8, UINT8, define
+from .library import FLOAT_DTYPES, FP32, INT8, UINT8, check_power_of_two, define
 from .validation import Footprint, check_writable, readable
 
 # Each list holds one field of `StepOperands` for all parameters, then the next: all first moments, all second.
@@ -91,7 +90,7 @@ class FusedStep:
         options = self._options(*scalars)
         if not count:
             return
-        check_block_format("power", options.block_size)
+        check_power_of_two("block_size", options.block_size, MAX_BLOCK_SIZE)
         if (
             not count == len(grads) == len(noise_keys) / 3
             or (len(steps) != count and (steps or self.needs_steps))

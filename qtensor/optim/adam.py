@@ -28,7 +28,7 @@ class Adam8bit(Optimizer8bit):
         amsgrad: Whether to use the AMSGrad variant.
         maximize: Whether to maximize the objective instead of minimizing it.
         block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
-        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
+        bf16_stochastic_round: Whether to round bf16 and fp16 parameters stochastically, so that small updates add up.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
         fused: Whether to keep step counts on the device, so that a `GradScaler` need not synchronize.
@@ -121,7 +121,7 @@ class AdamW8bit(Adam8bit):
         amsgrad: Whether to use the AMSGrad variant.
         maximize: Whether to maximize the objective instead of minimizing it.
         block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
-        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
+        bf16_stochastic_round: Whether to round bf16 and fp16 parameters stochastically, so that small updates add up.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
         fused: Whether to keep step counts on the device, so that a `GradScaler` need not synchronize.

@@ -16,7 +16,7 @@ GROUP_OPTIONS = ("state_bits", "block_size", "master_weight_bits", "bf16_stochas
 
 def check_state_options(options: dict[str, Any]) -> None:
     """Check whichever options of the state's format a group sets."""
-    check_block_format("power", options.get("block_size", 1))
+    check_block_format("power", True, options.get("block_size", 1))
     if options.get("state_bits", 8) not in (8, 32):
         raise ValueError(f"state_bits={options['state_bits']!r} is not supported. Use 8 or 32.")
     if options.get("master_weight_bits") not in (None, 24, 32):

@@ -23,7 +23,7 @@ class Lion8bit(MomentumOptimizer8bit):
         betas: The momentum's share of the average whose sign is taken, and the momentum's decay rate.
         weight_decay: The coefficient of decoupled weight decay.
         block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
-        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
+        bf16_stochastic_round: Whether to round bf16 and fp16 parameters stochastically, so that small updates add up.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
     """
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.dtensor import local, shard_like, shard_offset, wrap_like
-from ..kernels.blocks import matrix_shape
+from ..kernels.blocks import MOMENT_QMAPS, matrix_shape
 from ..kernels.optim import StepOperands
 from ..tensors.base import as_dense
 from ..tensors.blockwise.format import BlockFormat
@@ -52,8 +52,8 @@ class StateSpec(NamedTuple):
         if key == "step":
             return torch.zeros((), dtype=torch.float32, device=shard.device if self.counts_on_device else "cpu")
         if slot and self._quantizes(param):
-            options: Any = {"signed": slot.signed, "block_size": self.block_size, "device": shard.device}
-            return wrap_like(OptimState8bit.zeros(shard.shape, **options), param)
+            options: Any = {"signed": slot.signed, "qmap": MOMENT_QMAPS[slot.signed], "block_size": self.block_size}
+            return wrap_like(OptimState8bit.zeros(shard.shape, device=shard.device, **options), param)
         dtype = torch.float32 if slot else torch.int8
         return wrap_like(torch.zeros(shard.shape, dtype=dtype, device=shard.device), param)
 
@@ -70,7 +70,7 @@ class StateSpec(NamedTuple):
         if (stored.shape, stored.device) != (shard.shape, shard.device) or not stored.is_contiguous():
             return False
         if slot and self._quantizes(param):
-            format = BlockFormat("power", slot.signed, self.block_size, self.block_size)
+            format = BlockFormat(MOMENT_QMAPS[slot.signed], slot.signed, self.block_size, self.block_size)
             return isinstance(stored, OptimState8bit) and stored._format == format and stored._view is None
         return not isinstance(stored, OptimState8bit) and stored.dtype == (torch.float32 if slot else torch.int8)
 

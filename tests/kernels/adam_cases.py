@@ -6,7 +6,7 @@ import torch
 
 from qtensor.kernels import reference
 from qtensor.kernels.adam import AdamOptions
-from qtensor.kernels.blocks import matrix_shape
+from qtensor.kernels.blocks import MOMENT_QMAPS, matrix_shape
 from qtensor.kernels.momentum import MomentumOptions
 from qtensor.kernels.optim import StepOperands
 from tests.kernels.cases import random_codes
@@ -52,7 +52,7 @@ def adam_tensors(variant, shape, generator, block_size=256, step=10):
     matrix = matrix_shape(shape)
     moments, scales = [normal(), *(normal() ** 2 + 0.05 for _ in range(1 + variant.amsgrad))], []
     for i, moment in enumerate(moments if variant.quantized else []):
-        codes, scale = reference.quantize_blocks(moment.view(matrix), "power", i == 0, block_size)
+        codes, scale = reference.quantize_blocks(moment.view(matrix), MOMENT_QMAPS[i == 0], i == 0, block_size)
         moments[i] = codes.view(shape)
         scales.append(scale)
     corrections = [random_codes(shape, generator) for _ in range(variant.correction_bytes)]

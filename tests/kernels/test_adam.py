@@ -57,7 +57,11 @@ def assert_steps_like_the_reference(backend, batch, options=OPTIONS, misalignmen
             assert_close(master_weight(actual), master_weight(expected), rtol=tolerance, atol=1e-6, equal_nan=True)
         if len(actual.corrections) == 1:
             assert (actual.corrections[0] != expected.corrections[0]).sum() <= 2 + actual.param.numel() // 20
-        assert_close(actual.scales, expected.scales, rtol=1e-5, atol=1e-6)
+        for scale, expected_scale in zip(actual.scales, expected.scales, strict=True):
+            # A momentum's scale is rounded to one float in 4,096, and so has boundaries as codes do.
+            is_next = (scale.view(torch.int32) - expected_scale.view(torch.int32)).abs() == 4096
+            cases.assert_few_differ(is_next, torch.zeros_like(is_next))
+            assert_close(scale[~is_next], expected_scale[~is_next], rtol=1e-5, atol=1e-6)
         for moment, expected_moment in zip(actual.moments, expected.moments, strict=True):
             if actual.scales:
                 cases.assert_codes_match(moment, expected_moment)

@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qtensor.kernels import reference
-from qtensor.kernels.blocks import QMAPS, scale_shape
+from qtensor.kernels.blocks import scale_shape
 from tests.kernels import cases
 
 shapes = st.tuples(st.integers(0, 9), cases.lengths(2100))
-formats = st.tuples(st.sampled_from(QMAPS), st.booleans(), st.sampled_from([256, 1, 8, 64, 2048]))
-every_table = pytest.mark.parametrize("table", [(qmap, signed) for qmap in QMAPS for signed in (True, False)], ids=str)
+TABLES = [("two_slope", False), ("power", True), ("power", False), ("dynamic", True), ("dynamic", False)]
+formats = st.builds(lambda table, size: (*table, size), st.sampled_from(TABLES), st.sampled_from([256, 1, 8, 64, 2048]))
+every_table = pytest.mark.parametrize("table", TABLES, ids=str)
 
 
 @settings(max_examples=30)
@@ -51,6 +52,27 @@ def test_non_finite_values_become_zero_without_affecting_their_block(backend, ta
     assert reference.dequantize_blocks(*stored, *table, 256).tolist() == [[0, 0, 0, 2], [0, 0, 0, 0]]
 
 
-def test_a_tiny_second_moment_does_not_become_zero(backend):
-    codes, _ = backend.run("quantize_blocks", torch.tensor([[1e-30, 0.0, 1.0]]), "power", False, 256)
-    assert codes.tolist() == [[1, 0, 255]]
+@pytest.mark.parametrize("qmap", ["two_slope", "power"])
+def test_a_tiny_second_moment_does_not_become_zero(backend, qmap):
+    codes, _ = backend.run("quantize_blocks", torch.tensor([[1e-30, 0.0, 1.0], [1e-30, -0.0, 1e38]]), qmap, False, 256)
+    assert codes.tolist() == [[1, 0, 255]] * 2
+
+
+def two_slope_table():
+    """By its definition: square roots have 4 even steps an octave, and 32 from 2⁻⁵ up."""
+    coarse = [2.0**power * (1 + part / 4) for power in range(-29, -5) for part in range(4)]
+    fine = [2.0**power * (1 + part / 32) for power in range(-5, 0) for part in range(32)]
+    return torch.tensor([0, *coarse[2:], *fine, 1]).square()
+
+
+def test_two_slope_codes_stand_for_the_defined_values(backend):
+    codes = torch.arange(256, dtype=torch.uint8)[None]
+    values = backend.run("dequantize_blocks", codes, torch.ones(1, 1), "two_slope", False, 256)
+    assert torch.equal(values[0], two_slope_table())
+
+
+def test_two_slope_rounds_to_the_code_with_the_nearest_root(backend):
+    values = 0.37 * 2 ** (-60 * torch.rand(8, 256) ** 2)
+    codes, scale = backend.run("quantize_blocks", values, "two_slope", False, 256)
+    distances = ((values.double() / scale).sqrt()[..., None] - two_slope_table()[1:].sqrt()).abs()
+    assert torch.equal(codes.long(), distances.argmin(dim=2) + 1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from qtensor import AdamW8bit
+from qtensor import AdamW8bit, Lion8bit, SGD8bit
 
 LR = 1e-3
 
@@ -29,7 +29,7 @@ def rms(values):
     return values.square().mean().sqrt()
 
 
-@pytest.mark.parametrize(("ratio", "limit"), [(1e3, 1.25), (1e4, 2)])
+@pytest.mark.parametrize(("ratio", "limit"), [(10, 1.02), (100, 1.07), (1e3, 1.25), (1e4, 2)])
 def test_small_gradients_beside_large_ones_step_as_in_fp32(ratio, limit):
     gradients = torch.randn(500, 16, 256)
     gradients[..., 128:] /= ratio
@@ -101,3 +101,35 @@ def test_an_embedding_with_zipf_ids_survives_a_spike_and_a_nan():
     assert rms(ours - target) <= 1.02 * rms(theirs - target)
     for row in (2, 4):
         assert rms((ours - target)[row]) <= 1.5 * rms((theirs - target)[row])
+
+
+@pytest.mark.parametrize("steady", [0.0, 0.05])
+@pytest.mark.parametrize(("optimizer_class", "options"), [(SGD8bit, {"momentum": 0.99}), (Lion8bit, {})])
+def test_a_momentum_decays_while_its_weight_and_its_neighbours_stand_still(optimizer_class, options, steady):
+    param = nn.Parameter(torch.randn(16, 256))
+    optimizer = optimizer_class([param], lr=0, **options)
+    param.grad = torch.rand(16, 256)
+    param.grad[:, 0] = 1
+    for step in range(3000):
+        if step == 1500:
+            param.grad[:, 1:] = steady
+        optimizer.step()
+    (momentum,) = (value.dequantize() for value in optimizer.state[param].values())
+    largest = 100 if optimizer_class is SGD8bit else 1
+    assert momentum[:, 0] == pytest.approx(torch.full((16,), largest), rel=0.01)
+    assert momentum[:, 1:].mean() / largest == pytest.approx(steady, rel=0.02, abs=1e-5)
+
+
+@pytest.mark.parametrize(("ratio", "tolerance"), [(0.5, 0.02), (1.1 * 2**-5, 0.1), (1e-2, 0.12), (1e-6, 0.12)])
+def test_a_second_moment_decays_at_fp32s_rate_on_both_slopes(ratio, tolerance):
+    param = nn.Parameter(torch.zeros(16, 256))
+    optimizer = AdamW8bit([param])
+    param.grad = torch.zeros(16, 256)
+    param.grad[:, 0] = 1
+    optimizer.step()
+    moment = optimizer.state[param]["exp_avg_sq"]
+    moment.copy_(torch.where(param.grad == 1, 1.0, ratio**2))
+    start = moment.dequantize()[:, 1:].mean()
+    for _ in range(1000):
+        optimizer.step()
+    assert (start / moment.dequantize()[:, 1:].mean()).log().item() == pytest.approx(1, abs=tolerance)

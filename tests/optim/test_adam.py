@@ -73,6 +73,25 @@ def test_stochastic_rounding_adds_up_steps_too_small_for_bf16(stochastic, expect
     assert torch.equal(torch.get_rng_state(), generator_state)
 
 
+@pytest.mark.parametrize(("start", "lr"), [(0.02, 1e-6), (-1.0, 1e-6), (0.0, 1e-9), (2.0**-14, 1e-9)])
+def test_steps_too_small_for_fp16_add_up(start, lr):
+    param = nn.Parameter(torch.full((64, 256), start, dtype=torch.float16))
+    before = param.detach().double()
+    optimizer = AdamW8bit([param], lr=lr, weight_decay=0)
+    param.grad = torch.ones_like(param)
+    for _ in range(200):
+        optimizer.step()
+    assert (before - param).mean().item() == pytest.approx(200 * lr, rel=0.08 if start == -1 else 0.02)
+
+
+def test_a_step_of_zero_leaves_every_fp16_value_as_it_was():
+    values = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(256, 256).nan_to_num(0, 0, 0)
+    param = nn.Parameter(values.clone())
+    param.grad = torch.ones_like(param)
+    AdamW8bit([param], lr=0).step()
+    assert torch.equal(param, values)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("bits", [24, 32])
 def test_master_weights_follow_fp32_at_a_rate_too_small_for_the_parameter(dtype, bits):

@@ -25,7 +25,7 @@ class AdagradOptions(NamedTuple):
 
 def adagrad_step(batch, options):
     for param, grad, _, (total,), scales, *_ in batch:
-        format = "power", False, options.block_size
+        format = "two_slope", False, options.block_size
         values = (reference.dequantize_blocks(total, *scales, *format) if scales else total) + grad.square()
         param -= options.lr * grad / (values.sqrt() + 1e-10)
         stored = reference.quantize_blocks(values, *format) if scales else [values]

@@ -36,14 +36,14 @@ from ..simd.vectors import (
     to_float,
     where,
 )
+from .codes import add_signed, add_unsigned, block_scale, load_unsigned, store_signed, store_unsigned
 from .master_weights import load_param, store_param
-from .power_codes import add_signed, add_unsigned, block_scale, load_unsigned, store_signed, store_unsigned
 from .step_loop import PREFETCH_ELEMENTS, block_loop, step_job_type
 
 AdamJob = step_job_type("lr", "beta1", "beta2", "eps", "decay", "l2", "sign")
 
 # A block is staged on the stack, in the L1 cache, until its scales are known. These are the offsets of its arrays.
-_FIRST, _ROOT, _LARGEST_ROOT, _DITHER, _FIRST_DITHER, _STAGED_ELEMENTS = range(0, 6 * MAX_BLOCK_SIZE, MAX_BLOCK_SIZE)
+_FIRST, _ROOT, _LARGEST_ROOT, _DITHER, _STAGED_ELEMENTS = range(0, 5 * MAX_BLOCK_SIZE, MAX_BLOCK_SIZE)
 
 
 class _Moments(NamedTuple):
@@ -146,8 +146,7 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
 
         if quantized:
             dither, decaying = to_float(noise) * DITHER_PER_NOISE, absolute(grad) < absolute(first)
-            store(float32, staged, _DITHER, LANES, dither)
-            store(float32, staged, _FIRST_DITHER, LANES, where(decaying, minimum(dither, 0), 0))
+            store(float32, staged, _DITHER, LANES, where(decaying, minimum(dither, 0), 0))
             store(float32, staged, _FIRST, LANES, first)
             store(float32, staged, _ROOT, LANES, sqrt(second))
             absmax[0], absmax[1] = maximum(absmax[0], bits_of(absolute(first))), maximum(absmax[1], bits_of(second))
@@ -161,17 +160,16 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
                 store(float32, moments.largest, at, count, largest)
 
     @inline
-    def encode_vector(args: _StepArgs, scales: _Moments, at: int, count: int, staged: int) -> None:
+    def encode_vector(args: _StepArgs, scales: _Moments, at: int, count: int, noise: Vec, staged: int) -> None:
         # The loops share the prefetching, so that memory is busy during both.
         prefetch(args.params + (at + PREFETCH_ELEMENTS) * float_size(param_dtype))
         prefetch(args.moments.second + at + PREFETCH_ELEMENTS)
-        first, first_dither = load(float32, staged, _FIRST, LANES), load(float32, staged, _FIRST_DITHER, LANES)
-        root, dither = load(float32, staged, _ROOT, LANES), load(float32, staged, _DITHER, LANES)
-        store_signed(args.moments.first, at, count, first, scales.first, first_dither)
-        store_unsigned(args.moments.second, at, count, root, scales.second, dither)
+        first, dither = load(float32, staged, _FIRST, LANES), load(float32, staged, _DITHER, LANES)
+        store_signed(args.moments.first, at, count, first, scales.first, dither)
+        store_unsigned(args.moments.second, at, count, load(float32, staged, _ROOT, LANES), scales.second, noise)
         if amsgrad:
             largest_root = load(float32, staged, _LARGEST_ROOT, LANES)
-            store_unsigned(args.moments.largest, at, count, largest_root, scales.largest, dither)
+            store_unsigned(args.moments.largest, at, count, largest_root, scales.largest, noise)
 
     @inline
     def step_block(args: _StepArgs, entry: Any, block: int, start: int, width: int, noise: Vec) -> None:
@@ -183,6 +181,7 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
             read(float32, entry.second_scale, block) if quantized else float32(1),
             read(float32, entry.largest_scale, block) if quantized and amsgrad else float32(1),
         )
+        first_noise = noise
         for offset in range(0, full, LANES):
             step_vector(args, scales, start + offset, LANES, noise, staged + 4 * offset, absmax)
             noise = noise + LANES * INDEX_STRIDE
@@ -198,10 +197,12 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
         write(float32, entry.second_scale, block, scales.second)
         if amsgrad:
             write(float32, entry.largest_scale, block, scales.largest)
+        noise = first_noise
         for offset in range(0, full, LANES):
-            encode_vector(args, scales, start + offset, LANES, staged + 4 * offset)
+            encode_vector(args, scales, start + offset, LANES, noise, staged + 4 * offset)
+            noise = noise + LANES * INDEX_STRIDE
         if full < width:
-            encode_vector(args, scales, start + full, width % LANES, staged + 4 * full)
+            encode_vector(args, scales, start + full, width % LANES, noise, staged + 4 * full)
 
     variant = f"_adam{param_dtype}{grad_dtype}{quantized:d}{amsgrad:d}{master:d}{coupled:d}"
     return Kernel(block_loop(_step_args, step_block), AdamJob, variant)

@@ -8,12 +8,12 @@ from numba import float32
 from torch import Tensor
 
 from ... import reference
-from ...blocks import scale_shape
+from ...blocks import MOMENT_QMAPS, scale_shape
 from ..simd.memory import DTYPE_IDS, load_float, read, store, write
 from ..simd.runtime import Kernel, claim_task, inline, job_type
 from ..simd.target import LANES
-from ..simd.vectors import Vec, absolute, bits_of, maximum, splat, sqrt, where
-from .power_codes import block_scale, load_signed, load_unsigned, store_signed, store_unsigned
+from ..simd.vectors import SIGN_BIT, Vec, absolute, bits_of, maximum, splat, sqrt, where
+from .codes import block_scale, load_signed, load_unsigned, store_signed, store_unsigned
 
 _TASK_ELEMENTS = 1 << 16
 
@@ -21,7 +21,7 @@ _BlocksJob = job_type("values", "dtype_id", "codes", "scale", "signed", "rows", 
 
 
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
-    if qmap != "power":
+    if qmap != MOMENT_QMAPS[signed]:
         return reference.quantize_blocks(values, qmap, signed, block_size)
     codes = values.new_empty(values.shape, dtype=torch.uint8)
     scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
@@ -30,7 +30,7 @@ def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) ->
 
 
 def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
-    if qmap != "power":
+    if qmap != MOMENT_QMAPS[signed]:
         return reference.dequantize_blocks(codes, scale, qmap, signed, block_size)
     values = scale.new_empty(codes.shape)
     _launch(_dequantize_kernel, values, codes.contiguous(), scale.contiguous(), signed, block_size)
@@ -65,7 +65,6 @@ def _load_storable(job: Any, index: int, count: int) -> Vec:
 
 
 def _quantize(job: Any) -> None:
-    nearest = splat(float32(0))
     while True:
         blocks = _claim_blocks(job)
         if not len(blocks):
@@ -77,10 +76,11 @@ def _quantize(job: Any) -> None:
             scale = block_scale(max_bits)
             write(float32, job.scale, block, scale)
             for at in range(start, end, LANES):
+                values = _load_storable(job, at, end - at)
                 if job.signed:
-                    store_signed(job.codes, at, end - at, _load_storable(job, at, end - at), scale, nearest)
+                    store_signed(job.codes, at, end - at, values, scale, splat(float32(0)))
                 else:
-                    store_unsigned(job.codes, at, end - at, sqrt(_load_storable(job, at, end - at)), scale, nearest)
+                    store_unsigned(job.codes, at, end - at, sqrt(values), scale, splat(SIGN_BIT))
 
 
 def _dequantize(job: Any) -> None:

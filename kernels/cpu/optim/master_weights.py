@@ -3,12 +3,25 @@
 from typing import Any
 
 import torch
-from numba import int8, uint8
+from numba import float32, int8, uint8
 
-from ...optim import EXPONENT_BITS, ULP
-from ..simd.memory import BF16, load, load_float, store, store_bf16, store_float
+from ...optim import EXPONENT_BITS, FP16_TINY, ULP
+from ..simd.memory import BF16, FP16, load, load_float, store, store_bf16, store_float
 from ..simd.runtime import inline
-from ..simd.vectors import Vec, bits_of, from_bits, maximum, minimum, round_even, to_float, to_int, where
+from ..simd.vectors import (
+    SIGN_BIT,
+    Vec,
+    absolute,
+    bits_of,
+    from_bits,
+    maximum,
+    minimum,
+    round_even,
+    splat,
+    to_float,
+    to_int,
+    where,
+)
 
 _BF16_ULP, _FP16_ULP = ULP[torch.bfloat16], ULP[torch.float16]
 
@@ -46,6 +59,15 @@ def _store_master(
 
 
 @inline
+def _round_for_fp16(values: Vec, noise: Vec) -> Vec:
+    """Round stochastically to fp16's spacing. The reference says what the shift is for."""
+    signed_tiny = from_bits((bits_of(values) & SIGN_BIT) | bits_of(splat(float32(FP16_TINY))))
+    shift = where(absolute(values) < FP16_TINY, signed_tiny, 0)
+    truncated = from_bits((bits_of(values + shift) + ((noise & 0xFFFF) >> 3)) & -(1 << 13))
+    return where(values == values, truncated - shift, values)
+
+
+@inline
 def load_param(dtype_id: int, master: bool, args: Any, index: int, count: int) -> Vec:
     """Load a parameter. `args` has the addresses `params`, `high` and `low`."""
     if master:
@@ -60,5 +82,7 @@ def store_param(dtype_id: int, master: bool, args: Any, index: int, count: int, 
         _store_master(dtype_id, args.params, args.high, args.low, index, count, values, noise)
     elif dtype_id == BF16 and args.stochastic_round:
         store_bf16(args.params, index, count, values, noise & 0xFFFF)
+    elif dtype_id == FP16 and args.stochastic_round:
+        store_float(dtype_id, args.params, index, count, _round_for_fp16(values, noise))
     else:
         store_float(dtype_id, args.params, index, count, values)

@@ -5,18 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numba import float32
+from numba import float32, int32
 
 from ...blocks import MAX_BLOCK_SIZE, SIGNED_LEVELS
 from ...commands import run_whole
-from ...momentum import PARAM_STRIDE, MomentumOptions
-from ...optim import DITHER_PER_NOISE, INDEX_STRIDE, Launch, StepOperands, contiguous_commands
+from ...momentum import COUNTER_INCREMENT, COUNTER_MASK, COUNTER_MULTIPLIER, COUNTER_SCALES, MomentumOptions
+from ...optim import DITHER_PER_NOISE, INDEX_STRIDE, STEP_STRIDE, Launch, StepOperands, contiguous_commands
 from ..simd.memory import DTYPE_IDS, float_size, load, load_float, prefetch, read, scratch, store, write
 from ..simd.runtime import Kernel, inline
 from ..simd.target import LANES
 from ..simd.vectors import Vec, absolute, bits_of, fma, maximum, splat, to_float, where
+from .codes import block_scale, load_levels, store_signed
 from .master_weights import load_param, store_param
-from .power_codes import block_scale, load_levels, store_signed
 from .step_loop import PREFETCH_ELEMENTS, block_loop, plan_step, step_job_type
 
 MomentumJob = step_job_type("lr", "beta", "weight", "update_beta", "update_weight", "decay", "l2", "use_sign")
@@ -102,8 +102,10 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, master: bool) -> 
     """Build one variant of the kernel."""
 
     @inline
-    def step_vector(args: _MomentumArgs, unit: float, at: int, count: int, noise: Vec, staged: int) -> Vec:
-        """Step one vector, and return its new momentum. `unit` is what the lowest code stands for."""
+    def step_vector(
+        args: _MomentumArgs, unit: float, old_bits: int, at: int, count: int, noise: Vec, staged: int
+    ) -> Vec:
+        """Step one vector, and return its new momentum. `unit` is the lowest code's value, `old_bits` the scale's."""
         prefetch(args.grads + (at + PREFETCH_ELEMENTS) * float_size(grad_dtype))
         param = load_param(param_dtype, master, args, at, count)
         grad = fma(param, args.l2, load_float(grad_dtype, args.grads, at, count))
@@ -122,7 +124,7 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, master: bool) -> 
         store_param(param_dtype, master, args, at, count, fma(update, args.neg_lr, param * args.decay), noise)
 
         if quantized:
-            dither = to_float(noise + bits_of(param) * bits_of(param) * PARAM_STRIDE) * DITHER_PER_NOISE
+            dither = to_float(noise + old_bits * STEP_STRIDE) * DITHER_PER_NOISE
             store(float32, staged, _DITHER, LANES, where(absolute(new - old) < half_gap + half_gap, dither, 0))
             store(float32, staged, _MOMENTUM, LANES, new)
         elif args.momentum:
@@ -141,11 +143,12 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, master: bool) -> 
         # The tail is peeled off, so that the loops over full vectors have no masks or branches.
         full, staged, absmax = width & -LANES, scratch(_STAGED_ELEMENTS), splat(0)
         unit = read(float32, entry.first_scale, block) * float32(1 / SIGNED_LEVELS**2) if quantized else float32(1)
+        old_bits = read(int32, entry.first_scale, block) if quantized else int32(0)
         for offset in range(0, full, LANES):
-            new = step_vector(args, unit, start + offset, LANES, noise, staged + 4 * offset)
+            new = step_vector(args, unit, old_bits, start + offset, LANES, noise, staged + 4 * offset)
             absmax, noise = maximum(absmax, bits_of(absolute(new))), noise + LANES * INDEX_STRIDE
         if full < width:
-            new = step_vector(args, unit, start + full, width % LANES, noise, staged + 4 * full)
+            new = step_vector(args, unit, old_bits, start + full, width % LANES, noise, staged + 4 * full)
             absmax = maximum(absmax, bits_of(absolute(new)))
         if not quantized:
             return
@@ -154,6 +157,10 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, master: bool) -> 
         if not scale < math.inf:
             scale = _drop_non_finite(staged, width)
         write(float32, entry.first_scale, block, scale)
+        if COUNTER_SCALES[0] < scale < COUNTER_SCALES[1]:
+            lowest = read(int32, entry.first_scale, block) - COUNTER_MASK // 2
+            count = old_bits * COUNTER_MULTIPLIER + COUNTER_INCREMENT
+            write(int32, entry.first_scale, block, lowest + ((count - lowest) & COUNTER_MASK))
         for offset in range(0, full, LANES):
             encode_vector(args, scale, start + offset, LANES, staged + 4 * offset)
         if full < width:

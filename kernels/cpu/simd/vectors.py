@@ -31,6 +31,7 @@ class _VectorModel(models.PrimitiveModel):
 
 FLOATS, INTS, MASK = Vector(float32), Vector(int32), Vector(boolean)
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+SIGN_BIT = 1 << 31
 
 
 def lanes_of(element: ir.Type, count: int = LANES) -> ir.VectorType:
@@ -95,8 +96,11 @@ def _define_operator(op: Any, on_floats: Callable | None, on_ints: Callable | No
         return emit(builder, *operands)
 
 
-def _comparison(symbol: str) -> Callable:
-    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+def _comparisons(symbol: str) -> tuple[Callable, Callable]:
+    return (
+        lambda builder, left, right: builder.fcmp_ordered(symbol, left, right),
+        lambda builder, left, right: builder.icmp_signed(symbol, left, right),
+    )
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
@@ -108,9 +112,9 @@ _define_operator(operator.or_, None, ir.IRBuilder.or_)
 _define_operator(operator.xor, None, ir.IRBuilder.xor)
 _define_operator(operator.lshift, None, ir.IRBuilder.shl)
 _define_operator(operator.rshift, None, ir.IRBuilder.lshr)  # shifts zeros in
-_define_operator(operator.lt, _comparison("<"), None, MASK)
-_define_operator(operator.gt, _comparison(">"), None, MASK)
-_define_operator(operator.eq, _comparison("=="), None, MASK)
+_define_operator(operator.lt, *_comparisons("<"), MASK)
+_define_operator(operator.gt, *_comparisons(">"), MASK)
+_define_operator(operator.eq, *_comparisons("=="), MASK)
 
 
 def _function(result: Any, emit: Callable) -> Any:

@@ -17,7 +17,7 @@ from ..quantized import QuantizedTensor
 from .format import BlockFormat
 
 
-class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
+class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=2, upgrades={1: dict}):
     """An fp32 tensor stored as one byte an element: `value = qmap[code] × scale`.
 
     There is a scale for each block of a row, and blocks never cross rows, so any split along dim 0 is exact.
@@ -47,14 +47,14 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
         Args:
             shape: Its shape.
             signed: Whether it can hold negative values.
-            qmap: The code table: "power", or "dynamic" for the map of arXiv 2110.02861.
+            qmap: The code table: "power", "two_slope" (unsigned only), or "dynamic" for the map of arXiv 2110.02861.
             block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
             device: Where to make it. By default, PyTorch's default device.
 
         Returns:
             An `OptimState8bit`, which reports fp32.
         """
-        ops.check_block_format(qmap, block_size)
+        ops.check_block_format(qmap, signed, block_size)
         codes = torch.full(tuple(shape), zero_code(qmap, signed), dtype=torch.uint8, device=device)
         scale = codes.new_full(scale_shape(shape, block_size), MIN_SCALE, dtype=torch.float32)
         return cls({"codes": codes, "scale": scale}, BlockFormat(qmap, signed, block_size, block_size), torch.float32)
@@ -168,11 +168,15 @@ class OptimState8bit(QuantizedTensor, kind="OptimState8bit", version=1):
         }
         return type(self)(inner, self._format._replace(span=span), self.dtype)
 
+    @property
+    def _stored_version(self) -> int:
+        return 2 if self._format.qmap == "two_slope" else 1  # version 2 only added that table
+
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
         format, codes = BlockFormat(*(fields[name] for name in BlockFormat._fields)), fields["codes"]
-        ops.check_block_format(format.qmap, format.block_size)
-        ops.check_block_format(format.qmap, format.span)
+        ops.check_block_format(format.qmap, format.signed, format.block_size)
+        ops.check_block_format(format.qmap, format.signed, format.span)
         for name, shape in {"codes": codes.shape, "scale": scale_shape(codes.shape, format.span)}.items():
             pickling.check_tensor(name, fields[name], shape, format.inner[name].dtype, codes.device)
         return cls({name: fields[name].contiguous() for name in format.inner}, format, torch.float32)

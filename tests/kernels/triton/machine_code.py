@@ -95,7 +95,7 @@ def usual_launches():
     int8_codes = codes.view(torch.int8)[None]
     return {
         "quantize": (kernels.quantize_blocks, x, "power", True, 256),
-        "dequantize": (kernels.dequantize_blocks, codes, scale, "power", False, 256),
+        "dequantize": (kernels.dequantize_blocks, codes, scale, "two_slope", False, 256),
         "adam fp32": adam("fp32", K),
         "adam bf16": adam("bf16-amsgrad", K, amsgrad=False),
         "adam amsgrad": adam("bf16-amsgrad", K),

@@ -1,16 +1,27 @@
-"""Decoding and encoding the power tables in closed form, with no table look-ups."""
+"""Decoding and encoding the moments' tables in closed form, with no table look-ups."""
 
 import math
 
 from numba import float32, uint8
 
-from ...blocks import MIN_SCALE, SIGNED_LEVELS, SIGNED_ZERO, UNSIGNED_LEVELS
+from ...blocks import (
+    BEND_BITS,
+    COARSE_BITS,
+    COARSE_SHIFT,
+    CODE_BIAS,
+    FINE_BITS,
+    FINE_SHIFT,
+    JUST_OVER_ONE,
+    MIN_SCALE,
+    SIGNED_LEVELS,
+    SIGNED_ZERO,
+)
 from ..simd.memory import load, load_padded, store
 from ..simd.runtime import inline
 from ..simd.vectors import (
+    SIGN_BIT,
     Vec,
     absolute,
-    approx_rsqrt,
     bits_of,
     fma,
     from_bits,
@@ -23,8 +34,6 @@ from ..simd.vectors import (
     to_int,
     where,
 )
-
-_SIGN_BIT = 1 << 31
 
 
 @inline
@@ -40,11 +49,16 @@ def load_signed(codes: int, index: int, count: int, scale: float) -> Vec:
 
 
 @inline
+def _load_roots(codes: int, index: int, count: int) -> Vec:
+    code = load(uint8, codes, index, count)
+    bits = minimum((code << FINE_SHIFT) + FINE_BITS, (code << COARSE_SHIFT) + COARSE_BITS)
+    return from_bits(where(code == 0, code, bits))
+
+
+@inline
 def load_unsigned(codes: int, index: int, count: int, scale: float) -> Vec:
-    root = to_float(load(uint8, codes, index, count)) * (1 / UNSIGNED_LEVELS)
-    square = root * root
-    fourth = square * square
-    return fourth * fourth * scale
+    root = _load_roots(codes, index, count)
+    return root * root * scale
 
 
 @inline
@@ -57,11 +71,8 @@ def add_signed(codes: int, index: int, count: int, scale: float, addend: Vec) ->
 
 @inline
 def add_unsigned(codes: int, index: int, count: int, scale: float, addend: Vec) -> Vec:
-    """Compute `load_unsigned(...) + addend` to within a few ULPs, in fewer instructions."""
-    level = to_float(load(uint8, codes, index, count))
-    square = level * level
-    root = square * (math.sqrt(scale) * float32(1 / UNSIGNED_LEVELS**4)) * square
-    return fma(root, root, addend)
+    root = _load_roots(codes, index, count)
+    return fma(root * root, scale, addend)
 
 
 @inline
@@ -78,22 +89,15 @@ def _clamp_to_byte(values: Vec, lowest: int) -> Vec:
 @inline
 def store_signed(codes: int, index: int, count: int, values: Vec, scale: float, dither: Vec) -> None:
     level = fma(sqrt(absolute(values)), float32(SIGNED_LEVELS) / math.sqrt(scale), dither)
-    signed_level = to_int(round_even(from_bits(bits_of(level) ^ (bits_of(values) & _SIGN_BIT))))
+    signed_level = to_int(round_even(from_bits(bits_of(level) ^ (bits_of(values) & SIGN_BIT))))
     store(uint8, codes, index, count, _clamp_to_byte(signed_level, -128) ^ SIGNED_ZERO)
 
 
 @inline
-def store_unsigned(codes: int, index: int, count: int, roots: Vec, scale: float, dither: Vec) -> None:
-    """Encode the squares of `roots`.
-
-    An approximate root only finds the nearest boundary between two codes, and an exact comparison decides. The
-    approximation's error is as large as a step's change to the second moment, and differs between CPUs.
-    """
-    step = math.sqrt(math.sqrt(math.sqrt(scale))) * float32(1 / UNSIGNED_LEVELS)
-    shift = dither - 0.5
-    below = round_even(fma(approx_rsqrt(approx_rsqrt(roots)), float32(1) / step, shift))
-    boundary = (below - shift) * step
-    square = boundary * boundary
-    level = where(roots > square * square, to_int(below) + 1, to_int(below))
+def store_unsigned(codes: int, index: int, count: int, roots: Vec, scale: float, noise: Vec) -> None:
+    """Encode the squares of `roots`, rounding up if the high bits of `noise` carry."""
+    bits = bits_of(roots * (float32(JUST_OVER_ONE) / math.sqrt(scale)))
+    bent = maximum(bits, (bits >> 3) + BEND_BITS)
+    level = ((bent + (noise >> (32 - FINE_SHIFT))) >> FINE_SHIFT) - CODE_BIAS
     lowest = minimum(bits_of(roots), 1)  # only zero becomes zero
     store(uint8, codes, index, count, _clamp_to_byte(maximum(level, lowest), 0))
