@@ -17,6 +17,6 @@ class AdamOptions(NamedTuple):
     maximize: bool
     stochastic_round: bool  # applies to 16-bit parameters
     block_size: int
-    # From a GradScaler, each one element: what divides the gradients, and whether to skip the step.
+    # From a GradScaler or from clipping, each one element: what divides the gradients, and whether to skip the step.
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None

@@ -32,3 +32,6 @@ class MomentumOptions(NamedTuple):
     weight_decay: float = 0.0
     decoupled_weight_decay: bool = False
     maximize: bool = False
+    # Each one element: what divides the gradients, and whether to skip the step.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None

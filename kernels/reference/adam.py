@@ -8,22 +8,17 @@ from ..adam import AdamOptions
 from ..blocks import FINE_SHIFT, MOMENT_QMAPS, matrix_shape
 from ..optim import DITHER_PER_NOISE, StepOperands
 from .blocks import dequantize_blocks, encode
-from .optim import load_param, rounding_noise, store_param
+from .optim import load_grad, load_param, rounding_noise, step_chunks, store_param
 
 
 def adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> None:
     """Update each parameter and its state in place. The moments are exp_avg, exp_avg_sq and maybe max_exp_avg_sq."""
-    if options.found_inf is not None and options.found_inf:
-        return
-    for tensors in batch:
-        if tensors.param.numel():
-            for chunk in tensors.chunks(options.block_size):
-                _step_chunk(chunk, options)
+    step_chunks(_step_chunk, batch, options)
 
 
 def _step_chunk(tensors: StepOperands, options: AdamOptions) -> None:
     shape = matrix_shape(tensors.param.shape)
-    param, grad = load_param(tensors).reshape(shape), tensors.grad.reshape(shape).float()
+    param, grad = load_param(tensors).reshape(shape), load_grad(tensors, options.grad_scale).reshape(shape)
     stored = [moment.view(shape) for moment in tensors.moments]
     formats = [(MOMENT_QMAPS[i == 0], i == 0, options.block_size) for i in range(len(stored))]
     moments = [
@@ -33,8 +28,6 @@ def _step_chunk(tensors: StepOperands, options: AdamOptions) -> None:
     assert tensors.step is not None
     lr, step = options.lr.double().reshape(()), tensors.step.double()
 
-    if options.grad_scale is not None:
-        grad = grad * options.grad_scale.to(grad).reciprocal()
     if options.maximize:
         grad = -grad
     if options.decoupled_weight_decay:

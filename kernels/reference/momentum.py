@@ -9,20 +9,17 @@ from ..blocks import SIGNED_LEVELS, SIGNED_ZERO, matrix_shape
 from ..momentum import COUNTER_INCREMENT, COUNTER_MASK, COUNTER_MULTIPLIER, COUNTER_SCALES, MomentumOptions
 from ..optim import DITHER_PER_NOISE, STEP_STRIDE, StepOperands
 from .blocks import dequantize_blocks, encode, per_element
-from .optim import load_param, rounding_noise, store_param, wrap_to_int32
+from .optim import load_grad, load_param, rounding_noise, step_chunks, store_param, wrap_to_int32
 
 
 def momentum_step(batch: Sequence[StepOperands], options: MomentumOptions) -> None:
     """Update each parameter, and its momentum if it has one, in place."""
-    for tensors in batch:
-        if tensors.param.numel():
-            for chunk in tensors.chunks(options.block_size):
-                _step_chunk(chunk, options)
+    step_chunks(_step_chunk, batch, options)
 
 
 def _step_chunk(tensors: StepOperands, options: MomentumOptions) -> None:
     shape, lr = matrix_shape(tensors.param.shape), options.lr.double().reshape(())
-    param, grad = load_param(tensors).reshape(shape), tensors.grad.reshape(shape).float()
+    param, grad = load_param(tensors).reshape(shape), load_grad(tensors, options.grad_scale).reshape(shape)
     old = tensors.moments[0].view(shape) if tensors.moments else torch.zeros_like(grad)
     if tensors.scales:
         old = dequantize_blocks(old, tensors.scales[0], "power", True, options.block_size)

@@ -1,11 +1,28 @@
 """What every optimizer's step shares: master weights, stochastic rounding and its noise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..optim import EXPONENT_BITS, FP16_TINY, INDEX_STRIDE, SEED_STRIDE, STEP_STRIDE, ULP, StepOperands
+
+
+def step_chunks(step_chunk: Callable[[StepOperands, Any], None], batch: Sequence[StepOperands], options: Any) -> None:
+    """Step each chunk. A skipped step is taken and undone, since reading `found_inf` would wait for the device."""
+    chunks = (chunk for tensors in batch if tensors.param.numel() for chunk in tensors.chunks(options.block_size))
+    for chunk in chunks:
+        written = chunk._replace(step=None).written()
+        backups = [] if options.found_inf is None else [tensor.clone() for tensor in written]
+        step_chunk(chunk, options)
+        for tensor, backup in zip(written, backups, strict=False):
+            tensor.copy_(torch.where(options.found_inf.reshape(()) != 0, backup, tensor))
+
+
+def load_grad(tensors: StepOperands, grad_scale: Tensor | None) -> Tensor:
+    grad = tensors.grad.float()
+    return grad if grad_scale is None else grad * grad_scale.to(grad).reshape(()).reciprocal()
 
 
 def _ulp(param: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ..optim import Launch, StepOperands, contiguous_commands
 from . import step_tiles as tiles
 from .block_codes import SIGNED_ZERO, block_scales, encode
 from .floats import INFINITY, bits_of, from_bits, load_floats, widen
-from .step_plan import plan_step
+from .step_plan import plan_step, to_device
 from .step_table import GRAD, PARAM, find_entry, pointer_at, step_count
 
 _COUNTER_MASK = tl.constexpr(momentum.COUNTER_MASK)
@@ -36,7 +36,8 @@ def _hyperparameters(options: MomentumOptions, device: torch.device) -> list[obj
     rate, sign = options.weight_decay, -1 if options.maximize else 1
     decays = (rate, 0) if options.decoupled_weight_decay else (0, rate * sign)
     coefficients = options.beta, options.weight * sign, options.update_beta, options.update_weight * sign
-    return [*map(float, (*decays, *coefficients)), options.use_sign]
+    scaling = to_device(options.grad_scale, device), to_device(options.found_inf, device)
+    return [*scaling, *map(float, (*decays, *coefficients)), options.use_sign]
 
 
 @triton.jit
@@ -77,6 +78,8 @@ def _kernel(
     entries: tl.tensor,
     host_lr: tl.tensor,
     device_lr: tl.tensor,
+    grad_scale: tl.tensor,
+    found_inf: tl.tensor,
     decoupled_decay: tl.tensor,
     coupled_decay: tl.tensor,
     beta: tl.tensor,
@@ -95,6 +98,9 @@ def _kernel(
     BLOCK_DTYPE: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
+    if found_inf is not None and tl.load(found_inf) != 0:
+        return
+    grad_factor = 1.0 if grad_scale is None else tl.div_rn(1.0, widen(tl.load(grad_scale)))
     entry = find_entry(table, entries)
     shape, noises = tiles.shape_of(entry, ALIGNED), tiles.noise_of(entry, step_count(entry))
     params, grads = pointer_at(entry + PARAM, PARAM_DTYPE, ALIGNED), pointer_at(entry + GRAD, GRAD_DTYPE, ALIGNED)
@@ -111,7 +117,7 @@ def _kernel(
         start += HEIGHT
         param, grad = tl.load(params + tile[0], tile[1], other=0.0), load_floats(grads + tile[0], tile[1])
         master = tiles.widen_param(param, corrections, tile, CORRECTION_BYTES)
-        grad += master * coupled_decay
+        grad = grad * grad_factor + master * coupled_decay
         update = grad * update_weight
         if MOMENT_COUNT:
             old, gap, old_bits = _load_momentum(momenta, tile)

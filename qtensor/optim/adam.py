@@ -99,8 +99,6 @@ class Adam8bit(Optimizer8bit):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Whether a GradScaler may set `grad_scale` and `found_inf`, and leave unscaling and skipping to the kernel."""
-        if super()._step_supports_amp_scaling:
-            return True
         if not all(self._state_spec(number).counts_on_device for number in range(len(self.param_groups))):
             return False
         devices = {param.device for param in parameters_of(self)}

@@ -26,6 +26,8 @@ options = st.builds(
     weight_decay=st.sampled_from([0.1, 0.0]),
     decoupled_weight_decay=st.booleans(),
     maximize=st.booleans(),
+    grad_scale=st.sampled_from([None, torch.tensor(4.0)]),
+    found_inf=st.sampled_from([None, torch.tensor(0.0)]),
 )
 
 
@@ -42,6 +44,16 @@ def test_step_matches_the_reference(backend, variant, data, shapes, options, mis
         first_index = data.draw(st.sampled_from([0, 2**33 + 1]))
         batch.append(tensors._replace(grad=cases.with_layout(tensors.grad, layout), first_index=first_index))
     assert_steps_like_the_reference(backend, batch, options, misalignment, "momentum_step")
+
+
+@every_variant
+def test_found_inf_skips_the_step(backend, variant):
+    tensors = momentum_tensors(variant, (4, 300), torch.Generator().manual_seed(0))
+    tensors.grad[0, 0] = math.nan
+    before = [tensor.clone() for tensor in tensors.written()]
+    options = LION_OPTIONS._replace(found_inf=torch.tensor(1.0))
+    _, ((after,), _) = backend.run_in_place("momentum_step", [tensors], options)
+    torch.testing.assert_close(after.written(), before, rtol=0, atol=0)
 
 
 @every_variant

@@ -21,8 +21,6 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
 
 
 def _configure(variant: Any, options: AdamOptions) -> tuple[Kernel, Any, Sequence[float]]:
-    if options.grad_scale is not None or options.found_inf is not None:
-        raise ValueError("The CPU's Adam step takes no grad_scale or found_inf. Call GradScaler.unscale_ instead.")
     lr, rate, sign = float(options.lr), options.weight_decay, -1.0 if options.maximize else 1.0
     decay, l2 = (1 - lr * rate, 0.0) if options.decoupled_weight_decay else (1.0, rate)
     return kernel(*variant, l2 != 0), AdamJob, (lr, options.beta1, options.beta2, options.eps, decay, l2, sign)

@@ -63,6 +63,7 @@ class _StepArgs(NamedTuple):
     high: int
     low: int
     stochastic_round: bool
+    grad_factor: float
     beta1: float
     weight1: float
     beta2: float
@@ -83,6 +84,7 @@ def _step_args(job: Any, entry: Any, step: float) -> _StepArgs:
         high=entry.high,
         low=entry.low,
         stochastic_round=job.stochastic_round != 0,
+        grad_factor=float32(job.grad_factor),
         beta1=float32(job.beta1),
         weight1=float32((1 - job.beta1) * job.sign),
         beta2=float32(job.beta2),
@@ -123,7 +125,7 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
     ) -> None:
         moments = args.moments
         prefetch(args.grads + (at + PREFETCH_ELEMENTS) * float_size(grad_dtype))
-        grad = load_float(grad_dtype, args.grads, at, count)
+        grad = load_float(grad_dtype, args.grads, at, count) * args.grad_factor
         param = load_param(param_dtype, master, args, at, count)
         if coupled:
             grad = fma(param, args.l2, grad)

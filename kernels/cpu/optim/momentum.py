@@ -55,6 +55,7 @@ class _MomentumArgs(NamedTuple):
     high: int
     low: int
     stochastic_round: bool
+    grad_factor: float
     neg_lr: float
     beta: float
     weight: float
@@ -74,6 +75,7 @@ def _step_args(job: Any, entry: Any, step: float) -> _MomentumArgs:
         high=entry.high,
         low=entry.low,
         stochastic_round=job.stochastic_round != 0,
+        grad_factor=float32(job.grad_factor),
         neg_lr=float32(-job.lr),
         beta=float32(job.beta),
         weight=float32(job.weight),
@@ -108,7 +110,7 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, master: bool) -> 
         """Step one vector, and return its new momentum. `unit` is the lowest code's value, `old_bits` the scale's."""
         prefetch(args.grads + (at + PREFETCH_ELEMENTS) * float_size(grad_dtype))
         param = load_param(param_dtype, master, args, at, count)
-        grad = fma(param, args.l2, load_float(grad_dtype, args.grads, at, count))
+        grad = fma(param, args.l2, load_float(grad_dtype, args.grads, at, count) * args.grad_factor)
         if quantized:
             prefetch(args.momentum + at + PREFETCH_ELEMENTS)
             level = load_levels(args.momentum, at, count)

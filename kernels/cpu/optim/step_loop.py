@@ -26,7 +26,7 @@ _entry_at = struct_reader(TensorEntry)
 
 
 def step_job_type(*hyperparameters: str) -> Any:
-    return job_type("entries", "tasks", "block_size", "stochastic_round", doubles=hyperparameters)
+    return job_type("entries", "tasks", "block_size", "stochastic_round", doubles=("grad_factor", *hyperparameters))
 
 
 def plan_step(
@@ -45,11 +45,16 @@ def plan_step(
     ]
 
     def launch(grads: np.ndarray, options: Any) -> list[Command]:
+        if options.found_inf is not None and options.found_inf:
+            return []
+        grad_factor = 1.0 if options.grad_scale is None else 1 / float(options.grad_scale)
         commands = []
         for variant, indices, table, tasks, elements in plans:
             table["grad"] = grads[indices]
             kernel, make_job, hyperparameters = configure(variant, options)
-            job = make_job(table.ctypes.data, tasks, block_size, options.stochastic_round, *hyperparameters)
+            job = make_job(
+                table.ctypes.data, tasks, block_size, options.stochastic_round, grad_factor, *hyperparameters
+            )
             job.table = table  # the job holds only its address
             commands.append(kernel.command(min(elements // _TASK_ELEMENTS, torch.get_num_threads()), job))
         return commands
