@@ -1,5 +1,6 @@
 """Reading an untrusted `torch.distributed.checkpoint` folder, whose `.metadata` is unpickled by allow-list."""
 
+import contextlib
 import io
 import math
 import pickle
@@ -15,6 +16,7 @@ from torch import Tensor
 from .folders import DAMAGE_HINT, file_in, parsing
 
 METADATA = ".metadata"
+MODEL_FILES = "qtensor_weights.json"  # marks a model folder whose files hold tensors of the DCP folder inside it
 
 _MAX_METADATA_BYTES = 2**30
 _ENTRY_CLASSES = ("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata", "TensorProperties")
@@ -49,14 +51,23 @@ class DcpFolder:
         except Exception as error:  # a damaged pickle can raise anything
             raise ValueError(f"{path} cannot be read: {error}. {DAMAGE_HINT}") from None
         with parsing(path):
-            names = {info.relative_path for info in self.metadata.storage_data.values()}
+            infos = self.metadata.storage_data
+            is_inside = (folder.parent / MODEL_FILES).exists()
+            self.shared = {at: info for at, info in infos.items() if is_inside and info.relative_path[:3] == "../"}
+            for name in {info.relative_path for info in self.shared.values()}:
+                with contextlib.suppress(FileNotFoundError):  # the other tensors can still be read
+                    file_in(folder.parent, name.removeprefix("../"))
+            names = {info.relative_path for at, info in infos.items() if at not in self.shared}
             self.paths = [file_in(folder, name) for name in sorted(names)]
 
     def chunks(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each verified chunk of each tensor. Other values are verified too, but never unpickled."""
+        """Yield each verified chunk in the folder itself. Other values are verified too, but never unpickled."""
         with parsing(self.folder / METADATA):
             infos = {(at.fqn, tuple(at.offset or ())): info for at, info in self.metadata.storage_data.items()}
+            shared = {at.fqn for at in self.shared}
             for name, entry in self.metadata.state_dict_metadata.items():
+                if name in shared:
+                    continue
                 if not hasattr(entry, "chunks"):
                     self._read(name, infos[name, ()])
                     continue

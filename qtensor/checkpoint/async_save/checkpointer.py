@@ -13,6 +13,7 @@ from ...io.atomic import check_local
 from ...kernels.commands import run_whole
 from ..buffer.flat_buffer import FlatBuffer
 from .layout import Layout, check_layout
+from .model_files import ModelFiles
 from .snapshot import AbandonedSave, SaveJob, Snapshotter
 from .worker import Rendezvous, Worker
 
@@ -99,6 +100,9 @@ class AsyncCheckpointer:
         Returns:
             A future whose result is the folder's absolute path, once the checkpoint is complete and synced to disk.
         """
+        return self._save(folder, extra, None)
+
+    def _save(self, folder: str | os.PathLike[str], extra: Any, model_files: ModelFiles | None) -> _SaveFuture:
         if not self._shut_down.alive:
             raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
         path = Path(os.path.abspath(folder))
@@ -108,7 +112,7 @@ class AsyncCheckpointer:
             _wait_for(self._saves)  # again, since a signal handler may have started a save
             self._saves[:] = [earlier for earlier in self._saves if earlier.has_unreported_error]
             check_local(folder)
-            self._submit(self._snapshotter.take(path, self._keep, extra), save)
+            self._submit(self._snapshotter.take(path, self._keep, extra)._replace(model_files=model_files), save)
 
         try:
             _wait_for(self._saves)

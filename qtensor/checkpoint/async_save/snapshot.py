@@ -21,6 +21,7 @@ from ..buffer.shared_memory import SharedMemory, SharedMemoryHandle
 from ..buffer.tensor_metadata import DenseMetadata, StateKey, TensorMetadata, metadata_of
 from ..buffer.training_state import StateTensor, check_fusable
 from .layout import MODEL_PREFIX, Layout, arrange, expand_extra, is_simple
+from .model_files import ModelFiles
 
 
 class SaveJob(NamedTuple):
@@ -35,6 +36,7 @@ class SaveJob(NamedTuple):
     keys: dict[str, StateKey]
     tensors: list[tuple[SharedMemoryHandle, dict[str, TensorMetadata]]]
     values: dict[str, Any]  # simple ones, or bytes from torch.save: the worker never imports the caller's classes
+    model_files: ModelFiles | None = None
 
 
 class AbandonedSave(NamedTuple):

@@ -27,6 +27,7 @@ from .conflicts import Fingerprints, KeyConflictError, describe_conflicts, finge
 from .history import find_damage, prune
 from .layout import OPTIMIZER_KEY
 from .manifest import MANIFEST, file_record, list_checkpoints, write_manifest
+from .model_files import SharedTensors
 from .param_groups import name_groups
 from .snapshot import AbandonedSave, SaveJob
 
@@ -46,7 +47,7 @@ def write(job: SaveJob | AbandonedSave) -> Exception | None:
         planner = _JobPlanner(job)
         with ExitStack() as stack:
             staged = folder.parent / _on_rank_0(folder, lambda: _stage(folder, stack))
-            writer = _MirrorWriter(staged, folder)
+            writer = _MirrorWriter(staged, folder, planner.write_model_files())
             dcp.save({}, storage_writer=writer, planner=planner, no_dist=not dist.is_initialized())
             records = {name: record for rank in gather_results(writer.records) for name, record in rank.items()}
             _on_rank_0(folder, lambda: _publish(staged, folder, records))
@@ -128,6 +129,7 @@ class _JobPlanner(dcp.DefaultSavePlanner):
         self.conflicts: str | None = None
         self.values: dict[str, Any] = job.values.copy()
         self._metadata: dict[str, TensorMetadata] = {}
+        self._shared: set[str] = set()
         gather_results(self._open_tensors())
         for name, source in name_groups(self.values, self._keys, OPTIMIZER_KEY[job.layout], job.flatten).items():
             if source is None:
@@ -137,6 +139,18 @@ class _JobPlanner(dcp.DefaultSavePlanner):
                 if source in self._metadata:
                     self._metadata[name] = self._metadata[source]
 
+    def write_model_files(self) -> SharedTensors:
+        """Write the job's model files, if any, and leave the tensors that they hold out of the plan."""
+        job, shared = self._job, SharedTensors()
+        if job.model_files:
+            try:
+                shared = job.model_files.write(job.folder.parent, self.values, self._metadata)
+                outcome: Any = list(shared.entries)
+            except Exception as error:
+                outcome = _explain(job.folder, error)
+            self._shared = set(gather_results(outcome)[0])
+        return shared
+
     def create_local_plan(self) -> SavePlan:
         items = [
             _write_item(name, self._metadata[name], value)
@@ -145,6 +159,7 @@ class _JobPlanner(dcp.DefaultSavePlanner):
             for name, value in self.values.items()
         ]
         fingerprints = self._fingerprints(items) if dist.is_initialized() else {}
+        items = [item for item in items if item.index.fqn not in self._shared]
         return SavePlan(items, planner_data=(self._keys, fingerprints, self._job.must_agree))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
@@ -184,8 +199,9 @@ def _write_item(name: str, metadata: TensorMetadata, tensor: Tensor) -> WriteIte
 class _MirrorWriter(dcp.FileSystemWriter):
     """A writer that saves straight from the mirror. PyTorch's clones each quantized tensor, and keeps every clone."""
 
-    def __init__(self, staged: Path, folder: Path) -> None:
+    def __init__(self, staged: Path, folder: Path, shared: SharedTensors) -> None:
         super().__init__(staged)
+        self._shared = shared
         self._staged = staged
         self._folder = folder
         self.records: FileRecords = {}
@@ -213,6 +229,10 @@ class _MirrorWriter(dcp.FileSystemWriter):
         future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         future.set_result(results)
         return future
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.state_dict_metadata.update(self._shared.entries)
+        super().finish(metadata, [*results, self._shared.results])
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=str(self._folder), save_id=self.save_id)
