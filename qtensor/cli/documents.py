@@ -1,10 +1,15 @@
-"""What a record of a calibration file holds: a text, or a chat in the OpenAI, ShareGPT, Alpaca or TRL layout."""
+"""What a record of a calibration file holds: text, token ids, or an OpenAI, ShareGPT, Alpaca or TRL chat."""
 
+import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+CHARS_PER_TOKEN = 4  # about, in English
+
 _DEFAULT_COLUMN = "text"
+_IDS_KEY, _MASK_KEY = "input_ids", "attention_mask"
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _ALPACA_KEYS = ("instruction", "output")
 _COMPLETION_KEYS = ("prompt", "completion")
@@ -27,29 +32,41 @@ class Chat(NamedTuple):
     options: dict[str, Any]  # for the chat template, such as the tools
 
 
-Document = str | Chat
+Document = str | list[int] | Chat
+
+
+def size_of(document: Document) -> int:
+    """The length in characters, roughly, with the token that ends it."""
+    if isinstance(document, Chat):
+        return sum(size_of("".join(text_parts(message.get("content")))) for message in document.messages)
+    return CHARS_PER_TOKEN + len(document) * (1 if isinstance(document, str) else CHARS_PER_TOKEN)
 
 
 def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def columns_read(column: str) -> set[str]:
-    others = ("input", "system", "history", "functions", "chat_template_kwargs")
-    return {folded(column), *_CHAT_KEYS, *_ALPACA_KEYS, *_COMPLETION_KEYS, *_TEMPLATE_KEYS, *others}
+def find_columns(source: Path, names: Sequence[str], column: str) -> dict[int, str]:
+    """Return a table's columns that documents are made of, by their index. Of two with one name, the first counts."""
+    indices = {folded(name): index for index, name in reversed(list(enumerate(names)))}
+    if not has_document(indices, column):
+        found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+        raise ValueError(f"{source} has no column {column!r} (its columns: {found}). Name one with --text-column.")
+    others = (_IDS_KEY, _MASK_KEY, "input", "system", "history", "functions", "chat_template_kwargs")
+    read = {folded(column), *_CHAT_KEYS, *_ALPACA_KEYS, *_COMPLETION_KEYS, *_TEMPLATE_KEYS, *others}
+    return {index: names[index] for name, index in indices.items() if name in read}
 
 
 def has_document(keys: Collection[str], column: str) -> bool:
     """Whether records with these keys can be read. A column that the user named must be there."""
-    has_layout = any(key in keys for key in _CHAT_KEYS) or any(
-        {*keys} >= {*pair} for pair in (_ALPACA_KEYS, _COMPLETION_KEYS)
-    )
+    layouts = (*zip(_CHAT_KEYS), _ALPACA_KEYS, _COMPLETION_KEYS, [_IDS_KEY])
+    has_layout = any(all(key in keys for key in layout) for layout in layouts)
     return folded(column) in keys or (has_layout and folded(column) == _DEFAULT_COLUMN)
 
 
 def is_message(value: Any) -> bool:
     keys = _fields(value).keys()
-    return keys >= {"from", "value"} or ("role" in keys and _DEFAULT_COLUMN not in keys)
+    return keys >= {"from", "value"} or ("role" in keys and not has_document(keys, _DEFAULT_COLUMN))
 
 
 def text_parts(content: str | list | None) -> list[str]:
@@ -59,43 +76,72 @@ def text_parts(content: str | list | None) -> list[str]:
     return [text for text in texts if isinstance(text, str)]
 
 
-def to_document(record: Record, column: str) -> Document | None:
-    """Return the record's text or chat, or None if that is empty."""
+def documents_in(record: Record, column: str) -> Iterator[Document]:
+    """Yield the record's documents, by the first layout that fits, unless they are empty."""
     place, value = record
-    if value is None or isinstance(value, str):
-        return value if value and value.strip() else None
-    fields, column = {"messages": value} if isinstance(value, list) else _fields(value), folded(column)
-    text = _parsed(fields.get(column)) if column in _CHAT_KEYS else fields.get(column)
-    if isinstance(text, str) and text.strip():
-        return text
-    turns = (text, *(_parsed(fields.get(key)) for key in _CHAT_KEYS))
-    for messages in turns:
-        if messages and isinstance(messages, list):
-            return _chat(messages, fields, place)
-    if column == _DEFAULT_COLUMN and not text and all(key in fields for key in _ALPACA_KEYS):
-        return _chat(_alpaca_messages(fields, place), fields, place)
-    if column == _DEFAULT_COLUMN and not text and all(key in fields for key in _COMPLETION_KEYS):
-        prompt, completion = (fields[key] for key in _COMPLETION_KEYS)
-        if isinstance(prompt, list) and isinstance(completion, list):
-            return _chat(prompt + completion, fields, place)
-        if isinstance(prompt, str | None) and isinstance(completion, str | None):
-            return to_document(Record(place, (prompt or "") + (completion or "")), column)
-    if [] in turns or (column in fields and (text is None or isinstance(text, str))):
-        return None
-    if any(key in fields and not fields[key] for key in _CHAT_KEYS):
-        return None
+    if not isinstance(value, dict):
+        return _documents(value, {}, place, column)
+    fields, column = _fields(value), folded(column)
+    for key in (column, *_CHAT_KEYS):
+        content = _parsed(fields.get(key)) if key in (*_CHAT_KEYS, _IDS_KEY) else fields.get(key)
+        if (isinstance(content, list) and content) or (key == column and isinstance(content, str) and content.strip()):
+            return _documents(content, fields, place, column)
+    if column == _DEFAULT_COLUMN:
+        if all(key in fields for key in _ALPACA_KEYS):
+            return _chat(_alpaca_messages(fields, place), fields, place)
+        if all(key in fields for key in _COMPLETION_KEYS):
+            parts = [fields[key] for key in _COMPLETION_KEYS if fields[key]]
+            if all(isinstance(part, str) for part in parts):
+                return _documents("".join(parts), fields, place, column)
+            if all(isinstance(part, list) for part in parts):
+                return _documents(list(itertools.chain(*parts)), fields, place, column)
+        if isinstance(ids := _parsed(fields.get(_IDS_KEY)), list):
+            return _documents(ids, fields, place, column)
+    if any(_is_blank(_parsed(fields[key])) for key in (column, *_CHAT_KEYS, _IDS_KEY) if key in fields):
+        return iter(())
     raise ValueError(
-        f"{place} has no string {column!r}, no list 'messages' or 'conversations', and no 'instruction' with an "
-        f"'output' (its keys: {', '.join(list(fields)[:8])}). Name the key with --text-column."
+        f"{place} has no string {column!r}, no list 'messages', 'conversations' or 'input_ids', and no 'instruction' "
+        f"with an 'output' (its keys: {', '.join(list(fields)[:8])}). Name the key with --text-column."
     )
 
 
-def _chat(turns: list, fields: dict[str, Any], place: str) -> Chat | None:
+def _documents(content: Any, fields: dict[str, Any], place: str, column: str) -> Iterator[Document]:
+    """Yield a text, a chat or token ids, or those in a list of any depth."""
+    if _is_blank(content):
+        return
+    if isinstance(content, str):
+        yield content
+    elif not isinstance(content, list):
+        raise ValueError(f"{place} holds {content!r:.40}, where a text, a chat or a list of token ids should be.")
+    elif is_message(content[0]) or any(fields.get(key) is content for key in _CHAT_KEYS):
+        yield from _chat(content, fields, place)
+    elif isinstance(content[0], int):
+        yield from filter(None, [_token_ids(content, _parsed(fields.get(_MASK_KEY)), place)])
+    else:
+        masks = fields.get(_MASK_KEY)
+        for item, mask in zip(content, masks if isinstance(masks, list) else itertools.repeat(None), strict=False):
+            if isinstance(item, dict):
+                yield from documents_in(Record(place, item), column)
+            else:
+                yield from _documents(item, {_MASK_KEY: mask}, place, column)
+
+
+def _token_ids(ids: list, mask: Any, place: str) -> list[int]:
+    if set(map(type, ids)) != {int} or min(ids) < 0:
+        raise ValueError(f"{place} has token ids that are not whole numbers from 0 up. Correct or remove it.")
+    return list(itertools.compress(ids, mask)) if isinstance(mask, list) and len(mask) == len(ids) else ids
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _chat(turns: list, fields: dict[str, Any], place: str) -> Iterator[Chat]:
     messages = [_message(turn, place) for turn in turns]
     if not any(
         "".join(text_parts(each.get("content"))).strip() or any(map(each.get, _SPOKEN_KEYS)) for each in messages
     ):
-        return None
+        return
     system = fields.get("system")
     if system and isinstance(system, str | list) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
@@ -104,7 +150,7 @@ def _chat(turns: list, fields: dict[str, Any], place: str) -> Chat | None:
     if functions and isinstance(functions, list):
         options["tools"] = [{"type": "function", "function": function} for function in functions]
     given = {key: _parsed(fields.get(key)) for key in _TEMPLATE_KEYS}
-    return Chat(messages, options | {key: value for key, value in given.items() if value or value is False})
+    yield Chat(messages, options | {key: value for key, value in given.items() if value or value is False})
 
 
 def with_parsed_arguments(value: Any) -> Any:

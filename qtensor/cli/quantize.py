@@ -24,28 +24,31 @@ from ..io.safetensors_writer import size_of
 from ..models.hf.auto import choose_class, import_quietly, load_tokenizer
 from ..models.hf.model import empty_model
 from ..quantization.api import quantize_
-from ..quantization.config import Int8Config, Int8DynamicConfig
+from ..quantization.config import Int8Config, Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import LayerSelection
 from ..quantization.towers import tower_modules
 from ..streaming.footprint import int8_bytes
 from ..streaming.quality import HeldOutText, TextBatch, predicted_ids, text_batch
-from ..streaming.quantizer import BlockQuantizer, Outcome
+from ..streaming.quantizer import BlockQuantizer
 from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
 from . import options, recipe
 from .documents import Document
+from .drawing import draw_evenly
 from .half_precision import fast_matmuls
 from .resources import check_memory, check_steps_fit
 from .resuming import resumable
-from .samples import make_samples, preview
+from .samples import make_samples, preview, sequences_needed
 from .terminal import in_flags, print_table, printable, readable_size
 from .text_files import read_documents
+
+_Result = tuple[str, tuple[float, float] | None]  # the report, and the perplexities before and after
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
-    add("--calibration", type=options.path, metavar="FILE", help="text, JSON, CSV or Parquet; much more accurate")
+    add("--calibration", type=options.path, metavar="FILE", help="a file, a folder, or a data set on the hub")
     add("--format", choices=(OWN_FORMAT, *FORMATS), default=OWN_FORMAT, help="(default: qtensor)")
     options.add_output_arguments(parser)
     add("--device", type=_device, default="cpu", help="where to run each block (default: cpu)")
@@ -64,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     recipe.make_config(arguments, [])  # validates the options before any long work
     output, inputs = arguments.output, filter(None, [arguments.calibration, Path(os.path.expanduser(arguments.model))])
     check_output_folder(output, overwrite=arguments.overwrite, inputs=inputs)
-    documents = read_documents(arguments.calibration, arguments.text_column) if arguments.calibration else None
+    documents = _draw_documents(arguments) if arguments.calibration else None
     source = _open_source(arguments)
     selection, files = recipe.select_layers(source.model, arguments), source.reader.files
     encoder = None if arguments.format == OWN_FORMAT else Encoder(source.model, arguments.format, None)
@@ -72,16 +75,16 @@ def run(arguments: argparse.Namespace) -> None:
         encoder.check_selection({key for layer in selection.layers for key in layer.keys})
     calibration, held_out = ([], []) if documents is None else _batches(documents, source, arguments)
     with fast_matmuls(source.model.dtype, arguments.device):
-        outcome = _quantize(source, selection, encoder, calibration, held_out, arguments)
+        report, perplexities = _quantize(source, selection, encoder, calibration, held_out, arguments)
 
-    print(in_flags(recipe.without_refused_advice(str(outcome.report), arguments.format)))
+    print(in_flags(recipe.without_refused_advice(report, arguments.format)))
     sizes = [sum(path.stat().st_size for path in paths) for paths in (files.paths, output.glob("*.safetensors"))]
     rows = {"Wrote": f"{output} ({arguments.format})", "Size": " -> ".join(map(readable_size, sizes))}
-    if outcome.perplexities:
+    if perplexities:
         tokens = sum(len(predicted_ids(batch)) for batch in held_out)
-        rows["Perplexity"] = "{:.2f} -> {:.2f} on {:,} held-out tokens".format(*outcome.perplexities, tokens)
+        rows["Perplexity"] = "{:.2f} -> {:.2f} on {:,} held-out tokens".format(*perplexities, tokens)
     else:
-        rows["Accuracy"] = "not measured. --calibration FILE measures it, and improves it"
+        rows["Accuracy"] = "not measured. --calibration FILE measures it"
     print_table(rows)
 
 
@@ -92,7 +95,7 @@ def _quantize(
     calibration: Sequence[TextBatch],
     held_out: Sequence[TextBatch],
     arguments: argparse.Namespace,
-) -> Outcome:
+) -> _Result:
     config = recipe.make_config(arguments, calibration)
     try:
         if arguments.in_memory:
@@ -102,16 +105,15 @@ def _quantize(
         reason = str(error)
     else:
         return _quantize_by_block(source, quantizer, [*calibration, *held_out], arguments)
-    return _quantize_in_memory(source, selection, config, held_out, reason, arguments)
+    return _quantize_in_memory(source, selection, config, calibration, held_out, reason, arguments)
 
 
 def _quantize_by_block(
     source: StreamedModel, quantizer: BlockQuantizer, batches: Sequence[TextBatch], arguments: argparse.Namespace
-) -> Outcome:
+) -> _Result:
     footprint = quantizer.footprint(arguments.max_part_size)
     check_steps_fit(footprint, source.device, has_text=bool(batches))
-    text = [[value.tolist() for value in batch.values() if torch.is_tensor(value)] for batch in batches]
-    with resumable(arguments, source, footprint.disk, text) as journal:
+    with resumable(arguments, source, footprint.disk, _tokens(batches)) as journal:
         outcome = quantizer.run(journal, arguments.max_part_size)
     if outcome.report._held_out.is_bad:
         warnings.warn(
@@ -119,40 +121,52 @@ def _quantize_by_block(
             "errors. --in-memory finds those that cost most, and tries remedies.",
             stacklevel=1,
         )
-    return outcome
+    return str(outcome.report), outcome.perplexities
 
 
 def _quantize_in_memory(
     source: StreamedModel,
     selection: LayerSelection,
     config: Int8Config,
+    calibration: Sequence[TextBatch],
     held_out: Sequence[TextBatch],
     reason: str,
     arguments: argparse.Namespace,
-) -> Outcome:
+) -> _Result:
     """Call `quantize_` and `save` or `export`, as a script would, and measure what was written."""
     model = source.model
     needed = size_of(source.meta_model.specs) + sum(int8_bytes(layer.weight.shape) for layer in selection.layers)
-    way_out = "Use a larger machine, or options that work block by block, as all do without --calibration."
+    way_out = "Use a larger machine, or options that work block by block, as --smooth false does without --calibration."
     check_memory(needed, source.device, f"The model must be held whole, since {reason}. That", way_out)
-    with resumable(arguments, source, needed - sum(layer.weight.nbytes for layer in selection.layers)) as journal:
+
+    def work() -> _Result:
         print(f"The model is quantized in memory, not block by block, since {printable(in_flags(reason))}.", flush=True)
         text = HeldOutText(held_out, journal.folder / "logits.zip", source.device)
         with source.loaded():
             before = text.measure_original(model)
-            if config.quantize_vision and config.calibration is not None:  # text does not reach a tower
+            if config.quantize_vision and held_out and config.calibration is not None:  # text does not reach a tower
                 towers = tower_modules(model)
-                per_token = Int8DynamicConfig(skip=config.skip, rotate=config.rotate, quantize_vision=True)
+                per_token = Int8DynamicConfig(skip=config.skip, rotate=config._rotation, quantize_vision=True)
                 quantize_(model, per_token, lambda module, _: module in towers)
             report = quantize_(model, config)
             if arguments.format == OWN_FORMAT:
                 save(model, journal.output, max_part_size=arguments.max_part_size)
             else:
                 export(model, journal.output, arguments.format, max_part_size=arguments.max_part_size)
+        if not before:
+            return str(report), None
         written = source.open_written(journal.output)
         with written.loaded():
             after = text.measure_quantized(written.model)
-    return Outcome(report, (before, after[0]) if before and after else None)
+        return str(report), (before, after[0]) if after else None
+
+    disk = needed - sum(layer.weight.nbytes for layer in selection.layers)
+    with resumable(arguments, source, disk, _tokens([*calibration, *held_out])) as journal:
+        return journal.run("in-memory", work)
+
+
+def _tokens(batches: Sequence[TextBatch]) -> list:
+    return [[value.tolist() for value in batch.values() if torch.is_tensor(value)] for batch in batches]
 
 
 def _open_source(arguments: argparse.Namespace) -> StreamedModel:
@@ -180,6 +194,11 @@ def _open_source(arguments: argparse.Namespace) -> StreamedModel:
     return source
 
 
+def _draw_documents(arguments: argparse.Namespace) -> list[Document]:
+    documents = read_documents(arguments.calibration, arguments.text_column)
+    return draw_evenly(documents, sequences_needed(arguments.samples), arguments.sequence_length)
+
+
 def _batches(
     documents: list[Document], source: StreamedModel, arguments: argparse.Namespace
 ) -> tuple[list[TextBatch], list[TextBatch]]:
@@ -190,17 +209,21 @@ def _batches(
             f"{folder} takes {model.main_input_name} and no text, so it cannot be calibrated. Leave out --calibration."
         )
     length = _sequence_length(arguments.sequence_length, model.config.get_text_config())
-    tokenizer = load_tokenizer(folder, trust_remote_code=arguments.trust_remote_code)
+    are_ids = all(isinstance(document, list) for document in documents)
+    tokenizer = None
+    if not are_ids or any(folder.glob("tokenizer*")):
+        tokenizer = load_tokenizer(folder, trust_remote_code=arguments.trust_remote_code)
     samples = make_samples(documents, tokenizer, arguments.samples, length, arguments.calibration)
     largest = int(torch.cat(samples.calibration + samples.held_out).max())
     rows = len(model.get_input_embeddings().weight)
     if largest >= rows:
+        origin = arguments.calibration if are_ids else f"The tokenizer in {folder}"
         raise ValueError(
-            f"The tokenizer in {folder} gives token {largest}, and the model has {rows} embeddings. "
+            f"{origin} gives token {largest}, and the model has {rows} embeddings. "
             "Use the model's own tokenizer, or resize the embeddings."
         )
     print(f"The first sample begins: {preview(samples, tokenizer)}", flush=True)
-    if len(samples.calibration) < arguments.samples and not arguments.dynamic:
+    if len(samples.calibration) < arguments.samples and isinstance(recipe.make_config(arguments, []), Int8StaticConfig):
         message = f"{arguments.calibration} gives only {len(samples.calibration)} of {arguments.samples} samples."
         warnings.warn(f"{message} More text gives safer scales.", stacklevel=1)
     calibration, held_out = ([text_batch(model, sequence) for sequence in sequences] for sequences in samples)

@@ -1,162 +1,140 @@
-"""The records of JSON, CSV and Parquet files. A text that is not `is_whole` was cut, and may end inside a record."""
+"""The records of text, JSON and CSV files, read as streams."""
 
 import csv
-import io
 import itertools
 import json
 import re
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from .documents import Record, folded, has_document, is_message
+from .documents import Record, find_columns, folded, has_document, is_message
+from .limits import MAX_RECORD_BYTES, check_record_size
 
+_CHUNK_CHARS = 2**20
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # how many may stand above a table's header
-_MAX_HEADER_CHARS = 100_000
 _QUOTED_CELL = re.compile(r' *"((?:[^"]|"")*+)" *')
-_JSON_START = re.compile(r'\s*(\[\s*\{\s*"|\{ *\n\s*")')  # of an array of objects, or of an indented object
-_BETWEEN_VALUES, _BETWEEN_ITEMS = re.compile(r"\s*"), re.compile(r"[\s,]*")
-_LONGEST_JSON_TOKEN = len("-Infinity")
-_PARQUET_BATCH_ROWS = 16
+_BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff]|\[\s*\])*+")  # joined files have byte order marks in the middle
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
-def is_json(text: str) -> bool:
-    try:
-        return bool(_JSON_START.match(text)) or isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except (ValueError, RecursionError):
-        return False
+def text_records(path: Path, file: TextIO) -> Iterator[Record]:
+    while text := file.read(_CHUNK_CHARS) + file.readline(_CHUNK_CHARS):
+        yield Record(str(path), "\n".join(filter(str.strip, text.split("\n"))))
 
 
-def json_records(path: Path, text: str, is_whole: bool) -> Iterator[Record]:
-    """Yield consecutive JSON values, on one line each or not. An array that is not a chat yields its items."""
-    decoder = json.JSONDecoder(strict=False)
-    gap = _BETWEEN_VALUES
-    position, line = 0, 1
-    has_record = False
-    while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+def json_records(path: Path, file: TextIO) -> Iterator[Record]:
+    """Yield consecutive JSON values, on one line each or not. An array yields its items, unless it is a chat or ids."""
+    decode = json.JSONDecoder(strict=False).raw_decode
+    text, position, line = "", 0, 1
+    in_array = False
+    while True:
+        start = _skip(_BETWEEN_ITEMS if in_array else _BETWEEN_VALUES, text, position)
         line += text.count("\n", position, start)
         place = f"Line {line} of {path}"
         try:
-            value, position = decoder.raw_decode(text, start)
+            if in_array:
+                is_bracket = text.startswith("]", start)
+            elif is_bracket := text.startswith("[", start):
+                first, _ = decode(text, _skip(_BETWEEN_ITEMS, text, start + 1))
+                is_bracket = not (is_message(first) or isinstance(first, int))
+            if is_bracket:
+                in_array, position = not in_array, start + 1
+                continue
+            value, position = decode(text, start)
         except RecursionError:
             raise ValueError(f"{place} is nested too deeply. Give records with a text each.") from None
-        except json.JSONDecodeError as error:
-            is_at_end = error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_JSON_TOKEN
-            if is_whole or not is_at_end:
-                raise ValueError(f"{place} is not JSON ({error}). Correct or remove it.") from None
-            if has_record:
-                return
-            if text[start] != "[" or gap is _BETWEEN_ITEMS:
-                raise ValueError(f"{place} begins a record that is too long to read. Give shorter records.") from None
-            gap, position = _BETWEEN_ITEMS, start + 1  # the array was cut, so take its items one by one
-            continue
-        is_array = isinstance(value, list) and value and not is_message(value[0])
-        yield from (Record(place, item) for item in (value if is_array else [value]))
+        except json.JSONDecodeError as error:  # most often, the value goes on in the next chunk
+            text, position = text[start:], 0
+            is_cut = error.msg.startswith("Unterminated") or error.pos - start >= len(text) - len("-Infinity")
+            if is_cut:
+                check_record_size(place, len(text))
+                if more := file.read(max(_CHUNK_CHARS, len(text))):
+                    text += more
+                    continue
+            if text or in_array:
+                raise ValueError(f"{place} is not JSON ({error.msg}). Correct or remove it.") from None
+            return
+        yield Record(place, value)
         line += text.count("\n", start, position)
-        has_record = True
 
 
-def table_records(path: Path, text: str, column: str, is_whole: bool, max_rows: int) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter, header, skipped = _find_header(path, text, column)
-    body = "".join((text if is_whole else text.rpartition("\n")[0]).split("\n", skipped)[skipped:])
+def _skip(gap: re.Pattern[str], text: str, position: int) -> int:
+    return gap.match(text, position).end()  # type: ignore[union-attr]
+
+
+def table_records(path: Path, file: TextIO, column: str) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+
+    def lines(start: int) -> Iterator[str]:
+        file.seek(0)
+        for line in itertools.islice(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), start, None):
+            check_record_size(f"A line of {path}", len(line))
+            yield line
+
+    delimiter, header, skipped = _find_header(list(itertools.islice(lines(0), _TITLE_ROWS + 1)), column)
+    columns = find_columns(path, header, column)
     # Tab-separated files often quote nothing. If each line is a full row, a quotation mark must not join lines.
-    lines = filter(str.strip, itertools.islice(io.StringIO(body), max_rows))
-    if delimiter == "\t" and all(line.count("\t") == len(header) - 1 for line in lines):
-        rows = _tab_separated_rows(body)
+    if delimiter == "\t" and all(line.count("\t") == len(header) - 1 for line in lines(skipped) if line.strip()):
+        rows = enumerate(map(_tab_separated_row, lines(skipped)), skipped + 1)
     else:
-        rows = _quoted_rows(path, body, skipped, is_whole, delimiter=delimiter, skipinitialspace=len(header) > 1)
-    may_merge = delimiter == "\t" or ".tsv" in map(str.lower, path.suffixes)
-    for number, row in itertools.islice(rows, max_rows):
-        place = f"Line {skipped + number} of {path}"
-        if may_merge and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in row):
-            may_merge = False
-            warnings.warn(
-                f"{place} has a quotation mark that joins the next lines into one cell. If they are rows of their own, "
-                "save the file as JSON Lines.",
-                stacklevel=1,
-            )
+        rows = _quoted_rows(path, lines(skipped), skipped, delimiter=delimiter, skipinitialspace=len(header) > 1)
+    for number, row in rows:
+        place = f"Line {number} of {path}"
         if len(header) == 1:  # typed by hand, with commas unquoted
             row = [delimiter.join(row)]
-        if any(cell.strip() for cell in row[len(header) :]):
+        if _width(row) > len(header):
             raise ValueError(
                 f"{place} has {len(row)} cells under {len(header)} headings. "
                 f"Put text that holds {delimiter!r} in quotation marks."
             )
-        if any(map(str.strip, row)) and list(map(folded, row)) != header:
-            cells = list(itertools.zip_longest(header, row[: len(header)], fillvalue=""))
-            yield Record(place, dict(reversed(cells)))  # of two columns with one name, the first counts
+        if _width(row) and row != header:  # joined files repeat the header
+            yield Record(place, {name: row[index] if index < len(row) else "" for index, name in columns.items()})
 
 
-def _find_header(path: Path, text: str, column: str) -> tuple[str, list[str], int]:
-    """Return the delimiter, the headings, and the number of lines before the rows."""
-    lines = list(itertools.islice(io.StringIO(text), _TITLE_ROWS))
-    for number, line in enumerate(lines, 1):
-        if len(line) > _MAX_HEADER_CHARS:
-            continue
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            header = list(map(folded, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-            if has_document(header, column):
-                return delimiter, header, number
-    first = next((line.strip() for line in lines if line.strip()), "")
-    raise ValueError(f"{path} has no column {column!r}: it begins {first[:80]!r}. Name one with --text-column.")
+def _find_header(lines: list[str], column: str) -> tuple[str, list[str], int]:
+    """Return the delimiter, the headings, and the number of lines before the rows.
+
+    Rows above a header are titles: narrower than it, or set off by a blank line. Of the rows that could be the header,
+    the first that names a document's column is, or else the very first.
+    """
+    candidates = []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        rows = [(row, reader.line_num) for row in reader]
+        widths = [_width(row) for row, _ in rows]
+        for index, (row, end) in enumerate(rows):
+            is_widest = widths[index] > max(widths[:index], default=0)
+            is_set_off = index > 0 and not widths[index - 1] and all(widths[index : index + 2]) and end < len(lines)
+            if is_widest or is_set_off:
+                rank = not has_document(set(map(folded, row)), column), end, -len(row)
+                candidates.append((rank, (delimiter, row, end)))
+    return min(candidates, key=lambda candidate: candidate[0])[1] if candidates else (",", [], 0)
 
 
-def _tab_separated_rows(body: str) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(io.StringIO(body), 1):
-        cells = ((cell, _QUOTED_CELL.fullmatch(cell)) for cell in line.rstrip("\n").split("\t"))
-        yield number, [quoted[1].replace('""', '"') if quoted else cell.lstrip(" ") for cell, quoted in cells]
+def _width(row: list[str]) -> int:
+    """The number of cells, up to the last that is filled."""
+    return next((len(row) - index for index, cell in enumerate(reversed(row)) if cell.strip()), 0)
 
 
-def _quoted_rows(
-    path: Path, body: str, skipped: int, is_whole: bool, **dialect: Any
-) -> Iterator[tuple[int, list[str]]]:
-    rows = csv.reader(io.StringIO(body), **dialect)
+def _tab_separated_row(line: str) -> list[str]:
+    cells = ((cell, _QUOTED_CELL.fullmatch(cell)) for cell in line.rstrip("\n").split("\t"))
+    return [quoted[1].replace('""', '"') if quoted else cell.lstrip(" ") for cell, quoted in cells]
+
+
+def _quoted_rows(path: Path, lines: Iterable[str], skipped: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     # Only a strict reader notices a stray quotation mark, but it also refuses spaces after a closing one.
-    checked = csv.reader(io.StringIO(re.sub('" +', '"', body)), strict=True, **dialect)
-    number = 1
+    padding = re.compile(f'" +(?=[{dialect["delimiter"]}]|$)')
+    rows = csv.reader((padding.sub('"', line) for line in lines), strict=True, **dialect)
+    number = skipped + 1
     try:
-        for _, row in zip(checked, rows, strict=False):
+        for row in rows:
             yield number, row
-            number = rows.line_num + 1
+            number = skipped + rows.line_num + 1
     except csv.Error as error:
-        is_open = "end of data" in str(error)
-        if is_whole or not is_open:
-            raise ValueError(
-                f"Line {skipped + number} of {path} has a quotation mark that "
-                f"{'is never closed' if is_open else 'encloses only part of a cell'}. "
-                "Quote the whole cell and double the marks in it, or save the file as JSON Lines."
-            ) from None
-
-
-def parquet_records(path: Path, columns: Collection[str], max_bytes: int) -> Iterator[Record]:
-    """Yield rows until they hold `max_bytes`. Other columns, which may hold images, are not read."""
-    import pyarrow.parquet
-
-    size = 0
-    try:
-        with (
-            path.open("rb") as source,
-            pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file,
-        ):
-            names = file.schema_arrow.names
-            wanted = [name for name in names if folded(name) in columns]
-            batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=wanted, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                size += len(str(row))  # Arrow's nbytes counts a whole dictionary for each row
-                if size > max_bytes:
-                    if number == 1:
-                        raise ValueError(f"Row 1 of {path} is too long to read. Give shorter records.")
-                    return
-                yield Record(f"Row {number} of {path}", dict.fromkeys(names) | _without_nulls(row))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} cannot be read as Parquet ({error}). Check its suffix, or fetch it again.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every message the keys of all the others, and chat templates ask which keys there are."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        fault = "encloses only part of a cell" if "expected after" in str(error) else "is never closed"
+        raise ValueError(
+            f"Line {number} of {path} has a quotation mark that {fault}. "
+            "Quote the whole cell and double the marks in it, or save the file as JSON Lines."
+        ) from None

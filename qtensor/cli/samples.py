@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import random
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .documents import Chat, Document, text_parts, with_parsed_arguments
+from .drawing import MIN_SEQUENCE_LENGTH, draw_evenly
 
 _CALIBRATED_PER_HELD_OUT = 4
-_MIN_SEQUENCE_LENGTH = 8
 _PREVIEW_CHARS = 300
-_MAX_TOKEN_CHARS = 32  # a generous bound, which limits how much of a long text is tokenized
+_MAX_REFUSED_SHARE = 0.1
 
 
 class Samples(NamedTuple):
@@ -22,38 +24,84 @@ class Samples(NamedTuple):
     held_out: list[Tensor]
 
 
+def sequences_needed(count: int) -> int:
+    """How many sequences `count` for calibration make with those that are held out."""
+    return count + math.ceil(count / _CALIBRATED_PER_HELD_OUT)
+
+
 def make_samples(documents: list[Document], tokenizer: Any, count: int, length: int, source: Path) -> Samples:
-    """Cut up to `count` calibration sequences, then held-out ones. A short text gives fewer and shorter sequences."""
-    wanted = count + math.ceil(count / _CALIBRATED_PER_HELD_OUT)
-    # A model that expects a BOS token gives it huge activations, which calibration must see.
-    bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    tokens: list[int] = []
-    for document in documents:
-        text = _text(document, tokenizer, source)[: wanted * length * _MAX_TOKEN_CHARS]
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        tokens += ids[len(bos) :] if ids[: len(bos)] == bos else ids
-        if len(tokens) >= wanted * length:
-            break
-        tokens += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    if len(tokens) < 2 * _MIN_SEQUENCE_LENGTH:
+    """Cut up to `count` calibration sequences, and held-out ones, from all over the documents. None overlap.
+
+    A short text gives fewer and shorter sequences. Token ids need no tokenizer.
+    """
+    wanted = sequences_needed(count)
+    documents = draw_evenly(_rendered(documents, tokenizer, source), wanted, length)
+    bos, tokens, beginnings = _join(documents, tokenizer)
+    if len(tokens) < 2 * MIN_SEQUENCE_LENGTH:
         raise ValueError(f"{source} has {len(tokens)} tokens, too few to calibrate on. Give some thousands of words.")
     fewest = min(wanted, _CALIBRATED_PER_HELD_OUT + 1)
-    width = min(length - len(bos), max(_MIN_SEQUENCE_LENGTH, len(tokens) // fewest))
-    starts = range(0, len(tokens) - width + 1, width)[:wanted]
+    width = min(length - len(bos), max(MIN_SEQUENCE_LENGTH, len(tokens) // fewest))
+    starts = _starts(len(tokens), min(wanted, len(tokens) // width), width, beginnings)
     sequences = [torch.tensor([bos + tokens[start : start + width]]) for start in starts]
-    calibrated = min(count, len(sequences) - math.ceil(len(sequences) / (_CALIBRATED_PER_HELD_OUT + 1)))
-    return Samples(sequences[:calibrated], sequences[calibrated:])
+
+    spare = max(len(sequences) - count, math.ceil(len(sequences) / (_CALIBRATED_PER_HELD_OUT + 1)))
+    held_out = [(2 * number + 1) * len(sequences) // (2 * spare) for number in range(spare)]
+    rest = [sequence for index, sequence in enumerate(sequences) if index not in held_out]
+    # `quantize_` checks its scales on the last batches, so those span the file too.
+    passes = range(_CALIBRATED_PER_HELD_OUT)
+    calibration = [sequence for first in passes for sequence in rest[first :: len(passes)]]
+    return Samples(calibration, [sequences[index] for index in held_out])
 
 
 def preview(samples: Samples, tokenizer: Any) -> str:
     """Return the start of the first sample as the model sees it, with line breaks and control codes escaped."""
-    text = tokenizer.decode(samples.calibration[0][0])
+    ids = samples.calibration[0][0].tolist()
+    text = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
     return f"{text[:_PREVIEW_CHARS]!r}..." if len(text) > _PREVIEW_CHARS else repr(text)
 
 
-def _text(document: Document, tokenizer: Any, source: Path) -> str:
-    text = document if isinstance(document, str) else render(document, tokenizer, source)
-    return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair, which tokenizers refuse
+def _join(documents: list[Document], tokenizer: Any) -> tuple[list[int], list[int], list[int]]:
+    """Return the tokens that begin a sequence, those of all documents, and where each document begins in them."""
+    bos, eos = [], []
+    if tokenizer is not None:  # a model that expects a BOS token gives it huge activations, which calibration must see
+        bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    tokens: list[int] = []
+    beginnings = []
+    for document in documents:
+        ids: Any = document
+        if isinstance(document, str):
+            text = document.encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
+            ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if tokens and tokens[-1:] != eos:
+            tokens += eos
+        beginnings.append(len(tokens))
+        tokens += ids[len(bos) :] if ids[: len(bos)] == bos else ids
+    return bos, tokens, beginnings
+
+
+def _starts(total: int, count: int, width: int, beginnings: list[int]) -> Iterator[int]:
+    """Place a sequence at random in each of `count` equal shares. It moves to a document's beginning if one is near."""
+    rng = random.Random(0)
+    for number in range(count):
+        first, last = number * total // count, (number + 1) * total // count - width
+        start = rng.randint(first, last)
+        near = [each for each in beginnings if max(first, start - width) <= each <= min(last, start + width)]
+        yield min(near, key=lambda each: abs(each - start), default=start)
+
+
+def _rendered(documents: list[Document], tokenizer: Any, source: Path) -> Iterator[Document]:
+    """Turn chats into text. Large sets have a few that a strict template refuses, which are left out."""
+    errors = []
+    for document in documents:
+        try:
+            yield render(document, tokenizer, source) if isinstance(document, Chat) else document
+        except ValueError as error:
+            errors.append(error)
+    if len(errors) > _MAX_REFUSED_SHARE * len(documents):
+        raise errors[0]
+    if errors:
+        warnings.warn(f"{len(errors)} of {len(documents)} drawn chats are left out. {errors[0]}", stacklevel=1)
 
 
 def render(chat: Chat, tokenizer: Any, source: Path) -> str:

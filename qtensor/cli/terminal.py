@@ -38,6 +38,8 @@ def in_flags(message: str) -> str:
 
 def _flag(match: re.Match[str]) -> str:
     flag, value = "--" + match[1].replace("_", "-"), match[2]
+    if (flag, value) == ("--rotate", "False"):
+        return "--no-rotate"
     if value[:1] in tuple("['\""):
         globs = ast.literal_eval(value)
         return " ".join(f"{flag} {shlex.quote(glob)}" for glob in ([globs] if isinstance(globs, str) else globs))

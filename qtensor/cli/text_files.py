@@ -1,97 +1,122 @@
-"""Opening a calibration file: its compression, its encoding, and the kind of records that it holds.
+"""Opening calibration data: where it is, its compression, its encoding, and the kind of records that it holds.
 
 The libraries are those of the extra 'hf', and are imported only when they are needed.
 """
 
-import codecs
-import itertools
+import contextlib
+import io
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
-from .documents import Document, Record, columns_read, to_document
-from .records import is_json, json_records, parquet_records, table_records
+from .data_sets import SAVED_MARKERS, dataset_records, parquet_records
+from .documents import Document, Record, documents_in, size_of
+from .limits import MAX_BYTES, check_size
+from .records import json_records, table_records, text_records
 
-# Only this much of a file is read, after decompression. It is far more than calibration needs.
-MAX_BYTES = 32 * 2**20
-MAX_RECORDS = 500_000
-
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_WESTERN = "cp1252"
-_REFUSED = ("gb18030", "big5", "cp932", "euc-jp", "cp949", "cp1251")  # candidates, so as not to pass for Western text
-_TEXT_CONTROLS = bytes.maketrans(b"\x1a\x1b", b"  ")  # DOS's end mark and terminal colours, which chardet calls binary
+_JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".pq")
+_JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]*){0,2}")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_ENCODINGS = ("ascii", *_UNICODE, "cp1252", "cp1251", "gb18030", "big5", "cp932", "euc-jp", "cp949")
+_DETECTED_BYTES = 32 * 2**20
 
 
-def read_documents(path: Path, column: str = "text") -> list[Document]:
-    """Read a file's non-empty documents. `column` names a table's column or a record's key, in any letter case."""
-    if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"{path} is not a file. Give a text, JSON, CSV or Parquet file to calibrate on.")
+def read_documents(source: Path, column: str = "text") -> Iterator[Document]:
+    """Yield all non-empty documents. `column` names a table's column or a record's key, in any letter case."""
+    packed = source.stat().st_size if source.is_file() else MAX_BYTES
+    records = filled = size = 0
     try:
-        records = itertools.islice(_records(path, column), MAX_RECORDS)
-        documents = [to_document(record, column) for record in records]
+        for record in _records(source, column):
+            documents = list(documents_in(record, column))
+            records += 1
+            filled += bool(documents)
+            size += sum(map(size_of, documents))
+            check_size(source, size, packed)  # for what cannot tell its size beforehand
+            yield from documents
     except ModuleNotFoundError as error:
-        raise ImportError(f"Reading {path} needs {error.name}. Install it, or qtensor's extra 'hf'.") from error
-    kept = [document for document in documents if document is not None]
-    if not kept:
-        raise ValueError(f"{path} holds no text. Give a file with text like what the model will see.")
-    if len(kept) < len(documents) / 2:
-        message = f"{len(documents) - len(kept):,} of {len(documents):,} records in {path} hold no text."
+        raise ImportError(f"Reading {source} needs {error.name}. Install it, or qtensor's extra 'hf'.") from error
+    if not filled:
+        raise ValueError(f"{source} holds no text. Give a file with text like what the model will see.")
+    if filled < records / 2:
+        message = f"{records - filled:,} of {records:,} records in {source} hold no text."
         warnings.warn(f"{message} If it is under another key, name that with --text-column.", stacklevel=2)
-    return kept
 
 
-def _records(path: Path, column: str) -> Iterator[Record]:
+def _records(source: Path, column: str) -> Iterator[Record]:
     from smart_open.compression import get_supported_extensions
 
-    name = Path(path.name.lower())
-    suffix = (name.with_suffix("") if name.suffix in get_supported_extensions() else name).suffix
-    if suffix in (".parquet", ".pq"):
-        return parquet_records(path, columns_read(column), MAX_BYTES)
-    content = _decompress(path)
-    is_whole = len(content) <= MAX_BYTES
-    text = _decode(path, content, is_whole).replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\ufeff", "").rstrip("\x1a\0")  # joined files have byte order marks in the middle
-    if suffix in (".csv", ".tsv"):
-        return table_records(path, text, column, is_whole, MAX_RECORDS)
-    if suffix in (".jsonl", ".ndjson", ".json") or is_json(text):
-        return json_records(path, text, is_whole)
-    return iter([Record(str(path), "\n".join(filter(str.strip, re.findall(".+", text))))])
+    name = Path(source.name.lower())
+    is_packed = name.suffix in get_supported_extensions()
+    suffix = Path(name.stem).suffix if is_packed else name.suffix
+    is_named_as_file = is_packed or suffix in (*_JSON, *_TABLES, *_PARQUET, ".txt", ".arrow")
+    if not source.exists() and (is_named_as_file or not _HUB_NAME.fullmatch(source.as_posix())):
+        raise FileNotFoundError(f"{source} is not a file or a folder. Give text, JSON, CSV, Parquet or a data set.")
+    is_dataset = suffix == ".arrow" or any((source / marker).exists() for marker in (*SAVED_MARKERS, "README.md"))
+    if is_dataset or not source.exists():
+        yield from dataset_records(source, column)
+    elif source.is_dir():
+        paths = [path for path in sorted(source.rglob("*")) if path.is_file() and not _is_hidden(path, source)]
+        check_size(source, sum(path.stat().st_size for path in paths))
+        for path in paths:
+            yield from _records(path, column)
+    elif suffix in _PARQUET:
+        yield from parquet_records(source, column)
+    else:
+        check_size(source, source.stat().st_size)
+        if is_packed:
+            _check_unpacked_size(source)
+        with _open_bytes(source) as file:
+            yield from _decoded_records(source, io.BufferedReader(file, _DETECTED_BYTES + 1), suffix, column)  # type: ignore[type-var]
 
 
-def _decompress(path: Path) -> bytes:
+def _is_hidden(path: Path, folder: Path) -> bool:
+    return any(part.startswith(".") for part in path.relative_to(folder).parts)
+
+
+@contextlib.contextmanager
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     from smart_open.compression import compression_wrapper
 
-    with path.open("rb") as file:
-        try:
-            return compression_wrapper(file, "rb", filename=path.name.lower()).read(MAX_BYTES + 1)
-        except ModuleNotFoundError as error:
-            raise ImportError(f"{path} cannot be unpacked ({error}). Install smart_open[{path.suffix[1:]}].") from error
-        except Exception as error:  # each codec has errors of its own
-            raise ValueError(
-                f"{path} cannot be read or unpacked ({error}). Check its suffix, or fetch it again."
-            ) from None
+    with path.open("rb") as file, compression_wrapper(file, "rb", filename=path.name.lower()) as unpacked:
+        yield unpacked
 
 
-def _decode(path: Path, content: bytes, is_whole: bool) -> str:
+def _check_unpacked_size(path: Path) -> None:
+    """Unpack the file once without parsing it, which is many times quicker."""
+    size = 0
+    with _open_bytes(path) as file:
+        while True:
+            try:
+                chunk = file.read(2**20)
+            except Exception as error:  # each codec has errors of its own
+                raise ValueError(
+                    f"{path} cannot be read or unpacked ({error}). Check its suffix, or fetch it again."
+                ) from None
+            if not chunk:
+                return
+            size += len(chunk)
+            check_size(path, size, path.stat().st_size)
+
+
+def _decoded_records(path: Path, file: io.BufferedReader, suffix: str, column: str) -> Iterator[Record]:
     import chardet
 
-    guess = chardet.detect(
-        (content[:8].lower() + content[8:]).translate(_TEXT_CONTROLS),  # or "BMI" would be a bitmap's signature
-        max_bytes=MAX_BYTES + 1,
-        compat_names=False,
-        include_encodings=(*_UNICODE, _WESTERN, *_REFUSED),
-    )
-    encoding, advice = guess["encoding"], "Save it as UTF-8 text, JSON Lines or CSV, or give it its true suffix."
-    if encoding not in (*_UNICODE, _WESTERN):
-        raise ValueError(f"{path} is not utf-8 text: it is damaged, or {encoding or guess['mime_type']}. {advice}")
+    advice = "Save it as UTF-8 text, JSON Lines or CSV, or give it its true suffix."
+    guess = chardet.detect(file.peek(), max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
+    encoding = "utf-8" if guess["encoding"] == "ascii" else guess["encoding"]  # only the start was seen
+    if encoding is None:
+        raise ValueError(f"{path} is not text: it is damaged, or {guess['mime_type']}. {advice}")
+    if not encoding.lower().startswith("utf"):
+        warnings.warn(f"{path} is not Unicode, so it is read as {encoding}. Check the first sample.", stacklevel=1)
+    is_json = suffix in _JSON or _JSON_START.match(file.peek()[:4096].decode(encoding, "ignore"))
+    text = io.TextIOWrapper(file, encoding)
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(content, final=is_whole)
+        if suffix in _TABLES:
+            yield from table_records(path, text, column)
+        else:
+            yield from (json_records if is_json else text_records)(path, text)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not {encoding} text at byte {error.start}. {advice}") from None
-    if encoding == _WESTERN or encoding.endswith(("-le", "-be")):  # with no byte order mark, these are guesses
-        if "\0" in text.rstrip("\0"):
-            raise ValueError(f"{path} is not utf-8 text: it holds binary data. {advice}")
-        name = "Windows-1252" if encoding == _WESTERN else encoding
-        warnings.warn(f"{path} is not UTF-8, so it is read as {name}. Check the first sample.", stacklevel=2)
-    return text
+        raise ValueError(f"{path} is not all {encoding} text ({error.reason}). {advice}") from None

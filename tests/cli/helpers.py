@@ -3,8 +3,9 @@ import torch
 import qtensor
 from tests.formats.helpers import read_json, stored
 
-TOKENS = torch.randint(3, 128, (400,), generator=torch.Generator().manual_seed(0))
-SEQUENCES = [torch.cat([torch.tensor([1]), sequence])[None] for sequence in TOKENS.split(31)[:5]]
+TOKENS = torch.randint(3, 128, (5 * 31,), generator=torch.Generator().manual_seed(0))
+# The middle one is held out, so it comes last.
+SEQUENCES = [torch.cat([torch.tensor([1]), sequence])[None] for sequence in TOKENS.view(5, -1)[[0, 1, 3, 4, 2]]]
 
 
 def assert_same_state(actual, expected):

@@ -30,7 +30,9 @@ def test_whole_record_gives_the_tokens_of_the_template(tokenizer, tmp_path, monk
     variables = {"enable_thinking": True, "chat_template": "w99"}
     record = {"messages": MESSAGES, "tools": TOOLS, "chat_template_kwargs": variables}
     (path := tmp_path / "a.jsonl").write_text((json.dumps(record) + "\n") * 9)
-    assert make_samples(read_documents(path), tokenizer, 1, len(expected), path).calibration[0].tolist() == [expected]
+    assert make_samples([*read_documents(path)], tokenizer, 1, len(expected), path).calibration[0].tolist() == [
+        expected
+    ]
 
 
 @pytest.mark.parametrize("content", ["turn.content", "turn.content + ''", "turn.content if turn.content is string"])

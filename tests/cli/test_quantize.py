@@ -12,9 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtensor
 from qtensor.cli import main
-from qtensor.cli.documents import Chat
 from qtensor.cli.half_precision import fast_matmuls
-from qtensor.cli.samples import make_samples
 from tests.cli.helpers import SEQUENCES, TOKENS
 from tests.formats.helpers import edit_json, edit_tensors, logits
 from tests.tiny_models import gpt2, llama
@@ -50,7 +48,10 @@ def test_reports_size_and_held_out_perplexity_of_what_it_wrote(format, model_fol
                 kv_cache=True,
             ),
         ),
-        ("--smooth false --rotate", qtensor.Int8StaticConfig(SEQUENCES[:4], smooth=False, rotate=True)),
+        ("", qtensor.Int8DynamicConfig(calibration=SEQUENCES[:4], rotate=True)),
+        ("--no-rotate", qtensor.Int8DynamicConfig(calibration=SEQUENCES[:4], rotate=False)),
+        ("--static", qtensor.Int8StaticConfig(SEQUENCES[:4], rotate=False)),
+        ("--static --smooth false --rotate", qtensor.Int8StaticConfig(SEQUENCES[:4], smooth=False, rotate=True)),
         (
             "--dynamic --smooth false --rotate 16 --quantize-head",
             qtensor.Int8DynamicConfig(rotate=16, quantize_head=True),
@@ -86,7 +87,8 @@ def test_other_family_supports_only_the_qtensor_format(tokenizer, flags, succeed
         ("--format ascend --rotate", "cannot carry --rotate"),
         ("--format compressed-tensors --kv-cache", "cannot carry --kv-cache"),
         ("--format ascend --dtype float32", "not float32"),
-        ("--dynamic --symmetric", "--symmetric is for calibrated scales"),
+        ("--dynamic --symmetric", "--symmetric is for static scales"),
+        ("--dynamic --static", "--static is for static scales"),
         ("--smooth 2", "--smooth 2.0 is not supported"),
         ("--samples 0", "'0' is not a positive whole number"),
         ("--max-part-size big", "'big' is not a size"),
@@ -155,22 +157,6 @@ def test_cache_scales_alone_are_written(model_folder, flags, succeeds, tmp_path)
     qtensor.Int8KVCache(qtensor.from_pretrained(tmp_path / "out"))
 
 
-def test_little_text_gives_shorter_sequences_with_some_held_out(tokenizer):
-    words = [f"w{number}" for number in range(3, 53)]
-    samples = make_samples([" ".join(words)], tokenizer, 32, 256, "text")
-    assert torch.cat(samples.calibration)[:, 1:].flatten().tolist() == list(range(3, 43))
-    assert [sequence.tolist() for sequence in samples.held_out] == [[[1, *range(43, 53)]]]
-    with pytest.raises(ValueError, match="too few"):
-        make_samples(["w3 w4"], tokenizer, 32, 256, "text")
-
-
-def test_chats_go_through_the_template_with_one_first_token(tokenizer, monkeypatch):
-    chats = [Chat([{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}], {})] * 9
-    assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 5, 6, 7, 2, 5, 6, 7]]
-    monkeypatch.setattr(tokenizer, "chat_template", "<s>{% for turn in messages %} w99 {{ turn.content }}{% endfor %}")
-    assert make_samples(chats, tokenizer, 1, 8, "chats").calibration[0].tolist() == [[1, 99, 5, 6, 99, 7, 2, 99]]
-
-
 def test_redirected_output_has_no_progress_bars_and_no_python(model_folder, flags, capsys):
     assert main(["quantize", str(model_folder), *map(str, flags), "--in-memory"]) == 0
     printed = "".join(capsys.readouterr())
@@ -183,8 +169,9 @@ def test_progress_bar_on_a_terminal_counts_blocks(model_folder, flags, capsys, m
     assert re.search(r"Quantizing: .* 0/2 \[00:00<.*block", capsys.readouterr().err)
 
 
-def test_calibrated_option_without_text_is_refused(model_folder, fails, tmp_path):
-    assert "--kv-cache needs text" in fails("quantize", model_folder, "-o", tmp_path, "--kv-cache")
+@pytest.mark.parametrize("flag", ["--kv-cache", "--static", "--symmetric"])
+def test_calibrated_option_without_text_is_refused(flag, model_folder, fails, tmp_path):
+    assert f"{flag} needs text" in fails("quantize", model_folder, "-o", tmp_path, flag)
 
 
 OWN_CODE = """
@@ -221,4 +208,13 @@ def test_own_code_runs_only_when_trusted_and_needs_no_blocks(tokenizer, flags, s
     assert "Add --trust-remote-code" in fails("quantize", folder, *flags)
     assert not (tmp_path / "modules").exists()
     assert "since its blocks cannot be found" in succeeds("quantize", folder, *flags, "--trust-remote-code")
-    assert qtensor.from_pretrained(tmp_path / "out", trust_remote_code=True).mix.weight.is_static
+    assert qtensor.from_pretrained(tmp_path / "out", trust_remote_code=True).mix.weight.smoothing is not None
+
+
+def test_token_ids_need_no_tokenizer_and_must_fit_the_model(flags, succeeds, fails, tmp_path):
+    llama().save_pretrained(tmp_path / "model")
+    command = ["quantize", tmp_path / "model", *flags, "--calibration", tmp_path / "ids.json"]
+    (tmp_path / "ids.json").write_text(json.dumps([500] * 99))
+    assert "ids.json gives token 500, and the model has 128" in fails(*command)
+    (tmp_path / "ids.json").write_text(json.dumps(torch.cat(SEQUENCES).tolist()))
+    assert "on 32 held-out tokens" in succeeds(*command)

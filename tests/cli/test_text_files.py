@@ -1,12 +1,13 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 
 import pyarrow.parquet
 import pytest
 
-from qtensor.cli import text_files
+from qtensor.cli import limits, records, text_files
 from qtensor.cli.documents import Chat
 from qtensor.cli.text_files import read_documents
 
@@ -22,7 +23,10 @@ FILES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*read as utf-16-be")
+def read(*arguments):
+    return list(read_documents(*arguments))
+
+
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
     ("encoding", "newline"),
@@ -30,20 +34,20 @@ FILES = {
 )
 def test_file_gives_the_same_texts_however_it_was_saved(name, encoding, newline, tmp_path):
     (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
-    assert read_documents(tmp_path / name) == TEXTS
+    assert read(tmp_path / name) == TEXTS
 
 
 def test_plain_text_is_one_document_and_windows_1252_is_announced(tmp_path):
     (tmp_path / "a.txt").write_bytes("{A} café for two\r\n\r\n  and more\r\n".encode("cp1252"))
     with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert read_documents(tmp_path / "a.txt") == ["{A} café for two\n  and more"]
+        assert read(tmp_path / "a.txt") == ["{A} café for two\n  and more"]
 
 
 def test_chat_messages_and_other_columns(tmp_path):
     (tmp_path / "a.jsonl").write_text(
         '{"Messages": [{"Role": "User", "content": [{"type": "text", "text": "Hi"}]}]}\n{"body": "Hello"}'
     )
-    assert read_documents(tmp_path / "a.jsonl", "Body") == [
+    assert read(tmp_path / "a.jsonl", "Body") == [
         Chat([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], {}),
         "Hello",
     ]
@@ -53,7 +57,9 @@ def test_chat_messages_and_other_columns(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", b" \n\n", "holds no text"),
-        ("a.txt", "你好，世界".encode("gbk"), "is not utf-8 text"),  # noqa: RUF001
+        ("a.txt", "café".encode("utf-16") + b"a", "not all UTF-16 text"),
+        ("a.json", b'[{"text": "a"}, ', "is not JSON"),
+        ("a.jsonl", b'{"input_ids": [1, -100]}', "not whole numbers from 0 up"),
         ("a.txt", gzip.compress(str([*range(99)]).encode(), mtime=0), "is not .*text.*gzip"),
         ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-12], "cannot be read or unpacked"),
         ("a.parquet", b"words", "cannot be read as Parquet"),
@@ -65,7 +71,7 @@ def test_chat_messages_and_other_columns(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "b"}', "Line 2 of .*its keys: prompt.*--text-column"),
         ("a.jsonl", b'{"messages": ["hi"]}', "Line 1 of .* has a message without"),
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
-        ("a.csv", b"question,answer\na,b", "no column 'text': it begins 'question,answer'"),
+        ("a.csv", b"question,answer\na,b", "no column 'text' .*'question', 'answer'"),
         ("a.csv", b"id,text\n1,a, b", "Line 2 of .* has 3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "never closed"),
     ],
@@ -74,67 +80,39 @@ def test_chat_messages_and_other_columns(tmp_path):
 def test_unreadable_file_is_refused_with_the_cause(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        read_documents(tmp_path / name)
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.json", json.dumps([{"text": "ééé"}] * 99, indent=1)),
-        ("a.jsonl", '{"text": "ééé"}\n' * 99),
-        ("a.csv", "text\n" + '"ééé"\n' * 99),
-    ],
-    ids=["array", "lines", "table"],
-)
-@pytest.mark.parametrize("limit", range(100, 109))
-def test_only_the_start_of_a_large_file_is_read(name, text, limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_BYTES", limit)
-    (tmp_path / name).write_text(text, "utf-8")
-    documents = read_documents(tmp_path / name)
-    assert set(documents) == {"ééé"} and len(documents) < 15
+        read(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(("suffix", "module"), [(".GZ", gzip), (".bz2", bz2), (".xz", lzma)])
 def test_compressed_file_gives_the_same_texts(name, suffix, module, tmp_path):
     (path := tmp_path / (name + suffix)).write_bytes(module.compress(FILES[name].encode()))
-    assert read_documents(path) == TEXTS
+    assert read(path) == TEXTS
 
 
-def test_gzip_bomb_is_cut_at_the_limit(tmp_path):
-    (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"word" * 2**18) * 10_000)  # 10 GiB
-    assert [len(text) for text in read_documents(path)] == [text_files.MAX_BYTES + 1]
-
-
-def test_only_so_many_records_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_RECORDS", 3)
-    (tmp_path / "a.jsonl").write_text('"a"\n' * 3 + "not JSON")
-    assert read_documents(tmp_path / "a.jsonl") == ["a"] * 3
-
-
-@pytest.mark.parametrize("text", ["BMI is a ratio", "\x1b[31mred\x1b[0m +AGE-", "# coding: latin-1\ncafé", "∑ ½ ░▒▓"])
+@pytest.mark.parametrize("text", ["BMI is a ratio", "a +AGE- b", "# coding: latin-1\ncafé", "∑ ½ ░▒▓"])
 def test_utf_8_is_not_taken_for_something_else(text, tmp_path):
     (tmp_path / "a.txt").write_text(text, "utf-8")
-    assert read_documents(tmp_path / "a.txt") == [text]
+    assert read(tmp_path / "a.txt") == [text]
 
 
 def test_unquoted_tsv_keeps_its_rows_and_its_quotation_marks(tmp_path):
     texts = ['"It was late', 'and dark."', '"Hi" she said', 'a 5" nail']
     (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
-    assert read_documents(tmp_path / "a.tsv") == texts
+    assert read(tmp_path / "a.tsv") == texts
 
 
 def test_mostly_empty_records_are_announced(tmp_path):
     (tmp_path / "a.csv").write_text("text,body\nrare,a\n,b\n,c\n")
     with pytest.warns(UserWarning, match="2 of 3 records .* hold no text"):
-        assert read_documents(tmp_path / "a.csv") == ["rare"]
+        assert read(tmp_path / "a.csv") == ["rare"]
 
 
-def write_records(path, records):
+def write_records(path, rows):
     if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     else:
-        path.write_text(json.dumps(records, indent=1))
+        path.write_text(json.dumps(rows, indent=1))
     return path
 
 
@@ -160,13 +138,13 @@ TURNS = [("system", "Be brief."), ("user", "Add.\n\n1 2"), ("assistant", "3")]
 )
 def test_other_layouts_become_chats(name, record, tmp_path):
     expected = Chat([{"role": role, "content": text} for role, text in TURNS], {})
-    assert read_documents(write_records(tmp_path / name, [record])) == [expected]
+    assert read(write_records(tmp_path / name, [record])) == [expected]
 
 
 def test_a_prompt_and_its_completion_are_one_text(tmp_path):
     (tmp_path / "a.csv").write_text('prompt,completion\nThe sky is," blue."\n,\n')
-    assert read_documents(tmp_path / "a.csv") == ["The sky is blue."]
-    assert read_documents(tmp_path / "a.csv", "prompt") == ["The sky is"]
+    assert read(tmp_path / "a.csv") == ["The sky is blue."]
+    assert read(tmp_path / "a.csv", "prompt") == ["The sky is"]
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet"])
@@ -175,48 +153,135 @@ def test_a_records_other_keys_reach_the_template(name, tmp_path):
     record = {"messages": messages, "system": system, "functions": [{"name": "add"}], "enable_thinking": False}
     options = {"tools": [{"type": "function", "function": {"name": "add"}}], "enable_thinking": False}
     expected = Chat([{"role": "system", "content": system}, *messages], options)
-    assert read_documents(write_records(tmp_path / name, [record])) == [expected]
-
-
-@pytest.mark.parametrize("text", ['id\ttext\tlabel\n1\t"One\ta\n2\tTwo"\n', 'text\n"One\nTwo"\n'])
-def test_quotation_marks_that_may_have_merged_tab_separated_rows_are_announced(text, tmp_path):
-    (tmp_path / "a.tsv").write_text(text)
-    with pytest.warns(UserWarning, match="Line 2 .* joins the next lines"):
-        read_documents(tmp_path / "a.tsv")
-
-
-def test_a_binary_file_that_is_mostly_text_is_refused(tmp_path):
-    table = pyarrow.table({"text": ["Some words of text. " * 200] * 20})
-    with pyarrow.ipc.new_stream(str(tmp_path / "a.arrow"), table.schema) as stream:
-        stream.write_table(table)
-    with pytest.raises(ValueError, match="not utf-8 text"):
-        read_documents(tmp_path / "a.arrow")
+    assert read(write_records(tmp_path / name, [record])) == [expected]
 
 
 def test_zstandard_is_read_or_its_package_is_named(tmp_path):
     (path := tmp_path / "a.jsonl.zst").write_bytes(pyarrow.compress(b'{"text": "Hi"}', "zstd", asbytes=True))
     try:
-        assert read_documents(path) == ["Hi"]
+        assert read(path) == ["Hi"]
     except ImportError as error:
         assert "smart_open[zst]" in str(error)
 
 
 def test_alpaca_table_is_read_unless_another_column_was_asked_for(tmp_path):
     (tmp_path / "a.csv").write_text("instruction,input,output\nGreet.,,Hi\n")
-    [chat] = read_documents(tmp_path / "a.csv")
+    [chat] = read(tmp_path / "a.csv")
     assert [message["content"] for message in chat.messages] == ["Greet.", "Hi"]
     with pytest.raises(ValueError, match="no column 'body'"):
-        read_documents(tmp_path / "a.csv", "body")
-
-
-def test_parquet_is_cut_at_the_limit_and_names_its_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_BYTES", 1000)
-    path = write_records(tmp_path / "a.parquet", [{"Body": "a" * 300, "image": bytes(5000)}] * 99)
-    assert read_documents(path, "body") == ["a" * 300] * 3
-    with pytest.raises(ValueError, match=r"Row 1 of .*its keys: body, image"):
-        read_documents(path)
+        read(tmp_path / "a.csv", "body")
 
 
 def test_parquet_does_not_add_keys_to_messages(tmp_path):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}]
-    assert read_documents(write_records(tmp_path / "a.parquet", [{"messages": messages}])) == [Chat(messages, {})]
+    assert read(write_records(tmp_path / "a.parquet", [{"messages": messages}])) == [Chat(messages, {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", json.dumps([{"text": f"é{number}", "x": -1.5e3} for number in range(99)], indent=1)),
+        ("a.jsonl", "".join(f'{{"text": "\\u00e9{number}", "x": false}}\n[ ]\n' for number in range(99))),
+        ("a.json", json.dumps([[f"é{number}"] for number in range(99)])),
+    ],
+    ids=["array", "lines", "lists"],
+)
+@pytest.mark.parametrize("chunk", [1, 7, 100])
+def test_json_is_read_whole_wherever_its_chunks_end(name, text, chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_CHUNK_CHARS", chunk)
+    (tmp_path / name).write_text(text, "utf-8")
+    assert read(tmp_path / name) == [f"é{number}" for number in range(99)]
+
+
+def test_utf_8_after_a_long_start_in_ascii_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_DETECTED_BYTES", 100)
+    (tmp_path / "a.txt").write_text("tea " * 99 + "café", "utf-8")
+    assert read(tmp_path / "a.txt")[0].endswith("café")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column"),
+    [
+        ("a.jsonl", '{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}\n{"input_ids": [7]}', "text"),
+        ("a.json", '{"input_ids": [[0, 5, 6], [0, 0, 7]], "attention_mask": [[0, 1, 1], [0, 0, 1]]}', "text"),
+        ("a.jsonl", '{"tokens": [5, 6]}\n{"tokens": [7]}', "tokens"),
+        ("a.jsonl", "[5, 6]\n[7]", "text"),
+        ("a.json", "[[5, 6], [], [7]]", "text"),
+        ("a.csv", 'label,input_ids\n1,"[5, 6]"\n2,[7]', "text"),
+    ],
+)
+def test_token_ids_are_read_without_their_padding(name, text, column, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert read(tmp_path / name, column) == [[5, 6], [7]]
+
+
+@pytest.mark.parametrize(
+    "text", ['[["a", "b"], ["c"]]', '["a", "b"]\n["c"]', '{"text": ["a", "b", "c"]}', '[[{"text": "a"}, "b"], "c"]']
+)
+def test_lists_of_prompts_are_read_at_any_depth(text, tmp_path):
+    (tmp_path / "a.json").write_text(text)
+    assert read(tmp_path / "a.json") == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("question,kind\nWhy?,text\nHow?,image\n", "'question', 'kind'"),
+        ("question,kind\n\nWhy?,text\n\nHow?,image\n", "'question', 'kind'"),
+        (";kind\n0;Text\n1;image\n", "'', 'kind'"),
+        ("kind\ntext\nimage\n", "'kind'"),
+        ('id,body\n1,"a\ntext\nb"\n2,c\n', "'id', 'body'"),
+        ("a,b\ninstruction,output\nc,d\n", "'a', 'b'"),
+    ],
+)
+def test_row_that_says_text_is_not_taken_for_the_header(text, columns, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ValueError, match=f"no column 'text' \\(its columns: {columns}\\)"):
+        read(tmp_path / "a.csv")
+
+
+def test_records_hold_only_the_columns_that_are_read():
+    table = io.StringIO("text," + ",".join(f"c{number}" for number in range(20_000)) + "\na\n")
+    assert [record.value for record in records.table_records("a.csv", table, "text")] == [{"text": "a"}]
+
+
+def test_folder_gives_all_its_files_but_hidden_ones(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name, text in {"a.txt": "a", "b.csv": "text\nb", "more/c.jsonl": '"c"', ".d.txt": "d"}.items():
+        (tmp_path / name).write_text(text)
+    assert read(tmp_path) == ["a", "b", "c"]
+
+
+def test_parquet_names_its_columns(tmp_path):
+    path = write_records(tmp_path / "a.parquet", [{"Body": "a", "image": bytes(5000)}] * 99)
+    assert read(path, "body") == ["a"] * 99
+    with pytest.raises(ValueError, match="its columns: 'Body', 'image'"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "."])
+def test_data_past_the_limit_is_refused_before_any_record(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 5000)
+    rows = [{"text": f"Text number {number}"} for number in range(500)]
+    write_records(tmp_path / "a.parquet", rows)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(write_records(tmp_path / "a.jsonl", rows).read_bytes()))
+    with pytest.raises(ValueError, match=r"over the limit .* random sample"):
+        next(read_documents(tmp_path / name))
+
+
+def test_small_file_that_unpacks_to_a_huge_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_ALWAYS_UNPACKED_BYTES", 2**22)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"word" * 2**18) * 10)
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 2**20] * 16}), tmp_path / "a.parquet", compression="zstd")
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="250 times its size"):
+            read(path)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.parquet"])
+def test_record_past_the_limit_is_refused(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(records, "_CHUNK_CHARS", 100)
+    path = write_records(tmp_path / name, [{"text": "a" * 5000}])
+    with pytest.raises(ValueError, match=r"over the limit .* for a record"):
+        read(path)
