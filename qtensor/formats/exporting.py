@@ -1,17 +1,23 @@
 """`export`, which writes a quantized model in a serving engine's format."""
 
 import os
+import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..io.atomic import write_folder
+from ..io.atomic import check_output_folder, write_folder
+from ..io.full_disk import naming_full_disk
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
 from ..models.hf.model import is_pretrained
 from ..models.module_view import unwrap
+from ..models.offloading import on_disk
+from ..quantization.unrotating import describe_cost, is_rotated, rotated_layers, unrotated_scales
 from .compressed_tensors import schema as compressed_tensors
 from .encoder import Encoder
+from .weights import check_materialized, check_scales
 
 
 def export(
@@ -25,6 +31,7 @@ def export(
 ) -> None:
     """Export a quantized model for a serving engine, atomically. The model is not changed.
 
+    No engine rotates, so rotated layers are quantized again, and smoothed on random tokens. A warning gives the cost.
     Smoothing is folded into the layers before. A weight that engines cannot run as it is, such as one whose smoothing
     has nowhere to go, is written in the nearest form that they can, with a warning. Anything else that the format
     cannot represent raises an error before a file is written.
@@ -44,7 +51,8 @@ def export(
             "or use qtensor.save."
         )
     encoder = Encoder(model, format, dtype)
-    tensors, labels, notes = encoder.encode(model.state_dict())
+    check_output_folder(Path(folder), overwrite=overwrite)
+    tensors, labels, notes = encoder.encode(_unrotated_state(model, Path(folder)))
     if not any(tensor.dtype == torch.int8 for tensor in tensors.values()):
         raise ValueError("The model has no int8 layers to export. Call qtensor.quantize_ first.")
 
@@ -53,3 +61,24 @@ def export(
         encoder.finish(staged, labels, notes)
 
     write_folder(Path(folder), write, overwrite=overwrite, size=size_of(tensors))
+
+
+def _unrotated_state(model: nn.Module, folder: Path) -> dict[str, Tensor]:
+    """The state dict, with each rotated layer quantized again. The new weights wait on the disk that `folder` is on."""
+    state = model.state_dict()
+    rotated = {key for key, tensor in state.items() if is_rotated(tensor)}
+    if not rotated:
+        return state
+    for key, tensor in state.items():  # before the model is run
+        check_materialized(key, tensor)
+        check_scales(key, tensor)
+    layers = rotated_layers(model, rotated).layers
+    scales, kl = unrotated_scales(model, layers)
+    scratch = next(parent for parent in folder.resolve().parents if parent.exists())
+    for layer in layers:
+        weight: Any = scales[layer.name].quantize(layer.name, layer.weight, layer.transposed)
+        with naming_full_disk(folder):
+            state |= dict.fromkeys(layer.keys, on_disk(layer.name, weight, scratch))
+    if layers:
+        warnings.warn(describe_cost(len(layers), kl), stacklevel=3)
+    return state

@@ -9,6 +9,7 @@ import functools
 import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -137,10 +138,7 @@ def add_buffer(module: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
-    """Move an int8 weight to disk if the weights that it replaces are all there.
-
-    It is mapped from a file in the offload folder. The file has no name, so it goes when the weight does.
-    """
+    """Move an int8 weight to disk if the weights that it replaces are all there."""
     if not isinstance(weight, Int8Weight):
         return weight
     for module, name in places:
@@ -148,12 +146,17 @@ def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
         store, key = _store_and_key(hook, name) if hook else (None, None)
         if key not in getattr(store, "index", ()):
             return weight
-    data = pack_weight(weight)
-    with tempfile.NamedTemporaryFile(dir=getattr(store, "save_folder", None)) as file, torch.inference_mode(False):
+    return nn.Parameter(on_disk(name, weight, getattr(store, "save_folder", None)), requires_grad=False)
+
+
+def on_disk(name: str, weight: Int8Weight, folder: str | Path | None) -> Int8Weight:
+    """Return a copy that is mapped from a file in `folder`. The file has no name, so it goes when the copy does."""
+    data = pack_weight(weight).cpu()
+    with tempfile.NamedTemporaryFile(dir=folder) as file, torch.inference_mode(False):
         file.write(data.numpy().data)
         file.flush()
         mapped = torch.from_file(file.name, shared=False, size=len(data), dtype=torch.uint8, device="cpu")
-        return nn.Parameter(unpack_weight(mapped, name), requires_grad=False)
+        return unpack_weight(mapped, name)
 
 
 def _store_and_key(hook: Any, name: str) -> tuple[Any, str]:

@@ -96,8 +96,8 @@ def float_parameter(weight: Tensor) -> nn.Parameter:
 
 
 def full_weight(name: str, weight: Tensor) -> Tensor:
-    """Return a weight detached, and gathered if it is a DTensor. Raise unless it is finite."""
-    full = weight.full_tensor().detach() if isinstance(weight, DTensor) else weight.detach()
+    """Return a weight's float values, gathered if it is a DTensor. Raise unless they are finite."""
+    full = as_dense((weight.full_tensor() if isinstance(weight, DTensor) else weight).detach())
     if not full.is_meta and not all(bound.isfinite() for bound in full.aminmax()):
         raise ValueError(f"{name} has inf or NaN in its weight, which int8 cannot hold. Fix it, or list it in skip=.")
     return full

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._compat import tree_map_only
-from ...distributed.ranks import on_every_rank
 from ...models.offloading import execution_device
 from ..config import Int8Config
 from ..layer_scales import LayerScales
@@ -28,6 +27,7 @@ BAD_KL, BAD_OUTPUT_ERROR = 0.05, 0.1
 _HELPFUL = 0.7  # a remedy must bring the distance down to this fraction
 _WORST_LAYERS = 3  # the most that are named
 _WORST_SHARE = 0.1  # of the cost of all layers, which each of those should have
+_NOTHING_HELD_OUT = "there was nothing to hold out. Calibrate on two batches or more"
 
 
 class HeldOutResult(NamedTuple):
@@ -38,13 +38,14 @@ class HeldOutResult(NamedTuple):
     worst_layers: Sequence[str] = ()
     remedies: Sequence[tuple[dict[str, Any], float]] = ()  # options of the config, and the distance that they gave
     is_random: bool = False  # the tokens were made up
+    why_unmeasured: str | None = None
 
     @property
     def is_bad(self) -> bool:
         return (self.kl or 0) > BAD_KL or (self.output_error or 0) > BAD_OUTPUT_ERROR
 
     def describe(self) -> list[str]:
-        """A line with the distance, if there is one. If it is bad, more lines give its causes and remedies."""
+        """A line with the distance, or with why there is none. A bad one has more lines, with causes and remedies."""
         if self.kl is not None:
             show = "{:.2g}".format
             distance = f"KL {show(self.kl)}"
@@ -52,7 +53,7 @@ class HeldOutResult(NamedTuple):
             show = "{:.2%}".format
             distance = f"Output error {show(self.output_error)}"
         else:
-            return []
+            return [f"The accuracy was not measured: {self.why_unmeasured}."] if self.why_unmeasured else []
         data = "random tokens" if self.is_random else "calibration batches"
         lines = [f"{distance} from the float model, on held-out {data}."]
         if self.worst_layers:
@@ -83,32 +84,30 @@ class HeldOutCheck:
         if before_held_out:
             return self._measure(before_held_out, self.runner.held_out)
         # No rank has a second batch, so the last quarter of the sequences of the only one is held out.
-        group = self.config.process_group
         kept = list(self.runner.recent)
         held_out = []
         count = kept[0].sequences() if kept else 0
         if count > 1:
             cut = count - max(1, count // 4)
             kept, held_out = [kept[0].select(slice(cut))], [kept[0].select(slice(cut, None))]
-        if not any(on_every_rank(lambda: bool(held_out), group)):
-            return HeldOutResult()
-        runner = ModelRunner(self.runner.model, kept)
+        if not any(self.runner.on_every_rank(lambda: bool(held_out))):
+            return HeldOutResult(why_unmeasured=_NOTHING_HELD_OUT)
+        runner = self.runner.with_batches(kept)
         try:
-            on_every_rank(lambda: runner.call(held_out), group)
-            inputs = observe(runner, self.layers, group, must_reach=False).inputs
+            runner.on_every_rank(lambda: runner.call(held_out))
+            inputs = observe(runner, self.layers, must_reach=False).inputs
         except Exception:  # dim 0 was not the batch dimension, or the model takes only one batch size
-            return HeldOutResult()
+            return HeldOutResult(why_unmeasured=_NOTHING_HELD_OUT)
         return dataclasses.replace(self, runner=runner)._measure(inputs, held_out)
 
     def _measure(self, observed: Sequence[ObservedInput], batches: Sequence[Batch]) -> HeldOutResult:
-        group = self.config.process_group
 
         def distance_with(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales]) -> float | None:
             """The mean over the held-out tokens of all ranks, or None if the model's output has no floats."""
             with (apply_in_turn if self.in_turn else apply)(layers, scales):
                 actual = self._outputs(batches)
             own = [ours.distances(theirs) for ours, theirs in zip(actual, exact, strict=True)]
-            distances = torch.cat(on_every_rank(lambda: torch.cat([torch.empty(0), *own]), group))
+            distances = torch.cat(self.runner.on_every_rank(lambda: torch.cat([torch.empty(0), *own])))
             return max(0.0, float(distances.mean())) if len(distances) else None
 
         inputs = group_by_fold(observed, self.folds)
@@ -117,15 +116,15 @@ class HeldOutCheck:
         exact = self._outputs(batches)
         distance = distance_with(self.layers, scales)
         if distance is None:
-            return HeldOutResult()
-        has_logits = any(on_every_rank(lambda: any(each.are_logits for each in exact), group))
+            return HeldOutResult(why_unmeasured="the model's output has no floats to compare")
+        has_logits = any(self.runner.on_every_rank(lambda: any(each.are_logits for each in exact)))
         result = HeldOutResult(kl=distance) if has_logits else HeldOutResult(output_error=distance)
         result = result._replace(is_random=self.config._is_random)
         if not result.is_bad:
             return result
 
         with self._same_draws():
-            (costs,) = output_costs(self.runner, batches, self.layers, [scales], group)
+            (costs,) = output_costs(self.runner, batches, self.layers, [scales])
         worst = sorted(costs, key=lambda name: -costs[name])[:_WORST_LAYERS]
         worst = [name for name in worst if costs[name] >= _WORST_SHARE * sum(costs.values())] or worst
         others = [layer for layer in self.layers if layer.name not in worst]
@@ -161,7 +160,7 @@ class HeldOutCheck:
 
         copies = tree_map_only(torch.Tensor, torch.clone, list(batches))  # the model may change them in place
         with self._same_draws():
-            on_every_rank(lambda: self.runner.call(copies, record), self.config.process_group)
+            self.runner.on_every_rank(lambda: self.runner.call(copies, record))
         return outputs
 
     def _same_draws(self) -> contextlib.AbstractContextManager[None]:

@@ -122,7 +122,7 @@ def fit_rotated_inputs(
     if not rotated:
         return dict(scales)
     layers = [layer for layer in layers if layer.name in rotated]
-    seen = observe(runner, layers, config.process_group, transforms=rotated, hold_out=hold_out, must_reach=not hold_out)
+    seen = observe(runner, layers, transforms=rotated, hold_out=hold_out, must_reach=not hold_out)
     parts: dict[LayerScales, list[Any]] = {}
     for statistics, readers in seen.before_held_out or seen.inputs:
         for own in {rotated[layer.name] for layer in readers}:

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
-from ...distributed.ranks import on_every_rank
 from ...models.probing import tensors_in
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
@@ -116,14 +114,13 @@ class _WeightReads(TorchFunctionMode):
 def observe(
     runner: ModelRunner,
     layers: Sequence[LinearLayer],
-    group: ProcessGroup | None,
     *,
     attention_layers: Mapping[str, Any] = {},
     transforms: Mapping[str, LayerScales] = {},
     hold_out: bool = False,
     must_reach: bool = True,
 ) -> Observation:
-    """Make one pass over the batches on every rank of `group`, and merge the ranks' statistics.
+    """Make one pass over the batches on every rank, and merge the ranks' statistics.
 
     Layers whose weight the model reads without calling them are left out, and so are all unreached ones unless
     `must_reach`. With `transforms`, inputs are observed after their smoothing and rotation. With `hold_out`, the
@@ -138,23 +135,21 @@ def observe(
         earlier = observer.on_cpu(len(runner.held_out)) if hold_out and runner.held_out else None
         return runner.batch_count, observer.on_cpu(0), earlier, (attention.peaks, attention.partners)
 
-    counts, by_rank, earlier, peaks = zip(*on_every_rank(run, group), strict=True)
+    counts, by_rank, earlier, peaks = zip(*runner.on_every_rank(run), strict=True)
     if not any(counts):
         raise ValueError("calibration gave no batches. If it is an exhausted generator, pass a new one, or a list.")
     inputs, rare_experts = _merge_ranks(runner, layers, by_rank)
     reached = {layer.name for _, readers in inputs for layer in readers}
     uncalled = [layer for layer in layers if layer.name not in reached]
     if must_reach and uncalled:
-        _check_read(runner, uncalled, group)
+        _check_read(runner, uncalled)
     _check_finite(layers, by_rank)
     kept = [part or whole for part, whole in zip(earlier, by_rank, strict=True)]
     before_held_out = _merge_ranks(runner, layers, kept)[0] if any(earlier) else []
     return Observation(inputs, attention.merge(peaks), rare_experts, before_held_out)
 
 
-def unused_layers(
-    runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None
-) -> list[LinearLayer]:
+def unused_layers(runner: ModelRunner, uncalled: Sequence[LinearLayer]) -> list[LinearLayer]:
     """Those of these layers whose weights the model does not compute with, as Mamba does with `dt_proj.weight`."""
 
     def run() -> set[str]:
@@ -162,12 +157,12 @@ def unused_layers(
             runner.call(runner.recent)
         return reads.names
 
-    read = set().union(*on_every_rank(run, group)) if uncalled else set()
+    read = set().union(*runner.on_every_rank(run)) if uncalled else set()
     return [layer for layer in uncalled if layer.name not in read]
 
 
-def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer], group: ProcessGroup | None) -> None:
-    unused = [layer.label for layer in unused_layers(runner, uncalled, group)]
+def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer]) -> None:
+    unused = [layer.label for layer in unused_layers(runner, uncalled)]
     if unused:
         them = "it" if len(unused) == 1 else "them"
         raise ValueError(
@@ -204,7 +199,8 @@ def _merge_ranks(
         if name is not None and tokens[name] < FEW_TOKENS:
             rare_experts[name] = tokens[name]
             keys.append((layer.name, expert, True))
-        return [InputStatistics(*seen[key]) for key in keys for seen, *_ in by_rank if key in seen]
+        found = (InputStatistics(*seen[key]) for key in keys for seen, *_ in by_rank if key in seen)
+        return list({_ranges(each): each for each in found}.values())  # tensor-parallel ranks see the same tokens
 
     pooled = defaultdict(list)
     inputs: dict[Any, ObservedInput] = {}
@@ -220,9 +216,12 @@ def _merge_ranks(
         every = [part for layer in readers for part in parts(layer, None)]
         if every:
             statistics = merged(every)
-            ranges = torch.cat([statistics.low, statistics.high]).numpy().tobytes()
-            inputs.setdefault(ranges, ObservedInput(statistics, [])).layers.extend(readers)
+            inputs.setdefault(_ranges(statistics), ObservedInput(statistics, [])).layers.extend(readers)
     return list(inputs.values()), rare_experts
+
+
+def _ranges(statistics: InputStatistics) -> bytes:
+    return torch.cat([statistics.low, statistics.high]).numpy().tobytes()
 
 
 def merged(parts: Iterable[InputStatistics]) -> InputStatistics:

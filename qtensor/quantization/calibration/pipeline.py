@@ -91,7 +91,7 @@ def run_calibration(
         check = HeldOutCheck(runner, layers, config, folds, result.scales, in_turn)
         held_out = check.run(result.before_held_out) if validate and layers else HeldOutResult()
         if config._is_random:
-            result = _with_unsmoothed(result, unused_layers(runner, uncalled, config.process_group), config)
+            result = _with_unsmoothed(result, unused_layers(runner, uncalled), config)
     return Calibration(_measured_config(model, selection, result), runner, held_out, result.unreached)
 
 
@@ -101,10 +101,11 @@ def _runner(model: nn.Module, config: Int8Config) -> ModelRunner | None:
         return None
     check_resident(model, model.modules())
     if config._is_random:
-        return None if is_empty(model) else random_runner(model)
+        return None if is_empty(model) else random_runner(model, config.process_group)
     if is_empty(model):
         raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
-    return ModelRunner(model, config.calibration, replay=config._rotation > 1 and config.dynamic_fraction < 1)
+    replay = config._rotation > 1 and config.dynamic_fraction < 1
+    return ModelRunner(model, config.calibration, group=config.process_group, replay=replay, spread=True)
 
 
 def _with_unsmoothed(measurement: Measurement, layers: Sequence[LinearLayer], config: Int8Config) -> Measurement:
@@ -141,9 +142,8 @@ def measure(
     The result is the same for a block's layers alone as among all of the model's. No other weight is read, and the
     model's output is used only for a `dynamic_fraction` between 0 and 1.
     """
-    group = config.process_group
     observation = observe(
-        runner, layers, group, attention_layers=attention, hold_out=hold_out, must_reach=not config._is_random
+        runner, layers, attention_layers=attention, hold_out=hold_out, must_reach=not config._is_random
     )
     inputs = group_by_fold(observation.inputs, folds)
     layers = [layer for _, readers in inputs for layer in readers]
@@ -154,7 +154,7 @@ def measure(
     budget = math.floor(config.dynamic_fraction * len(layers) + 1e-9)
     if static and budget:
         dynamic = solve_inputs(static, config, folds, names)
-        chosen = most_sensitive(runner, [readers for _, readers in static], (scales, dynamic), budget, group)
+        chosen = most_sensitive(runner, [readers for _, readers in static], (scales, dynamic), budget)
         scales |= {name: dynamic[name] for name in chosen}
 
     attended = {name: solve_attention(*observed) for name, observed in observation.attention.items()}

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 
 from ...models.hf.model import is_pretrained
 from ...models.probing import watch_calls
@@ -14,7 +16,7 @@ _SEQUENCES, _LENGTH = 4, 128
 _POSITION_OFFSET = 2  # RoBERTa's and BART's positions start here
 
 
-def random_ids(model: Any) -> list[Tensor]:
+def random_ids(model: Any, *, seed: int = 0) -> list[Tensor]:
     """Return seeded `[1, length]` sequences for a transformers model. No weight is read, so it may be on meta."""
     config = model.config.get_text_config()
     vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -24,8 +26,9 @@ def random_ids(model: Any) -> list[Tensor]:
     # Padding is masked, and the placeholder of an image needs that image.
     settings = vars(model.config) | vars(config)
     special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
-    ordinary = [token for token in range(vocabulary) if token not in special]
-    sequences = _draw(torch.tensor(ordinary, device="cpu"), length)
+    special = [token for value in special for token in (value if isinstance(value, list) else [value])]
+    ordinary = sorted(set(range(vocabulary)).difference(special))
+    sequences = _draw(torch.tensor(ordinary, device="cpu"), length, seed)
     # A first token gets huge activations. The config does not say whether the tokenizer makes that a BOS token.
     bos = getattr(config, "bos_token_id", None)
     if isinstance(bos, int) and 0 <= bos < vocabulary:
@@ -34,11 +37,15 @@ def random_ids(model: Any) -> list[Tensor]:
     return sequences
 
 
-def random_runner(model: nn.Module) -> ModelRunner | None:
-    """Return a runner of the model on random ids, or else of its largest part that takes them, as CLIP's text tower."""
+def random_runner(model: nn.Module, group: ProcessGroup | None = None) -> ModelRunner | None:
+    """Return a runner of the model on random ids, or else of its outermost part that takes them, as CLIP's text tower.
+
+    Every rank would draw the same ids, so one needs the others only if the model is sharded.
+    """
+    alone = group is None and not any(isinstance(each, DTensor) for each in model.parameters())
     for module, batches in _candidates(model):
         if _runs(module, batches[0]):
-            return ModelRunner(module, batches)
+            return ModelRunner(module, batches, group=group, alone=alone)
     return None
 
 
@@ -98,8 +105,8 @@ def _plain_sequences(model: nn.Module) -> Iterator[list[Tensor]]:
         length //= 2
 
 
-def _draw(tokens: Tensor, length: int) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
+def _draw(tokens: Tensor, length: int, seed: int = 0) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
     count = max(_SEQUENCES, _LENGTH // length)
     return list(tokens[torch.randint(len(tokens), (count, 1, length), generator=generator, device="cpu")])
 

@@ -5,19 +5,25 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from tqdm.auto import tqdm
 
 from ..._compat import tree_leaves, tree_map_only
+from ...distributed.ranks import on_every_rank
 from ...models.module_view import unwrap
 from ...models.offloading import execution_device, is_offloaded, stored_value
 from ...models.probing import copy_module, evaluating, gathered, watch_calls
 from ..selection import LinearLayer
 
+T = TypeVar("T")
+
 RECENT_BATCHES = 2
+_POSTPONED_BATCHES = 4  # the most that wait to be run last
+_MANY_BATCHES = 6  # from here on two are held out
 _TOKEN_MASKS = ("attention_mask", "decoder_attention_mask")  # as in transformers: zero for padding
 _PADDING_MASKS = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask", "padding_mask")  # zero for tokens
 
@@ -42,11 +48,30 @@ class Batch(NamedTuple):
 class ModelRunner:
     """Calls a model on batches, and tracks which tokens of the current batch are padding.
 
-    The stages of calibration reach the model only through this. With `replay`, it keeps a generator's batches
-    for a second pass. With `quiet`, it shows no progress bar.
+    The stages of calibration reach the model, and the other ranks, only through this.
+
+    Args:
+        model: The model.
+        batches: This rank's batches.
+        group: The ranks that calibrate together. None stands for all.
+        alone: Whether this rank does without the others.
+        replay: Whether to keep a generator's batches for a second pass.
+        spread: Whether to reorder the batches, so that the last ones, which are held out, come from all over.
+        quiet: Whether to show no progress bar.
     """
 
-    def __init__(self, model: nn.Module, batches: Iterable[Any], *, replay: bool = False, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        *,
+        group: ProcessGroup | None = None,
+        alone: bool = False,
+        replay: bool = False,
+        spread: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        self._group, self._alone, self._spread = group, alone, spread
         self.recent: deque[Batch] = deque(maxlen=RECENT_BATCHES)
         self.batch_count = 0
         self.model, self._batches, self._quiet = model, batches, quiet
@@ -57,8 +82,15 @@ class ModelRunner:
     @property
     def held_out(self) -> list[Batch]:
         """The batches that the result is checked on: the last of two or more, and the last two of six or more."""
-        count = 1 if self.batch_count < 6 else 2
+        count = 1 if self.batch_count < _MANY_BATCHES else 2
         return list(self.recent)[-count:] if self.batch_count > 1 else []
+
+    def with_batches(self, batches: Iterable[Any]) -> "ModelRunner":
+        return ModelRunner(self.model, batches, group=self._group, alone=self._alone, quiet=self._quiet)
+
+    def on_every_rank(self, function: Callable[[], T]) -> list[T]:
+        """Call a function on each rank that calibrates, and gather the results."""
+        return [function()] if self._alone else on_every_rank(function, self._group)
 
     def run(self, description: str, on_output: Callable[[Any], None] = lambda _: None) -> None:
         """Make one pass over all batches."""
@@ -95,10 +127,12 @@ class ModelRunner:
 
     def _read(self) -> Iterator[Batch]:
         self.batch_count = 0
-        for item in self._batches:
-            batch = _arguments(item, self.batch_count, self._signature)
-            if isinstance(self._batches, Iterator):  # a generator may refill the same tensors
-                batch = tree_map_only(Tensor, torch.clone, batch)
+        batches: Iterator[Batch] = (
+            _arguments(item, index, self._signature) for index, item in enumerate(self._batches)
+        )
+        if not isinstance(self._batches, list | tuple):  # a generator or a loader may refill the same tensors
+            batches = (tree_map_only(Tensor, torch.clone, batch) for batch in batches)
+        for batch in _spread_last(batches) if self._spread else batches:
             self.batch_count += 1
             self.recent.append(batch)
             if self._kept is not None:
@@ -135,6 +169,21 @@ def progress(items: Iterable[Any], description: str, total: int | None = None, u
     """Show a progress bar, on rank 0 only, and only on a terminal."""
     is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
     return tqdm(items, description, total, leave=False, unit=unit, disable=is_quiet or None)
+
+
+def _spread_last(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Yield every batch, and last those from about the middle of each half, without knowing their number ahead."""
+    waiting: dict[int, Batch] = {}  # those whose index is a multiple of the stride
+    stride, count = 1, 0
+    for count, batch in enumerate(batches, start=1):
+        waiting[count - 1] = batch
+        if len(waiting) > _POSTPONED_BATCHES and (count - 1) % stride == 0:
+            stride *= 2
+        yield from (waiting.pop(index) for index in list(waiting) if index % stride)
+    for middle in (count / 4, 3 * count / 4) if count >= _MANY_BATCHES else ():
+        nearest = min(waiting, key=lambda index: abs(index - middle))
+        waiting[nearest] = waiting.pop(nearest)
+    yield from waiting.values()
 
 
 def _arguments(batch: Any, index: int, signature: inspect.Signature) -> Batch:

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from ..._compat import tree_leaves, tree_map_only
-from ...distributed.ranks import on_every_rank
 from ...models.probing import copy_module, floats_in, gathered
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
@@ -40,11 +38,10 @@ def most_sensitive(
     inputs: Sequence[Sequence[LinearLayer]],
     candidates: tuple[Scales, Scales],
     budget: int,
-    group: ProcessGroup | None,
 ) -> list[str]:
     """Name up to `budget` layers that gain most from the second candidate. The layers of one input go together."""
     layers = [layer for readers in inputs for layer in readers]
-    before, after = output_costs(runner, list(runner.recent), layers, candidates, group)
+    before, after = output_costs(runner, list(runner.recent), layers, candidates)
     chosen: list[str] = []
     for readers in sorted(inputs, key=lambda own: sum(after[each.name] - before[each.name] for each in own) / len(own)):
         if len(chosen) + len(readers) <= budget:
@@ -57,7 +54,6 @@ def output_costs(
     batches: Sequence[Batch],
     layers: Sequence[LinearLayer],
     candidates: Sequence[Scales],
-    group: ProcessGroup | None,
 ) -> list[dict[str, float]]:
     """For each candidate, the cost of each of these float layers on the first batch. A tied embedding stays float."""
 
@@ -70,7 +66,7 @@ def output_costs(
                 own[layer.name] = sum(_cost(layer, each, weight, calls[each]) for each in _callers(layer))
         return costs
 
-    by_candidate = zip(*on_every_rank(run, group), strict=True)
+    by_candidate = zip(*runner.on_every_rank(run), strict=True)
     return [{layer.name: sum(rank[layer.name] for rank in ranks) for layer in layers} for ranks in by_candidate]
 
 

@@ -3,6 +3,7 @@
 Everything here is a pure function of tensors and options. It never sees the model.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from .statistics import InputStatistics
 _BASE_CREST = 5  # the crest factor (peak / rms) at which the headroom is one median channel's range
 _HEADROOM_POWER = 1.5
 _FLOOR_QUANTILE = 0.95  # the headroom is at most this quantile of the channels' ranges
+_ENOUGH_TOKENS = 256  # the peaks of fewer are extrapolated to this many
 _ROTATED_HEADROOM = 1.1
 _ATTENTION_HEADROOM = 0.5  # each channel's range grows by this fraction of the median range in its head
 _SMALLEST_RANGE = 2.0**-40
@@ -124,7 +126,16 @@ def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
     crest = (statistics.unit_peak / (statistics.unit_energy / statistics.tokens).sqrt())[live].median()
     headroom = (crest / _BASE_CREST) ** _HEADROOM_POWER
     floors = [(headroom * side[live].median()).minimum(side[live].quantile(_FLOOR_QUANTILE)) for side in (below, above)]
-    return below.hypot(floors[0]), above.hypot(floors[1])
+    # A few tokens cannot show how large values get. If only a few are large, any channel may be the next one's peak.
+    unseen = statistics.peak[live].median() * math.sqrt(_shortfall(statistics.large_tokens) ** 2 - 1)
+    margin = _shortfall(statistics.tokens)
+    return margin * below.hypot(floors[0].maximum(unseen)), margin * above.hypot(floors[1].maximum(unseen))
+
+
+def _shortfall(tokens: Tensor) -> float:
+    """The median peak of enough tokens over that of these, for values with an exponential tail. It is at least 1."""
+    seen, enough = (-math.log1p(-(0.5 ** (1 / count))) for count in (max(1.0, float(tokens)), _ENOUGH_TOKENS))
+    return max(1.0, enough / seen)
 
 
 def _scale_and_zero_point(below: Tensor, above: Tensor, symmetric: bool) -> tuple[float, int]:

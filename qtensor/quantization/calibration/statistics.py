@@ -22,6 +22,7 @@ class InputStatistics(NamedTuple):
     unit_energy: Tensor  # a sum of squares
     log_rms: Tensor  # a scalar sum
     tokens: Tensor  # a scalar count, without tokens that are all zero
+    log_moments: Tensor  # the logarithms of the sums of rms⁴ and of rms⁸
 
     @staticmethod
     def of(rows: Tensor) -> "InputStatistics":
@@ -35,7 +36,10 @@ class InputStatistics(NamedTuple):
         squares = (rows / rms.clamp(min=MIN_SCALE)).square_()
         live = rms > MIN_SCALE
         log_rms = torch.where(live, rms.log(), 0).sum()
-        return InputStatistics(rows.amin(0), rows.amax(0), squares.amax(0).sqrt(), squares.sum(0), log_rms, live.sum())
+        logs = rms.clamp(min=MIN_SCALE).log()
+        log_moments = torch.cat([4 * logs, 8 * logs], dim=1).logsumexp(dim=0)
+        unit_peak, unit_energy = squares.amax(0).sqrt(), squares.sum(0)
+        return InputStatistics(rows.amin(0), rows.amax(0), unit_peak, unit_energy, log_rms, live.sum(), log_moments)
 
     def merge(self, other: "InputStatistics") -> "InputStatistics":
         return InputStatistics(
@@ -45,11 +49,17 @@ class InputStatistics(NamedTuple):
             self.unit_energy + other.unit_energy,
             self.log_rms + other.log_rms,
             self.tokens + other.tokens,
+            torch.logaddexp(self.log_moments, other.log_moments),
         )
 
     @property
     def peak(self) -> Tensor:
         return torch.maximum(self.high, -self.low)
+
+    @property
+    def large_tokens(self) -> Tensor:
+        """The effective number of tokens that are large enough to set a peak. Often that is one for each sequence."""
+        return (2 * self.log_moments[0] - self.log_moments[1]).exp()
 
     @property
     def typical_rms(self) -> Tensor:
