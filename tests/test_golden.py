@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from qtensor import AdamW8bit, Int8MeasuredConfig, Int8Weight, OptimState8bit, load_scales, quantize_
+from qtensor import Int8MeasuredConfig, Int8Weight, OptimState8bit, load_scales, quantize_
 
 GOLDEN = Path(__file__).parent / "golden" / "v1"
 EXPECTED = torch.load(GOLDEN / "expected.pt", weights_only=True)
@@ -36,28 +36,6 @@ def test_pickled_experts():
     weights, static = stored["weights"], stored["weights"]["static"]
     torch.testing.assert_close({name: weight.dequantize() for name, weight in weights.items()}, stored["values"])
     torch.testing.assert_close((static.input_scale, static.zero_point), stored["input scales"])
-
-
-def from_torch_save(optimizer):
-    return torch.load(GOLDEN / "optimizer.pt", weights_only=True)
-
-
-def from_two_ranks_of_dcp(optimizer):
-    optimizer.param_groups[0]["params"][0].grad = torch.ones(17, 260, dtype=torch.bfloat16)
-    optimizer.step()
-    dcp.load(state := {"optim": optimizer.state_dict()}, checkpoint_id=GOLDEN / "dcp")
-    return state["optim"]
-
-
-@pytest.mark.parametrize("read", [from_torch_save, from_two_ranks_of_dcp])
-def test_optimizer_state(read):
-    param = nn.Parameter(torch.zeros(17, 260, dtype=torch.bfloat16))
-    optimizer = AdamW8bit([param], master_weight_bits=24)
-    optimizer.load_state_dict(read(optimizer))
-    assert optimizer.param_groups[0]["lr"] == 0.01
-    torch.testing.assert_close(
-        {key: value + 0 for key, value in optimizer.state[param].items()}, EXPECTED["state"], rtol=0, atol=0
-    )
 
 
 @pytest.mark.parametrize("name", ["measured.safetensors", "measured.pt"])

@@ -17,14 +17,14 @@ def renamed_scale(monkeypatch):
 def test_an_earlier_version_is_upgraded_and_the_other_kind_keeps_its_own(renamed_scale):
     weight = Int8Weight.from_float(torch.randn(4, 8))
     _, (kind, version, fields) = weight.__reduce_ex__(2)
-    assert version == 2 and torch.equal(pickling.rebuild(kind, 2, fields), weight)
+    assert version == 2 and torch.equal(pickling.rebuild(kind, 3, fields), weight)
     fields["step"] = fields.pop("scale")
     assert torch.equal(pickling.rebuild(kind, 1, fields), weight)
 
     _, (kind, version, fields) = OptimState8bit.zeros((4, 8)).__reduce_ex__(2)
     assert version == 1
-    with pytest.raises(ValueError, match=r"version 2.*OptimState8bit up to version 1"):
-        pickling.rebuild(kind, 2, fields)
+    with pytest.raises(ValueError, match=r"version 3.*OptimState8bit up to version 2"):
+        pickling.rebuild(kind, 3, fields)
 
 
 @pytest.mark.parametrize(("kind", "version"), [("Int8Weight", 0), ("Int8Weight", "1"), ("Int4Weight", 1)])
