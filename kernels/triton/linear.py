@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..activations import LAYER_TENSORS, ActivationQuantizer, LinearOperands, unfused_linear
-from ..prepared import prepared
 from .activations import bind_quantizer, bind_sibling_quantizers, k_major, quantize_activations
 from .gemm import Gemm, sum_rows
 from .matmul import bind_gemm, choose_candidate, int8_matmul
-from .runtime import ALIGNMENT, Pointer, address_of, ceil_div, is_capturing, on_device, target_of
+from .runtime import ALIGNMENT, Pointer, address_of, ceil_div, on_device, target_of
 from .tiles import has_int8_cores
 
 _bind_quantizer = functools.lru_cache(maxsize=1024)(bind_quantizer)  # layers of one shape share their launches
@@ -21,28 +20,17 @@ _unfused_linear = unfused_linear(quantize_activations, int8_matmul)
 
 
 def int8_linear(x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    # Row sums are not kept here: in a compiled graph, `codes` may be a buffer that is refilled with no sign of it.
     x, codes = x.contiguous(), k_major(codes)
-    launch = _plan(x, quantizer, codes, scale, bias, sum_rows)
+    launch = plan_int8_linear(x, quantizer, codes, scale, bias)
     return launch(x, codes) if launch else _unfused_linear(x, quantizer, codes, scale, bias)
 
 
-def plan_int8_linear(
-    x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
-) -> Callable[..., Tensor] | None:
-    """Specialize the layer as a function of the input and the codes. Returns None if it needs a copy.
-
-    The launch keeps no tensor alive, so it may be called only while no operand has moved.
-    """
-    return _plan(x, quantizer, codes, scale, bias, _kept_row_sums)
-
-
 def plan_int8_linears(x: Tensor, layers: Sequence[LinearOperands]) -> Callable[..., list[Tensor]] | None:
-    """Plan layers of one input, with one launch for all their quantizers. Like `int8_linear`, it keeps no row sums."""
+    """Plan layers of one input, with one launch for all their quantizers."""
     if len(layers) == 1:
-        launch = _plan(x, *layers[0], sum_rows)
+        launch = plan_int8_linear(x, *layers[0])
         return None if launch is None else lambda x, tensors: [launch(x, tensors[0])]
-    plans: list[Any] = [_plan_gemm(x, layer, sum_rows) for layer in layers]
+    plans: list[Any] = [_plan_gemm(x, layer) for layer in layers]
     if not all(plans):
         return None
     quantizers, K = tuple(plan.quantizer for plan in plans), x.shape[-1]
@@ -60,27 +48,14 @@ def plan_int8_linears(x: Tensor, layers: Sequence[LinearOperands]) -> Callable[.
     return on_device(x.device, launches)
 
 
-def _kept_row_sums(codes: Tensor) -> Tensor:
-    """Sum the rows once for each stream, until the weight is written. A CUDA graph would miss that write."""
-    if is_capturing(codes.device):
-        return sum_rows(codes)
-    stream = torch.cuda.current_stream(codes.device) if codes.is_cuda else None
-    return prepared(_sum_rows_on, codes, stream)
-
-
-def _sum_rows_on(codes: Tensor, stream: Any) -> Tensor:
-    return sum_rows(codes)
-
-
-def _plan(
-    x: Tensor,
-    quantizer: ActivationQuantizer,
-    codes: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    row_sums_of: Callable[[Tensor], Tensor],
+def plan_int8_linear(
+    x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
-    if (plan := _plan_gemm(x, LinearOperands(quantizer, codes, scale, bias), row_sums_of)) is None:
+    """Specialize the layer as a function of the input and the codes. Returns None if it needs a copy.
+
+    The launch keeps no tensor alive, so it may be called only while no operand has moved.
+    """
+    if (plan := _plan_gemm(x, LinearOperands(quantizer, codes, scale, bias))) is None:
         return None
     (*pointers, rotation, counters), quantizer_at, workspace_shape, scales_offset, scratch_offset, multiply = plan
     K = codes.shape[1]
@@ -106,7 +81,7 @@ class _GemmPlan(NamedTuple):
     multiply: Callable[[int, Tensor, Tensor, Tensor], Tensor]  # of the stream, x, the workspace and the codes
 
 
-def _plan_gemm(x: Tensor, layer: LinearOperands, row_sums_of: Callable[[Tensor], Tensor]) -> _GemmPlan | None:
+def _plan_gemm(x: Tensor, layer: LinearOperands) -> _GemmPlan | None:
     quantizer, codes, scale, bias = layer
     (smoothing, rotation, input_scale, zero_point), (N, K), device = quantizer, codes.shape, x.device
     M, shape = x.numel() // K, (*x.shape[:-1], N)
@@ -132,7 +107,7 @@ def _plan_gemm(x: Tensor, layer: LinearOperands, row_sums_of: Callable[[Tensor],
 
     def multiply(stream: int, x: Tensor, workspace: Tensor, codes: Tensor) -> Tensor:
         start, output = workspace.data_ptr(), x.new_empty(shape)
-        row_sums = row_sums_of(codes) if needs_row_sums else None
+        row_sums = sum_rows(codes) if needs_row_sums else None  # never kept: a write to the codes may leave no sign
         outputs = output.data_ptr(), 0 if row_sums is None else row_sums.data_ptr(), start + scratch_offset
         run_gemm(stream, workspace, codes, start + scales_offset, zero_point_at, scale_at, bias_at, *outputs)
         return output
