@@ -2,6 +2,7 @@
 
 from .adam import adam_step as adam_step
 from .attention import int8_attention as int8_attention
+from .backward import int8_backward as int8_backward
 from .blocks import dequantize_blocks as dequantize_blocks
 from .blocks import quantize_blocks as quantize_blocks
 from .linear import int8_grouped_linear as int8_grouped_linear

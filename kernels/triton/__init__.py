@@ -4,6 +4,7 @@ from .activations import quantize_activations as quantize_activations
 from .adam import adam_step as adam_step
 from .adam import plan_adam_step as plan_adam_step
 from .attention import int8_attention as int8_attention
+from .backward import int8_backward as int8_backward
 from .blocks import dequantize_blocks as dequantize_blocks
 from .blocks import quantize_blocks as quantize_blocks
 from .grouped import int8_grouped_linear as int8_grouped_linear

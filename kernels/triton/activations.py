@@ -14,14 +14,12 @@ import triton.language as tl
 from ..activations import MAX_SIBLINGS, ActivationQuantizer
 from ..hadamard import MAX_ROTATION
 from .block_codes import MIN_SCALE
-from .floats import INFINITY, bits_of, from_bits, load_floats, round_to_int
+from .floats import INFINITY, NAN_BITS, bits_of, from_bits, load_floats, round_to_int
 from .hadamard import count_stages, rotate
 from .runtime import BoundKernel, Pointer, bind, launch, next_power_of_2, target_of
 
 _CHUNK = 8192  # elements of a row kept in registers until its scale is known. The rest of a longer row is read twice.
 _ELEMENTS_PER_THREAD = 16
-
-_NAN_BITS = tl.constexpr(0x7FC0_0000)
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
@@ -128,7 +126,7 @@ def quantize_row(
         tl.store(codes + columns + start, _to_codes(values * inverse, offset), columns + start < K)
         if input_scale is not None:
             max_bits = tl.maximum(max_bits, _absmax_bits(values))
-    tl.store(scale_out, from_bits(tl.where(from_bits(max_bits) < INFINITY, bits_of(scale), _NAN_BITS)))
+    tl.store(scale_out, from_bits(tl.where(from_bits(max_bits) < INFINITY, bits_of(scale), NAN_BITS)))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from ..optim import FP16_TINY
 from .runtime import INTERPRETED
 
 INFINITY = tl.constexpr(float("inf"))
+NAN_BITS = tl.constexpr(0x7FC0_0000)
 
 _FP16_TINY = tl.constexpr(FP16_TINY)
 _CAST_TRUNCATES = tl.constexpr(INTERPRETED)

@@ -70,6 +70,13 @@ def _plan(
     return on_device(device, launches)
 
 
+@triton.jit
+def expert_of_row(offsets: tl.tensor, row: tl.tensor, E: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Return the first expert whose offset lies past the row, or E if none does."""
+    group = tl.arange(0, LANES)
+    return tl.min(tl.where(tl.load(offsets + group, group < E, other=0) > row, group, E))
+
+
 @triton.jit(do_not_specialize=["M", "E"])
 def _grouped_quantize_kernel(
     x: tl.tensor,
@@ -88,8 +95,8 @@ def _grouped_quantize_kernel(
     STAGES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
-    expert = tl.min(tl.where(tl.load(offsets + group, group < E, other=0) > row, group, E))
+    row = tl.program_id(0).to(tl.int64)
+    expert = expert_of_row(offsets, row, E, LANES)
     x, smoothing, codes = x + row * x_stride, smoothing + expert.to(tl.int64) * smoothing_stride, codes + row * K
     if row == M:
         fill_with_ones(codes, K, CHUNK)
@@ -110,7 +117,7 @@ def _ends_of(offsets: tl.tensor, group: tl.tensor, M: tl.tensor, E: tl.tensor) -
 
 
 @triton.jit
-def _find_rows(
+def find_rows(
     offsets: tl.tensor, tile_row: tl.tensor, M: tl.tensor, E: tl.tensor, HEIGHT: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tuple:
     """Return a tile's group, its first row, and the group's end. A tile that no group needs has no rows."""
@@ -148,7 +155,7 @@ def _grouped_gemm_kernel(
     LANES: tl.constexpr,
 ) -> None:
     tile_row, tile_column = tile_position(tl.program_id(0), tile_rows, tl.cdiv(N, BLOCK_N))
-    expert, first, end = _find_rows(offsets, tile_row, M, E, BLOCK_M - ONES_ROWS, LANES)
+    expert, first, end = find_rows(offsets, tile_row, M, E, BLOCK_M - ONES_ROWS, LANES)
     if end == 0:
         return
     lane, channel = tl.arange(0, BLOCK_M), tile_column * BLOCK_N + tl.arange(0, BLOCK_N)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from triton.backends.compiler import GPUTarget
 
+from ..backward import GRADIENT_BLOCK
+from ..hadamard import MAX_ROTATION
 from .runtime import ceil_div
 
 
@@ -34,6 +36,10 @@ ASYNC_TILES = AsyncTile(128, 256, 8, 4), AsyncTile(128, 128, 4, 3)
 ASYNC_BLOCK_K = 128  # one swizzled row of shared memory
 
 
+# The backward GEMM's tile is as wide as a rotation, and as deep as a gradient's block.
+_BACKWARD = Tile(64, MAX_ROTATION, GRADIENT_BLOCK, 8, 2)
+
+
 class TileTable(NamedTuple):
     """One architecture's tiles. Decoding is memory-bound, so its tiles are long in K and narrow, to fill all SMs."""
 
@@ -44,6 +50,7 @@ class TileTable(NamedTuple):
     multiprocessors: int  # of a typical card. The large tile is used if it occupies most of them.
     others: tuple[Tile, ...] = ()  # large tiles that are only tried
     large_grouped: Tile | None = None  # if the grouped GEMM would spill registers with `large`
+    backward: Tile = _BACKWARD
 
 
 _DECODING, _BATCHED_DECODING = Tile(16, 32, 256, 4, 5), Tile(64, 32, 128, 4, 5)
@@ -56,7 +63,14 @@ _MAX_SPLIT_K = 8
 _MIN_SPLIT_STEPS = 2  # of block_k, in each program
 
 TABLES = {
-    "sm80": TileTable(_DECODING, _BATCHED_DECODING, _UNROLLED_MEDIUM, Tile(128, 256, 64, 8, 3, unroll=2), 108),
+    "sm80": TileTable(
+        _DECODING,
+        _BATCHED_DECODING,
+        _UNROLLED_MEDIUM,
+        Tile(128, 256, 64, 8, 3, unroll=2),
+        108,
+        backward=_BACKWARD._replace(unroll=2),
+    ),
     "sm89": TileTable(
         _DECODING,
         _BATCHED_DECODING,
@@ -64,6 +78,7 @@ TABLES = {
         Tile(128, 128, 64, 4, 3, unroll=2),
         128,
         large_grouped=Tile(128, 128, 64, 8, 3, unroll=2),
+        backward=_BACKWARD._replace(unroll=2),
     ),
     # Triton waits after each int8 wgmma, so two blocks must fit on an SM for one to multiply while the other waits.
     "sm90": TileTable(
@@ -73,6 +88,7 @@ TABLES = {
         Tile(128, 128, 128, 4, 3),
         132,
         (Tile(128, 256, 128, 8, 3),),
+        backward=_BACKWARD._replace(block_m=128, stages=3),
     ),
     "sm100": TileTable(_DECODING, _BATCHED_DECODING, Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3), 148),
     "gfx942": TileTable(
@@ -114,6 +130,12 @@ def choose_grouped_tile(target: GPUTarget, m: int, groups: int) -> Tile:
     tiles, mean = tiles_for(target), m / min(m, groups)
     fitting = (tile for tile in (tiles.decoding, tiles.medium) if 4 * mean <= 3 * tile.block_m)
     return next(fitting, tiles.large_grouped or tiles.large)
+
+
+def choose_backward_tile(target: GPUTarget, m: int, groups: int) -> Tile:
+    """Choose by the mean size of a group, as `choose_grouped_tile` does."""
+    tile = tiles_for(target).backward
+    return tile if 4 * m > 3 * tile.block_m * groups else tile._replace(block_m=_BACKWARD.block_m)
 
 
 def count_tiles(tile: Tile, m: int, n: int) -> int:

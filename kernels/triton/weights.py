@@ -1,4 +1,4 @@
-"""Dequantizing an int8 weight in one pass, as a backward pass needs it. Each program writes a chunk of a row."""
+"""Dequantizing an int8 weight in one pass. Each program writes a chunk of a row."""
 
 import torch
 from torch import Tensor

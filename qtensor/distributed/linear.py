@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import ops
+from ..kernels.hadamard import rotate
 from ..tensors.geometry import contiguous_strides
+from ..tensors.int8.backward import SavedWeight, input_gradient
 from ..tensors.int8.linear import linear
-from .dtensor import local, shard_like
+from .dtensor import local
 
 
 def sharded_linear(x: DTensor, weight: DTensor, bias: Tensor | None, tokens: Placement | None = None) -> Tensor:
@@ -28,23 +30,37 @@ def sharded_linear(x: DTensor, weight: DTensor, bias: Tensor | None, tokens: Pla
 class _ShardedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: DTensor, weight: DTensor, bias: DTensor | None, tokens: Placement | None) -> DTensor:
-        context.weight = weight
         inputs, outputs = _placements(x, weight, tokens)
+        context.saved, context.layout = SavedWeight(_shard(weight)), (weight, inputs, outputs)
         output = _local_linear(x, weight, None if bias is None else _local_bias(bias, weight), inputs)
         return _wrap(output, x, outputs, (*x.shape[:-1], weight.shape[0]))
 
     @staticmethod
     def backward(context: Any, grad: DTensor) -> tuple[Tensor | None, None, Tensor | None, None]:
-        weight = context.weight
         to_input, _, to_bias, _ = context.needs_input_grad
-        bias_grad = grad.sum(dim=tuple(range(grad.ndim - 1))) if to_bias else None
-        if not to_input:
-            return None, None, bias_grad, None
-        if _cuts_rotation(weight):
-            values = shard_like(weight.full_tensor().dequantize(), weight)
-        else:
-            values = local(weight).dequantize()
-        return grad @ _wrap(values.to(grad.dtype), weight, weight.placements, weight.shape), None, bias_grad, None
+        x_grad = _input_gradient(grad, context.saved, *context.layout) if to_input else None
+        return x_grad, None, grad.sum(dim=tuple(range(grad.ndim - 1))) if to_bias else None, None
+
+
+def _input_gradient(
+    grad: DTensor, saved: SavedWeight, weight: DTensor, inputs: list[Placement], outputs: list[Placement]
+) -> DTensor:
+    """Multiply on each rank. An addend of the output has the whole gradient, and a replica of the input gets a part."""
+    codes, scale, smoothing, rotation = saved.unpack()
+    shape = (*grad.shape[:-1], weight.shape[1])
+    needed = [Replicate() if placement.is_partial() else placement for placement in outputs]
+    results = [Partial() if held.is_shard(0) else given for given, held in zip(inputs, weight.placements, strict=True)]
+    rows = grad.redistribute(placements=needed).to_local(grad_placements=outputs)
+    if not _cuts_rotation(weight):
+        return _wrap(input_gradient(rows, codes, scale, smoothing, rotation), grad, results, shape)
+
+    # The rotation is undone once its blocks are whole. Until the smoothing follows, fp16 might not hold the values.
+    unrotated = _wrap(input_gradient(rows.float(), codes, scale, torch.ones_like(smoothing), 1), grad, results, shape)
+    whole = _without_channels(results, grad.ndim)
+    smoothing = _wrap(smoothing, grad, _along(weight.placements, Shard(1)), shape[-1:]).full_tensor()
+    values = unrotated.redistribute(placements=whole).to_local(grad_placements=_without_channels(inputs, grad.ndim))
+    values = (rotate(values, rotation) * smoothing).to(grad.dtype)
+    return _wrap(values, grad, whole, shape).redistribute(placements=results)
 
 
 def _local_bias(bias: DTensor, weight: DTensor) -> Tensor | None:

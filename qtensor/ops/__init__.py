@@ -2,6 +2,7 @@
 
 from . import sibling_pass
 from .attention import int8_attention
+from .backward import dequantized_backward, differentiable_backward, int8_backward
 from .blocks import check_block_format, dequantize_blocks, quantize_blocks
 from .grouped_linear import int8_grouped_linear
 from .library import FLOAT_DTYPES, PLAIN_TYPES

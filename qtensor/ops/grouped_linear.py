@@ -38,13 +38,13 @@ def int8_grouped_linear(x: Tensor, offsets: Tensor, *operands: Any) -> Tensor:
     )
     codes = readable("the weight", codes, (E, N, K), INT8, device)
     scale = readable("the weight's scale", scale, (E, N), FP32, device)
-    if offsets.is_cpu:
-        _check_offsets(offsets.tolist(), M)
+    check_offsets(offsets, M)
     with torch.no_grad():
         return kernel("int8_grouped_linear", device.type)(x, offsets, quantizer, codes, scale)
 
 
-def _check_offsets(ends: list[int], rows: int) -> None:
+def check_offsets(offsets: Tensor, rows: int) -> None:
+    ends = offsets.tolist() if offsets.is_cpu else []
     bounds = [0, *ends, rows]
     if bounds != sorted(bounds):
         raise ValueError(

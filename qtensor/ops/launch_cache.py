@@ -20,7 +20,7 @@ _ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boun
 
 _TensorGuards = private("torch._C._dynamo.guards:TensorGuards")
 _dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack")
-_is_functorch_active = private("torch._C:_are_functorch_transforms_active")
+is_functorch_active = private("torch._C:_are_functorch_transforms_active")
 
 # `os.environ.get` raises and catches twice if the variable is unset, which costs a small layer a tenth of its time.
 _read_backend_variable = functools.partial(private("os:environ._data.get"), os.environ.encodekey(backend.VARIABLE))
@@ -29,7 +29,7 @@ _read_backend_variable = functools.partial(private("os:environ._data.get"), os.e
 def is_traced() -> bool:
     """Whether a compiler, a dispatch mode or a functorch transform must see each op."""
     is_compiled = torch.compiler.is_compiling() or is_jit_tracing()
-    return is_compiled or _dispatch_mode_count() > 0 or _is_functorch_active()
+    return is_compiled or _dispatch_mode_count() > 0 or is_functorch_active()
 
 
 class _Plan(NamedTuple):

@@ -32,6 +32,13 @@ def define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable[
     return register
 
 
+def define_composite(schema: str, implementation: Callable[..., Any]) -> Any:
+    """Make an op that Dynamo records whole, and that autograd and tensor subclasses see through."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, implementation, "CompositeImplicitAutograd")
+    return getattr(torch.ops.qtensor, name).default
+
+
 def _checked_fake(op: Any, fake: Callable[..., Any], *arguments: Any) -> Any:
     """Run a fake kernel. It also gets each call with one meta operand, which must not return uninitialized memory."""
     operands = zip(schema_of(op).arguments, arguments, strict=False)  # defaults are left out

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def _run(x: Tensor, rotations: list[int], tensors: Sequence[Any]) -> list[Tensor
     inputs, layers = zip(*(_validate(x, layer) for layer in given), strict=True)
     validated = itertools.chain(inputs[:1], *(layer.tensors for layer in layers))
     plan = planner("int8_linears", x.device.type)
-    if plan and all(map(operator.is_, validated, (x, *tensors))):  # a launch cannot find a copy
+    if plan and _needed_no_copy(validated, (x, *tensors)):
         launch = plan(x, layers)
     if launch is None:
         with torch.no_grad():
@@ -72,6 +72,11 @@ def _validate(x: Tensor, layer: LinearOperands) -> tuple[Tensor, LinearOperands]
     return x, LinearOperands(quantizer, *validate_weight(x, *layer[1:]))
 
 
+def _needed_no_copy(validated: Iterable[Tensor | None], given: Iterable[Tensor | None]) -> bool:
+    """Whether validation returned the operands themselves. A repeated launch could not find a copy."""
+    return all(map(operator.is_, validated, given))
+
+
 def plan_int8_linear(
     x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
@@ -86,9 +91,7 @@ def plan_int8_linear(
     if x.dtype not in FLOAT_DTYPES or not 0 < x.shape[-1] == codes.shape[1]:
         return None
     validated_x, validated = _validate(x, layer)
-    if not all(
-        map(operator.is_, (validated_x, *validated.tensors), (x, *layer.tensors))
-    ):  # a launch cannot find a copy
+    if not _needed_no_copy((validated_x, *validated.tensors), (x, *layer.tensors)):
         return None
     plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
     rotation = quantizer.rotation

@@ -23,6 +23,7 @@ from qtensor import (
     quantize_,
 )
 from qtensor.attention.kv_cache import cache_keyword
+from qtensor.ops import dequantized_backward
 from qtensor.tensors.strict import strict_mode
 from tests.tiny_models import activations, gpt2, llama, mlp, relative_error, tokens
 from tests.traffic import Traffic
@@ -69,7 +70,8 @@ def own(x, layout):
 def output_and_gradients(model, x):
     x = x.clone().requires_grad_()
     output = model(x)
-    (output * x.detach().flip(-1)).sum().backward()
+    with dequantized_backward():  # test_linear.py has the int8 one, whose rounding follows the shards
+        (output * x.detach().flip(-1)).sum().backward()
     return (
         output.detach() + 0,
         x.grad,

@@ -7,10 +7,7 @@ import sys
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_CONFORMANCE = [
-    f"tests/kernels/test_{name}.py"
-    for name in ("activations", "adam", "attention", "blocks", "grouped", "matmul", "momentum", "siblings", "weights")
-]
+_CONFORMANCE = sorted(map(str, Path(__file__).parent.glob("test_*.py")))
 
 
 def run_python(*arguments, **variables):

@@ -37,6 +37,11 @@ def grouped_arguments(ends=(2, 2, 4)):
     return torch.randn(5, 20), offsets, torch.rand(3, 20) + 0.5, 4, *static, int8(3, 6, 20), torch.rand(3, 6)
 
 
+def backward_arguments():
+    _, offsets, smoothing, rotation, _, _, codes, scale = grouped_arguments()
+    return torch.randn(5, 6), offsets, codes, scale, smoothing, rotation
+
+
 def attention_arguments():
     cache = int8(2, 3, 5, 8), torch.rand(3, 8) / 99, int8(2, 3, 5, 4), torch.rand(3, 4)
     return torch.randn(2, 6, 1, 8), *cache, 0.3, 20.0, torch.rand(2, 6, 1, 5) > 0.3, torch.randn(6)
@@ -59,6 +64,7 @@ ARGUMENTS = {
     "int8_linears": sibling_arguments,
     "int8_attention": attention_arguments,
     "int8_grouped_linear": grouped_arguments,
+    "int8_backward": backward_arguments,
     "dequantize_weight": lambda: (int8(6, 20), torch.rand(6), torch.rand(20), 4, torch.bfloat16),
 }
 

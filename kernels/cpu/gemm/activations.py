@@ -9,26 +9,12 @@ from torch import Tensor
 
 from ...activations import ActivationQuantizer
 from ...blocks import MIN_SCALE
-from ...hadamard import BUTTERFLY_GAIN, MAX_ROTATION
+from ...hadamard import MAX_ROTATION
 from ..simd.memory import DTYPE_IDS, address_of, load, load_float, read, scratch, store, write
 from ..simd.runtime import Kernel, claim_task, inline, job_type
 from ..simd.target import LANES
-from ..simd.vectors import (
-    Vec,
-    absolute,
-    bits_of,
-    fma,
-    lane_ids,
-    maximum,
-    minimum,
-    reduce_absmax,
-    round_even,
-    splat,
-    swap_lanes,
-    to_float,
-    to_int,
-    where,
-)
+from ..simd.vectors import absolute, bits_of, maximum, minimum, reduce_absmax, round_even, splat, to_int
+from .rotation import rotate_lanes, rotate_vectors
 
 _TASK_ELEMENTS = 1 << 14
 _CHUNK = 64 * MAX_ROTATION  # elements of a row that are buffered on the stack. A longer row is smoothed twice.
@@ -59,34 +45,13 @@ def zero_point_of(job: Any) -> int:
 
 
 @inline
-def _butterfly(values: Vec, partners: Vec, half: int, rotation: int, count: int) -> Vec:
-    """Apply the stage that pairs lanes `half` apart, to a vector that starts `count` elements before the row ends."""
-    if half >= min(rotation, LANES):
-        return values
-    mixed = fma(values, 1 - to_float(lane_ids() & half) * (2 / half), partners) * BUTTERFLY_GAIN
-    return mixed if count >= LANES else where(to_float(lane_ids()) < count - count % (2 * half), mixed, values)
-
-
-@inline
 def _smooth_and_rotate(job: Any, row: int, start: int, width: int, chunk: int) -> None:
     for k in range(0, width, LANES):
         count = width - k
         values = load_float(job.dtype_id, job.x, row * job.K + start + k, count)
         values = values * load(float32, job.smoothing, start + k, count)
-        if job.rotation > 1:
-            values = _butterfly(values, swap_lanes(values, 1), 1, job.rotation, count)
-            values = _butterfly(values, swap_lanes(values, 2), 2, job.rotation, count)
-            values = _butterfly(values, swap_lanes(values, 4), 4, job.rotation, count)
-            values = _butterfly(values, swap_lanes(values, 8), 8, job.rotation, count)
-        store(float32, chunk, k, LANES, values)
-    half = LANES
-    while half < job.rotation:
-        for group in range(0, width - 2 * half + 1, 2 * half):
-            for k in range(group, group + half, LANES):
-                low, high = load(float32, chunk, k, LANES), load(float32, chunk, k + half, LANES)
-                store(float32, chunk, k, LANES, (low + high) * BUTTERFLY_GAIN)
-                store(float32, chunk, k + half, LANES, (low - high) * BUTTERFLY_GAIN)
-        half *= 2
+        store(float32, chunk, k, LANES, rotate_lanes(values, job.rotation, count))
+    rotate_vectors(chunk, width, job.rotation)
 
 
 @inline

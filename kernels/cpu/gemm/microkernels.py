@@ -1,8 +1,8 @@
 """The innermost loops of the tiled GEMM, which accumulate one tile of int32 sums over K.
 
-Each takes a job; the tile's first token; the packed weights, and the bytes between their vectors of rows; the sums,
-with `BLOCK_N` to a token; and where to prefetch from, `stride` bytes further for each dword. It may read past the last
-token: the workspace is padded for that.
+Each takes the first token's codes, and the bytes between tokens; K; the packed weights, and the bytes between their
+vectors of rows; the sums, with `BLOCK_N` to a token; and where to prefetch from, `stride` bytes further for each dword.
+It may read past the last token: the workspace is padded for that.
 """
 
 import functools
@@ -16,7 +16,6 @@ from ..simd.memory import load, prefetch, read, store
 from ..simd.runtime import inline
 from ..simd.target import AMX, AVX512, LANES, VNNI, X86
 from ..simd.vectors import dot4, dot4_saturating, registers, splat
-from .job import HEADER_BYTES, token_at
 
 BLOCK_VECTORS = 2  # so that no two threads write to one cache line, even of 16-bit outputs
 BLOCK_N = BLOCK_VECTORS * LANES
@@ -52,11 +51,13 @@ def microkernel(tile: RegisterTile) -> Any:
         return _multiply_with_amx
     (tokens, vectors), size, dot = tile[:2], tile.tokens * tile.vectors, dot4_saturating if tile.saturates else dot4
 
-    def multiply(job: Any, token: int, packed: int, pitch: int, sums: int, ahead: int, stride: int) -> None:
-        codes, token_bytes, partials = token_at(job, token) + HEADER_BYTES, job.token_bytes, registers(size)
+    def multiply(
+        codes: int, token_bytes: int, K: int, packed: int, pitch: int, sums: int, ahead: int, stride: int
+    ) -> None:
+        partials = registers(size)
         for i in range(size):
             partials[i] = splat(0)
-        for dword in range(job.K // 4):
+        for dword in range(K // 4):
             prefetch(ahead + stride * dword)
             for row in range(tokens):
                 four_codes = splat(read(int32, codes + row * token_bytes, dword))
@@ -70,14 +71,16 @@ def microkernel(tile: RegisterTile) -> Any:
 
 
 @inline
-def _multiply_with_amx(job: Any, token: int, packed: int, pitch: int, sums: int, ahead: int, stride: int) -> None:
+def _multiply_with_amx(
+    codes: int, token_bytes: int, K: int, packed: int, pitch: int, sums: int, ahead: int, stride: int
+) -> None:
     """Registers 0 to 3 hold the sums, 4 and 5 the tokens, and 6 and 7 the weights."""
-    codes, token_bytes, row_bytes = token_at(job, token) + HEADER_BYTES, job.token_bytes, 4 * BLOCK_N
+    row_bytes = 4 * BLOCK_N
     amx.zero(0)
     amx.zero(1)
     amx.zero(2)
     amx.zero(3)
-    for k in range(0, job.K, amx.ROW_BYTES):
+    for k in range(0, K, amx.ROW_BYTES):
         amx.stream_tile(4, codes + k, token_bytes)
         amx.load_tile(6, packed + k * LANES, amx.ROW_BYTES)
         amx.dot(0, 4, 6)
@@ -92,3 +95,14 @@ def _multiply_with_amx(job: Any, token: int, packed: int, pitch: int, sums: int,
     amx.store_tile(1, sums + amx.ROW_BYTES, row_bytes)
     amx.store_tile(2, sums + amx.ROWS * row_bytes, row_bytes)
     amx.store_tile(3, sums + amx.ROWS * row_bytes + amx.ROW_BYTES, row_bytes)
+
+
+def with_tile_registers(tile: RegisterTile, work: Any) -> Any:
+    """Wrap a function of a job and a thread's buffer, so that it may call the tile's microkernel."""
+
+    def work_with_amx(job: Any, buffer: int) -> None:
+        amx.configure()
+        work(job, buffer)
+        amx.release()
+
+    return inline(work_with_amx) if tile.uses_amx else work

@@ -13,7 +13,6 @@ from typing import Any
 
 from numba import int8, int32
 
-from ..simd import amx
 from ..simd.memory import load, load_columns, read, scratch, store, write
 from ..simd.runtime import Kernel, atomic_add, claim_task, inline
 from ..simd.target import LANES
@@ -21,7 +20,7 @@ from ..simd.vectors import Vec, dot4, dot4_saturating, registers, splat
 from . import saturation
 from .activations import zero_point_of
 from .job import HEADER_BYTES, SCALE, GemmJob, padded_k, store_outputs, token_at, token_preparer, wait_for_tokens
-from .microkernels import BLOCK_N, BLOCK_VECTORS, LINE_BYTES, RegisterTile, microkernel
+from .microkernels import BLOCK_N, BLOCK_VECTORS, LINE_BYTES, RegisterTile, microkernel, with_tile_registers
 
 _SHIFT, _OFFSET, _REMAINDERS = range(SCALE + 1, SCALE + 4)  # this kernel's fields in a token's header
 _SQUARE = LANES * LANES
@@ -115,19 +114,15 @@ def worker(tile: RegisterTile) -> Any:
             tiles = -(-(end_token - first_token) // tile_m) * (BLOCK_VECTORS // tile_vectors)
             ahead, stride = job.weight + task % blocks * BLOCK_N * job.K, min(-(-4 * BLOCK_N // tiles), max_stride)
             for top in range(first_token, end_token, tile_m):
+                codes = token_at(job, top) + HEADER_BYTES
                 for vector in range(0, BLOCK_VECTORS, tile_vectors):
-                    tile_sums = sums + 4 * LANES * vector
-                    multiply_tile(job, top, packed + vector * pitch, pitch, tile_sums, ahead, stride)
+                    weights, tile_sums = packed + vector * pitch, sums + 4 * LANES * vector
+                    multiply_tile(codes, job.token_bytes, job.K, weights, pitch, tile_sums, ahead, stride)
                     ahead += stride * (job.K // 4)
                 for row in range(min(tile_m, end_token - top)):
                     finish_token(job, top + row, first_n, packed, pitch, row_sums, sums + 4 * BLOCK_N * row)
 
-    def work_with_amx(job: Any, packed: int) -> None:
-        amx.configure()
-        work(job, packed)
-        amx.release()
-
-    return inline(work_with_amx) if uses_amx else work
+    return with_tile_registers(tile, work)
 
 
 @functools.cache

@@ -1,11 +1,13 @@
 """The ops with which a mixture-of-experts layer multiplies by a 3-D Int8Weight."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ... import _compat, ops
 from ..base import aten
-from . import exporters
+from . import backward, exporters
 from .aten_ops import as_right_operand, mm
 from .weight import Int8Weight
 
@@ -29,9 +31,8 @@ def _batched_linear(x: Tensor, matrices: Tensor) -> Tensor:
     weight = as_right_operand(x, matrices)
     if weight is None or x.ndim != 3 or x.shape[0] != weight.shape[0]:
         return NotImplemented
-    experts, tokens, inputs = x.shape
-    offsets = torch.arange(1, experts + 1, dtype=torch.int32, device=x.device) * tokens
-    return grouped_linear(x.reshape(experts * tokens, inputs), offsets, weight).view(experts, tokens, weight.shape[2])
+    output = grouped_linear(x.flatten(0, 1), backward.batch_offsets(x), weight)
+    return output.view(*x.shape[:2], weight.shape[2])
 
 
 @Int8Weight.implements(aten.bmm.default)  # Llama 4, and transformers' batched_mm
@@ -58,6 +59,33 @@ def grouped_mm(
         return _batched_linear(x, matrices)
     weight = as_right_operand(x, matrices)
     return NotImplemented if weight is None or x.ndim != 2 else grouped_linear(x, offsets, weight)
+
+
+def _fast_bmm(left: Tensor, right: Tensor, *out_dtype: Any, **out: Any) -> Tensor | None:
+    x = left if isinstance(right, Int8Weight) else right
+    if out_dtype or out or not backward.is_differentiated(x):
+        return None
+    if not left.ndim == right.ndim == 3 or left.shape[0] != right.shape[0]:
+        return None
+    if x is left:
+        return backward.multiply(x, right, transposed=True)
+    output = backward.multiply(x.mT, left.mT, transposed=True)
+    return None if output is None else output.mT.contiguous()
+
+
+def fast_grouped_mm(x: Tensor, weight: Any, offs: Tensor | None = None, *others: Any, **options: Any) -> Tensor | None:
+    has_options = any(each is not None for each in (*others, *options.values()))
+    if has_options or not isinstance(weight, Int8Weight) or not backward.is_differentiated(x):
+        return None
+    if weight.ndim != 3 or x.ndim != (3 if offs is None else 2):
+        return None
+    if offs is None:
+        return _fast_bmm(x, weight)
+    return backward.multiply(x, weight, transposed=True, offsets=offs.to(torch.int32))
+
+
+Int8Weight._fast_paths |= dict.fromkeys((torch.bmm, Tensor.bmm), _fast_bmm)
+Int8Weight._fast_paths[_compat.private("torch:_grouped_mm")] = fast_grouped_mm
 
 
 @Int8Weight.implements(aten.index.Tensor)  # batched_mm gathers one expert for each token

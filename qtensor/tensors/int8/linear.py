@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import _compat, ops
 from ...ops.launch_cache import is_traced
 from ...ops.planned_linear import plan_int8_linear
-from . import exporters
+from . import backward, exporters
 from .weight import Int8Weight
 
 
@@ -40,9 +40,11 @@ def _fast_linear(
 
     Return None where autograd or dispatch must see the call.
     """
-    if out or not isinstance(weight, Int8Weight) or weight._view is not None or weight._format.transposed != transposed:
+    if out or not isinstance(weight, Int8Weight):
         return None
-    if weight._format.grouped:
+    if backward.is_differentiated(x, bias):
+        return backward.multiply(x, weight, transposed, bias) if weight.ndim == 2 else None
+    if weight._view is not None or weight._format.transposed != transposed or weight._format.grouped:
         return None
     operands = weight.codes, weight.scale, weight.smoothing, weight.input_scale, weight.zero_point, bias
     bound = [tensor for tensor in operands if tensor is not None]
@@ -60,14 +62,9 @@ def _plan_and_run(x: Tensor, weight: Int8Weight, operands: tuple, bound: list[Te
     autocasts = _compat.is_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
     if autocasts:
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    if _compat.is_forward_ad_active():
-        return _with_tangent(x, weight, bias)
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     exporters.check_not_onnx()
     if not torch.compiler.is_compiling() and _compat.is_jit_tracing():
-        exporters.prepare_for_jit_trace(weight, needs_grad)
-    if needs_grad:
-        return None if is_traced() else _FrozenLinear.apply(x, weight, bias)
+        exporters.prepare_for_jit_trace(weight, needs_grad=False)
     needs_op = is_traced() or weight._format.is_cut
     if needs_op or (launch := plan_int8_linear(x, weight._quantizer, weight.codes, weight.scale, bias)) is None:
         return linear(x, weight, bias)
@@ -76,31 +73,22 @@ def _plan_and_run(x: Tensor, weight: Int8Weight, operands: tuple, bound: list[Te
     return launch(x, *operands)
 
 
-def _with_tangent(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
-    """Return the int8 output with the derivatives of the dequantized layer. The op itself would drop tangents."""
-    values = weight.dequantize().to(x.dtype)
-    exact = F.linear(x, values.T if weight._format.transposed else values, None if bias is None else bias.to(x.dtype))
-    return linear(x.detach(), weight, None if bias is None else bias.detach()) + (exact - exact.detach())
-
-
 def _fast_addmm(bias: Tensor, x: Tensor, weight: Any = None, *scalars: Any, **options: Any) -> Tensor | None:
-    return None if scalars or options else _fast_linear(x, weight, bias, transposed=True)  # GPT-2's Conv1D
+    if scalars or options or x.ndim != 2:
+        return None
+    return _fast_linear(x, weight, bias, transposed=True)  # GPT-2's Conv1D
+
+
+def _fast_matmul(x: Tensor, weight: Any, **out: Any) -> Tensor | None:
+    if out or not isinstance(weight, Int8Weight) or not backward.is_differentiated(x):
+        return None
+    return backward.multiply(x, weight, transposed=True)
+
+
+def _fast_mm(x: Tensor, weight: Any, *out_dtype: Any, **out: Any) -> Tensor | None:
+    return _fast_matmul(x, weight, **out) if not out_dtype and x.ndim == weight.ndim == 2 else None
 
 
 Int8Weight._fast_paths |= {F.linear: _fast_linear, torch.addmm: _fast_addmm}
-
-
-class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
-        # Not the parameter itself: `module.to` swaps that, which fails while any output's graph holds it.
-        context.weight = weight._view_at(None)
-        return linear(x, weight, bias).detach()  # a view could not be changed in place by the caller
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        (to_input, _, to_bias), x_grad = context.needs_input_grad, None
-        if to_input:
-            values = context.weight.dequantize().to(grad.dtype)
-            x_grad = grad @ (values.T if context.weight._format.transposed else values)
-        return x_grad, None, grad.reshape(-1, grad.shape[-1]).sum(dim=0) if to_bias else None
+Int8Weight._fast_paths |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _fast_matmul)
+Int8Weight._fast_paths |= dict.fromkeys((torch.mm, Tensor.mm), _fast_mm)

@@ -59,6 +59,12 @@ def grouped(M, E=64, N=256, K=2048, dtype=torch.bfloat16):
     return kernels.int8_grouped_linear, torch.empty(M, K, dtype=dtype), offsets, quantizer, codes, torch.empty(E, N)
 
 
+def backward(M, E=None, N=4096, K=K, dtype=torch.bfloat16):
+    offsets, experts = None if E is None else torch.empty(E, dtype=torch.int32), E or 1
+    weight = torch.empty(experts, N, K, dtype=torch.int8), torch.empty(experts, N), torch.empty(experts, K)
+    return kernels.int8_backward, torch.empty(M, N, dtype=dtype), offsets, *weight, 128
+
+
 def attention(size, T=4096, kv_heads=8, **softmax):
     states = Int8States(torch.empty(1, kv_heads, T, size, dtype=torch.int8), torch.empty(kv_heads, size))
     query = torch.empty(1, 4 * kv_heads, 1, size, dtype=torch.bfloat16)
@@ -110,6 +116,7 @@ def usual_launches():
         "matmul large": matmul(4096, ZERO_POINT),
         "matmul grouped decoding": grouped(8),
         "matmul grouped large": grouped(8192),
+        "matmul backward": backward(4096),
     }
 
 
@@ -125,6 +132,7 @@ def rare_launches():
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
         "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
         "attention": attention(1, 1, 1, softcap=9.0, mask=torch.empty(1, 4, 1, 1) > 0, sinks=torch.empty(4)),
+        "backward": backward(1, E=1, N=1, K=1, dtype=torch.float32),
         "gate and up": siblings(2),
         "grouped": grouped(1, E=1, N=1, K=1, dtype=torch.float32),
     }

@@ -38,7 +38,7 @@ def facts():
 
 @pytest.fixture
 def kernels(facts, target):
-    assert len(facts[target]) == 20
+    assert len(facts[target]) == 23
     return facts[target]
 
 
@@ -47,7 +47,7 @@ def count(kernel, pattern):
 
 
 def test_matmuls_run_on_int8_tensor_cores(target, kernels):
-    for size in ("medium", "large", "grouped large"):
+    for size in ("medium", "large", "grouped large", "backward"):
         assert count(kernels[f"matmul {size}"], CARDS[target].int8_mma)
     for size in ("decoding", "batched decoding", "grouped decoding"):  # the newer instructions need 64 rows
         assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_mma}|{CARDS['sm80'].int8_mma}")
@@ -90,11 +90,14 @@ def test_the_rare_variants_compile(facts):
         "grouped",
         "attention",
         "_split_kernel",
+        "backward",
         "gate and up",
         "_gemm_kernel",
         "_siblings_kernel",
         "_row_sums_kernel",
         "_grouped_quantize_kernel",
+        "_quantize_gradient_kernel",
+        "_transpose_kernel",
     }
 
 

@@ -61,7 +61,7 @@ def test_every_way_to_multiply_is_integer_arithmetic_with_the_float_gradient(mat
             output = MATMULS[matmul](x.requires_grad_(), matrices).view_as(expected)
         torch.testing.assert_close(output, expected, rtol=1e-5, atol=1e-4)
     output.backward(grad := torch.randn_like(output))
-    torch.testing.assert_close(x.grad, grad @ matrices.dequantize(), rtol=1e-5, atol=1e-4)
+    assert relative_error(x.grad, grad @ matrices.dequantize()) < 0.015
 
 
 @pytest.mark.parametrize("matmul", ["grouped_mm", "transformers' op", "gathered, on the left"])

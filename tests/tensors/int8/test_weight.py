@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qtensor import Int8DynamicConfig, Int8StaticConfig, Int8Weight, quantize_
+from qtensor.ops import dequantized_backward
 from qtensor.tensors.strict import strict_mode
 from tests.optim.helpers import reloaded
 from tests.tensors.machine import BesidePlain
@@ -82,7 +83,8 @@ def test_columns_that_cut_a_rotation_have_no_values_until_they_are_joined():
 def test_gradients_are_those_of_the_dequantized_weight():
     weight, upstream = static_weight(), 1e-6 * torch.randn(2, 5, 24)
     x, bias = torch.randn(2, 5, 40, requires_grad=True), torch.randn(24, requires_grad=True)
-    F.linear(x, weight, bias).backward(upstream)
+    with dequantized_backward():
+        F.linear(x, weight, bias).backward(upstream)
     torch.testing.assert_close(x.grad, upstream @ weight.dequantize(), rtol=1e-4, atol=1e-10)
     torch.testing.assert_close(bias.grad, upstream.sum((0, 1)))
 

@@ -1,0 +1,187 @@
+"""The backward GEMM of a frozen layer or of experts, which contracts over the N output channels of the stored codes.
+
+The tokens are cut into spans, each of one expert. The threads first quantize the gradient. A task is then one span by
+one panel of input channels, as wide as a rotation. For each block of output channels, it packs that part of the weight
+as the forward pass's microkernels take it, and adds their exact sums to its totals in fp32.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numba import float32, int32, int64, uint8
+from torch import Tensor
+
+from ...backward import GRADIENT_BLOCK
+from ...groups import group_rows
+from ...hadamard import MAX_ROTATION
+from ..simd.memory import load, prefetch, read, scratch, store
+from ..simd.runtime import Kernel, atomic_add, claim_task, inline, job_type
+from ..simd.target import LANES
+from ..simd.vectors import dot4, dot4_saturating, fma, splat, to_float
+from .gradients import OFFSET, RESIDUAL, SLOT_BYTES, STEP, quantize_token, slot_at
+from .job import HEADER_BYTES, waiter
+from .microkernels import BLOCK_N, LINE_BYTES, RegisterTile, host_tile, microkernel, with_tile_registers
+from .weights import WEIGHT_FIELDS, addressable, store_chunk, weight_fields
+
+_PANEL = MAX_ROTATION
+_MIN_SPAN, _MAX_SPAN = 32, 256  # tokens. More would not fit in the cache, and fewer pack the weights more often.
+_TASKS_PER_THREAD = 4
+_WORK_PER_THREAD = 1 << 19  # multiplications
+
+# A thread's buffer holds the packed weights, the mean of each of their columns, and the totals.
+_PITCH = LANES * GRADIENT_BLOCK + LINE_BYTES  # vectors that lay 4 kB apart would evict one another from the L1 cache
+_MEANS = _PANEL // LANES * _PITCH
+_TOTALS = _MEANS + 4 * _PANEL
+_BUFFER_BYTES = _TOTALS + 4 * _PANEL * _MAX_SPAN
+
+_BackwardJob = job_type(
+    *WEIGHT_FIELDS,
+    *("grad", "M", "spans", "span_count", "buffers", "slots"),
+    counters=("claimed_parts", "ready_parts", "claimed_buffers"),
+)
+_SPAN_PARTS = 16  # tasks that share the quantizing of a span
+
+_wait_for_parts = waiter("ready_parts")
+
+
+def int8_backward(
+    grad: Tensor, offsets: Tensor | None, codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int
+) -> Tensor:
+    (M, N), K, tile = grad.shape, codes.shape[2], host_tile()
+    output = grad.new_empty((M, K))
+    threads = max(1, min(M * N * K // _WORK_PER_THREAD, torch.get_num_threads()))
+    spans = _cut_spans(offsets, M, K, threads) if N * K else []
+    done = spans[-1][2] if spans else 0
+    if done < M:
+        output[done:].zero_()
+    if not spans:
+        return output
+
+    grad, weight, table = grad.contiguous(), addressable(codes, scale, smoothing), np.array(spans, np.int64)
+    buffers = codes.new_empty(threads * _BUFFER_BYTES)
+    slots = codes.new_empty((-(-N // GRADIENT_BLOCK) * M + tile.tokens) * SLOT_BYTES)
+    operands = grad.data_ptr(), M, table.ctypes.data, len(table), buffers.data_ptr(), slots.data_ptr()
+    kernel(tile)(threads, *weight_fields(*weight, rotation, output), *operands)
+    return output
+
+
+def _cut_spans(offsets: Tensor | None, M: int, K: int, threads: int) -> list[tuple[int, int, int]]:
+    """Return each span's expert, first token and end."""
+    wanted = M * -(-K // _PANEL) // (threads * _TASKS_PER_THREAD)
+    height = max(_MIN_SPAN, min(wanted - wanted % _MIN_SPAN, _MAX_SPAN))
+    groups = [(0, slice(0, M))] if offsets is None else group_rows(offsets, M)
+    return [
+        (expert, first, min(first + height, rows.stop))
+        for expert, rows in groups
+        for first in range(rows.start, rows.stop, height)
+    ]
+
+
+@inline
+def _span(job: Any, index: int) -> tuple[int, int, int]:
+    span = job.spans + 24 * index
+    return read(int64, span, 0), read(int64, span, 1), read(int64, span, 2)
+
+
+@inline
+def _quantize_gradient(job: Any) -> None:
+    parts = job.span_count * _SPAN_PARTS
+    part = atomic_add(job, "claimed_parts", 1)
+    while part < parts:
+        expert, first, end = _span(job, part // _SPAN_PARTS)
+        height = -(-(end - first) // _SPAN_PARTS)
+        top = first + part % _SPAN_PARTS * height
+        for token in range(top, min(top + height, end)):
+            quantize_token(job, expert, token)
+        atomic_add(job, "ready_parts", 1)
+        part = atomic_add(job, "claimed_parts", 1)
+    _wait_for_parts(job, parts)
+
+
+@inline
+def _prefetch_rows(weight: int, row_bytes: int, first: int, end: int) -> None:
+    for row in range(first, end):
+        for offset in range(0, _PANEL, LINE_BYTES):
+            prefetch(weight + row * row_bytes + offset)
+
+
+@inline
+def _add_to_totals(slot: int, sums: int, means: int, totals: int) -> None:
+    """Add `BLOCK_N` of one token's sums over a block."""
+    step, residual, offset = read(float32, slot, STEP), read(float32, slot, RESIDUAL), read(int32, slot, OFFSET)
+    for k in range(0, BLOCK_N, LANES):
+        exact = to_float(load(int32, sums, k, LANES) - offset)
+        levels = fma(load(float32, means, k, LANES), residual, exact)
+        store(float32, totals, k, LANES, fma(levels, step, load(float32, totals, k, LANES)))
+
+
+@functools.cache
+def kernel(tile: RegisterTile) -> Kernel:
+    tile_m, tile_vectors, saturates, _ = tile
+    dot, multiply_tile, sums_size = dot4_saturating if saturates else dot4, microkernel(tile), tile_m * BLOCK_N
+
+    @inline
+    def pack(weight: int, row_bytes: int, rows: int, width: int, buffer: int) -> None:
+        """Join each four rows into dwords of unsigned bytes, and find the columns' means. Missing rows are zeros."""
+        sums, padded_width = scratch(_PANEL), -(-width // BLOCK_N) * BLOCK_N
+        for k in range(0, _PANEL, LANES):
+            store(int32, sums, k, LANES, splat(-128 * (rows + -rows % 4)))
+        for top in range(0, rows, 4):
+            for k in range(0, padded_width, LANES):
+                dwords = splat(0x8080_8080)
+                for i in range(4):
+                    count = width - k if top + i < rows else 0
+                    dwords = dwords ^ load(uint8, weight + (top + i) * row_bytes, k, count) << 8 * i
+                store(int32, buffer + k // LANES * _PITCH, top // 4 * LANES, LANES, dwords)
+                store(int32, sums, k, LANES, dot(load(int32, sums, k, LANES), dwords, splat(0x0101_0101)))
+        for k in range(0, _PANEL, LANES):
+            store(float32, buffer + _MEANS, k, LANES, to_float(load(int32, sums, k, LANES)) / rows)
+
+    @inline
+    def multiply_block(slots: int, tokens: int, rows: int, k: int, buffer: int, top: int) -> None:
+        """Add one tile of tokens times `BLOCK_N` packed columns to the totals."""
+        sums, slot, length = scratch(sums_size), slots + top * SLOT_BYTES, rows + -rows % 4
+        ahead, stride = slot + tile_m * SLOT_BYTES, tile_m * SLOT_BYTES // (GRADIENT_BLOCK // 4)  # the next tile's
+        for vector in range(0, BLOCK_N // LANES, tile_vectors):
+            packed, tile_sums = buffer + (k // LANES + vector) * _PITCH, sums + 4 * LANES * vector
+            multiply_tile(slot + HEADER_BYTES, SLOT_BYTES, length, packed, _PITCH, tile_sums, ahead, stride)
+        for row in range(min(tile_m, tokens - top)):
+            totals = buffer + _TOTALS + 4 * ((top + row) * _PANEL + k)
+            _add_to_totals(slot + row * SLOT_BYTES, sums + 4 * BLOCK_N * row, buffer + _MEANS + 4 * k, totals)
+
+    @inline
+    def multiply_panel(job: Any, span: int, first_k: int, buffer: int) -> None:
+        (expert, first, end), row_bytes = _span(job, span), job.row_stride
+        tokens, width, totals = end - first, min(_PANEL, job.K - first_k), buffer + _TOTALS
+        rows_ahead = -(-GRADIENT_BLOCK // (-(-tokens // tile_m) * -(-width // BLOCK_N)))  # for each tile
+        for index in range(0, tokens * _PANEL, LANES):
+            store(float32, totals, index, LANES, splat(0.0))
+        for start in range(0, job.N, GRADIENT_BLOCK):
+            weight = job.codes + expert * job.expert_stride + start * row_bytes + first_k
+            slots, rows = slot_at(job, start // GRADIENT_BLOCK, first), min(GRADIENT_BLOCK, job.N - start)
+            pack(weight, row_bytes, rows, width, buffer)
+            ahead = GRADIENT_BLOCK
+            for k in range(0, width, BLOCK_N):
+                for top in range(0, tokens, tile_m):
+                    _prefetch_rows(weight, row_bytes, ahead, min(ahead + rows_ahead, job.N - start))
+                    ahead += rows_ahead
+                    multiply_block(slots, tokens, rows, k, buffer, top)
+        for token in range(tokens):
+            store_chunk(job, expert, first + token, first_k, width, totals + 4 * _PANEL * token)
+
+    @inline
+    def work(job: Any, buffer: int) -> None:
+        panels, task = -(-job.K // _PANEL), claim_task(job)
+        while task < job.span_count * panels:
+            multiply_panel(job, task // panels, task % panels * _PANEL, buffer)
+            task = claim_task(job)
+
+    multiply = with_tile_registers(tile, work)
+
+    def backward_gemm(job: Any) -> None:
+        _quantize_gradient(job)
+        multiply(job, job.buffers + atomic_add(job, "claimed_buffers", 1) * _BUFFER_BYTES)
+
+    return Kernel(backward_gemm, _BackwardJob, f"_{tile}")

@@ -1,0 +1,40 @@
+"""The gradient of a frozen int8 layer's input, from the codes as they are stored."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backward import GRADIENT_BLOCK, MIN_STEP, looped_backward
+from ..hadamard import rotate
+
+
+def _backward(grad: Tensor, codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int) -> Tensor:
+    """Compute `rotate((grad × scale) @ codes) × smoothing`, with `grad × scale` in int8, block by block.
+
+    What a block loses to rounding is summed, and multiplied by the mean of its rows of codes. A head's rows have much
+    in common, which cancels only if the many small entries of a softmax's gradient still balance the large one.
+    """
+    total = scale.new_zeros((len(grad), codes.shape[1]))
+    with torch.autocast(grad.device.type, enabled=False):
+        for start in range(0, len(codes), GRADIENT_BLOCK):
+            block = slice(start, start + GRADIENT_BLOCK)
+            values, weights = grad[:, block].float() * scale[block], codes[block].float()
+            step = _step(values)
+            levels = values * step.reciprocal()
+            rounded = levels.round()
+            residual = (levels - rounded).sum(dim=1, keepdim=True)
+            total = total + step * (rounded @ weights + residual * weights.mean(dim=0))
+    return rotate(total, rotation) * smoothing
+
+
+def _step(values: Tensor) -> Tensor:
+    """The step at which each pair of neighbors sums to at most 127 in magnitude, or NaN for a row that is not finite.
+
+    Two products of such a pair and unsigned bytes fit in int16, in which x86 without VNNI adds them.
+    """
+    pairs = F.pad(values.abs(), (0, values.shape[1] % 2)).unflatten(1, (-1, 2))
+    peak = pairs.sum(dim=2).amax(dim=1, keepdim=True)
+    return torch.where(peak.isfinite(), (peak * (1 / 127)).clamp(min=MIN_STEP), torch.nan)
+
+
+int8_backward = looped_backward(_backward)

@@ -1,0 +1,171 @@
+"""The backward pass of a frozen layer or of experts, as kernels/reference/backward.py defines it, in three launches.
+
+One quantizes the gradient. One transposes the codes into a temporary, since tensor cores take int8 only with the
+contracted dimension contiguous. Both pad the N output channels with zeros, to whole blocks. The third multiplies.
+"""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+
+from .. import backward
+from .activations import k_major
+from .floats import INFINITY, NAN_BITS, bits_of, from_bits, load_floats, narrow, round_to_int
+from .gemm_steps import row_starts, tile_position
+from .grouped import expert_of_row, find_rows
+from .hadamard import count_stages, rotate
+from .runtime import ceil_div, launch, next_power_of_2, target_of
+from .tiles import choose_backward_tile, has_int8_cores
+from .weights import dequantize_weight
+
+_BLOCK = tl.constexpr(backward.GRADIENT_BLOCK)
+_MIN_STEP = tl.constexpr(backward.MIN_STEP)
+
+_QUANTIZED_BLOCKS = 8  # by each program
+_TRANSPOSED_COLUMNS = 64
+
+
+def int8_backward(
+    grad: Tensor, offsets: Tensor | None, codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int
+) -> Tensor:
+    M, (E, N, K), device = len(grad), codes.shape, grad.device
+    if not M * E * N * K:
+        return grad.new_empty((M, K)).zero_()
+    if not has_int8_cores(target_of(device)):
+        return backward.float_backward(dequantize_weight)(grad, offsets, codes, scale, smoothing, rotation)
+    grad, offsets = k_major(grad), None if offsets is None else offsets.contiguous()
+    blocks, lanes = ceil_div(N, _BLOCK.value), next_power_of_2(E + 1)
+
+    levels, steps, residuals = codes.new_empty((M, blocks * _BLOCK.value)), *scale.new_empty((2, blocks, M))
+    tensors = grad, offsets, scale.contiguous(), levels, steps, residuals
+    scalars = M, E, grad.stride(0), N, _QUANTIZED_BLOCKS, lanes
+    launch(_quantize_gradient_kernel, M * ceil_div(blocks, _QUANTIZED_BLOCKS), device, *tensors, *scalars)
+
+    transposed, means = codes.new_empty((E, K, blocks * _BLOCK.value)), scale.new_empty((E, blocks, K))
+    programs = E * blocks * ceil_div(K, _TRANSPOSED_COLUMNS)
+    launch(_transpose_kernel, programs, device, codes, transposed, means, *codes.stride(), N, K, _TRANSPOSED_COLUMNS)
+
+    tile, output = choose_backward_tile(target_of(device), M, E), grad.new_empty((M, K))
+    tile_rows = ceil_div(M, tile.block_m) if offsets is None else min(M, M // tile.block_m + E + 1)
+    tensors = levels, steps, residuals, offsets, transposed, means, smoothing.contiguous(), output
+    scalars = M, E, tile_rows, blocks, K, tile.block_m, tile.block_n, tile.unroll, count_stages(rotation), lanes
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    launch(_backward_gemm_kernel, tile_rows * ceil_div(K, tile.block_n), device, *tensors, *scalars, **options)
+    return output
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def _quantize_gradient_kernel(
+    grad: tl.tensor,
+    offsets: tl.tensor,
+    scale: tl.tensor,
+    codes: tl.tensor,
+    steps: tl.tensor,
+    residuals: tl.tensor,
+    M: tl.tensor,
+    E: tl.tensor,
+    grad_stride: tl.tensor,
+    N: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (N + _BLOCK - 1) // _BLOCK
+    parts: tl.constexpr = (blocks + HEIGHT - 1) // HEIGHT
+    row, block = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * HEIGHT + tl.arange(0, HEIGHT)
+    channel = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    if offsets is not None:  # nothing reads the codes of a row that has no expert
+        scale += tl.minimum(expert_of_row(offsets, row, E, LANES), E - 1).to(tl.int64) * N
+    values = load_floats(grad + row * grad_stride + channel, channel < N)
+    values *= tl.load(scale + channel, channel < N, other=0.0)
+
+    pairs = tl.sum(tl.reshape(tl.abs(values), (HEIGHT, _BLOCK // 2, 2)), axis=2)
+    peak = from_bits(tl.max(bits_of(pairs) & 0x7FFF_FFFF, axis=1))  # as an integer, a NaN is the largest
+    step = from_bits(tl.where(peak < INFINITY, bits_of(tl.maximum(peak * (1 / 127), _MIN_STEP)), NAN_BITS))
+    levels = values * tl.div_rn(tl.full((HEIGHT,), 1.0, tl.float32), step)[:, None]
+    rounded = round_to_int(levels)
+    tl.store(codes + row * (blocks * _BLOCK) + channel, rounded.to(tl.int8), (block < blocks)[:, None])
+    index = block.to(tl.int64) * M + row
+    tl.store(steps + index, step, block < blocks)
+    tl.store(residuals + index, tl.sum(levels - rounded.to(tl.float32), axis=1), block < blocks)
+
+
+@triton.jit
+def _transpose_kernel(
+    codes: tl.tensor,
+    transposed: tl.tensor,
+    means: tl.tensor,
+    expert_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Transpose some columns of one block of rows, and store their means."""
+    blocks: tl.constexpr = (N + _BLOCK - 1) // _BLOCK
+    parts: tl.constexpr = (K + WIDTH - 1) // WIDTH
+    expert, block = (tl.program_id(0) // (parts * blocks)).to(tl.int64), tl.program_id(0) // parts % blocks
+    row, column = block * _BLOCK + tl.arange(0, _BLOCK), tl.program_id(0) % parts * WIDTH + tl.arange(0, WIDTH)
+    starts = codes + expert * expert_stride + row.to(tl.int64) * row_stride
+    mask = (row < N)[:, None] & (column < K)[None, :]
+    tile = tl.load(starts[:, None] + column.to(tl.int64)[None, :] * column_stride, mask, other=0)
+    targets = transposed + (expert * K + column) * (blocks * _BLOCK)
+    tl.store(targets[None, :] + row[:, None], tile, (column < K)[None, :])
+    mean = tl.sum(tile.to(tl.int32), axis=0).to(tl.float32) / tl.minimum(N - block * _BLOCK, _BLOCK)
+    tl.store(means + (expert * blocks + block) * K + column, mean, column < K)
+
+
+@triton.jit(do_not_specialize=["M", "E", "tile_rows"])
+def _backward_gemm_kernel(
+    codes: tl.tensor,
+    steps: tl.tensor,
+    residuals: tl.tensor,
+    offsets: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    smoothing: tl.tensor,
+    output: tl.tensor,
+    M: tl.tensor,
+    E: tl.tensor,
+    tile_rows: tl.tensor,
+    BLOCKS: tl.constexpr,
+    K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    tile_row, tile_column = tile_position(tl.program_id(0), tile_rows, tl.cdiv(K, WIDTH))
+    if offsets is None:
+        expert, first, end = tile_row * 0, tile_row * HEIGHT, M
+    else:
+        expert, first, end = find_rows(offsets, tile_row, M, E, HEIGHT, LANES)
+    if end == 0:
+        return
+    token, column = first + tl.arange(0, HEIGHT), tile_column * WIDTH + tl.arange(0, WIDTH)
+    targets = output + token.to(tl.int64)[:, None] * K + column[None, :]
+    mask = (token < end)[:, None] & (column < K)[None, :]
+    if expert == E:
+        tl.store(targets, tl.zeros((HEIGHT, WIDTH), tl.float32).to(output.dtype.element_ty), mask)
+        return
+
+    expert, lane = expert.to(tl.int64), tl.arange(0, _BLOCK)
+    code_starts = row_starts(codes, token, end, BLOCKS * _BLOCK)
+    weight_starts = row_starts(weight + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
+    means += expert * BLOCKS * K
+    totals = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
+        channel = block * _BLOCK + lane
+        weights = tl.load(weight_starts[None, :] + channel[:, None])
+        sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
+        step, residual = tl.load(steps + token, token < end), tl.load(residuals + token, token < end)
+        levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
+        totals = tl.fma(levels, step[:, None], totals)
+        steps, residuals, means = steps + M, residuals + M, means + K
+
+    columns = tile_column * WIDTH + tl.arange(0, HEIGHT * WIDTH) % WIDTH
+    values = tl.reshape(rotate(tl.reshape(totals, (HEIGHT * WIDTH,)), columns, K, STAGES), (HEIGHT, WIDTH))
+    values *= tl.load(smoothing + expert * K + column, column < K)[None, :]
+    tl.store(targets, narrow(values, output.dtype.element_ty), mask)
