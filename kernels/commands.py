@@ -10,6 +10,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 Command = Callable[[], object]
@@ -37,13 +38,21 @@ def run_whole(commands: Sequence[Command]) -> None:
         return
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
     handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
-    received = []
-    try:
-        for number in handlers:
-            signal.signal(number, lambda *arguments: received.append(arguments))
+    received: list[Command] = []
+
+    def postpone(number: int, frame: Any) -> None:
+        received.append(functools.partial(handlers[number], number, frame))
+
+    with ExitStack() as afterwards:  # which makes all of its calls, even if a handler raises
+        afterwards.callback(_run_each, received)
+        for number, handler in handlers.items():
+            afterwards.callback(signal.signal, number, handler)
+            signal.signal(number, postpone)
         run()
-    finally:
-        for number in reversed(handlers):  # SIGINT last, or it could interrupt this loop
-            signal.signal(number, handlers[number])
-        for number, frame in received:
-            handlers[number](number, frame)
+
+
+def _run_each(commands: Sequence[Command]) -> None:
+    """Run the commands in order, even those after one that raises."""
+    with ExitStack() as stack:
+        for command in reversed(commands):
+            stack.callback(command)

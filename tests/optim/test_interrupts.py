@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from qtensor import AdamW8bit
+from qtensor.kernels.commands import run_whole
 from tests.interrupts import count_lines, interrupted
 from tests.optim.helpers import gradient, parameters, train
 
@@ -69,3 +70,21 @@ def test_a_signal_is_postponed_on_a_backend_that_runs_python(monkeypatch, number
         assert signal.getsignal(number) is signal.default_int_handler
     finally:
         signal.signal(number, previous)
+
+
+def test_every_postponed_handler_runs_in_order_although_the_first_raises():
+    events = []
+
+    def send_both():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
+
+    previous_int = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous_term = signal.signal(signal.SIGTERM, lambda *_: events.append("handled"))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_whole([send_both, lambda: events.append("stepped")])
+    finally:
+        signal.signal(signal.SIGINT, previous_int)
+        signal.signal(signal.SIGTERM, previous_term)
+    assert events == ["stepped", "handled"]
