@@ -1,26 +1,34 @@
-"""Peak memory and iteration time with step_in_backward, in bf16.
+"""Peak memory and iteration time with step_in_backward, in bf16, and the final loss with its clipping.
 
     python -m benchmarks.in_backward
 
 The peak is the parameters, the state and the most that PyTorch's allocator holds beyond them in an iteration on 2
 tokens, whose activations are negligible. The largest gradient counts toward it, so the targets are for Llama-3-8B's
 proportions: its 32 layers, at an eighth of every width.
+
+Clipping is judged on the small Llama of benchmarks.convergence. One batch in 50 is random bytes at 100 times the loss.
 """
 
 import argparse
 import copy
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 
 from qtensor import AdamW8bit, Muon8bit, step_in_backward
 
-from . import common, peers
+from . import common
 from .common import Row
+from .convergence import BATCH, LENGTH, LR
+
+MAX_GRAD_NORM = 1.0
+SPIKE_INTERVAL, SPIKE_FACTOR = 50, 100
 
 Recipe = Callable[[Any], list[Optimizer]]
 
@@ -30,14 +38,14 @@ def adamw(model: Any) -> list[Optimizer]:
 
 
 def muon(model: Any) -> list[Optimizer]:
-    matrices, others = peers.hidden_matrices(model)
-    for param in others:
+    matrices, others = Muon8bit.split_parameters(model)
+    for _, param in others:
         param.requires_grad_(False)
     return [Muon8bit(matrices)]
 
 
 def muon_and_adamw(model: Any) -> list[Optimizer]:
-    matrices, others = peers.hidden_matrices(model)
+    matrices, others = Muon8bit.split_parameters(model)
     return [Muon8bit(matrices), AdamW8bit(others)]
 
 
@@ -53,11 +61,13 @@ def iteration(
     model: Any, optimizers: list[Optimizer], tokens: tuple[int, int], in_backward: bool
 ) -> Callable[[], None]:
     ids = torch.randint(model.config.vocab_size, tokens)
-    for optimizer in optimizers * in_backward:
-        step_in_backward(optimizer)
+    if in_backward:
+        step_in_backward(optimizers, MAX_GRAD_NORM)
 
     def run() -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
+        if not in_backward:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -91,7 +101,12 @@ def memory_rows(toy: bool) -> Iterator[Row]:
         ("Muon8bit with AdamW8bit", muon_and_adamw, None),
     ):
         peak = functools.partial(peak_bytes, model, recipe)
-        yield Row(f"Peak bytes per parameter, {name}", peak(True), target, {"with stored gradients": peak(False)})
+        yield Row(
+            f"Peak bytes per parameter with clipping, {name}",
+            peak(True),
+            target,
+            {"with stored gradients": peak(False)},
+        )
     peak = functools.partial(peak_bytes, common.language_model(toy, dtype=torch.bfloat16), adamw)
     yield Row(
         "Peak bytes per parameter, AdamW8bit, SmolLM2-135M", peak(True), None, {"with stored gradients": peak(False)}
@@ -106,16 +121,57 @@ def time_rows(toy: bool) -> Iterator[Row]:
             runs[way] = iteration(model, recipe(model), (2, 256), way == "with")
         times = common.median_times(runs, 7, flip=True)
         yield Row.ratio(
-            f"An iteration in backward / an ordinary one, {name}", times["with"], times["without"], "s", 1.05
+            f"A clipped iteration in backward / an ordinary one, {name}", times["with"], times["without"], "s", 1.05
         )
 
 
+def final_loss(clipping: str, seed: int, steps: int) -> float:
+    """Train through spikes, clipping "in backward", with "clip_grad_norm_" or "never", and return the held-out loss."""
+    data = torch.tensor(list(common.python_manual().encode()))
+    training, held_out = data[:-32768], data[-32768:].view(-1, LENGTH)
+    model, order = common.tiny_llama(seed=seed), torch.Generator().manual_seed(seed)
+    optimizer = AdamW8bit(model.parameters(), lr=LR)
+    schedule = OneCycleLR(optimizer, LR, steps, cycle_momentum=False)
+    if clipping == "in backward":
+        step_in_backward(optimizer, MAX_GRAD_NORM)
+    for step in range(steps):
+        batch = training[torch.randint(len(training) - LENGTH, (BATCH, 1), generator=order) + torch.arange(LENGTH)]
+        is_spike = step % SPIKE_INTERVAL == SPIKE_INTERVAL // 2
+        if is_spike:
+            batch = torch.randint(256, batch.shape, generator=order)
+        (model(batch, labels=batch).loss * (SPIKE_FACTOR if is_spike else 1)).backward()
+        if clipping == "clip_grad_norm_":
+            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    with torch.no_grad():
+        return model(held_out, labels=held_out).loss.item()
+
+
+def clipping_rows(toy: bool) -> Iterator[Row]:
+    steps, seeds = (10, [0]) if toy else (1000, [0, 1, 2])
+    ours, theirs = ([final_loss(way, seed, steps) for seed in seeds] for way in ("in backward", "clip_grad_norm_"))
+    gaps = {f"seed {seed}": 100 * (mine / other - 1) for seed, mine, other in zip(seeds, ours, theirs, strict=True)}
+    gaps["seed 0 with no clipping"] = 100 * (final_loss("never", 0, steps) / theirs[0] - 1)
+    gap = 100 * abs(sum(ours) / sum(theirs) - 1)
+    yield Row(
+        "Final loss with clipping in backward, % from clip_grad_norm_'s",
+        gap,
+        0.5,
+        gaps | {"its loss": statistics.mean(theirs)},
+    )
+
+
+PARTS = {"memory": memory_rows, "time": time_rows, "clipping": clipping_rows}
+
+
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
-    yield from memory_rows(options.toy)
-    yield from () if options.memory_only else time_rows(options.toy)
+    for part in options.parts:
+        yield from PARTS[part](options.toy)
 
 
 if __name__ == "__main__":
     arguments = common.parser(__doc__)
-    arguments.add_argument("--memory-only", action="store_true", help="take no times")
+    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     common.run(benchmark, arguments)

@@ -25,7 +25,7 @@ def _wrappers_of(optimizer: Optimizer) -> list[Any]:
 
 def _refuse_scaler(optimizer: Optimizer) -> None:
     if any(wrapper.scaler is not None for wrapper in _wrappers_of(optimizer)):
-        raise ValueError(f"step_in_backward cannot be used with a GradScaler. {NO_SCALER}")
+        raise ValueError(NO_SCALER)
 
 
 def _is_accumulating(optimizer: Optimizer) -> bool:

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -21,6 +23,12 @@ def _record_wrapper(original: Callable[..., None], wrapper: Any, /, *args: Any, 
     _wrappers.add(wrapper)
 
 
+def _record_running_wrapper(original: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        _wrappers.add(wrapper)
+    return original(wrapper, *args, **kwargs)
+
+
 def _refuse_ddp(optimizer: Optimizer) -> None:
     if any(set(wrapper.parameters()).intersection(parameters_of(optimizer)) for wrapper in _wrappers):
         raise RuntimeError(
@@ -30,3 +38,5 @@ def _refuse_ddp(optimizer: Optimizer) -> None:
 
 
 loop_checks.append(_refuse_ddp)
+if dist.is_initialized():  # only then can a wrapper be older than this import
+    wraps("torch.nn.parallel:DistributedDataParallel.forward")(_record_running_wrapper)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +17,8 @@ from ..ops.fused_step import FusedStep
 from ..ops.launch_cache import LaunchCache
 from ..tensors.base import as_dense
 from . import checks, loading
-from .state import CORRECTIONS, Slot, StateSpec
+from .clipping import SHARE, GradScaling, add_share, split_shares
+from .state import CORRECTIONS, Slot, StateSpec, store
 from .stepping import GroupStep, prepare_step
 
 check_graph_capture = private("torch.optim:Optimizer._accelerator_graph_capture_health_check")
@@ -78,10 +79,8 @@ class Optimizer8bit(Optimizer):
         """How many parameters like this one are better stepped together."""
         return 1
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Whether a GradScaler hands its scale to `step`, which is where `step_in_backward` can refuse it."""
-        return self._backward_stepper is not None
+    def _clips_in_backward(self) -> bool:
+        return self._backward_stepper is not None and self._backward_stepper._limit() is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a parameter group, as `torch.optim.Optimizer.add_param_group` does.
@@ -123,12 +122,13 @@ class Optimizer8bit(Optimizer):
             check_graph_capture(self)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self._backward_stepper is not None:
+        if self._backward_stepper is None:
+            self._step_subset(None)
+        else:
             self._backward_stepper._end_iteration(self)
-        self._step_subset(None)
         return loss
 
-    def _step_subset(self, subset: Sequence[int] | None) -> None:
+    def _step_subset(self, subset: Sequence[int] | None, scalings: Mapping[int, GradScaling] | None = None) -> None:
         """Step the parameters with these ascending indices, or all. Each gets the bits that a full step gives it."""
         self._run_write_hooks()
         with torch.no_grad():
@@ -138,11 +138,13 @@ class Optimizer8bit(Optimizer):
                 indices = range(first_index, first_index + len(group["params"]))
                 chosen = indices if subset is None else [index for index in subset if index in indices]
                 if subset is None or chosen:
-                    commands += self._prepare_step(self._group_step(number, first_index, chosen))
+                    commands += self._prepare_step(self._group_step(number, first_index, chosen, scalings))
                 first_index = indices.stop
             run_whole(commands)
 
-    def _group_step(self, number: int, first_index: int, chosen: Sequence[int]) -> GroupStep:
+    def _group_step(
+        self, number: int, first_index: int, chosen: Sequence[int], scalings: Mapping[int, GradScaling] | None
+    ) -> GroupStep:
         group = self.param_groups[number]
         spec = self._state_spec(number)
         lr = group["lr"]
@@ -150,7 +152,7 @@ class Optimizer8bit(Optimizer):
         rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
         options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
         with_grads = [index for index in chosen if group["params"][index - first_index].grad is not None]
-        return GroupStep(group, first_index, with_grads, spec, options)
+        return GroupStep(group, first_index, with_grads, spec, options, scalings)
 
     def _register_write_hook(self, hook: Callable[[], None]) -> RemovableHandle:
         """Call `hook` before parameters are written, which `step_in_backward` does outside of `step` and its hooks."""
@@ -166,12 +168,13 @@ class Optimizer8bit(Optimizer):
         group = self.param_groups[number]
         checks.check_state_options(group)  # they may have been edited or loaded since the group was added
         master_bits = group.get("master_weight_bits", self._master_weight_bits)
+        may_skip = self._backward_stepper is not None or group.get("fused")  # which only the device knows
         return StateSpec(
             slots=tuple(slot for slot in self._slots if slot.enabled_by is None or group[slot.enabled_by]),
             state_bits=group.get("state_bits", self._state_bits_of(number)),
             block_size=group.get("block_size", self._block_size),
             master_weight_bits=master_bits and int(master_bits),
-            counts_on_device=bool(group.get("capturable") or group.get("fused")) or "capturable" not in self.defaults,
+            counts_on_device=bool(group.get("capturable") or may_skip) or "capturable" not in self.defaults,
             needs_step=self._fused_step.needs_steps,
         )
 
@@ -190,11 +193,14 @@ class Optimizer8bit(Optimizer):
     @torch.no_grad()
     def _initialize_state(self) -> None:
         """Create the state of every trainable parameter now, without a step."""
+        clips = self._clips_in_backward()
         for number, group in enumerate(self.param_groups):
             for position, param in enumerate(group["params"]):
                 if param.requires_grad:
                     checks.check_parameter(param, position)
                     self._initial_state_spec(number, param).conform(self.state[param], param)
+                    if clips:
+                        add_share(self.state[param], param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check a state dict, and then copy it into this optimizer's own format and memory.
@@ -204,6 +210,7 @@ class Optimizer8bit(Optimizer):
         """
         own_state = self.state
         checked = []
+        shares: dict[Tensor, Any] = {}
         self._state_bits = self._state_bits_by_position()  # loading replaces the groups
 
         # The stock method would cast state to each parameter's dtype, and share memory with `state_dict`. So it is
@@ -211,7 +218,11 @@ class Optimizer8bit(Optimizer):
         def check(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
             options = [*self.defaults, *checks.GROUP_OPTIONS]
             needs_step = self._fused_step.needs_steps
+            state_dict, saved_shares = split_shares(state_dict)
             checked.append(loading.check(state_dict, self.param_groups, options, self._slots, needs_step))
+            keys = (key for group in state_dict["param_groups"] for key in group["params"])
+            params = dict(zip(keys, parameters_of(self), strict=True))
+            shares.update({param: saved_shares[key] for key, param in params.items() if key in saved_shares})
             return {"state": checked[0].others, "param_groups": checked[0].groups}
 
         @torch.no_grad()
@@ -222,18 +233,19 @@ class Optimizer8bit(Optimizer):
                         has_stepped = self._slots[0].key in saved
                         spec = self._state_spec(number) if has_stepped else self._initial_state_spec(number, param)
                         self.state[param] = loading.fill(own_state.get(param, {}), saved, param, spec, self._slots)
+                    own = own_state.get(param, {})
+                    if param in shares or (saved and SHARE in own):
+                        add_share(own, param)
+                        store(own[SHARE], shares.get(param, 0))
+                        self.state[param][SHARE] = own[SHARE]
 
         with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(fill, prepend=True):
             super().load_state_dict(state_dict)
 
-    @torch.no_grad()
     def float_state_dict(self) -> dict[str, Any]:
         """Return a copy of the state dict with fp32 state and no master weights, which `torch.optim` can load."""
         state_dict = self.state_dict()
-        state = {
-            name: {key: _float_copy(value) for key, value in values.items() if key not in CORRECTIONS}
-            for name, values in state_dict["state"].items()
-        }
+        state = float_state(state_dict["state"])
         return state_dict | {"state": state, "param_groups": copy.deepcopy(state_dict["param_groups"])}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -255,6 +267,16 @@ def unwrap_optimizer(optimizer: Any) -> Any:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+@torch.no_grad()
+def float_state(states: dict[Any, Any]) -> dict[Any, Any]:
+    """Copy the `"state"` of a state dict, with fp32 moments and without the entries that only qtensor reads."""
+    own_keys = {*CORRECTIONS, SHARE}
+    return {
+        name: {key: _float_copy(value) for key, value in state.items() if key not in own_keys}
+        for name, state in states.items()
+    }
 
 
 def _float_copy(value: Any) -> Any:

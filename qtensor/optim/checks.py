@@ -8,6 +8,7 @@ from torch import Tensor
 from .._compat import is_fsdp1, private
 from ..distributed.dtensor import local
 from ..ops import FLOAT_DTYPES, check_block_format
+from .applied_gradient import NO_GRADIENT, AppliedGradient
 
 is_wrapper_subclass = private("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
 
@@ -64,6 +65,8 @@ def check_parameter(param: Tensor, name: str | int) -> None:
 
 
 def check_gradient(grad: Tensor, name: str | int) -> None:
+    if isinstance(local(grad), AppliedGradient):
+        raise RuntimeError(f"Parameter {name!r} cannot be stepped. {NO_GRADIENT}")
     if grad.layout != torch.strided:
         raise RuntimeError(
             f"Parameter {name!r} has a sparse gradient, and this optimizer does not support sparse gradients. "

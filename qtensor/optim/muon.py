@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
@@ -16,7 +16,9 @@ from ..kernels.commands import Command
 from ..kernels.momentum import MomentumOptions
 from ..kernels.optim import StepOperands
 from .checks import check_range
+from .hidden_matrices import hidden_matrices
 from .momentum import MomentumOptimizer8bit
+from .newton_schulz import newton_schulz, rounding_noise
 from .state import Slot
 from .stepping import GroupStep, count_step, operands_by_index
 
@@ -29,7 +31,7 @@ _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
 
 
 class Muon8bit(MomentumOptimizer8bit):
-    """`torch.optim.Muon` with 8-bit momentum. Give embeddings, heads and vectors to `AdamW8bit`.
+    """`torch.optim.Muon` with 8-bit momentum. `split_parameters` says which parameters to give it.
 
     A 3-D parameter, such as a stack of experts, is a batch of matrices. Sharded matrices are orthogonalized whole,
     each by one rank. Parameters of under 4,096 elements keep fp32 momentum, as does a group with `"state_bits": 32`.
@@ -47,7 +49,7 @@ class Muon8bit(MomentumOptimizer8bit):
             `sqrt(max(1, rows / columns))`, and "spectral_unclamped" by `sqrt(rows / columns)`. "match_rms_adamw"
             lets AdamW's rate and decay be reused.
         block_size: How many consecutive elements of a row share a scale. A power of two up to 2,048.
-        bf16_stochastic_round: Whether to round bf16 parameters stochastically, so that small updates accumulate.
+        bf16_stochastic_round: Whether to round bf16 and fp16 parameters stochastically, so that small updates add up.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
     """
 
@@ -81,6 +83,23 @@ class Muon8bit(MomentumOptimizer8bit):
         }
         super().__init__(params, defaults, block_size, bf16_stochastic_round, master_weight_bits)
 
+    @staticmethod
+    def split_parameters(model: nn.Module) -> tuple[list[tuple[str, Tensor]], list[tuple[str, Tensor]]]:
+        """Split a model's parameters into those for Muon and those for AdamW.
+
+        Muon's are the matrices and the stacks of experts in numbered layers, such as `layers.3`. AdamW's are the rest,
+        with all embeddings, heads, convolutions and biases.
+
+        Args:
+            model: The model, after it has been sharded.
+
+        Returns:
+            Two lists of names with their parameters, which the optimizers take as they are.
+        """
+        hidden = hidden_matrices(model)
+        named = list(model.named_parameters())
+        return [each for each in named if each[1] in hidden], [each for each in named if each[1] not in hidden]
+
     def _check_options(self, group: dict[str, Any]) -> None:
         super()._check_options(group)
         check_range("momentum", "momentum value", group["momentum"])
@@ -107,31 +126,35 @@ class Muon8bit(MomentumOptimizer8bit):
     def _prepare_step(self, step: GroupStep) -> Sequence[Command]:
         """A command for each batch, so that only one batch has temporaries at a time."""
         _check_orthogonalization(step.group)  # its options may have been edited, and the commands must not fail
-        by_mesh = defaultdict(list)
+        for index in step.indices:
+            self._check_added(step.param(index), step.name(index))
+        operands = operands_by_index(self, step)
+        alike = defaultdict(list)
         for index in sorted(step.indices, key=lambda index: -_cost(step.param(index))):  # so that no rank waits long
             param = step.param(index)
-            self._check_added(param, step.name(index))
-            by_mesh[getattr(param, "device_mesh", None), self._batch_size(param)].append(index)
-        operands = operands_by_index(self, step)
-        commands = []
-        for (_, size), indices in by_mesh.items():
+            is_8bit = bool(operands[index].scales)
+            alike[self._batch_size(param), getattr(param, "device_mesh", None), is_8bit].append(index)
+        commands = [
+            each for index in step.indices for each in count_step([operands[index].step], step.options_for(index))
+        ]
+        for (size, *_), indices in alike.items():
             for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
                 commands.append(functools.partial(self._step_batch, step, [operands[index] for index in batch]))
-        return [*count_step((each.step for each in operands.values()), step.options), *commands]
+        return commands
 
     def _step_batch(self, step: GroupStep, batch: list[StepOperands]) -> None:
         group = step.group
         params = [step.param(operands.seed) for operands in batch]
         updates = [self._advance_momentum(operands, step) for operands in batch]
+        noise = rounding_noise(float(group["momentum"])) if batch[0].scales else 0.0
         orthogonalize = functools.partial(
-            _newton_schulz, coefficients=group["ns_coefficients"], steps=group["ns_steps"], eps=group["eps"]
+            newton_schulz, coefficients=group["ns_coefficients"], steps=group["ns_steps"], eps=group["eps"], noise=noise
         )
         map_whole_matrices_(orthogonalize, updates, params)
         for operands, update, param in zip(batch, updates, params, strict=True):
             factor = _LR_FACTORS[group["adjust_lr_fn"] or "original"](*param.shape[-2:])
-            self._launch(
-                operands._replace(grad=update, moments=[], scales=[]), step.options._replace(update_weight=factor)
-            )
+            options = step.options_for(operands.seed)._replace(update_weight=factor, grad_scale=None)
+            self._launch(operands._replace(grad=update, moments=[], scales=[]), options)
 
     def _advance_momentum(self, operands: StepOperands, step: GroupStep) -> Tensor:
         """Add the gradient to the momentum, and return this shard of the update in bf16."""
@@ -140,7 +163,7 @@ class Muon8bit(MomentumOptimizer8bit):
         # The kernel steps a copy of the parameter, whose bits seed the noise. Full decay leaves only the update in it.
         dtype = torch.bfloat16 if operands.param.dtype == torch.bfloat16 else torch.float32
         update = operands.param.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        options = step.options._replace(
+        options = step.options_for(operands.seed)._replace(
             lr=torch.ones((), device="cpu"),
             weight_decay=1.0,
             stochastic_round=False,
@@ -171,16 +194,3 @@ def _check_orthogonalization(group: dict[str, Any]) -> None:
 
 def _cost(param: Tensor) -> int:
     return param.numel() * min(param.shape[-2:], default=0)
-
-
-def _newton_schulz(matrix: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    """Push a matrix's singular values toward 1. The argument is overwritten."""
-    a, b, c = coefficients
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    with torch.autocast(matrix.device.type, enabled=False):
-        wide = matrix.T if is_tall else matrix  # so that the Gram matrix is the smaller one
-        wide.div_(wide.norm().clamp(min=eps))
-        for _ in range(steps):
-            gram = wide @ wide.T
-            wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
-    return wide.T if is_tall else wide

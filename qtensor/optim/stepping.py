@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from ..ops.launch_cache import is_traced
 from ..ops.validation import Footprint
 from ..tensors.blockwise.state import OptimState8bit
 from . import checks
+from .clipping import GradScaling
 from .state import State, StateSpec
 
 foreach_add_ = private("torch:_foreach_add_")
@@ -34,6 +35,10 @@ class GroupStep(NamedTuple):
     indices: list[int]
     spec: StateSpec
     options: Any  # the kernel's
+    scalings: Mapping[int, GradScaling] | None  # by index, in step_in_backward
+
+    def options_for(self, index: int) -> Any:
+        return self.options if self.scalings is None else self.options._replace(**self.scalings[index]._asdict())
 
     def param(self, index: int) -> Any:
         return self.group["params"][index - self.first_index]
@@ -72,6 +77,9 @@ class _GroupLaunch(NamedTuple):
 
 def prepare_step(optimizer: Any, step: GroupStep) -> list[Command]:
     """Check the parameters, create their state, and return the commands that step them."""
+    if step.scalings is not None:
+        parts = (step._replace(indices=[index], options=step.options_for(index)) for index in step.indices)
+        return [command for part in parts for command in _prepare(optimizer, part)]
     params = step.group["params"]
     first_index = step.first_index
     dense: list[int] = []
@@ -84,7 +92,7 @@ def prepare_step(optimizer: Any, step: GroupStep) -> list[Command]:
 
 
 def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
-    group, first_index, indices, spec, options = step
+    group, first_index, indices, spec, options, _ = step
     params = [group["params"][index - first_index] for index in indices]
     state = optimizer.state
     op = optimizer._fused_step
@@ -117,7 +125,7 @@ def operands_by_index(optimizer: Any, step: GroupStep) -> dict[int, StepOperands
 
 
 def count_step(steps: Iterable[Tensor | None], options: Any) -> list[Command]:
-    """Return the commands that count the step, unless a GradScaler has it skipped, which only the device knows."""
+    """Return the commands that count the step, unless it is skipped, which only the device knows."""
     counts = [step for step in steps if step is not None]
     if not counts:
         return []

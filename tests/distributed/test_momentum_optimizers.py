@@ -18,6 +18,7 @@ import qtensor
 from qtensor import AdamW8bit, Lion8bit, Muon8bit, SGD8bit, step_in_backward
 from qtensor.distributed.whole_matrices import map_whole_matrices_
 from qtensor.optim import muon
+from qtensor.optim.applied_gradient import applied_gradient_of
 from tests.distributed.test_optimizers import build, fit, load, parallelized, save, whole
 from tests.optim.helpers import assert_same_bits, distance, is_8bit, train
 from tests.tiny_models import mlp
@@ -102,7 +103,7 @@ class MuonAndAdamW:
             step_in_backward(optimizer)
 
     def step(self):
-        assert all((param.grad is None) == self.in_backward for param in self.params)
+        assert all((applied_gradient_of(param) is not None) == self.in_backward for param in self.params)
         for optimizer in self.optimizers:
             optimizer.step()
 
@@ -110,7 +111,7 @@ class MuonAndAdamW:
 def fit_muon(kind):
     runs = []
     for in_backward in (False, True):
-        with mock.patch.object(muon, "_newton_schulz", wraps=muon._newton_schulz) as orthogonalize:
+        with mock.patch.object(muon, "newton_schulz", wraps=muon.newton_schulz) as orthogonalize:
             runs.append(fit(model := parallelized(kind), MuonAndAdamW(model, in_backward), range(3), FULL_RANK_BATCH))
     assert_same_bits(*runs)
     return runs[0], orthogonalize.call_count

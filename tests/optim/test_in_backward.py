@@ -12,14 +12,14 @@ from torch.testing import assert_close
 
 from qtensor import AdamW8bit, HostMirror, Lion8bit, Muon8bit, SGD8bit, fuse_, step_in_backward
 from qtensor.checkpoint.buffer.copy_queue import CopyQueue
+from qtensor.optim.applied_gradient import applied_gradient_of
 from tests.optim.helpers import assert_same_bits, reloaded
 from tests.tiny_models import family, mlp, tokens
 
 
 def muon_and_adamw(model):
-    hidden = {name: param for name, param in model.named_parameters() if param.ndim > 1 and ".layers." in name}
-    others = [param for name, param in model.named_parameters() if name not in hidden]
-    return [Muon8bit(hidden.items(), lr=0.02), AdamW8bit(others)]
+    matrices, others = Muon8bit.split_parameters(model)
+    return [Muon8bit(matrices, lr=0.02), AdamW8bit(others)]
 
 
 def in_two_groups(kind, model, **options):
@@ -53,7 +53,7 @@ def test_a_tied_model_gets_the_bits_of_an_ordinary_run(recipe, model_type, reent
             step_in_backward(optimizer)
         for ids in tokens(3, length=8):
             model(ids, labels=ids, use_cache=False).loss.backward()
-            assert all((param.grad is None) == in_backward for param in model.parameters())
+            assert all((applied_gradient_of(param) is not None) == in_backward for param in model.parameters())
             for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
                 optimizer.step()
                 scheduler.step()
@@ -79,7 +79,7 @@ def test_each_gradient_is_freed_before_the_next_is_computed():
     step_in_backward(optimizer)
     alive = []
     for param in model.parameters():
-        param.register_hook(lambda _: alive.append(sum(each.grad is not None for each in model.parameters())))
+        param.register_hook(lambda _: alive.append(sum(type(each.grad) is torch.Tensor for each in model.parameters())))
     backward(model)
     assert alive == [0] * 4
 
@@ -168,16 +168,75 @@ def test_a_rate_that_is_set_after_the_backward_pass_is_refused(lr):
         optimizer.step()
 
 
-@pytest.mark.parametrize("kind", [AdamW8bit, SGD8bit])
-@pytest.mark.parametrize("unscale", [False, True])
-def test_a_grad_scaler_is_refused(kind, unscale):
-    optimizer, scaler = kind((model := mlp()).parameters()), torch.amp.GradScaler("cpu")
-    step_in_backward(optimizer)
-    scaler.scale(model(torch.ones(48)).sum()).backward()
-    if unscale:
-        scaler.unscale_(optimizer)
+def test_a_scaled_loss_is_refused_before_a_weight_changes():
+    step_in_backward(optimizer := AdamW8bit((model := mlp()).parameters()))
     with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.step(optimizer)
+        torch.amp.GradScaler("cpu").scale(model(torch.ones(48)).sum()).backward()
+    assert_same_bits(model.parameters(), mlp().parameters())
+    disabled = torch.amp.GradScaler("cpu", enabled=False)
+    disabled.scale(model(torch.ones(48)).sum()).backward()
+    disabled.step(optimizer)
+    assert optimizer.state[model[0].weight]["step"] == 1
+
+
+USES = {
+    "clip by norm": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1),
+    "clip by value": lambda model: nn.utils.clip_grad_value_(model.parameters(), 1),
+    "log": lambda model: model[0].weight.grad.detach().float().norm(),
+    "log through data": lambda model: model[0].weight.grad.data.cpu().numpy(),
+    "index": lambda model: model[0].weight.grad[0],
+    "mask": lambda model: model[0].weight.grad.mul_(torch.ones(48)),
+    "another optimizer of ours": lambda model: SGD8bit(model.parameters()).step(),
+    "another optimizer of PyTorch's": lambda model: torch.optim.AdamW(model.parameters(), weight_decay=0).step(),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_using_an_applied_gradient_raises_with_the_remedy(use):
+    step_in_backward(optimizer := AdamW8bit((model := mlp()).parameters()))
+    backward(model)
+    for _ in range(2):  # before and after the step
+        with pytest.raises(RuntimeError, match=r"pass max_grad_norm.*grad_norm.*remove"):
+            use(model)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("replacement", [None, torch.zeros(48)])
+def test_replacing_an_applied_gradient_raises(replacement):
+    step_in_backward(optimizer := AdamW8bit((model := mlp()).parameters()))
+    backward(model)
+    with pytest.raises(RuntimeError, match="has applied this gradient"):
+        model[2].bias.grad.zero_()
+    model[2].bias.grad = replacement
+    with pytest.raises(RuntimeError, match="replaced or dropped"):
+        optimizer.step()
+
+
+def test_a_loop_needs_no_zero_grad_even_if_the_model_is_cast_or_compiled():
+    pairs = twins()
+    handle = step_in_backward(pairs[0][1])
+    for index, (model, optimizer) in enumerate(pairs):
+        for step in range(4):
+            backward(torch.compile(model, backend="eager", fullgraph=True) if step == 1 else model, step)
+            optimizer.step()
+            model.double().float()
+            if index:
+                optimizer.zero_grad()
+    assert_same_bits(*(model.parameters() for model, _ in pairs))
+    handle.remove()
+    assert all(param.grad is None for param in pairs[0][0].parameters())
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_zeroed_gradient_steps_a_parameter_that_the_batch_does_not_reach(foreach):
+    pairs = [(model := mlp(), AdamW8bit(model.parameters(), foreach=foreach)) for _ in range(2)]
+    step_in_backward(pairs[0][1])
+    for model, optimizer in pairs:
+        for part in (model, model[0], model[0], model):
+            backward(part)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    assert_same_bits(*(model.parameters() for model, _ in pairs))
 
 
 def test_other_optimizers_and_a_second_call_are_refused():
@@ -204,6 +263,8 @@ def test_a_parameter_steps_in_backward_for_one_optimizer_at_a_time():
     with pytest.raises(ValueError, match="Another optimizer steps some of these parameters"):
         step_in_backward(second)
     handle.remove()
+    with pytest.raises(ValueError, match="in two of these optimizers"):
+        step_in_backward([first, second])
     step_in_backward(second)
     expected = model[2].bias - 1
     model(torch.ones(48)).sum().backward()

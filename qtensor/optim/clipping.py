@@ -1,0 +1,140 @@
+"""Clipping gradients by their total norm one at a time, before that norm is known.
+
+Each parameter remembers its usual share of the squared norm. The gradients so far, over their shares, estimate the
+total. That is exact while the shares hold, however much the norm itself jumps, so a spike is clipped in the step that
+it comes and leaves the next one alone. A budget bounds the result when the shares are wrong. No value is read on the
+host.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .._compat import private
+from ..distributed.dtensor import local, shard_like
+from .state import State
+
+foreach_copy_ = private("torch:_foreach_copy_")
+
+SHARE = "grad_norm_share"  # in a parameter's state: its usual share, times the last step's squared norm
+
+_SPARE_BUDGET = 2.0  # in squared limits, beyond the first. So the clipped norm is at most √3 times the limit.
+_TINY = 2.0**-100
+_CPU_CHUNK_ELEMENTS = 1 << 18  # the CPU makes an fp32 copy of what it takes the norm of
+
+
+class GradScaling(NamedTuple):
+    """The options of a step's kernel that clip one gradient, or skip it."""
+
+    grad_scale: Tensor | None
+    found_inf: Tensor
+
+
+class GradientClipper:
+    """Measures the gradients of one step as they come, and says how to scale each.
+
+    Args:
+        states: The state of each parameter that may get a gradient.
+        limit: Of the total norm, or None to only measure it.
+    """
+
+    def __init__(self, states: Mapping[Tensor, State], limit: float | None) -> None:
+        self._clips = limit is not None
+        self._device = local(next(iter(states))).device
+        self._zero = torch.zeros((), dtype=torch.float32, device=self._device)
+        self._squares = dict.fromkeys(states, self._zero)  # each gradient's squared norm
+        self._stream = self._current_stream()
+        if limit is None:
+            return
+        self._squared_limit = (self._zero + limit).square()
+        self._last = torch.stack([state.get(SHARE, self._zero).to(self._device) for state in states.values()])
+        self._last_total = self._last.sum()
+        self._shares = torch.where(self._last_total > 0, self._last / self._last_total, 1 / len(states))
+        self._share_of = dict(zip(states, self._shares.clamp(min=_TINY), strict=True))
+        # After a step that needed no clipping, an estimate alone is no reason to clip.
+        self._unclipped_total = torch.where(self._last_total > self._squared_limit, 0, self._squared_limit)
+        self._total = self._total_share = self._clipped_total = self._zero
+
+    def add(self, param: Tensor) -> GradScaling:
+        """Count a parameter's gradient. This is a collective if the parameter is sharded."""
+        self._wait_for_last_stream()
+        square = self._squares[param] = squared_norm(param).to(self._device)
+        is_finite = square < torch.inf
+        divisor = self._divisor(param, square, is_finite) if self._clips else None
+        return GradScaling(divisor, torch.where(is_finite, self._zero, 1))
+
+    def norm(self) -> Tensor:
+        """The norm of the gradients so far, before clipping."""
+        self._wait_for_last_stream()
+        return torch.stack([*self._squares.values()]).sum().sqrt()
+
+    def save_shares(self, states: Mapping[Tensor, State]) -> None:
+        """Move the shares toward this step's, unless its norm is zero or not finite."""
+        if not self._clips:
+            return
+        self._wait_for_last_stream()
+        squares = torch.stack([*self._squares.values()])
+        total = squares.sum()
+        # Of two steps, the one with the smaller norm counts for more. So a spike's shares are ignored.
+        weight = torch.where(self._last_total > 0, self._last_total / (self._last_total + total), 1)
+        new = self._shares.lerp(squares / total, weight) * total
+        new = torch.where((total > 0) & (total < torch.inf), new, self._last)
+        for param, square in self._squares.items():
+            if square is not self._zero and param in states:
+                add_share(states[param], param)
+        kept = {param: value for param, value in zip(self._squares, new, strict=True) if SHARE in states.get(param, ())}
+        if kept:
+            foreach_copy_([states[param][SHARE] for param in kept], [*kept.values()])
+
+    def _divisor(self, param: Tensor, square: Tensor, is_finite: Tensor) -> Tensor:
+        square = torch.where(is_finite, square, self._zero)
+        self._total = self._total + square
+        self._total_share = self._total_share + self._share_of.get(param, _TINY) * is_finite
+        allowed = self._total_share * self._squared_limit
+        excess = torch.where(self._total > self._unclipped_total, self._total / allowed, 1)
+        budget = allowed * _SPARE_BUDGET + self._squared_limit - self._clipped_total
+        excess = torch.fmax(excess.clamp(min=1), square / budget.clamp(min=_TINY))
+        self._clipped_total = self._clipped_total + square / excess
+        return excess.sqrt()
+
+    def _current_stream(self) -> torch.Stream | None:
+        is_accelerator = self._device.type != "cpu" and torch.accelerator.is_available()
+        return torch.accelerator.current_stream(self._device) if is_accelerator else None
+
+    def _wait_for_last_stream(self) -> None:
+        """FSDP2 runs hooks on a stream of its own, and autograd runs those of the parameters that it leaves out."""
+        last, self._stream = self._stream, self._current_stream()
+        if self._stream is not None and last is not None and self._stream != last:
+            self._stream.wait_stream(last)
+
+
+def add_share(state: State, param: Tensor) -> None:
+    if SHARE not in state:
+        state[SHARE] = torch.zeros((), dtype=torch.float32, device=local(param).device)
+
+
+def split_shares(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """Return an optimizer's state dict without the shares, and those under their parameters' keys."""
+    states = state_dict.get("state", {})
+    shares = {key: state[SHARE] for key, state in states.items() if isinstance(state, dict) and SHARE in state}
+    rest = {key: {name: value for name, value in states[key].items() if name != SHARE} for key in shares}
+    return state_dict | {"state": states | rest} if shares else state_dict, shares
+
+
+def squared_norm(param: Tensor) -> Tensor:
+    """Return the squared norm of a parameter's whole gradient, in fp32. This is a collective if it is sharded."""
+    assert param.grad is not None
+    shard = shard_like(param.grad, param)
+    chunks = shard.reshape(-1).split(_CPU_CHUNK_ELEMENTS) if shard.is_cpu else [shard]
+    square = torch.stack([torch.linalg.vector_norm(chunk, dtype=torch.float32) for chunk in chunks]).square().sum()
+    if isinstance(param, DTensor) and param.device_mesh.get_coordinate() is not None:
+        mesh = param.device_mesh
+        square = square.to(mesh.device_type)  # FSDP2 may offload the shards
+        for mesh_dim, placement in enumerate(param.placements):
+            if not placement.is_replicate() and mesh.size(mesh_dim) > 1:
+                dist.all_reduce(square, group=mesh.get_group(mesh_dim))
+    return square
