@@ -115,7 +115,7 @@ def _documents(content: Any, fields: dict[str, Any], place: str, column: str) ->
         raise ValueError(f"{place} holds {content!r:.40}, where a text, a chat or a list of token ids should be.")
     elif is_message(content[0]) or any(fields.get(key) is content for key in _CHAT_KEYS):
         yield from _chat(content, fields, place)
-    elif isinstance(content[0], int):
+    elif isinstance(content[0], int) or (fields.get(_IDS_KEY) is content and not isinstance(content[0], list)):
         yield from filter(None, [_token_ids(content, _parsed(fields.get(_MASK_KEY)), place)])
     else:
         masks = fields.get(_MASK_KEY)

@@ -59,6 +59,7 @@ def test_chat_messages_and_other_columns(tmp_path):
         ("a.txt", b" \n\n", "holds no text"),
         ("a.txt", "café".encode("utf-16") + b"a", "not all UTF-16 text"),
         ("a.json", b'[{"text": "a"}, ', "is not JSON"),
+        ("a.jsonl", b'{"input_ids": ["1", "2"]}', "not whole numbers from 0 up"),
         ("a.jsonl", b'{"input_ids": [1, -100]}', "not whole numbers from 0 up"),
         ("a.txt", gzip.compress(str([*range(99)]).encode(), mtime=0), "is not .*text.*gzip"),
         ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-12], "cannot be read or unpacked"),
