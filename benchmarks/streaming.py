@@ -1,6 +1,6 @@
 """The peak memory and the time of `qtensor quantize`, which works block by block.
 
-    python -m benchmarks.streaming [--toy] [--only growth|8B|time] [--folder DIR]
+    python -m benchmarks.streaming [--toy] [--only growth|8B|time|calibrated-time] [--folder DIR]
 
 Each run of the command is a fresh process. Its peak is the whole resident size, with the interpreter and mapped files.
 That is read from /proc, so it needs Linux. The 8B model needs 32 GB of disk.
@@ -14,7 +14,7 @@ import multiprocessing
 import shutil
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -67,9 +67,9 @@ def run_command(arguments: list[str]) -> tuple[float, int]:
     return seconds, common.resident_bytes("VmHWM")
 
 
-def quantize(model: Path | str, scratch: Path, *flags: str) -> tuple[float, int]:
+def quantize(model: Path | str, scratch: Path, *flags: object) -> tuple[float, int]:
     """Run the command in a fresh process, and return its seconds and its peak memory."""
-    arguments = ["quantize", model, "--calibration", scratch / "text.txt", "-o", scratch / "output", *flags]
+    arguments = ["quantize", model, "-o", scratch / "output", *flags]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
         result = fresh_process.submit(run_command, list(map(str, arguments))).result()
     shutil.rmtree(scratch / "output")
@@ -78,7 +78,7 @@ def quantize(model: Path | str, scratch: Path, *flags: str) -> tuple[float, int]
 
 def size_and_peak(scratch: Path, blocks: int, sizes: dict[str, int]) -> tuple[int, int]:
     size = write_checkpoint(scratch / "model", blocks, sizes)
-    _, peak = quantize(scratch / "model", scratch, *SHORT_CALIBRATION)
+    _, peak = quantize(scratch / "model", scratch, "--calibration", scratch / "text.txt", *SHORT_CALIBRATION)
     shutil.rmtree(scratch / "model")
     return size, peak
 
@@ -96,16 +96,24 @@ def llama_8b(scratch: Path, toy: bool) -> Row:
     return Row("Peak memory for a bf16 Llama of 8B parameters, GB", peak / 1e9, 4, {"GB of checkpoint": size / 1e9})
 
 
-def time_ratio(scratch: Path, toy: bool) -> Row:
+def time_ratio(scratch: Path, toy: bool, *, with_text: bool) -> Row:
     if toy:
         write_checkpoint(scratch / "toy", 2, TOY)
-    run = functools.partial(quantize, scratch / "toy" if toy else common.MODEL, scratch)
+    flags = ["--calibration", scratch / "text.txt"] if with_text else []
+    run = functools.partial(quantize, scratch / "toy" if toy else common.MODEL, scratch, *flags)
     results = common.interleave([run, functools.partial(run, "--in-memory")], 1 if toy else 3, warmup=0, flip=True)
     ours, in_memory = (statistics.median(seconds for seconds, _ in own) for own in results)
-    return Row.ratio("Time / that with --in-memory", ours, in_memory, "s", 1.5)
+    return Row.ratio(
+        f"Time / that with --in-memory, {'on text' if with_text else 'by default'}", ours, in_memory, "s", 1.5
+    )
 
 
-MEASURES = {"growth": growth, "8B": llama_8b, "time": time_ratio}
+MEASURES: dict[str, Callable[[Path, bool], Row]] = {
+    "growth": growth,
+    "8B": llama_8b,
+    "time": functools.partial(time_ratio, with_text=False),
+    "calibrated-time": functools.partial(time_ratio, with_text=True),
+}
 
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:

@@ -3,13 +3,12 @@
 The libraries are those of the extra 'hf', and are imported only when they are needed.
 """
 
-import contextlib
 import io
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from .data_sets import SAVED_MARKERS, dataset_records, parquet_records
 from .documents import Document, Record, documents_in, size_of
@@ -68,37 +67,32 @@ def _records(source: Path, column: str) -> Iterator[Record]:
         check_size(source, source.stat().st_size)
         if is_packed:
             _check_unpacked_size(source)
-        with _open_bytes(source) as file:
-            yield from _decoded_records(source, io.BufferedReader(file, _DETECTED_BYTES + 1), suffix, column)  # type: ignore[type-var]
+        with source.open("rb") as file:
+            yield from _decoded_records(source, io.BufferedReader(_unpacked(file), _DETECTED_BYTES + 1), suffix, column)
 
 
 def _is_hidden(path: Path, folder: Path) -> bool:
     return any(part.startswith(".") for part in path.relative_to(folder).parts)
 
 
-@contextlib.contextmanager
-def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def _unpacked(file: io.BufferedReader) -> Any:
     from smart_open.compression import compression_wrapper
 
-    with path.open("rb") as file, compression_wrapper(file, "rb", filename=path.name.lower()) as unpacked:
-        yield unpacked
+    return compression_wrapper(file, "rb", filename=file.name.lower())
 
 
 def _check_unpacked_size(path: Path) -> None:
     """Unpack the file once without parsing it, which is many times quicker."""
-    size = 0
-    with _open_bytes(path) as file:
+    with path.open("rb") as packed, _unpacked(packed) as file:
         while True:
             try:
-                chunk = file.read(2**20)
+                if not file.read(2**20):
+                    return
             except Exception as error:  # each codec has errors of its own
                 raise ValueError(
                     f"{path} cannot be read or unpacked ({error}). Check its suffix, or fetch it again."
                 ) from None
-            if not chunk:
-                return
-            size += len(chunk)
-            check_size(path, size, path.stat().st_size)
+            check_size(path, file.tell(), packed.tell())
 
 
 def _decoded_records(path: Path, file: io.BufferedReader, suffix: str, column: str) -> Iterator[Record]:
