@@ -11,11 +11,13 @@ from .checkpoint.async_save.checkpointer import AsyncCheckpointer
 from .checkpoint.async_save.history import latest_checkpoint
 from .checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
 from .checkpoint.buffer.mirror import HostMirror
+from .checkpoint.resuming.restore import resume
 from .distributed.styles import Int8ColwiseParallel, Int8RowwiseParallel, Int8SequenceParallel
 from .formats.exporting import export
 from .formats.loading import from_pretrained, load
 from .formats.saving import save
 from .formats.vllm_shards.shard_folder import load_shard
+from .ops.backward import dequantized_backward
 from .optim.adam import Adam8bit, AdamW8bit
 from .optim.in_backward import step_in_backward
 from .optim.lion import Lion8bit
@@ -52,6 +54,7 @@ __all__ = [
     "ScaleRecorder",
     "backends",
     "calibrate",
+    "dequantized_backward",
     "export",
     "from_pretrained",
     "fuse_",
@@ -62,6 +65,7 @@ __all__ = [
     "load_shard",
     "master_state_dict",
     "quantize_",
+    "resume",
     "save",
     "step_in_backward",
 ]

@@ -24,7 +24,7 @@ from torch import nn
 import qtensor
 from qtensor.checkpoint.async_save import worker
 from qtensor.io.atomic import replacing_folder
-from tests.checkpoint.helpers import assert_same, backward, build, resume, state_of, train, values_in
+from tests.checkpoint.helpers import assert_same, backward, build, state_of, stock_load, train, values_in
 from tests.formats.helpers import contents
 from tests.interrupts import count_lines, interrupted
 from tests.tiny_models import activations, llama, mlp
@@ -152,7 +152,7 @@ def new_checkpointer(run, **options):
 
 def assert_holds_its_step(folder, states):
     extra = {"step": -1}
-    found = state_of(*resume(folder, *build(seed=1), extra))
+    found = state_of(*stock_load(folder, *build(seed=1), extra))
     assert extra["step"] == int(folder.name)
     assert_same(found, states[extra["step"]])
 

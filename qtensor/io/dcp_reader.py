@@ -58,49 +58,66 @@ class DcpFolder:
                 with contextlib.suppress(FileNotFoundError):  # the other tensors can still be read
                     file_in(folder.parent, name.removeprefix("../"))
             names = {info.relative_path for at, info in infos.items() if at not in self.shared}
+            self.infos = {(at.fqn, tuple(at.offset or ())): info for at, info in infos.items()}
+            self.shared_names = {at.fqn for at in self.shared}
             self.paths = [file_in(folder, name) for name in sorted(names)]
 
     def chunks(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each verified chunk in the folder itself. Other values are verified too, but never unpickled."""
         with parsing(self.folder / METADATA):
-            infos = {(at.fqn, tuple(at.offset or ())): info for at, info in self.metadata.storage_data.items()}
-            shared = {at.fqn for at in self.shared}
+            self._check_complete()
             for name, entry in self.metadata.state_dict_metadata.items():
-                if name in shared:
+                if name in self.shared_names:
                     continue
-                if not hasattr(entry, "chunks"):
-                    self._read(name, infos[name, ()])
-                    continue
-                if sum(map(math.prod, (chunk.sizes for chunk in entry.chunks))) < math.prod(entry.size):
-                    raise ValueError(f"{self.folder} lacks some ranks' chunks of {name}. {DAMAGE_HINT}")
-                for chunk in entry.chunks:
-                    yield name, self._load(name, infos[name, tuple(chunk.offsets)], chunk.sizes)
+                if hasattr(entry, "chunks"):
+                    yield from ((name, self.chunk(name, chunk)) for chunk in entry.chunks)
+                else:
+                    self.archive(name)
+
+    def chunk(self, name: str, chunk: Any) -> Tensor:
+        """Read and verify a chunk of a tensor."""
+        info = self.infos[name, tuple(chunk.offsets)]
+        source = f"{name} in {self.folder / info.relative_path}"
+        tensor = load_weights(self._read(name, info), source)
+        if not isinstance(tensor, Tensor) or tensor.shape != chunk.sizes:
+            raise ValueError(f"{source} is not a tensor of shape {list(chunk.sizes)}. {DAMAGE_HINT}")
+        return tensor
+
+    def archive(self, name: str) -> bytes:
+        """Read and verify what `torch.save` wrote for a value that is not a tensor."""
+        return self._read(name, self.infos[name, ()]).getvalue()
 
     def verify(self, share: slice) -> None:
-        """Verify a share of the stored values against their archives' own checksums."""
+        """Check that no value is missing or cut short, and verify a share against their archives' own checksums."""
         with parsing(self.folder / METADATA):
-            for index, info in list(self.metadata.storage_data.items())[share]:
-                self._read(index.fqn, info)
+            self._check_complete()
+            own = [(name, info) for (name, _), info in self.infos.items() if name not in self.shared_names]
+            for name, info in own:
+                self._file_of(name, info)
+            for name, info in own[share]:
+                self._read(name, info)
 
-    def _read(self, name: str, info: Any) -> io.BytesIO:
+    def _check_complete(self) -> None:
+        for name, entry in self.metadata.state_dict_metadata.items():
+            if hasattr(entry, "chunks") and sum(math.prod(each.sizes) for each in entry.chunks) < math.prod(entry.size):
+                raise ValueError(f"{self.folder} lacks some ranks' chunks of {name}. {DAMAGE_HINT}")
+
+    def _file_of(self, name: str, info: Any) -> Path:
         path = self.folder / info.relative_path
         if info.transform_descriptors:
             raise ValueError(f"{name} in {path} is stored through {info.transform_descriptors}, which is not read.")
         if not 0 <= info.offset <= info.offset + info.length <= path.stat().st_size:
             raise ValueError(f"{path} is cut short: {name} lies past its end. {DAMAGE_HINT}")
+        return path
+
+    def _read(self, name: str, info: Any) -> io.BytesIO:
+        path = self._file_of(name, info)
         with path.open("rb") as file:
             file.seek(info.offset)
             content = io.BytesIO(file.read(info.length))
         if not is_intact_archive(content):
             raise ValueError(f"{name} in {path} does not match its checksum, so it is damaged. {DAMAGE_HINT}")
         return content
-
-    def _load(self, name: str, info: Any, shape: torch.Size) -> Tensor:
-        source = f"{name} in {self.folder / info.relative_path}"
-        tensor = load_weights(self._read(name, info), source)
-        if not isinstance(tensor, Tensor) or tensor.shape != shape:
-            raise ValueError(f"{source} is not a tensor of shape {list(shape)}. {DAMAGE_HINT}")
-        return tensor
 
 
 def is_intact_archive(file: Any) -> bool:

@@ -109,7 +109,7 @@ def assert_same(found, expected):
             assert found[name] == value, name
 
 
-def resume(folder, model, optimizer, extra=None):
+def stock_load(folder, model, optimizer, extra=None):
     """Load a checkpoint with stock PyTorch alone."""
     state = stock_state(model, optimizer) | ({"extra": extra} if extra else {})
     dcp.load(state, checkpoint_id=folder)
@@ -118,14 +118,14 @@ def resume(folder, model, optimizer, extra=None):
 
 
 def saved_state(folder, *args, **options):
-    return state_of(*resume(folder, *build(*args, seed=1, **options)))
+    return state_of(*stock_load(folder, *build(*args, seed=1, **options)))
 
 
-def save_in_process(buffer, folder, *, keep=None, extra=None, layout="default"):
+def save_in_process(buffer, folder, *, keep=None, extra=None, layout="default", pin=False):
     """Save with the worker's part done in this process, since a worker takes seconds to start."""
     snapshotter = Snapshotter(buffer, layout)
-    job = snapshotter.take(Path(folder), keep, extra)
-    snapshotter.mirror.wait()
+    job = snapshotter.take(Path(folder), keep, extra)._replace(pin=pin)
+    assert snapshotter.finish()
     if failure := writer.write(job):
         raise failure
     return job.folder

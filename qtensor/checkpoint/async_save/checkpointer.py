@@ -1,6 +1,7 @@
 """`AsyncCheckpointer`: the trainer takes a snapshot, and a worker process writes it."""
 
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import os
@@ -13,11 +14,17 @@ from ...io.atomic import check_local
 from ...kernels.commands import run_whole
 from ..buffer.flat_buffer import FlatBuffer
 from .layout import Layout, check_layout
+from .locks import RunLock
 from .model_files import ModelFiles
 from .snapshot import AbandonedSave, SaveJob, Snapshotter
 from .worker import Rendezvous, Worker
 
 logger = logging.getLogger("qtensor")
+
+_TORN = (
+    "the weights were written while they were being copied from the device. After a save, call "
+    "buffer.wait_for_copies() before any write that is not an optimizer's step."
+)
 
 
 class _SaveFuture(concurrent.futures.Future[Path]):
@@ -61,7 +68,8 @@ class AsyncCheckpointer:
 
     Args:
         buffer: The result of `fuse_`.
-        keep: After each save, delete all but this many checkpoints from the folder's parent. None keeps all.
+        keep: After each save, delete all but this many of this run's checkpoints from the folder's parent. The run
+            includes what it was continued from with `resume`. None keeps all.
         layout: "default" saves "model", "optim" and "extra". "torchtitan" saves what its checkpoint manager loads:
             the model's tensors and the entries of `extra` as top-level keys, and flattened keys under "optimizer".
     """
@@ -73,6 +81,8 @@ class AsyncCheckpointer:
             raise ValueError(f"keep={keep!r} is not a number of checkpoints. Use 1 or more, or None to keep all.")
         check_layout(layout)
         self._keep = keep
+        self._process = os.getpid()
+        self._lock: RunLock | None = None  # on the parent of the last save
         self._saves: list[_SaveFuture] = []  # the last one, and earlier ones with unreported errors
         self._rendezvous = Rendezvous.for_default_group()
         self._worker = Worker(self._rendezvous)
@@ -85,7 +95,9 @@ class AsyncCheckpointer:
             self._shut_down()
             raise
 
-    def save(self, folder: str | os.PathLike[str], *, extra: Any = None) -> concurrent.futures.Future[Path]:
+    def save(
+        self, folder: str | os.PathLike[str], *, extra: Any = None, pin: bool = False
+    ) -> concurrent.futures.Future[Path]:
         """Snapshot the state, and write it to the new `folder` in the background.
 
         This first waits for the previous save. If that failed and its error was never retrieved, the error is
@@ -95,14 +107,23 @@ class AsyncCheckpointer:
         Args:
             folder: A local path that does not exist yet, or an empty folder.
             extra: Saved beside the model and the optimizers. Usually a dict of tensors, plain values and `Stateful`
-                objects, such as a scheduler or a data loader, whose `state_dict()` is called now.
+                objects, such as a scheduler or a data loader, whose `state_dict()` is called now. `resume` gives each
+                rank its own back.
+            pin: If True, `keep` neither counts nor deletes this checkpoint.
 
         Returns:
             A future whose result is the folder's absolute path, once the checkpoint is complete and synced to disk.
-        """
-        return self._save(folder, extra, None)
 
-    def _save(self, folder: str | os.PathLike[str], extra: Any, model_files: ModelFiles | None) -> _SaveFuture:
+        Raises:
+            FileExistsError: If another process is saving its checkpoints into the folder's parent.
+        """
+        return self._save(folder, extra, None, pin=pin)
+
+    def _save(
+        self, folder: str | os.PathLike[str], extra: Any, model_files: ModelFiles | None, *, pin: bool = False
+    ) -> _SaveFuture:
+        if os.getpid() != self._process:
+            raise RuntimeError("This AsyncCheckpointer belongs to the process that forked this one. Save from there.")
         if not self._shut_down.alive:
             raise RuntimeError("This AsyncCheckpointer is closed. Make a new one.")
         path = Path(os.path.abspath(folder))
@@ -112,7 +133,9 @@ class AsyncCheckpointer:
             _wait_for(self._saves)  # again, since a signal handler may have started a save
             self._saves[:] = [earlier for earlier in self._saves if earlier.has_unreported_error]
             check_local(folder)
-            self._submit(self._snapshotter.take(path, self._keep, extra)._replace(model_files=model_files), save)
+            self._lock_parent(path.parent)
+            job = self._snapshotter.take(path, self._keep, extra)
+            self._submit(job._replace(pin=pin, model_files=model_files), save)
 
         try:
             _wait_for(self._saves)
@@ -135,12 +158,19 @@ class AsyncCheckpointer:
             self._worker.stop()  # the finalizer runs only once, even if it is interrupted
             self._shut_down()
             self._snapshotter.close()
+            self._lock = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _lock_parent(self, parent: Path) -> None:
+        if self._rendezvous is None or self._rendezvous.rank == 0:
+            with contextlib.suppress(OSError):  # the worker meets the same error, and reports it to all ranks
+                parent.mkdir(parents=True, exist_ok=True)
+            self._lock = RunLock.shared(parent) if os.access(parent, os.R_OK) and parent.is_dir() else None
 
     def _submit(self, job: SaveJob | AbandonedSave, save: _SaveFuture) -> None:
         earlier = list(self._saves)
@@ -165,7 +195,8 @@ class AsyncCheckpointer:
             return
         _wait_for(earlier)
         try:
-            self._snapshotter.mirror.wait()
+            if not self._snapshotter.finish() and isinstance(job, SaveJob):
+                job = AbandonedSave(job.folder, job.steps, f"Cannot save {job.folder}: {_TORN}")
             self._worker.write(job)
         except BaseException as error:
             save.set_exception(error)

@@ -9,6 +9,7 @@ Layout = Literal["default", "torchtitan"]
 
 MODEL_PREFIX: dict[Layout, str] = {"default": "model.", "torchtitan": ""}
 OPTIMIZER_KEY: dict[Layout, str] = {"default": "optim", "torchtitan": "optimizer"}
+EXTRA_PATH: dict[Layout, tuple[str, ...]] = {"default": ("extra",), "torchtitan": ()}
 
 _SIMPLE_TYPES = {type(None), bool, int, float, str}
 
@@ -50,28 +51,28 @@ def expand_extra(extra: Any, layout: Layout) -> Any:
     if layout == "torchtitan" and isinstance(extra, Mapping):
         # dcp.load asks a top-level Stateful for its state dict, even one that is also a dict or a list.
         return {
-            key: (_state_dict if _is_stateful(value) else _expand_stateful)(value, f"extra.{key}")
+            key: (_state_dict if is_stateful(value) else expand_stateful)(value, f"extra.{key}")
             for key, value in extra.items()
         }
-    return _expand_stateful(extra, "extra")
+    return expand_stateful(extra, "extra")
 
 
-def _expand_stateful(value: Any, name: str) -> Any:
+def expand_stateful(value: Any, name: str) -> Any:
     """Replace each `Stateful` in nested dicts, lists and tuples with its state dict. `value` is not modified."""
     if is_simple(value):
         return value
     if isinstance(value, Mapping | list | tuple):
         items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
-        expanded = {key: _expand_stateful(item, f"{name}.{key}") for key, item in items}
+        expanded = {key: expand_stateful(item, f"{name}.{key}") for key, item in items}
         if all(expanded[key] is item for key, item in items):
             return value
         if isinstance(value, Mapping):
             return expanded
         return list(expanded.values()) if isinstance(value, list) else tuple(expanded.values())
-    return _state_dict(value, name) if _is_stateful(value) else value
+    return _state_dict(value, name) if is_stateful(value) else value
 
 
-def _is_stateful(value: Any) -> bool:
+def is_stateful(value: Any) -> bool:
     return isinstance(value, Stateful) and not isinstance(value, type)
 
 

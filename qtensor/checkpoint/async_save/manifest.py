@@ -11,8 +11,17 @@ from ...io.dcp_reader import DcpFolder
 from ...io.folders import parsing
 
 MANIFEST = "qtensor.json"
-MANIFEST_VERSION = 2
+MANIFEST_VERSION = 3
 BLOCK_BYTES = 64 * 2**20  # each has a checksum, so that ranks can share the one large file of a DDP run
+
+
+class Contents(NamedTuple):
+    """What a manifest says beside the list of files, since version 3."""
+
+    run: list[str]  # the ids of the launches that led to this checkpoint. The last one wrote it.
+    world_size: int | None = None
+    base: dict[str, str | None] | None = None  # under trainable_only, the digest of each parameter that is left out
+    extra: dict[str, int | None] | None = None  # the rank whose file outlines each entry. None if each has its own.
 
 
 class CheckpointInfo(NamedTuple):
@@ -23,6 +32,7 @@ class CheckpointInfo(NamedTuple):
     folder: Path
     version: int
     files: FileRecords
+    contents: Contents
 
     def check_sizes(self) -> None:
         with parsing(self.folder / MANIFEST):
@@ -46,13 +56,14 @@ def file_record(path: Path) -> dict[str, Any]:
     return checksums.file_record(path, BLOCK_BYTES)
 
 
-def write_manifest(staged: Path, folder: Path, known: FileRecords | None = None) -> None:
+def write_manifest(staged: Path, folder: Path, contents: Contents, known: FileRecords | None = None) -> None:
     """Record the files in `staged`, which is about to be committed as `folder`. Those in `known` are not read."""
     checkpoints, _ = list_checkpoints(folder.parent)
     manifest = {
         "version": MANIFEST_VERSION,
         "name": folder.name,
         "sequence": 1 + max((info.sequence for info in checkpoints), default=0),
+        **contents._asdict(),
         "files": {path.name: (known or {}).get(path.name) or file_record(path) for path in sorted(staged.iterdir())},
     }
     checksums.write_manifest(staged / MANIFEST, manifest)
@@ -65,7 +76,15 @@ def read_manifest(folder: Path) -> CheckpointInfo:
         files = {**manifest["files"]}
         records = {name: {"size": size} for name, size in files.items()} if version == 1 else files
         is_original = manifest["name"] == folder.name and not folder.is_symlink()
-        return CheckpointInfo(int(manifest["sequence"]), is_original, folder, version, records)
+        return CheckpointInfo(int(manifest["sequence"]), is_original, folder, version, records, _contents(manifest))
+
+
+def _contents(manifest: dict[str, Any]) -> Contents:
+    if manifest["version"] < 3:  # nothing says which others are of its run, so it is a launch of its own
+        return Contents([checksums.json_checksum(manifest)])
+    *earlier, launch = manifest["run"] or [None]
+    base, extra = (None if manifest[key] is None else {**manifest[key]} for key in ("base", "extra"))
+    return Contents([*earlier, str(launch)], manifest["world_size"], base, extra)
 
 
 def verify_folder(folder: Path) -> None:

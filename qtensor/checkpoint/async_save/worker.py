@@ -130,7 +130,7 @@ def serve(descriptor: int, trainer: int) -> None:
             os.nice(_NICENESS)
             while True:
                 with warnings.catch_warnings(record=True) as caught:
-                    failure = writer.write(pipe.recv())
+                    failure = writer.write(pipe.recv(), lambda: os.getppid() == trainer)
                 pipe.send((failure, [str(warning.message) for warning in caught]))
         except RuntimeError as error:  # exiting fails the collectives of the ranks that have not noticed yet
             if not rendezvous:
@@ -141,7 +141,7 @@ def serve(descriptor: int, trainer: int) -> None:
 
 
 def _watch_trainer(trainer: int) -> None:
-    """Exit when the trainer dies, even in mid-write: a late checkpoint would race with the restarted job."""
+    """Exit when the trainer dies, even in mid-write: its checkpoint is no longer wanted."""
     while os.getppid() == trainer:
         time.sleep(_SECONDS_BETWEEN_CHECKS)
     os._exit(1)

@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef, rebuild_cuda_tensor
 
 from ...io.resident_memory import return_freed_memory
 from ...tensors.flat_view import span, tensor_on
+from .host_memory import HostMemory
 from .packing import DeviceExtent, MemoryRegion
-from .shared_memory import SharedMemory
 
 _TRIM_EVERY = 16 * 2**20
 
@@ -23,10 +23,10 @@ class Allocation:
     def __init__(self, extent: DeviceExtent, regions: Sequence[MemoryRegion]) -> None:
         self.extent = extent
         self._slots: dict[int, StorageWeakRef] = {}  # by offset
-        self._shared: SharedMemory | None = None
+        self._host: HostMemory | None = None
         if extent.device.type == "cpu":
-            self._shared = SharedMemory(extent.stop - extent.start, "the flat buffer")
-            self.bytes = self._shared.bytes
+            self._host = HostMemory(extent.stop - extent.start, "the flat buffer")
+            self.bytes = self._host.bytes
             self.move_in(regions)
         else:
             self._move_in_via_host(regions)
@@ -43,8 +43,8 @@ class Allocation:
         for region in regions:
             if not region.nbytes:
                 continue
-            if self._shared:
-                self._shared.reserve(region.offset - self.extent.start, region.nbytes)
+            if self._host and any(member.tensor.is_shared() for member in region.members):  # by `share_memory`
+                self._host.share(with_forks=True)
             slot = self._slot(region)
             views = _views(region)
             _copy_views(views, slot)
@@ -52,12 +52,17 @@ class Allocation:
             untrimmed += region.nbytes
             if untrimmed > _TRIM_EVERY:
                 untrimmed = 0
-                return_freed_memory()  # shared memory cannot reuse the heap's blocks
+                return_freed_memory()  # a mapping cannot reuse the heap's blocks
+
+    def share(self) -> None:
+        """Let other processes map this memory."""
+        if self._host:
+            self._host.share()
 
     def export(self) -> "Callable[[], Tensor] | CudaExport | None":
-        """Return what unpickles as a function that maps this memory, or None if the device has no IPC."""
-        if self._shared:
-            return self._shared.handle.open
+        """Return what unpickles as a function that maps this memory, or None if no other process can."""
+        if self._host:
+            return self._host.handle.open if self._host.is_shared else None
         return CudaExport(self.bytes) if self.bytes.is_cuda else None
 
     def _slot(self, region: MemoryRegion) -> UntypedStorage:

@@ -43,7 +43,8 @@ def fuse_(
             wrapper that only forwards to an optimizer, as Accelerate's does, stands for that optimizer.
         include_model: If False, leave the model's tensors where they are. Checkpoints still hold them.
         trainable_only: If True, leave frozen parameters out of the buffer and out of checkpoints. One that later
-            trains or is written to is saved from then on. Persistent buffers are always saved.
+            trains or is written to is saved from then on, and `resume` checks the others against their digests.
+            Persistent buffers are always saved.
 
     Returns:
         The buffer, to pass to `AsyncCheckpointer`.
@@ -144,6 +145,8 @@ class FlatBuffer:
             and sent to another process on this machine.
         """
         self.refresh()
+        for allocation in self._storage.allocations.values():
+            allocation.share()
         return self._storage.handle()
 
     def wait_for_copies(self) -> None:

@@ -1,7 +1,7 @@
 """A model, or the parts of one that a rank holds, under the names that `get_model_state_dict` gives its tensors."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -26,30 +26,30 @@ class ModelParts:
 
     def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
         self.is_list = isinstance(model, list | tuple)
-        self._parts: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
-        if not self._parts:
+        self.roots: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+        if not self.roots:
             raise ValueError("The list of model parts is empty. Pass this rank's pipeline stages, or the model.")
-        for index, part in enumerate(self._parts):
+        for index, part in enumerate(self.roots):
             if isinstance(part, nn.Module):
                 continue
             kind = type(part).__name__
             if self.is_list:
                 raise TypeError(f"Model part {index} is a {kind}. Pass modules: for a PipelineStage, its submod.")
             raise TypeError(f"The first argument must be the model, or a list of its parts, but is a {kind}.")
-        self._canonical = [functools.cache(functools.partial(canonical_name, part)) for part in self._parts]
+        self._canonical = [functools.cache(functools.partial(canonical_name, part)) for part in self.roots]
 
     def modules(self) -> Iterator[nn.Module]:
-        return (module for part in self._parts for module in part.modules())
+        return (module for part in self.roots for module in part.modules())
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        for part, canonical in zip(self._parts, self._canonical, strict=True):
+        for part, canonical in zip(self.roots, self._canonical, strict=True):
             yield from ((canonical(name), param) for name, param in part.named_parameters())
 
     def tensors(self) -> list[ModelTensor]:
         """List the parameters and persistent buffers. One that several parts hold is listed for each."""
         tensors = [
             ModelTensor(canonical(name), tensor, volatile, index)
-            for index, (part, canonical) in enumerate(zip(self._parts, self._canonical, strict=True))
+            for index, (part, canonical) in enumerate(zip(self.roots, self._canonical, strict=True))
             for name, tensor, volatile in _own_tensors(part)
         ]
         first: dict[str, ModelTensor] = {}
@@ -63,13 +63,24 @@ class ModelParts:
         """Merge the parts' state dicts, with the live tensors in them."""
         merged: dict[str, Any] = {}
         owners: dict[str, int] = {}
-        for index, (part, canonical) in enumerate(zip(self._parts, self._canonical, strict=True)):
+        for index, (part, canonical) in enumerate(zip(self.roots, self._canonical, strict=True)):
             for key, value in part.state_dict(keep_vars=True).items():
                 name = canonical(key)
                 if owners.setdefault(name, index) != index and merged[name] is not value:
                     raise _collision(name, owners[name], index)
                 merged[name] = value
         return merged
+
+    def load_state_dict(self, values: Mapping[str, Any]) -> None:
+        """Give each part those of `values` that are its own."""
+        for part, canonical in zip(self.roots, self._canonical, strict=True):
+            state = part.state_dict(keep_vars=True)  # for its keys, and for the modules' versions
+            for key in list(state):
+                if canonical(key) in values:
+                    state[key] = values[canonical(key)]
+                else:
+                    del state[key]
+            part.load_state_dict(state, strict=False)
 
 
 def canonical_name(model: nn.Module, name: str) -> str:

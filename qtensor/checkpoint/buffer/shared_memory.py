@@ -41,12 +41,9 @@ class SharedMemory:
     def __init__(self, nbytes: int, purpose: str) -> None:
         self._purpose = purpose
         self._nbytes = nbytes
+        self._create_file()
         with self._explain_errors():
-            self._file, path = _new_file()
-            weakref.finalize(self, self._file.close).atexit = False
-            self._file.truncate(max(nbytes, 1))
             self.bytes = _map(self._file, nbytes)
-        self.handle = SharedMemoryHandle(path, _file_id(os.fstat(self._file.fileno())), nbytes)
 
     @classmethod
     def reserved(cls, nbytes: int, purpose: str) -> Self:
@@ -61,6 +58,13 @@ class SharedMemory:
         if nbytes and hasattr(os, "posix_fallocate"):
             with self._explain_errors():
                 os.posix_fallocate(self._file.fileno(), start, nbytes)
+
+    def _create_file(self) -> None:
+        with self._explain_errors():
+            self._file, path = _new_file()
+            weakref.finalize(self, self._file.close).atexit = False
+            self._file.truncate(max(self._nbytes, 1))
+        self.handle = SharedMemoryHandle(path, _file_id(os.fstat(self._file.fileno())), self._nbytes)
 
     @contextmanager
     def _explain_errors(self) -> Iterator[None]:

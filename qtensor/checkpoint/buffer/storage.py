@@ -68,6 +68,13 @@ class BufferStorage:
         """Return the handle's storage, if it lives in this process."""
         return cls._by_owner.get(handle.owner) if handle.owner[0] == os.getpid() else None
 
+    @classmethod
+    def wait_for_all_copies(cls) -> None:
+        """Block until no buffer of this process is being copied."""
+        for storage in list(cls._by_owner.values()):
+            for queue in list(storage.queues):
+                queue.wait()
+
     def handle(self) -> BufferHandle:
         exports = [allocation.export() for allocation in self.allocations.values()]
         return BufferHandle(HANDLE_VERSION, self._owner, self.retired.handle, self.extents, exports, self.metadata)
@@ -95,4 +102,5 @@ class BufferStorage:
     def retire(self) -> None:
         """Invalidate every handle, and release the memory, so that it is freed as soon as the tensors have left."""
         self.entries, self.extents, self.allocations, self._bounds = [], [], {}, {}  # at once, for an interrupt
-        self.retired.bytes.fill_(1)  # last: if this is interrupted, the next refresh must still rebuild
+        if self._owner[0] == os.getpid():  # a forked child retires only its own copy
+            self.retired.bytes.fill_(1)  # last: if this is interrupted, the next refresh must still rebuild

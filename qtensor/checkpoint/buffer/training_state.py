@@ -1,6 +1,6 @@
 """Finding the tensors of a model and its optimizers, under the names that `get_state_dict` gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from ..._compat import is_fsdp1
 from ...optim.base import parameters_of
+from ..lineage import restored_names
+from .digests import ShardDigests
 from .frozen import FrozenParameters
 from .model_parts import ModelParts, ModelTensor
 from .optimizer_state import create_state, needs_state
@@ -36,7 +38,7 @@ class TrainingState:
         trainable_only: bool,
     ) -> None:
         self.parts = ModelParts(model)
-        self._include_model = include_model
+        self.include_model = include_model
         self.optimizers = [fusable_optimizer(optimizer) for optimizer in optimizers]
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
         self._frozen = FrozenParameters() if trainable_only else None
@@ -51,6 +53,7 @@ class TrainingState:
         if self._frozen:
             changing = {id(tensor) for _, tensor, volatile, _ in owned if volatile}
             candidates = {name: tensor for name, tensor, _, _ in owned if id(tensor) not in changing}
+            self.always_save(restored_names(self.parts))
             self._left_out = self._frozen.select(candidates, self.optimizers)
         tensors = [
             StateTensor(("model", name), tensor, volatile or (tensor.requires_grad and id(tensor) not in stepped))
@@ -61,7 +64,7 @@ class TrainingState:
             if missing := [param for param in parameters_of(optimizer) if needs_state(optimizer, param)]:
                 check_fusable(tensors)
                 create_state(optimizer, missing)
-        tensors = tensors if self._include_model else []
+        tensors = tensors if self.include_model else []
         for optimizer in self.optimizers:
             for param in parameters_of(optimizer):
                 prefix = "optim", "state", self._parameter_names[id(param)]
@@ -69,6 +72,19 @@ class TrainingState:
                     if isinstance(value, Tensor):
                         tensors.append(StateTensor((*prefix, key), value, False))
         return tensors
+
+    def always_save(self, names: Iterable[str]) -> None:
+        """Keep these parameters in checkpoints in spite of `trainable_only`."""
+        if self._frozen:
+            self._frozen.saved.update(names)
+
+    def save_written_base(self) -> bool:
+        """Read the parameters that are left out, and save from now on those that have changed. Return if any has."""
+        return bool(self._frozen and self._frozen.save_written(self._left_out))
+
+    def base_digests(self) -> dict[str, ShardDigests] | None:
+        """Describe the parameters that are left out. None without `trainable_only`."""
+        return {name: self._frozen.digests[name] for name in self._left_out} if self._frozen else None
 
     def state_dict(self) -> dict[str, Any]:
         """Build what `get_state_dict` returns, in a fraction of its time, and with the live tensors in it."""
@@ -97,7 +113,7 @@ class TrainingState:
 
     def aliases(self) -> list[Tensor]:
         """Return what must move with any tensor that it overlaps: FSDP2's padded shards, and left-out parameters."""
-        if not self._include_model:
+        if not self.include_model:
             return []
         sharded = (module for module in self.parts.modules() if isinstance(module, FSDPModule))
         tensors = [shard for module in sharded for shard in _detach_fsdp2_shards(module)]

@@ -9,12 +9,12 @@ def fusable_optimizer(optimizer: Optimizer) -> Optimizer:
     """Return the outermost optimizer that does more than forward. Raise if a checkpoint would miss some state."""
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"A {name} is not a torch.optim.Optimizer. Call fuse_(model, *optimizers).")
+        raise TypeError(f"A {name} is not a torch.optim.Optimizer. Pass the model, and then each optimizer.")
     wrapped = list(dict.fromkeys(_inner_optimizers(optimizer)))
     if len(wrapped) == 1 and _only_forwards(optimizer, wrapped[0]):
         return fusable_optimizer(wrapped[0])
     if wrapped and isinstance(optimizer, Iterable):  # torchtitan's container, whose state_dict() would take a step
-        raise TypeError(f"{name} is a container of optimizers. Unpack it: fuse_(model, *container).")
+        raise TypeError(f"{name} is a container of optimizers. Unpack it: (model, *container).")
     if wrapped and not (_takes_hooks(optimizer) and _saves_inner_state(optimizer)):
         raise TypeError(
             f"{name} wraps {type(wrapped[0]).__name__} and keeps its state apart from that optimizer's, so fuse_ "

@@ -20,10 +20,10 @@ from tests.checkpoint.helpers import (
     is_running,
     memory_bytes,
     names_in,
-    resume,
     saved_state,
     shared_files,
     state_of,
+    stock_load,
     train,
 )
 
@@ -57,7 +57,7 @@ def test_a_delayed_save_holds_only_the_earlier_step(shared, tmp_path):
         train(*run, [1])
         assert not future.cancel() and not future.done() and latest_checkpoint(tmp_path) is None
     extra = {"step": 0}
-    assert_same(state_of(*resume(future.result(), *build(seed=1), extra)), expected)
+    assert_same(state_of(*stock_load(future.result(), *build(seed=1), extra)), expected)
     assert extra == {"step": 1}
 
 

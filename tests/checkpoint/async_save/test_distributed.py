@@ -12,11 +12,11 @@ from tests.checkpoint.helpers import (
     is_in_buffer,
     memory_bytes,
     names_in,
-    resume,
     save_in_process,
     saved_state,
     shard,
     state_of,
+    stock_load,
     train,
 )
 
@@ -58,7 +58,7 @@ def load_fused(options, folder):
     run = build(seed=1, **options)
     buffer = fuse_(*run)
     owner = buffer.handle().owner
-    resume(folder, *run)
+    stock_load(folder, *run)
     assert "model" in options or buffer.handle().owner == owner
     return state_of(*run)
 
@@ -85,7 +85,7 @@ def test_replicas_are_written_once_and_each_rank_can_add_its_own_extras(ranks, t
     ranks.run(2, save_replicas, tmp_path / "a")
     assert (tmp_path / "a" / "__1_0.distcp").stat().st_size < 2000
     extra = {"rank-0": torch.tensor(0), "rank-1": torch.tensor(0)}
-    resume(tmp_path / "a", *build(), extra)
+    stock_load(tmp_path / "a", *build(), extra)
     assert extra == {"rank-0": 1, "rank-1": 2}
 
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import StepLR
 from qtensor import AdamW8bit, AsyncCheckpointer, fuse_, latest_checkpoint
 from qtensor.checkpoint.async_save import writer
 from qtensor.checkpoint.async_save.snapshot import Snapshotter
-from tests.checkpoint.helpers import assert_same, build, names_in, resume, save_in_process, shard, train
+from tests.checkpoint.helpers import assert_same, build, names_in, save_in_process, shard, stock_load, train
 from tests.checkpoint.pipeline import Pipeline
 
 
@@ -155,7 +155,7 @@ def test_a_scheduler_in_extra_resumes_its_schedule(tmp_path):
     for step in range(3):
         train(*run, [step]), schedule.step()
     extra = {"schedule": fresh.state_dict()}
-    resume(save_in_process(buffer, tmp_path / "a", extra={"schedule": schedule}), *resumed, extra)
+    stock_load(save_in_process(buffer, tmp_path / "a", extra={"schedule": schedule}), *resumed, extra)
     fresh.load_state_dict(extra["schedule"])
     train(*resumed, [3]), fresh.step()
     assert resumed[1].param_groups[0]["lr"] == 0.005

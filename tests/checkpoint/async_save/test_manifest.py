@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import itertools
 import os
@@ -13,12 +12,13 @@ import torch.distributed.checkpoint as dcp
 
 from qtensor import fuse_, latest_checkpoint
 from qtensor.checkpoint.async_save.history import prune
-from qtensor.checkpoint.async_save.manifest import write_manifest
+from qtensor.checkpoint.async_save.manifest import Contents, write_manifest
 from qtensor.io.atomic import commit, staging_folder
 from tests.checkpoint.helpers import build, names_in, save_in_process
 from tests.formats.helpers import edit_manifest, flip_bit
 
 GOLDEN = Path(__file__).parent.parent / "golden"
+RUN = ["a launch"]
 CONTENT = {".metadata": b"meta", "__0_0.distcp": b"data"}
 
 
@@ -27,10 +27,10 @@ def publish(folder, keep=None):
     with staging_folder(folder, exclusive=False) as staged:
         for name, data in CONTENT.items():
             (staged / name).write_bytes(data)
-        write_manifest(staged, folder)
+        write_manifest(staged, folder, Contents(RUN))
         commit(staged, folder)
     if keep:
-        prune(folder.parent, keep)
+        prune(folder.parent, keep, RUN)
     return folder
 
 
@@ -47,12 +47,7 @@ def test_the_latest_is_the_last_written_whatever_the_names_and_the_clock_say(tmp
 def test_a_damaged_checkpoint_is_not_the_latest(name, damage, tmp_path):
     publish(tmp_path / "a")
     damage(publish(tmp_path / "b") / name)
-    expect = (
-        contextlib.nullcontext()
-        if not (tmp_path / "b" / "qtensor.json").exists()
-        else pytest.warns(match="Passing over")
-    )
-    with expect:
+    with pytest.warns(match="Passing over"):
         assert latest_checkpoint(tmp_path, verify=False) == tmp_path / "a"
 
 
@@ -70,7 +65,7 @@ def test_no_flip_in_the_manifest_turns_checking_off_or_stops_the_search(tmp_path
     flip_bit(publish(tmp_path / "b") / "__0_0.distcp", 3)
     manifest = tmp_path / "b" / "qtensor.json"
     text = manifest.read_text()
-    for field in ('"version": 2', '"checksum"', '"crc32"', '"block_size"'):
+    for field in ('"version": 3', '"checksum"', '"crc32"', '"block_size"'):
         for bit in range(8 * text.rindex(field), 8 * (text.rindex(field) + len(field))):
             flip_bit(manifest, bit)
             assert latest_checkpoint(tmp_path) == tmp_path / "a"
@@ -95,7 +90,7 @@ def test_keep_counts_only_intact_checkpoints(tmp_path):
     publish(tmp_path / "1")
     flip_bit(publish(tmp_path / "2") / "__0_0.distcp", 3)
     with pytest.warns(UserWarning, match="2 does not count towards keep"):
-        prune(tmp_path, 1)
+        prune(tmp_path, 1, RUN)
         publish(tmp_path / "3", keep=2)
         assert names_in(tmp_path) == ["1", "2", "3"]
     publish(tmp_path / "4", keep=2)
@@ -113,8 +108,8 @@ def test_a_resumed_run_can_save_under_the_name_of_the_checkpoint_that_it_passed_
 def test_a_checkpoint_from_a_later_version_is_not_passed_over(tmp_path):
     publish(tmp_path / "a")
     manifest = publish(tmp_path / "b") / "qtensor.json"
-    edit_manifest(manifest, lambda content: content.update(version=3))
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade qtensor"):
+    edit_manifest(manifest, lambda content: content.update(version=4))
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade qtensor"):
         latest_checkpoint(tmp_path)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, get_state_dict, set_state_dict
 
 from qtensor import AdamW8bit, fuse_
-from tests.checkpoint.helpers import assert_same, is_in_buffer, names_in, resume, save_in_process, shard, values_in
+from tests.checkpoint.helpers import assert_same, is_in_buffer, names_in, save_in_process, shard, stock_load, values_in
 from tests.checkpoint.pipeline import FLAT, Pipeline
 
 
@@ -45,7 +45,7 @@ def test_a_muon_and_an_adamw_of_one_model_resume_to_the_same_bits(tmp_path):
     run, resumed = Pipeline([[0, 1]]), Pipeline([[0, 1]], seed=1)
     buffer = fuse_(run.parts[0], *run.optimizers[0])
     run.train(range(2))
-    resume(save_in_process(buffer, tmp_path / "a"), resumed.parts[0], resumed.optimizers[0])
+    stock_load(save_in_process(buffer, tmp_path / "a"), resumed.parts[0], resumed.optimizers[0])
     assert_same(resumed.train(range(2, 4)).values(), run.train(range(2, 4)).values())
 
 

@@ -11,10 +11,11 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
+import qtensor
 from qtensor import AdamW8bit, AsyncCheckpointer, fuse_, latest_checkpoint
 from qtensor.checkpoint.async_save import manifest
 from qtensor.io import checksums
-from tests.checkpoint.helpers import assert_same, build, names_in, resume, save_in_process, state_of, train
+from tests.checkpoint.helpers import assert_same, build, names_in, save_in_process, state_of, stock_load, train
 from tests.formats.helpers import flip_bit
 
 
@@ -48,7 +49,7 @@ def resume_stages_of_one_rate(folder):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         save_in_process(fuse_(*run), folder)
-    weights = [state_of(*pair) for pair in (resume(folder, *stage(1e-3)), run)]
+    weights = [state_of(*pair) for pair in (stock_load(folder, *stage(1e-3)), run)]
     assert_same(*({key: value for key, value in state.items() if "param_groups" not in key} for state in weights))
     return resumed_rates(folder, 1e-3) + resumed_rates(folder, 1e-3, flatten_optimizer_state_dict=True)
 
@@ -90,8 +91,9 @@ def differ_and_miss_saves(parent):
     rank, run = dist.get_rank(), build(wrap=DistributedDataParallel)
     with AsyncCheckpointer(fuse_(*run)) as checkpointer:
         train(*run, [rank])
-        with pytest.warns(UserWarning, match=r"values for extra\.loss, extra\.rng, model\.norm\.running_mean"):
-            checkpointer.save(parent / "1", extra={"step": 1, "loss": rank / 2, "rng": torch.tensor(rank)}).result()
+        checkpointer.save(parent / "1", extra={"loss": rank / 2}).result()
+        qtensor.resume(parent, *run, extra=(extra := {}))
+        assert extra == {"loss": rank / 2}
 
         for step, is_entered in ((2, True), (4, False)):
             if rank == 0:
@@ -104,7 +106,7 @@ def differ_and_miss_saves(parent):
             checkpointer.save(parent / str(step + 1)).result(60)
 
 
-def test_values_that_differ_are_named_and_a_save_that_one_rank_missed_costs_only_that_save(ranks, tmp_path):
+def test_values_that_differ_are_kept_and_a_save_that_one_rank_missed_costs_only_that_save(ranks, tmp_path):
     ranks.run(2, differ_and_miss_saves, tmp_path)
     assert names_in(tmp_path) == ["1", "3", "5"]
 

@@ -20,10 +20,10 @@ from tests.checkpoint.helpers import (
     build,
     is_in_buffer,
     names_in,
-    resume,
     save_in_process,
     saved_state,
     state_of,
+    stock_load,
     stock_state,
     train,
     values_in,
@@ -49,7 +49,7 @@ def test_an_unfused_run_resumes_to_the_same_bits(options, include_model, tmp_pat
     run = build(**options)
     buffer = fuse_(*run, include_model=include_model)
     train(*run, range(2))
-    resumed = resume(save_in_process(buffer, tmp_path / "a"), *build(seed=1, **options))
+    resumed = stock_load(save_in_process(buffer, tmp_path / "a"), *build(seed=1, **options))
     for pair in (run, resumed):
         train(*pair, range(2, 4))
     assert_same(state_of(*resumed), state_of(*run))
@@ -77,7 +77,7 @@ def test_stock_async_save_reads_fused_state(tmp_path):
 
 def test_a_checkpoint_from_before_the_first_step_resumes(tmp_path):
     run = build()
-    resumed = resume(save_in_process(fuse_(*run), tmp_path / "a"), *build(seed=1))
+    resumed = stock_load(save_in_process(fuse_(*run), tmp_path / "a"), *build(seed=1))
     for pair in (run, resumed):
         train(*pair, range(2))
     assert_same(state_of(*resumed), state_of(*run))
@@ -94,7 +94,7 @@ def test_several_optimizers_are_saved_as_get_state_dict_joins_them(tmp_path):
     backward(model, 0)
     for optimizer in optimizers:
         optimizer.step()
-    assert_same(state_of(*resume(save_in_process(buffer, tmp_path / "a"), *make())), state_of(model, optimizers))
+    assert_same(state_of(*stock_load(save_in_process(buffer, tmp_path / "a"), *make())), state_of(model, optimizers))
 
 
 def new_group(model, optimizer):
@@ -126,7 +126,7 @@ def test_reallocated_tensors_are_copied_back_and_saved_with_their_new_values(cha
     train(*run, [1])
     assert writer.write(snapshotter.take(tmp_path / "a", None, None)) is None
     assert all(is_in_buffer(buffer, param) for param in run[0].parameters())
-    assert_same(state_of(*resume(tmp_path / "a", *blank)), state_of(*run))
+    assert_same(state_of(*stock_load(tmp_path / "a", *blank)), state_of(*run))
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -141,7 +141,7 @@ def test_a_cast_model_is_saved_in_its_new_dtype_and_can_load_again(inference, tm
     expected = state_of(*run)
     assert_same(saved_state(tmp_path / "a", dtype=torch.bfloat16), expected)
     train(*run, [2])
-    assert_same(state_of(*resume(tmp_path / "a", *run)), expected)
+    assert_same(state_of(*stock_load(tmp_path / "a", *run)), expected)
 
 
 def test_parameters_that_the_optimizer_no_longer_steps_are_reported(tmp_path):
@@ -177,7 +177,7 @@ def test_extras_and_a_tensor_lr_are_those_of_the_moment_of_the_save(tmp_path):
     assert writer.write(job) is None
 
     model, optimizer, extra = make(0)
-    resume(tmp_path / "a", model, optimizer, extra)
+    stock_load(tmp_path / "a", model, optimizer, extra)
     assert_same(values_in(extra), values_in(make(1)[2]))
     assert model.calls == 1 and optimizer.param_groups[0]["lr"] == 1
 
@@ -198,7 +198,7 @@ def test_a_version_1_checkpoint_is_found_and_loads():
     """The golden checkpoint holds one step, at lr=0.25, from zero weights and with gradients of 1."""
     model = nn.Linear(64, 64, dtype=torch.bfloat16)
     optimizer, extra = AdamW8bit(model.parameters(), master_weight_bits=24), {"step": 0}
-    resume(latest_checkpoint(Path(__file__).parents[1] / "golden"), model, optimizer, extra)
+    stock_load(latest_checkpoint(Path(__file__).parents[1] / "golden"), model, optimizer, extra)
     assert extra == {"step": 1} and optimizer.param_groups[0]["lr"] == 0.25
     close = functools.partial(torch.allclose, rtol=1e-4)
     for param in model.parameters():

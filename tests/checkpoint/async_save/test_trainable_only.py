@@ -1,12 +1,16 @@
 """Checkpoints that leave the frozen parameters out."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from qtensor import AdamW8bit, fuse_
+from qtensor import AdamW8bit, fuse_, resume
+from qtensor.checkpoint.buffer.digests import _digest
 from tests.checkpoint.helpers import (
     Lora,
     Net,
@@ -34,15 +38,6 @@ def saved_names(folder):
     return {name.removeprefix("model.") for name in names if name.startswith("model.")}
 
 
-def resume_onto_base(folder, model, optimizer):
-    """The recipe in docs/reference/checkpoints.md."""
-    saved, (model_state, optim_state) = saved_names(folder), get_state_dict(model, optimizer)
-    state = {"model": {name: value for name, value in model_state.items() if name in saved}, "optim": optim_state}
-    dcp.load(state, checkpoint_id=folder)
-    options = StateDictOptions(strict=False)
-    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"], options=options)
-
-
 def save_and_resume(folder, include_model, options):
     run, resumed, uninterrupted = (build(**options) for _ in range(3))
     buffer = fuse_(*run, include_model=include_model, trainable_only=True)
@@ -50,7 +45,7 @@ def save_and_resume(folder, include_model, options):
     save_in_process(buffer, folder)
     assert all(is_in_buffer(buffer, param) == (include_model and param.requires_grad) for param in run[0].parameters())
     buffer = fuse_(*resumed, include_model=include_model, trainable_only=True)
-    resume_onto_base(folder, *resumed)
+    resume(folder, *resumed)
     train(*resumed, range(2, 4)), train(*run, range(2, 4)), train(*uninterrupted, range(4))
     assert_same(state_of(*resumed), state_of(*uninterrupted))
     assert_same(state_of(*run), state_of(*uninterrupted))
@@ -112,11 +107,9 @@ def resume_twice_after_freezing(parent, wrap):
     for model, _ in runs:
         model.gate.requires_grad_(False)
     save_in_process(buffer, parent / "a")
-    buffer = fuse_(*runs[1], trainable_only=True)
-    resume_onto_base(parent / "a", *runs[1])
-    with pytest.warns(UserWarning, match="gate.weight and 1 more: frozen, but written to"):
-        save_in_process(buffer, parent / "b")
-    resume_onto_base(parent / "b", *runs[2])
+    resume(parent / "a", *runs[1])
+    save_in_process(fuse_(*runs[1], trainable_only=True), parent / "b")
+    resume(parent / "b", *runs[2])
     assert_same(*({k: v for k, v in state_of(*run).items() if k.startswith("model")} for run in (runs[2], runs[0])))
 
 
@@ -136,3 +129,82 @@ def test_a_frozen_alias_of_a_trainable_parameter_still_follows_it():
     fuse_(model, trainable_only=True)
     model.weight.data.fill_(3)
     assert model.row.eq(3).all()
+
+
+def edit_one_element(model):
+    model.hidden.weight.data[3, 7] *= -1
+
+
+def swap_two_rows(model):
+    model.hidden.weight.data[[0, 1]] = model.hidden.weight.data[[1, 0]]
+
+
+def swap_two_columns(model):
+    model.hidden.weight.data[:, [0, 2]] = model.hidden.weight.data[:, [2, 0]]
+
+
+@pytest.mark.parametrize("edit", [edit_one_element, swap_two_rows, swap_two_columns])
+def test_a_write_to_the_base_that_leaves_no_trace_is_stored(edit, tmp_path):
+    run, resumed = build(model=partly_frozen), build(model=partly_frozen)
+    buffer = fuse_(*run, trainable_only=True)
+    edit(run[0])
+    with pytest.warns(UserWarning, match="hidden.weight: frozen, but written to"):
+        save_in_process(buffer, tmp_path / "a")
+    resume(tmp_path, *resumed)
+    assert torch.equal(resumed[0].hidden.weight, run[0].hidden.weight)
+    assert "hidden.bias" not in saved_names(tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore:.*written to after fuse_")
+def test_a_merged_adapter_is_stored(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def lora():
+        return peft.get_peft_model(Net(), peft.LoraConfig(target_modules=["hidden"], init_lora_weights=False))
+
+    (model, _), (resumed, _) = build(model=lora), build(model=lora)
+    buffer = fuse_(model, trainable_only=True)
+    model.merge_adapter()
+    assert not torch.equal(resumed.hidden.weight, model.hidden.weight)
+    resume(save_in_process(buffer, tmp_path / "a"), resumed)
+    assert torch.equal(resumed.hidden.weight, model.hidden.weight)
+
+
+def double_the_scales(model):
+    model.base.weight.scale.mul_(2)
+
+
+@pytest.mark.parametrize(("model", "edit"), [(partly_frozen, edit_one_element), (Lora, double_the_scales)])
+def test_another_base_is_refused_before_anything_changes(model, edit, tmp_path):
+    run, other = build(model=model), build(model=model)
+    train(*run, [0]), edit(other[0])
+    before = state_of(*other)
+    with pytest.raises(ValueError, match=r"another frozen base, which differs in (hidden|base)\.weight\."):
+        resume(save_in_process(fuse_(*run, trainable_only=True), tmp_path / "a"), *other)
+    assert_same(state_of(*other), before)
+
+
+def save_sharded(folder, model):
+    save_in_process(fuse_(*build(model=model, wrap=shard), trainable_only=True), folder)
+
+
+@pytest.mark.parametrize("model", [partly_frozen, adapters_only])
+def test_a_base_is_recognized_at_another_world_size(model, ranks, tmp_path):
+    ranks.run(2, save_sharded, tmp_path / "a", model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert resume(tmp_path, *build(model=model))
+    with pytest.raises(ValueError, match="another frozen base"):
+        resume(tmp_path, *build(model=model, seed=1))
+
+
+@given(st.lists(st.integers(2, 11), min_size=1, max_size=3), st.sampled_from([torch.int8, torch.half]), st.data())
+def test_the_digests_of_shards_add_up_to_that_of_the_whole(shape, dtype, data):
+    whole = torch.randint(-99, 99, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    dim = data.draw(st.integers(0, len(shape) - 1))
+    cut = data.draw(st.integers(1, shape[dim] - 1))
+    first, second = whole.tensor_split([cut], dim)
+    parts = _digest(first, [0] * len(shape)), _digest(second, [cut * (axis == dim) for axis in range(len(shape))])
+    assert [sum(pair) % 2**64 for pair in zip(*parts, strict=True)] == [
+        n % 2**64 for n in _digest(whole, [0] * len(shape))
+    ]

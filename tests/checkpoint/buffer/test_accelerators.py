@@ -87,6 +87,20 @@ def test_what_a_forward_pass_changes_is_copied_first_and_the_step_waits_for_the_
     assert_same(saved_state(tmp_path / "a", model=renormalizing), expected)
 
 
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_write_to_weights_that_are_still_being_copied_is_noticed(waits, tmp_path):
+    run = build()
+    buffer = fuse_(*run)
+    snapshotter = Snapshotter(buffer)
+    buffer._storage.extents = [extent._replace(device=torch.device("cuda", 0)) for extent in buffer._storage.extents]
+    with copy_threads_blocked(snapshotter.mirror):
+        snapshotter.take(tmp_path / "a", None, None)
+        if waits:
+            buffer.wait_for_copies()
+        run[0].hidden.weight.data.mul_(0.5)
+        assert snapshotter.finish() == waits
+
+
 def test_a_mirror_that_cannot_be_pinned_warns_once_and_takes_the_pending_error(monkeypatch):
     model = nn.ParameterDict({"x": torch.arange(4.0)})
     buffer, launch = fuse_(model), mock.Mock(side_effect=RuntimeError("CUDA error: out of memory"))

@@ -23,9 +23,9 @@ from tests.checkpoint.helpers import (
     file_size_limit,
     is_in_buffer,
     memory_bytes,
-    resume,
     save_in_process,
     state_of,
+    stock_load,
     train,
 )
 from tests.optim.helpers import reloaded
@@ -176,7 +176,7 @@ def test_loading_fills_the_buffer_in_place(setup, way, tmp_path):
     train(*source, range(2))
     buffer = fuse_(*fused)
     if way == "dcp.load":
-        resume(save_in_process(fuse_(*source), tmp_path / "a"), *fused)
+        stock_load(save_in_process(fuse_(*source), tmp_path / "a"), *fused)
     else:
         for ours, theirs in zip(fused, source, strict=True):
             ours.load_state_dict(reloaded(theirs.state_dict()))
