@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..io.checksums import FileRecords
 from ..io.folders import CONFIG, write_json
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
 from ..models.folds import Fold, find_folds
@@ -27,6 +28,8 @@ from ..models.hf.model import (
 from ..models.meta_model import MetaModel
 from ..models.module_view import has_tied_head, output_head
 from ..quantization.algorithms.folding import fold_smoothing, is_smoothed, per_token, without_smoothing
+from ..quantization.heads import head_modules
+from ..quantization.layer_scales import LayerScales
 from ..tensors.base import TensorSubclass
 from ..tensors.int8.weight import Int8Weight
 from .ascend import schema as ascend
@@ -35,9 +38,12 @@ from .ascend.writer import encode as encode_ascend
 from .compressed_tensors import schema as compressed_tensors
 from .compressed_tensors.writer import encode as encode_compressed_tensors
 from .compressed_tensors.writer import quantization_config
+from .drafts import without_drafts
 from .engines.config_view import DecoderSpec
 from .engines.rules import check_fused_layers, input_scheme, without_tiny_scales
 from .hf_checkpoint import FLOAT, SERVED_DTYPES, cast
+from .inventory import Inventory
+from .pretrained.schema import add_guard
 from .reader import ATTENTION_SCALES
 from .source_config import config_with_source_keys
 from .stored_layout import EXPERT_LAYER, to_stored, transformers_reads
@@ -55,8 +61,10 @@ _CONVERTED = (
 )
 _DEQUANTIZED = "were written as floats, since engines have no int8 for them"
 _UNREADABLE = (
-    "are of a kind that transformers cannot load in int8. Open the folder with vLLM or qtensor.from_pretrained"
+    "are of a kind that transformers cannot load in int8, so it will refuse the folder. "
+    "Open it with vLLM or qtensor.from_pretrained"
 )
+_GUARD = "transformers cannot load this model's int8 weights. Open it with vLLM or qtensor.from_pretrained"
 _UNSPLITTABLE = (
     "are floats that transformers has to split, which it fails to do in this format if all of their kind are float. "
     "Quantize them too, or open the folder with vLLM or qtensor.from_pretrained"
@@ -78,27 +86,31 @@ class Encoder:
         model: A transformers model. Its values are not read, so it may be on the meta device.
         format: One of `FORMATS`.
         dtype: The dtype to serve in, or None for the format's default.
+        inventory: That of the model's source. By default it is looked for where the model was loaded from.
 
     Attributes:
+        inventory: Its extras belong in the output too.
         stem: What the names of the format's tensor files begin with.
     """
 
-    def __init__(self, model: Any, format: str, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, model: Any, format: str, dtype: torch.dtype | None, *, inventory: Inventory | None = None
+    ) -> None:
         if format not in FORMATS:
             raise ValueError(f"format={format!r} is not known. Use {' or '.join(map(repr, FORMATS))}, or qtensor.save.")
-        if not model.can_generate() or model.config.is_encoder_decoder or output_head(model) is None:
-            raise ValueError(
-                f"The model is of type {model.config.model_type!r} ({type(model).__name__}). Exports cover causal "
-                "language models, with or without vision. Use qtensor's own format."
-            )
+        _check_kind(model)
         self._model, self._format = model, format
         self._dtype = served_dtype(format, dtype, model.dtype)
+        self.inventory = inventory or Inventory.behind(model)
+        self._is_cast = self.inventory.is_cast or dtype is not None or self._dtype != model.dtype
         self._config = config = without_quantization(copy.deepcopy(model.config))
         # Engines choose a loader by this name, and a family that borrows another's class keeps its own tensor names.
         if not (config.architectures and type(model) is borrowed_class(config.model_type)):
             config.architectures = [type(model).__name__]
-        for section in (config, config.get_text_config()):
-            section.tie_word_embeddings = has_tied_head(model)
+        head = output_head(model)
+        if head is not None:
+            for section in (config, config.get_text_config()):
+                section.tie_word_embeddings = has_tied_head(model)
         self._meta_model = build_on_meta(type(model), copy.deepcopy(config), self._dtype, attn_implementation="eager")
         for section in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
             section.dtype = self._dtype
@@ -106,12 +118,15 @@ class Encoder:
         if format == ascend.FORMAT:
             DecoderSpec(config.to_dict(), "The model").check_servable()
         self._check_structure()
+        self._check_extras()
         self._first_names = MetaModel(model).keys
-        head = output_head(model)
-        self._head = next(name for name, module in model.named_modules() if module is head)
-        embeddings = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
-        float_layers = [*embeddings, self._head] if config.model_type in FLOAT_HEADS else embeddings
+        names = {module: name for name, module in model.named_modules()}
+        self._head = None if head is None else names[head]
+        self._head_weights = {f"{names[module]}.weight" for module in head_modules(model)}
+        float_layers = [name for module, name in names.items() if isinstance(module, nn.Embedding)]
         self._float_weights = {self._first_names.get(f"{name}.weight") for name in float_layers}
+        if config.model_type in FLOAT_HEADS or not model.can_generate():
+            self._float_weights |= {self._first_names.get(key) for key in self._head_weights}
         if format == ascend.FORMAT:
             self._float_weights |= {name for name in self._first_names if ascend.ALWAYS_FLOAT.search(name)}
         self._stays_float32 = float32_keys(self._meta_model, self._dtype)
@@ -132,6 +147,8 @@ class Encoder:
                     f"{name} is a {found.__name__}, where engines will build a {expected.__name__}, so smoothing "
                     "cannot be folded into it. Put the original module back, or quantize with smooth=False."
                 )
+        if self.inventory.extras:  # a draft shares the head, and another head reads the same hidden state
+            return [fold for fold in folds if self._head_weights.isdisjoint(fold.readers)]
         return folds
 
     def check_selection(self, keys: Collection[str]) -> None:
@@ -159,15 +176,28 @@ class Encoder:
                 notes[key].append(_UNSPLITTABLE)
         return Encoded(*encode_compressed_tensors(stored), dict(notes))
 
-    def finish(self, folder: Path, labels: dict[str, Any], notes: Mapping[str, list[str]]) -> None:
+    def encode_whole(self, state: Mapping[str, Tensor]) -> Encoded:
+        """Encode all of the model's tensors, and add the extras."""
+        encoded = self.encode(state)
+        encoded.tensors.update(self.inventory.view_extras())
+        return encoded
+
+    def finish(
+        self, folder: Path, labels: dict[str, Any], notes: Mapping[str, list[str]], files: FileRecords | None = None
+    ) -> None:
         """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
         copy_remote_code(self._model, folder, self._config)
         content = config_with_source_keys(self._config)
+        if not self.inventory.extras:
+            content = without_drafts(content)
         if self._format == ascend.FORMAT:
-            write_json(folder / ascend.DESCRIPTION, ascend_description(labels))
+            write_json(folder / ascend.DESCRIPTION, ascend_description(labels, self.inventory.extras))
         else:
-            content["quantization_config"] = quantization_config(self._meta_model, labels)
-        self._model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+            content["quantization_config"] = quantization_config(self._meta_model, labels, self.inventory)
+        if any(_UNREADABLE in own for own in notes.values()):  # it would run with random weights in their place
+            add_guard(content, _GUARD)
+        if self._model.can_generate():
+            self._model.generation_config.to_json_file(folder / GENERATION_CONFIG)
         write_json(folder / CONFIG, content)
         for note in dict.fromkeys(itertools.chain(*notes.values())):
             keys = [key for key in notes if note in notes[key]]
@@ -184,10 +214,9 @@ class Encoder:
                 state[key] = tensor.dequantize()
                 notes[key].append(_DEQUANTIZED)
             elif tensor.rotation > 1:
-                raise ValueError(
-                    f"{key} is rotated, which exports do not carry. "
-                    "Quantize without rotate=, or keep to qtensor's own format."
-                )
+                state[key] = LayerScales(None).quantize(key, tensor, tensor.transposed)
+                notes[key].append(_UNSMOOTHED)
+        unfolded = state
         if any(map(is_smoothed, state.values())):
             state = fold_smoothing(state, self.folds, self._dtype)
         for key, tensor in state.items():
@@ -204,8 +233,26 @@ class Encoder:
                     notes[key].append(_CONVERTED)
                 state[key] = without_tiny_scales(tensor, state.get(key.removesuffix("weight") + "bias"))
             elif tensor.is_floating_point() and not key.endswith(ATTENTION_SCALES):
-                state[key] = cast(key, tensor, torch.float32 if self._stays_float32(key) else self._dtype)
+                state[key] = self._served_float(key, tensor, is_changed=tensor is not unfolded[key])
         return state
+
+    def _served_float(self, key: str, tensor: Tensor, *, is_changed: bool) -> Tensor:
+        """Return the source's tensor if that is what this still is, unless the model is cast."""
+        is_float32 = self._stays_float32(key)
+        may_be_stored = not is_changed and (is_float32 or not self._is_cast)
+        stored = self.inventory.as_stored({key: tensor}) if may_be_stored else {}
+        if key in stored and not self._is_cast:
+            return stored[key]
+        return cast(key, stored.get(key, tensor), torch.float32 if is_float32 else self._dtype)
+
+    def _check_extras(self) -> None:
+        layers = {key.removesuffix("weight") for key in self._meta_model.state_dict() if key.endswith(".weight")}
+        for key in self.inventory.extras:
+            if key.removesuffix("bias") in layers:
+                raise ValueError(
+                    f"The model's folder has {key}, which its config does not call for. transformers ignores it, "
+                    "and an engine may add it. Correct the config, or remove the tensor."
+                )
 
     def _check_structure(self) -> None:
         found, expected = (
@@ -218,6 +265,19 @@ class Encoder:
                 f"The model differs from its config at {min(differences)[0]}, so an engine could not rebuild it. "
                 "Merge any adapters and update the config, or keep to qtensor's own format."
             )
+
+
+def _check_kind(model: Any) -> None:
+    config = model.config
+    if model.can_generate():
+        is_covered = output_head(model) is not None
+    else:
+        is_covered = model.main_input_name == "input_ids" and config.get_text_config() is config
+    if config.is_encoder_decoder or not is_covered:
+        raise ValueError(
+            f"The model is of type {config.model_type!r} ({type(model).__name__}). Exports cover causal language "
+            "models, with or without vision, and encoders and classifiers of text. Use qtensor's own format."
+        )
 
 
 def served_dtype(format: str, dtype: torch.dtype | None, model_dtype: torch.dtype) -> torch.dtype:

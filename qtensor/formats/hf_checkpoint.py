@@ -1,5 +1,7 @@
 """A Hugging Face folder of float weights, and the base class of the int8 formats that serving engines read."""
 
+import functools
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -9,16 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from ..io.folders import CONFIG, DAMAGE_HINT, read_json
-from ..io.safetensors_reader import TensorFiles, are_scales, dtype_name
+from ..io.safetensors_reader import INDEX_SUFFIX, TensorFiles, TensorSpec, are_scales, dtype_name
 from ..models.hf.model import float32_keys, is_pretrained, unsaved_tensors
 from ..ops import FLOAT_DTYPES, MAX_IN_FEATURES
+from ..tensors.base import as_dense
 from ..tensors.int8.weight import Int8Weight
-from .engines.config_view import DecoderSpec, is_known_decoder
+from .drafts import DRAFT_FILE, draft_module
+from .engines.config_view import DecoderSpec, is_in_table, is_known_decoder
+from .foreign_codes import check_no_codes, check_no_fp8
+from .pretrained.schema import GUARD_KEY
 from .reader import FolderReader
 from .stored_layout import Source, find_sources, transpose_conv1d
 
 SERVED_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 FLOAT = "float"  # the scheme of a layer that is not quantized
+
+_BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # how the names begin if the base model saved them
 
 
 class HFCheckpoint(FolderReader):
@@ -29,15 +37,14 @@ class HFCheckpoint(FolderReader):
 
     format = "float"
     dtype: torch.dtype  # to serve in
-    _stems: tuple[str, ...] = ("model",)
     _layer_tensors: tuple[str, ...] = ()  # an int8 layer's tensors other than its weight and bias
-    _extra_suffixes: tuple[str, ...] = ("rotary_emb.inv_freq",)  # of stored tensors that are in no state dict
+    _cache_suffixes: tuple[str, ...] = ()  # of the tensors that describe a quantized KV cache
     _schemes_with_fused_bias: tuple[str, ...] = ()  # their layers need not store the bias as a tensor of its own
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.config = config = read_json(folder, CONFIG)
-        self.files = TensorFiles.find(folder, self._stems)
+        self.files = self.find_files(folder)
         self._sources: WeakKeyDictionary[nn.Module, dict[str, Source]] = WeakKeyDictionary()
         self.schemes = self._find_schemes()  # of the int8 layers, by name
         for name in self.schemes:
@@ -45,9 +52,25 @@ class HFCheckpoint(FolderReader):
             spec = self.files.spec(key)
             if spec.dtype != torch.int8 or len(spec.shape) != 2 or not 0 < spec.shape[1] <= MAX_IN_FEATURES:
                 raise self.files.error(key, f"is {spec}, and must be an int8 matrix up to {MAX_IN_FEATURES} wide")
+        check_no_fp8(self.files.specs, folder)
         if is_known_decoder(config):
             self._check_shapes(DecoderSpec(config, folder / CONFIG))
         self.dtype = self._find_dtype()
+
+    @classmethod
+    def find_files(cls, folder: Path) -> TensorFiles:
+        config = read_json(folder, CONFIG)
+        named = str(config.get(GUARD_KEY))  # where it is no guard, it names the weights
+        if named.endswith(INDEX_SUFFIX) and Path(named).name == named:
+            files = TensorFiles.from_index(folder / named)
+        else:
+            files = TensorFiles(folder, [named]) if named.endswith(".safetensors") else super().find_files(folder)
+        if (folder / DRAFT_FILE).exists():
+            files.include(DRAFT_FILE)
+        if cls is HFCheckpoint and is_in_table(config) and "embed_tokens.weight" in files.specs:
+            for key in [key for key in files.specs if key.startswith(_BASE_MODEL)]:
+                files.rename(key, f"model.{key}")
+        return files
 
     def read(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Tensor]:
         stays_float32 = float32_keys(model, self.dtype) if is_pretrained(model) else lambda _: False
@@ -80,6 +103,40 @@ class HFCheckpoint(FolderReader):
                 raise self.files.error(sources[name].keys[0], problem)
         return sources
 
+    def extras(self, model: nn.Module) -> dict[str, TensorSpec]:
+        own = model.state_dict(keep_vars=True)
+        placed = {key for name, source in self.sources_of(model).items() if name in own for key in source.keys}
+        in_layers = (f"{name}.{tensor}" for name in self.schemes for tensor in ("weight", "bias"))
+        keys = [key for key in (*self.other_keys(), *in_layers) if key in self.files.specs and key not in placed]
+        specs = {key: self.files.specs[key] for key in keys}
+        return specs | {key: specs[key]._replace(dtype=self.dtype) for key in keys if self._layer_of(key)}
+
+    def view_extra(self, key: str) -> Tensor:
+        """An int8 layer's tensors come as floats."""
+        return as_dense(self._read(key)[0]).to(self.dtype) if self._layer_of(key) else self.files.view(key)
+
+    def float_dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
+        found = {}
+        for name, source in self.sources_of(model).items():
+            dtypes = {self.files.specs[key].dtype for key in source.keys}
+            if all(dtype.is_floating_point for dtype in dtypes) and not any(map(self._layer_of, source.keys)):
+                found[name] = functools.reduce(torch.promote_types, dtypes)
+        return found
+
+    def read_uncast(self, model: nn.Module, name: str) -> Tensor:
+        source = self.sources_of(model)[name]
+        return source.convert({key: self.files.read(key) for key in source.keys})[name]
+
+    def check_convertible(self) -> None:
+        stored = [key for key in self.files.specs if key.endswith(self._cache_suffixes)]
+        with warnings.catch_warnings(action="ignore"):
+            is_lost = stored and not self.attention_scales()
+        if is_lost:
+            raise ValueError(
+                f"{stored[0]} in {self.folder} is for a kind of KV cache that qtensor cannot carry. To do without it, "
+                "load the folder with qtensor.from_pretrained, and call qtensor.export."
+            )
+
     def verify(self) -> list[str]:
         for name in self.schemes:
             self.read_layer(name, self.files.view(f"{name}.weight"))
@@ -100,31 +157,41 @@ class HFCheckpoint(FolderReader):
     def sources_of(self, model: nn.Module) -> dict[str, Source]:
         """Where each tensor comes from, by the model's name for it. Only the headers are read."""
         if model not in self._sources:
-            shapes = {key: self.files.specs[key].shape for key in self.other_keys()}
+            specs = {key: self.files.specs[key] for key in self.other_keys()}
+            check_no_codes(model, specs, self.folder)
+            shapes = {key: spec.shape for key, spec in specs.items()}
             for name in self.schemes:
                 shape = self.files.specs[f"{name}.weight"].shape
                 shapes[f"{name}.weight"] = shape[::-1] if self.is_transposed(name) else shape
                 if f"{name}.bias" in self.files.specs:
                     shapes[f"{name}.bias"] = self.files.specs[f"{name}.bias"].shape
-            self._sources[model] = {name: each for each in find_sources(model, shapes) for name in each.shapes}
+            own = model.state_dict(keep_vars=True)
+            sources = {name: each for each in find_sources(model, shapes) for name in each.shapes}
+            drafts = {name for name in sources.keys() - own.keys() if draft_module(name, self.config)}
+            self._sources[model] = {name: each for name, each in sources.items() if name not in drafts}
         return self._sources[model]
 
     def _read(self, key: str) -> tuple[Tensor, Tensor | None]:
         """Read a tensor, and with an int8 weight the bias of its layer."""
-        name, _, attribute = key.rpartition(".")
-        if name not in self.schemes or attribute not in ("weight", "bias"):
+        name = self._layer_of(key)
+        if name is None:
             return self.files.read(key), None
-        if attribute == "weight":
+        if key.endswith(".weight"):
             return self.read_layer(name, self.files.read(key))
         bias = self.read_layer(name, self.files.view(f"{name}.weight"))[1]
         assert bias is not None
         return bias, None
 
+    def _layer_of(self, key: str) -> str | None:
+        """The int8 layer whose weight or bias this is."""
+        name, _, attribute = key.rpartition(".")
+        return name if name in self.schemes and attribute in ("weight", "bias") else None
+
     def other_keys(self) -> list[str]:
-        """The keys of the model's tensors outside the int8 layers."""
+        """The keys of the tensors outside the int8 layers and the cache."""
         own = ("weight", "bias", *self._layer_tensors)
         in_layers = {f"{name}.{tensor}" for name in self.schemes for tensor in own}
-        return [key for key in self.files.specs if key not in in_layers and not key.endswith(self._extra_suffixes)]
+        return [key for key in self.files.specs if key not in in_layers and not key.endswith(self._cache_suffixes)]
 
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
         """Return an int8 layer's weight and bias."""

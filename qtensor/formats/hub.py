@@ -1,11 +1,16 @@
 """Finding a model that is named by a folder, or by a repository on the Hugging Face hub."""
 
+import glob
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..io.atomic import displaced_folder
-from .side_files import module_folders
+from ..io.folders import CONFIG, read_json
+from ..io.safetensors_reader import INDEX_SUFFIX, read_weight_map
+from .pretrained.schema import GUARD_KEY
+from .side_files import OTHER_FILES, OTHER_FOLDERS, module_folders
 
 DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -13,19 +18,45 @@ _WEIGHTS = ("model*.safetensors", "quant_model*.safetensors", "qtensor_*.safeten
 _SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "LICENSE*")
 
 
-def locate(name: str | os.PathLike[str], *, with_code: bool = False, subfolder: str = "", **options: Any) -> Path:
-    """Return a model's folder. If `name` is a repository, its weights, configs and tokenizer are downloaded first."""
+def locate(
+    name: str | os.PathLike[str], *, whole: bool = True, with_code: bool = False, subfolder: str = "", **options: Any
+) -> Path:
+    """Return a model's folder. If `name` is a repository, it is downloaded first.
+
+    Args:
+        name: A folder or a repository.
+        whole: Whether to fetch all that a command carries over, or only the weights, configs and tokenizer.
+        with_code: Whether to add the Python files to those.
+        subfolder: Where the model is in the folder or repository.
+        options: Those of `snapshot_download`.
+    """
     path = Path(name) if Path(name).exists() else Path(os.path.expanduser(name))
     is_path = not isinstance(name, str) or path.is_absolute() or name.startswith(".") or len(path.parts) > 2
     if is_path or path.exists() or displaced_folder(path.resolve()):
         return path / subfolder
     prefix = f"{subfolder.rstrip('/')}/" if subfolder else ""
-    patterns = [prefix + pattern for pattern in (*_WEIGHTS, *_SIDE_FILES, *(["*.py"] if with_code else []))]
-    folder = _download(name, patterns, [f"{prefix}*/*"], options) / subfolder
-    modules = [f"{prefix}{module}/*" for module in module_folders(folder)]
-    if modules:
-        _download(name, modules, [], options)
+
+    def download(allowed: Iterable[str], ignored: Iterable[str]) -> Path:
+        allowed, ignored = [prefix + each for each in allowed], [prefix + each for each in ignored]
+        return _download(name, allowed, ignored, options) / subfolder
+
+    if whole:
+        folder = download(["*"], [".*", *OTHER_FILES, *(f"{each}/*" for each in OTHER_FOLDERS)])
+    else:
+        folder = download([*_WEIGHTS, *_SIDE_FILES, *(["*.py"] if with_code else [])], ["*/*"])
+    missing = [glob.escape(file) for file in _named_weights(folder) if not (folder / file).exists()]
+    modules = [f"{module}/*" for module in module_folders(folder)] if whole else []
+    if missing or modules:
+        download(missing + modules, [])
     return folder
+
+
+def _named_weights(folder: Path) -> list[str]:
+    """The files that an index lists, or that the config names."""
+    names = {name for index in folder.glob(f"*{INDEX_SUFFIX}") for name in read_weight_map(index).values()}
+    if (folder / CONFIG).exists():
+        names.add(str(read_json(folder, CONFIG).get(GUARD_KEY)))
+    return sorted(name for name in names if name.endswith(".safetensors"))
 
 
 def _download(name: object, allowed: list[str], ignored: list[str], options: dict[str, Any]) -> Path:

@@ -1,6 +1,8 @@
 """`load` and `from_pretrained`, for every format."""
 
 import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +11,15 @@ from torch.optim import Optimizer
 
 from ..io.folders import existing_folder
 from ..io.gc_pause import gc_paused
-from ..models.hf.loading import locate_tensor, planned_dtype
+from ..models.hf.loading import locate_tensor, planned_dtypes
 from ..models.hf.model import empty_model, model_class
+from ..tensors.int8.weight import Int8Weight
 from . import hub
 from .detection import open_model, open_reader
 from .hf_checkpoint import SERVED_DTYPES, cast
 from .load_state import load_state
 from .native.reader import MANIFEST, NativeReader
-from .reader import FolderReader
+from .reader import ATTENTION_SCALES, FolderReader
 from .saving import checked_target
 
 
@@ -69,12 +72,15 @@ def from_pretrained(
     """
     requested = _requested_dtype(options.pop("torch_dtype", None) or dtype)
     download = {name: options.pop(name) for name in hub.DOWNLOAD_OPTIONS if name in options}
-    path = existing_folder(hub.locate(folder, with_code=trust_remote_code, **download))
+    path = existing_folder(hub.locate(folder, whole=False, with_code=trust_remote_code, **download))
     reader = open_model(path, verify_config=verify_config)
     kind = model_class(path, trust_remote_code=trust_remote_code)
     model = empty_model(path, requested or reader.dtype, kind=kind, **options)
-    dtypes = {key: planned_dtype(model, key) for key in model.state_dict()} if requested else {}
-    _load(model, reader, device)
+    dtypes = planned_dtypes(model) if requested else {}
+    state = reader.read(model)
+    if not reader.is_own:
+        _drop_extras(model, state, path)
+    load_state(model, state, reader.buffers(), path, None if device is None else torch.device(device))
     for key, planned in dtypes.items():  # `model.to` would also round the rotary frequencies and the cache's scales
         tensor = getattr(*locate_tensor(model, key))
         if tensor.dtype != planned and tensor.is_floating_point():
@@ -95,6 +101,18 @@ def _load(target: nn.Module | Optimizer, reader: FolderReader, device: torch.dev
     except KeyboardInterrupt:  # part of the old state is gone
         target.load_state_dict(state)
         raise
+
+
+def _drop_extras(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
+    """Leave in the folder the float tensors that its own config has no place for, such as another task's head."""
+    own = model.state_dict(keep_vars=True)
+    unplaced = (name for name in state if name not in own and not name.endswith(ATTENTION_SCALES))
+    extras = [name for name in unplaced if not isinstance(state[name], Int8Weight)]
+    if extras:
+        message = f"{type(model).__name__} has no place for {len(extras)} tensors in {folder}, such as {extras[0]}."
+        warnings.warn(f"{message} They are not loaded.", stacklevel=1)
+    for name in extras:
+        del state[name]
 
 
 def _requested_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

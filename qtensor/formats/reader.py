@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..io.safetensors_reader import TensorFiles
+from ..io.safetensors_reader import TensorFiles, TensorSpec
 from ..quantization.attention_scales import SCALE_NAMES
 from ..tensors.int8.weight import Int8Weight
 
@@ -24,9 +24,15 @@ class StoredFolder(ABC):
     version: int | None = None  # of one of qtensor's formats
     is_own = False  # whether it holds int8 weights as qtensor runs them, and not as an engine does
     world_size: int | None = None  # of per-rank shards
+    _stems: tuple[str, ...] = ("model",)  # what the names of those files may begin with
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    @classmethod
+    def find_files(cls, folder: Path) -> TensorFiles:
+        """Open the files of a whole model's weights by their names, with no check of their contents."""
+        return TensorFiles.find(folder, cls._stems)
 
     @abstractmethod
     def verify(self) -> list[str]:
@@ -64,6 +70,23 @@ class FolderReader(StoredFolder):
     @abstractmethod
     def read(self, model: Any, names: Collection[str] | None = None) -> dict[str, Any]:
         """Read these tensors, or by default the whole state dict. Of a tied weight's names, one may stand for all."""
+
+    def extras(self, model: nn.Module) -> dict[str, TensorSpec]:
+        """The tensors that the model has no place for, by their stored names."""
+        return {}
+
+    def view_extra(self, key: str) -> Tensor:
+        return self.files.view(key)
+
+    def float_dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
+        """The stored dtype of each float tensor that `read` may cast."""
+        return {}
+
+    def read_uncast(self, model: nn.Module, name: str) -> Tensor:
+        return self.files.read(name)
+
+    def check_convertible(self) -> None:
+        """Raise if the folder has something that no output would carry."""
 
     def attention_scales(self) -> dict[str, Tensor]:
         """Read the scales of an int8 KV cache, which are buffers that a new model does not have."""

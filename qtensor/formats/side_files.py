@@ -1,36 +1,42 @@
-"""The files that go with a model's weights, such as its tokenizer, and that the commands copy."""
+"""Accounting for every file of a source folder: it is converted, copied, or left out by name."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..io.folders import CONFIG, file_in, parsing, read_json_value
+from ..io.folders import CONFIG, file_in, parsing, read_json, read_json_value
+from ..io.safetensors_reader import INDEX_SUFFIX, TensorFiles
 from .ascend.schema import description_name
+from .detection import reader_class
 from .native.reader import MANIFEST
+from .pretrained.schema import BUFFERS_STEM
 
+# Files at the top of the folder that hold the same weights in another format, or the state of a training run.
+OTHER_FILES = (
+    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "openvino_*", "consolidated*"),
+    *("model.*.safetensors", "model.bin", "model.pt", "model.pth", "model.ckpt*"),
+    *("*.gguf", "*.onnx", "*.onnx?data", "*.tflite", "*.nemo", "*.distcp"),
+    *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*.pth"),
+)
+OTHER_FOLDERS = ("original", "onnx", "openvino", "coreml", "metal", "*.mlpackage", "checkpoint-*", "global_step*")
+
+# These names would be taken for the output's weights.
+_STALE_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "quant_model_weight*", "qtensor_state*")
 _MODULES = "modules.json"  # sentence-transformers lists its pooling and dense layers there
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx", ".distcp")
+_IDENTIFYING = ("model_type", "num_hidden_layers", "hidden_size")
 
 
 def side_files(folder: Path) -> list[str]:
-    """List all but the model's weights and what describes them, hidden files, and subfolders with other weights.
+    """List the files to copy, such as a tokenizer or a second model. A link out of the folder raises an error."""
+    return _sort_files(folder)[0]
 
-    The modules of a sentence-transformers model are listed whole. A link that leads out of the folder raises an error.
-    """
-    modules = [folder / name for name in module_folders(folder)]
-    names = []
-    for parent, subfolders, files in os.walk(folder):
-        is_module = any(Path(parent).is_relative_to(module) for module in modules)
-        if Path(parent) != folder and not is_module and any(map(_is_weights, files)):
-            subfolders.clear()
-            continue
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        kept = (name for name in files if not name.startswith(".") and (is_module or not _is_weights(name)))
-        names += [str(Path(parent, name).relative_to(folder)) for name in kept]
-    for name in names:
-        file_in(folder, name)
-    return sorted(set(names) - {CONFIG, MANIFEST, description_name(folder)})
+
+def left_out(folder: Path) -> list[str]:
+    """List what is neither converted nor copied: other copies of the weights, training state, and hidden files."""
+    return _sort_files(folder)[1]
 
 
 def module_folders(folder: Path) -> list[str]:
@@ -53,5 +59,55 @@ def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
             shutil.copyfile(file_in(source, name), destination / name)
 
 
-def _is_weights(name: str) -> bool:
-    return name.lower().removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
+def _sort_files(folder: Path) -> tuple[list[str], list[str]]:
+    weights = reader_class(folder).find_files(folder)
+    descriptions = (CONFIG, MANIFEST, description_name(folder), f"{BUFFERS_STEM}.safetensors")
+    converted = {*weights.paths, *folder.glob(f"*{INDEX_SUFFIX}"), *(folder / name for name in descriptions if name)}
+    modules = [folder / name for name in module_folders(folder)]
+
+    def is_left_out(path: Path) -> bool:
+        if path.name.startswith("."):
+            return True
+        if any(path.is_relative_to(module) or module.is_relative_to(path) for module in modules):
+            return False
+        if path.is_dir():
+            return _matches(path, OTHER_FOLDERS) or _holds_same_model(path, folder)
+        if path.parent != folder:
+            return False
+        return _matches(path, OTHER_FILES + _STALE_FILES) or _shares_tensors(path, weights.specs)
+
+    copied, left = [], []
+    for parent, subfolders, files in os.walk(folder):
+        for path in {Path(parent, name) for name in (*subfolders, *files)} - converted:
+            name = path.relative_to(folder).as_posix()
+            if is_left_out(path):
+                left.append(name)
+                if path.is_dir():
+                    subfolders.remove(path.name)
+            elif not path.is_dir():
+                file_in(folder, name)
+                copied.append(name)
+            elif path.is_symlink():
+                raise ValueError(f"{path} is a link to a folder, which is not followed. Put the folder itself there.")
+    return sorted(copied), sorted(left)
+
+
+def _matches(path: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(path.name.lower(), pattern) for pattern in patterns)
+
+
+def _holds_same_model(subfolder: Path, folder: Path) -> bool:
+    """Whether it is another save of this model, such as an earlier output, rather than a second model."""
+    with contextlib.suppress(OSError, ValueError):
+        ours, theirs = read_json(folder, CONFIG), read_json(subfolder, CONFIG)
+        return all(ours.get(key) == theirs.get(key) for key in _IDENTIFYING)
+    return False
+
+
+def _shares_tensors(path: Path, keys: Collection[str]) -> bool:
+    """Engines read every safetensors file of a folder, so such a file would overwrite the output's tensors."""
+    if path.suffix != ".safetensors":
+        return False
+    with contextlib.suppress(ValueError):
+        return not TensorFiles(path.parent, [path.name]).specs.keys().isdisjoint(keys)
+    return False

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -28,6 +29,7 @@ DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -67,11 +69,7 @@ class TensorFiles:
         self._path_by_key: dict[str, Path] = {}
         self._offsets: dict[str, int] = {}
         for path in self.paths:
-            with _open(path) as file:
-                self.metadata |= file.metadata() or {}
-                for key in file.keys():  # noqa: SIM118
-                    self._add(key, file.get_slice(key), path)
-            self._offsets |= _data_offsets(path)
+            self._add_file(path)
 
     @classmethod
     def find(cls, folder: Path, patterns: Sequence[str]) -> Self:
@@ -79,15 +77,11 @@ class TensorFiles:
         for pattern in patterns:
             indexes = sorted(folder.glob(pattern + INDEX_SUFFIX))
             names = sorted(path.name for path in folder.glob(f"{pattern}.safetensors"))
+            single = folder / f"{pattern}.safetensors"
+            if indexes and single.exists():
+                return cls._beside_index(single, indexes[0])
             if indexes:
-                files = cls._from_index(indexes[0])
-                single = folder / f"{pattern}.safetensors"
-                if single.exists() and single not in files.paths:  # transformers would read this, and vLLM the parts
-                    raise ValueError(
-                        f"{folder} has two sets of weights: {single.name}, and the parts in {indexes[0].name}. "
-                        "Remove the older one."
-                    )
-                return files
+                return cls.from_index(indexes[0])
             if names:
                 return cls(folder, names)
         raise FileNotFoundError(
@@ -100,6 +94,18 @@ class TensorFiles:
         """Open the files in `records`, after checking their sizes and checksums."""
         check_files(folder, records)
         return cls(folder, records)
+
+    def include(self, name: str) -> None:
+        """Add a file, unless its tensors are here already."""
+        if self.specs.keys().isdisjoint(TensorFiles(self.folder, [name]).specs):
+            self.paths.append(self.folder / name)
+            self._add_file(self.folder / name)
+
+    def rename(self, key: str, new: str) -> None:
+        """Read a tensor by another name from now on."""
+        tables: list[dict[str, Any]] = [self.specs, self._path_by_key, self._offsets]
+        for table in tables:
+            table[new] = table.pop(key)
 
     def view(self, key: str) -> Tensor:
         """Memory-map a tensor. It is unmapped when dropped, so a pass over all tensors holds one at a time."""
@@ -138,15 +144,35 @@ class TensorFiles:
         return ValueError(f"{key} in {self._path_by_key[key]} {problem}. {DAMAGE_HINT}")
 
     @classmethod
-    def _from_index(cls, index: Path) -> Self:
-        with parsing(index):
-            weight_map = read_json(index.parent, index.name)["weight_map"]
-            files = cls(index.parent, sorted(set(weight_map.values())))
+    def from_index(cls, index: Path) -> Self:
+        weight_map = read_weight_map(index)
+        files = cls(index.parent, sorted(set(weight_map.values())))
         missing = weight_map.keys() - files.specs.keys()
         if missing:
             key = min(missing)
             raise ValueError(f"{index} lists {key}, but {weight_map[key]} does not hold it. {DAMAGE_HINT}")
         return files
+
+    @classmethod
+    def _beside_index(cls, single: Path, index: Path) -> Self:
+        """Open a single file, as transformers does. Its index may be left from a save whose parts are gone."""
+        listed = set(read_weight_map(index).values())
+        present = {name for name in listed if (index.parent / name).exists()}
+        if single.name in listed:
+            return cls(index.parent, sorted(present))
+        if listed and present == listed:  # transformers would read the one, and vLLM the parts
+            raise ValueError(
+                f"{index.parent} has two sets of weights: {single.name}, and the parts in {index.name}. "
+                "Remove the older one."
+            )
+        return cls(index.parent, [single.name])
+
+    def _add_file(self, path: Path) -> None:
+        with _open(path) as file:
+            self.metadata |= file.metadata() or {}
+            for key in file.keys():  # noqa: SIM118
+                self._add(key, file.get_slice(key), path)
+        self._offsets |= _data_offsets(path)
 
     def _add(self, key: str, header: Any, path: Path) -> None:
         if key in self._path_by_key:
@@ -155,6 +181,12 @@ class TensorFiles:
         if header.get_dtype() not in DTYPES:
             raise self.error(key, f"has the dtype {header.get_dtype()}, which qtensor does not read")
         self.specs[key] = TensorSpec(DTYPES[header.get_dtype()], tuple(header.get_shape()))
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The file of each tensor, by an index."""
+    with parsing(index):
+        return {key: os.fspath(name) for key, name in read_json(index.parent, index.name)["weight_map"].items()}
 
 
 def are_scales(values: Tensor) -> bool:

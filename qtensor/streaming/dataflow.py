@@ -39,15 +39,22 @@ class UnitCall:
     weights: set[str] = field(default_factory=set)
 
 
+class UntraceableError(NotStreamableError):
+    """The model does not run on the batch."""
+
+
 class Dataflow(NamedTuple):
+    entry: str  # the module that was called
     calls: list[UnitCall]  # in order
-    outside: UnitCall  # it needs what the logits depend on
+    outside: UnitCall  # it needs what the output depends on
     shared_inputs: list[list[str]]  # the weights that multiply each distinct input
 
 
 @dry_run_modes()
-def trace_dataflow(model: nn.Module, units: Sequence[Unit], batch: Mapping[str, Any]) -> Dataflow:
+def trace_dataflow(model: nn.Module, units: Sequence[Unit], batch: Mapping[str, Any], entry: str = "") -> Dataflow:
     """Trace a transformers model, which may be on the meta device, on the first tokens of a batch.
+
+    `entry` names the part that takes the batch, if the whole model does not, as CLIP's text tower.
 
     Raises:
         NotStreamableError: If the units cannot run one after the other from stored results.
@@ -56,17 +63,21 @@ def trace_dataflow(model: nn.Module, units: Sequence[Unit], batch: Mapping[str, 
     dry_run = DryRun(model, (), first_tokens)
     names = {dry_run.module.get_submodule(unit.name): unit.name for unit in units}
     tracer = _Tracer(names, dry_run.parameters)
+
+    def call_model(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return tracer.call_entry(module.get_submodule(entry) if entry else forward, args, kwargs)
+
     try:
-        with intercept_calls(names, tracer.call_unit), intercept_calls([dry_run.module], tracer.call_model):
+        with intercept_calls(names, tracer.call_unit), intercept_calls([dry_run.module], call_model):
             inputs = dry_run.run({}, {}).inputs
     except NotStreamableError:
         raise
     except Exception as error:  # each model checks its arguments in its own way
-        raise NotStreamableError(f"it cannot be traced on text ({type(error).__name__}: {error})") from error
+        raise UntraceableError(f"it cannot be traced on text ({type(error).__name__}: {error})") from error
     readers = defaultdict(list)
     for name, rows in inputs.items():
         readers[rows.numpy().tobytes()].append(name)
-    return Dataflow(tracer.calls, tracer.outside, list(readers.values()))
+    return Dataflow(entry, tracer.calls, tracer.outside, list(readers.values()))
 
 
 class _Tracer(TorchFunctionMode):
@@ -80,10 +91,11 @@ class _Tracer(TorchFunctionMode):
         self._sources: WeakKeyDictionary[UntypedStorage, set[int]] = WeakKeyDictionary()
         self._writers: WeakKeyDictionary[UntypedStorage, UnitCall] = WeakKeyDictionary()
 
-    def call_model(self, _: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_entry(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self:
             output = forward(*args, **kwargs)
-        self.outside.needs = self._read([output.logits])
+        logits = getattr(output, "logits", None)
+        self.outside.needs = self._read(tensors_in(output if logits is None else logits))
         return output
 
     def call_unit(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

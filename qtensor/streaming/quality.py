@@ -1,8 +1,7 @@
-"""Perplexity on held-out text, and the distance of a quantized model's predictions from the float model's."""
+"""Perplexity on held-out text, and the distance of a quantized model's outputs from the float model's."""
 
 import inspect
 import math
-import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,26 +14,49 @@ from torch import Tensor
 from .._compat import tree_map_only
 from ..attention.kv_cache import cache_keyword
 from ..quantization.attention_scales import KEY_SCALE
-from ..quantization.calibration.outputs import kl_divergences
+from ..quantization.calibration.held_out import HeldOutResult
+from ..quantization.calibration.outputs import Outputs
+from ..quantization.calibration.runner import ModelRunner
+from .dataflow import UntraceableError, trace_dataflow
 from .replay import BatchArchive
+from .units import NotStreamableError
 
 TextBatch = dict[str, Any]  # a model's keyword arguments, for one sequence
 
 COMPARED_TOKENS = 2048  # the float model's logits are kept for this many, evenly spaced
 _ROWS_AT_ONCE = 32  # of logits in fp32
+_BROKEN = "The quantized model gives inf or NaN, so it was not kept"
+_WIDER_DTYPE = "Try --dtype bfloat16 or float32."
 
 
 def text_batch(model: Any, sequence: Tensor) -> TextBatch:
     """Make a batch of a `[1, length]` sequence. An encoder reads one half, and its decoder predicts the other."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    takes_cache = any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in parameters)
-    options = {"use_cache": False} if takes_cache else {}
+    options = without_cache(model)
     if not model.config.is_encoder_decoder:
         return {"input_ids": sequence, **options}
     prompt, target = sequence.chunk(2, dim=1)
-    starts = (model.generation_config.decoder_start_token_id, model.generation_config.bos_token_id, 0)
-    start = torch.tensor([[next(token for token in starts if token is not None)]])
+    settings = model.generation_config if model.can_generate() else model.config
+    starts = (getattr(settings, name, None) for name in ("decoder_start_token_id", "bos_token_id"))
+    start = torch.tensor([[next((token for token in starts if token is not None), 0)]])
     return {"input_ids": prompt, "decoder_input_ids": torch.cat([start, target], dim=1), **options}
+
+
+def without_cache(model: Any) -> dict[str, Any]:
+    """The arguments that keep a model from making a KV cache."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    takes_cache = any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in parameters)
+    return {"use_cache": False} if takes_cache else {}
+
+
+def runs_on_text(model: Any) -> bool:
+    """Whether token ids are all that a model needs. No weight is read."""
+    if model.main_input_name != "input_ids":
+        return False
+    try:
+        trace_dataflow(model, [], text_batch(model, torch.arange(3, 11)[None]))
+    except NotStreamableError as error:
+        return not isinstance(error, UntraceableError) or model.can_generate()
+    return True
 
 
 def predicted_ids(batch: TextBatch) -> Tensor:
@@ -57,38 +79,46 @@ class HeldOutText:
         self._stride = math.ceil(sum(len(predicted_ids(batch)) for batch in batches) / COMPARED_TOKENS)
 
     def measure_original(self, model: Any) -> float | None:
-        """Return the perplexity."""
+        """Return the perplexity, if the model predicts the next token."""
         losses = []
-        for number, logits in self._logits(model):
-            losses.append(self._loss(number, logits))
+        for number, output in self._outputs(model):
+            if model.can_generate():
+                losses.append(self._loss(number, output.logits[0]))
             with BatchArchive(self._path, "a" if number else "w") as archive:
-                archive.put(str(number), logits[self._compared(number)].clone())
+                archive.put(str(number), self._compared(model, number, output).matrices)
         return _perplexity(losses, "The model gives inf or NaN before it is quantized") if losses else None
 
-    def measure_quantized(self, model: Any) -> tuple[float, float] | None:
-        """Return the perplexity, and the mean KL divergence from the original's predictions."""
-        losses, divergences = [], []
-        for number, logits in self._logits(model):
-            losses.append(self._loss(number, logits))
+    def measure_quantized(self, model: Any) -> tuple[float | None, HeldOutResult] | None:
+        """Return that perplexity, and the mean distance from the original's outputs."""
+        losses, distances = [], []
+        for number, output in self._outputs(model):
+            if model.can_generate():
+                losses.append(self._loss(number, output.logits[0]))
+            ours, are_logits = self._compared(model, number, output)
             with BatchArchive(self._path) as archive:
-                pair = logits[self._compared(number)], archive.get(str(number), self._device)
-            for rows in zip(*(each.split(_ROWS_AT_ONCE) for each in pair), strict=True):
-                divergences += kl_divergences(*(each.float() for each in rows)).tolist()
-        if not losses:
+                exact = archive.get(str(number), self._device)
+            actual, expected = (Outputs(_in_chunks(matrices), are_logits) for matrices in (ours, exact))
+            distances.append(actual.distances(expected))
+        if not distances:
             return None
-        perplexity = _perplexity(losses, "The quantized model gives inf or NaN, so it was not kept")
-        return perplexity, max(0.0, statistics.fmean(divergences))
+        distance = max(0.0, float(torch.cat(distances).double().mean()))
+        if math.isinf(distance):
+            raise ValueError(f"{_BROKEN}. {_WIDER_DTYPE}")
+        result = HeldOutResult(kl=distance) if are_logits else HeldOutResult(output_error=distance)
+        return _perplexity(losses, _BROKEN) if losses else None, result
 
-    def _compared(self, number: int) -> slice:
-        """Each batch starts at another position, or the first token of a sequence would count too much."""
-        return slice(number % self._stride, None, self._stride)
+    def _compared(self, model: Any, number: int, output: Any) -> Outputs:
+        if not model.can_generate():
+            return Outputs.of(output, ModelRunner(model, ()))
+        # Each batch starts at another position, or the first token of a sequence would count too much.
+        return Outputs([output.logits[0, number % self._stride :: self._stride].clone()], are_logits=True)
 
     @torch.no_grad()
-    def _logits(self, model: Any) -> Iterator[tuple[int, Tensor]]:
+    def _outputs(self, model: Any) -> Iterator[tuple[int, Any]]:
         for number, batch in enumerate(self._batches):
             output = model(**tree_map_only(Tensor, lambda ids: ids.to(self._device), batch) | _int8_cache(model))
             if output is not None:
-                yield number, output.logits[0]
+                yield number, output
 
     def _loss(self, number: int, logits: Tensor) -> float:
         targets = predicted_ids(self._batches[number])[1:].to(logits.device)
@@ -96,10 +126,14 @@ class HeldOutText:
         return sum(float(F.cross_entropy(rows.float(), ids, reduction="sum")) for rows, ids in chunks) / len(targets)
 
 
+def _in_chunks(matrices: Sequence[Tensor]) -> list[Tensor]:
+    return [rows for matrix in matrices for rows in matrix.split(_ROWS_AT_ONCE)]
+
+
 def _perplexity(losses: Sequence[float], if_not_finite: str) -> float:
     result = float(torch.tensor(losses, dtype=torch.float64).mean().exp())
     if not math.isfinite(result):
-        raise ValueError(f"{if_not_finite}. Try --dtype bfloat16 or float32.")
+        raise ValueError(f"{if_not_finite}. {_WIDER_DTYPE}")
     return result
 
 

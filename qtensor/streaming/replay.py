@@ -47,23 +47,23 @@ class _StepEnd(BaseException):
 class Replay:
     """Makes calls of a model run one step. The first call on each batch stores the results that later steps need.
 
-    The model then returns None, unless the step is the last. All batches must have the same shapes.
+    The model then returns None, unless the step is the last.
 
     Attributes:
-        meta_results: The result of each call so far, by its number, with tensors on the meta device.
+        meta_results: The result of each call so far, by its number and its batch's shapes, on the meta device.
     """
 
     def __init__(
         self, model: nn.Module, schedule: Schedule, path_of: Callable[[int], Path], device: torch.device
     ) -> None:
-        self.meta_results: dict[int, CallResult] = {}
-        self._model, self._path_of, self._device = model, path_of, device
+        self.meta_results: dict[tuple[int, str], CallResult] = {}
+        self._model, self._path_of, self._device = model.get_submodule(schedule.entry), path_of, device
         self._names = {model.get_submodule(unit.name): unit.name for unit in schedule.units}
         self._order = [model.get_submodule(name) for name in schedule.calls]
         self._placeholders: dict[TensorSpec, Tensor] = {}
         self._archives: dict[int, BatchArchive] = {}
         self._calls = range(0)  # of the running step
-        self._batch = ""
+        self._batch = self._shapes = ""
         self._next = 0  # the number of the next call
         self._is_inside = False
         self._finished: set[str] = set()
@@ -85,6 +85,7 @@ class Replay:
 
     def _call_model(self, _: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._batch = _batch_name((args, kwargs))
+        self._shapes = repr([tuple(tensor.shape) for tensor in tensors_in((args, kwargs))])
         self._next = 0
         self._is_inside = False
         try:
@@ -110,8 +111,9 @@ class Replay:
         self._is_inside = True
         result = capture_result(forward, args, kwargs)
         self._is_inside = False
-        if number not in self.meta_results:
-            self.meta_results[number] = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), result)
+        if (number, self._shapes) not in self.meta_results:
+            on_meta = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), result)
+            self.meta_results[number, self._shapes] = on_meta
         if number in self._archives and self._batch not in self._finished:
             self._archives[number].put(self._batch, result)
         return result[0]
@@ -119,7 +121,7 @@ class Replay:
     def _earlier_result(self, number: int) -> CallResult:
         if number in self._archives:
             return self._archives[number].get(self._batch, self._device)
-        return tree_map_only(Tensor, self._placeholder, self.meta_results[number])
+        return tree_map_only(Tensor, self._placeholder, self.meta_results[number, self._shapes])
 
     def _placeholder(self, like: Tensor) -> Tensor:
         spec = TensorSpec.of(like)

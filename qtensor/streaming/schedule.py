@@ -34,6 +34,7 @@ class Schedule(NamedTuple):
     units: list[Unit]
     calls: list[str]  # the unit of each call
     resident: list[str]  # the keys of the tensors that every call may need
+    entry: str = ""  # the module that is called with a batch
 
     def needed_after(self, number: int) -> set[int]:
         """The calls whose results the steps after this one need."""
@@ -95,7 +96,7 @@ def make_schedule(
             earlier = frozenset(number for number in needs if number < start)
             steps.append(Step(slots[start] or writes[0], is_block, keys if own else writes, writes, own, earlier))
     resident = _resident(meta_model, dataflow, quantized) if dataflow else []
-    return Schedule(steps, list(units), slots[: len(calls)], resident)
+    return Schedule(steps, list(units), slots[: len(calls)], resident, dataflow.entry if dataflow else "")
 
 
 def _members(meta_model: MetaModel, units: Sequence[Unit]) -> dict[str, list[str]]:

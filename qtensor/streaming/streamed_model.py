@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.detection import open_model
+from ..formats.inventory import Inventory
 from ..formats.reader import FolderReader
 from ..io.folders import CONFIG, DAMAGE_HINT
 from ..io.safetensors_reader import TensorSpec
@@ -26,14 +27,28 @@ T = TypeVar("T")
 
 
 class StreamedModel:
-    """A transformers model on the meta device, and its folder. The constructor raises if that lacks a tensor."""
+    """A transformers model on the meta device, and its folder.
 
-    def __init__(self, model: Any, reader: FolderReader, device: torch.device) -> None:
+    The constructor raises if that lacks a tensor, or has one that cannot be carried. `is_cast` is for the `inventory`.
+    """
+
+    def __init__(self, model: Any, reader: FolderReader, device: torch.device, *, is_cast: bool = False) -> None:
         self.model, self.reader, self.device = model, reader, device
         self._stored = set(reader.stored_names(model))
         self._computed = {name: each for name, each in unsaved_tensors(model).items() if name not in self._stored}
         self._untie()
         self.meta_model = MetaModel(model)
+        reader.check_convertible()
+        self.inventory = Inventory(model, reader, is_cast=is_cast)
+        self._cache_scales = reader.attention_scales()
+
+    def state(self, keys: Collection[str]) -> dict[str, Tensor]:
+        """The tensors that the model holds now for these keys, with the folder's cache scales of their modules."""
+        state = self.meta_model.state(keys)
+        for name, scale in self._cache_scales.items():
+            if any(key.startswith(f"{name.rpartition('.')[0]}.") for key in keys):
+                state[name] = scale
+        return state
 
     def open_written(self, folder: Path) -> "StreamedModel":
         """Open a model folder that was made from this one."""
@@ -55,12 +70,12 @@ class StreamedModel:
         def path_of(call: int) -> Path:
             return journal.folder / f"{task}-call-{call}.zip"
 
-        def run(number: int, step: Step) -> tuple[T, dict[int, Any]]:
+        def run(number: int, step: Step) -> tuple[T, dict[Any, Any]]:
             needed = schedule.needed_after(number)
             with self.meta_model.holding(self.read(step.reads)), replay.running(step, needed):
                 result = work(step)
             journal.discard(map(path_of, step.needs - needed))
-            return result, {call: replay.meta_results[call] for call in step.calls}
+            return result, {key: value for key, value in replay.meta_results.items() if key[0] in step.calls}
 
         replay = Replay(self.model, schedule, path_of, self.device)
         results = []
@@ -81,7 +96,7 @@ class StreamedModel:
     @contextlib.contextmanager
     def loaded(self, keys: Iterable[str] | None = None) -> Iterator[None]:
         """Make the model runnable on the device, with these of its tensors, by default all."""
-        scales = {name: scale.to(self.device) for name, scale in self.reader.attention_scales().items()}
+        scales = {name: scale.to(self.device) for name, scale in self._cache_scales.items()}
         state = self.read(self.meta_model.specs if keys is None else keys) | scales
         with self.meta_model.runnable(self.device), self.meta_model.holding(state):
             yield

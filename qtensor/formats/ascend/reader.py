@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...io.folders import CONFIG, DAMAGE_HINT, read_json
+from ...io.safetensors_reader import TensorSpec
 from ...ops import FLOAT_DTYPES
 from ...tensors.int8.weight import Int8Weight
 from ..engines.config_view import DecoderSpec
@@ -23,7 +24,7 @@ class AscendCheckpoint(HFCheckpoint):
     format = schema.FORMAT
     _stems = (schema.STEM, "quant_model_weight*", "model")
     _layer_tensors = ("weight_scale", "weight_offset", "input_scale", "input_offset", "deq_scale", "quant_bias")
-    _extra_suffixes = (*HFCheckpoint._extra_suffixes, ".kv_cache_scale", ".kv_cache_offset")
+    _cache_suffixes = (".kv_cache_scale", ".kv_cache_offset")
     _schemes_with_fused_bias = (STATIC, SPARSE)
 
     def __init__(self, folder: Path) -> None:
@@ -40,6 +41,11 @@ class AscendCheckpoint(HFCheckpoint):
                     "Quantize the model again with smoothing that only scales."
                 )
         return state
+
+    def extras(self, model: nn.Module) -> dict[str, TensorSpec]:
+        """Writers give every norm a bias if one has any, so one of zeros is no part of the model."""
+        found = super().extras(model).items()
+        return {key: spec for key, spec in found if not key.endswith("norm.bias") or self.files.view(key).any()}
 
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
         rows, has_bias = self._out_features(name), f"{name}.bias" in self.files.specs

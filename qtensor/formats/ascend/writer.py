@@ -1,6 +1,6 @@
 """Encoding a quantized model's state dict in the Ascend format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,12 +36,13 @@ def encode(state: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, T
     return tensors, labels
 
 
-def description(labels: Mapping[str, str]) -> dict[str, Any]:
-    """Return the description file's content, given the labels of all tensors."""
+def description(labels: Mapping[str, str], extras: Iterable[str]) -> dict[str, Any]:
+    """Return the description file's content, given the labels of the model's tensors and the names of the others."""
     header = {"version": schema.VERSION, "model_quant_type": STATIC if STATIC in labels.values() else DYNAMIC}
     if CACHE in labels.values():
         header |= {"kv_cache_type": CACHE, "kv_quant_type": CACHE}
-    return header | {"group_size": 0, "metadata": {}} | schema.TIED_HEAD | dict(labels)
+    floats = dict.fromkeys(extras, UNQUANTIZED)
+    return header | {"group_size": 0, "metadata": {}} | schema.TIED_HEAD | dict(labels) | floats
 
 
 def _encode_weight(weight: Int8Weight) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ class CompressedTensorsCheckpoint(HFCheckpoint):
 
     format = FORMAT
     _layer_tensors = ("weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
-    _extra_suffixes = HFCheckpoint._extra_suffixes + tuple(f".{x}_{y}" for x in "qkv" for y in ("scale", "zero_point"))
+    _cache_suffixes = tuple(f".{x}_{y}" for x in "qkv" for y in ("scale", "zero_point"))
 
     def read_layer(self, name: str, codes: Tensor) -> tuple[Int8Weight, Tensor | None]:
         tensors, rows = self.engine_tensors(name, self.dtype), self._out_features(name)

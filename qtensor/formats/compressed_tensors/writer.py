@@ -13,6 +13,7 @@ from ...models.module_view import output_head
 from ...quantization.attention_scales import KEY_SCALE
 from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import FLOAT
+from ..inventory import Inventory
 from ..stored_layout import EXPERT_LAYER, stored_name
 from .schema import ASYMMETRIC, DYNAMIC, EXPERTS_FOR_TRANSFORMERS, FORMAT, INPUTS, SYMMETRIC, WEIGHTS
 
@@ -43,10 +44,10 @@ def encode(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, s
     return tensors, schemes
 
 
-def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, Any]:
+def quantization_config(model: Any, schemes: Mapping[str, str], inventory: Inventory) -> dict[str, Any]:
     """Describe a model, given the schemes of all its int8 layers."""
     targets = _targets(model, schemes)
-    ignored = targets.pop(FLOAT, [])
+    ignored = targets.pop(FLOAT, []) + _extra_layers(model, inventory)
     groups: dict[str, Any] = {
         f"group_{number}": {"targets": names, "weights": WEIGHTS["channel"], "input_activations": INPUTS[scheme]}
         for number, (scheme, names) in enumerate(targets.items())
@@ -64,7 +65,34 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, str]) -> dict[st
     }
 
 
-def _targets(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, list[str]]:
+def _extra_layers(model: nn.Module, inventory: Inventory) -> list[str]:
+    """The names and patterns of the layers that are copied. A reader that builds them must build them in float."""
+    drafts = {key: inventory.draft_module(key) for key in inventory.extras}
+    others = (key for key, spec in inventory.extras.items() if not drafts[key] and len(spec.shape) == 2)
+    targets = [name for key in others for name in _spellings(model, key.removesuffix(".weight"))]
+    for draft in sorted(set(filter(None, drafts.values()))):
+        targets += _draft_patterns(model, draft)
+    return list(dict.fromkeys(targets))
+
+
+def _draft_patterns(model: nn.Module, draft: str) -> list[str]:
+    """Engines match their own names for a draft's modules: vLLM puts them under another parent, SGLang renames them."""
+    is_block = draft.rpartition(".")[2].isdigit()
+    if not is_block:
+        return [f"re:^{re.escape(draft)}.*", *([] if draft == "mtp" else [r"re:(.*\.)?mtp\w*\..*"])]
+    block = re.escape(".".join(draft.split(".")[-2:]))
+    patterns = [rf"^{re.escape(draft)}\..*", rf"((language_)?model\.)*{block}\..*", r"^model\.decoder\..*"]
+    names = [name for name, _ in model.named_modules()]
+    return [f"re:{pattern}" for pattern in patterns if not any(re.match(pattern, name) for name in names)]
+
+
+def _spellings(model: Any, name: str) -> list[str]:
+    """A layer's name in the base model and in a model with a head. A folder may be opened as either."""
+    prefix = f"{model.base_model_prefix}."
+    return [name, prefix + name if model.base_model is model else name.removeprefix(prefix)]
+
+
+def _targets(model: Any, schemes: Mapping[str, str]) -> dict[str, list[str]]:
     """The names, patterns and classes that select each scheme's layers, and the float ones.
 
     transformers matches its own modules' names, and vLLM the checkpoint's, so a renamed layer is listed under both.
@@ -81,10 +109,12 @@ def _targets(model: nn.Module, schemes: Mapping[str, str]) -> dict[str, list[str
                 continue
             stored = stored_name(model, name)
             scheme = dense.get(stored, FLOAT)
-            by_name |= dict.fromkeys([name, stored], scheme)
+            by_name |= dict.fromkeys([*_spellings(model, name), stored], scheme)
             if scheme != FLOAT and module is head:  # vLLM's head is not a Linear, and may have another parent
                 patterns[rf"re:(.*\.)?{name.rpartition('.')[2]}$"] = scheme
     by_name |= dense
+    if head is None:  # a language model that is built from this folder ties one to the embedding
+        by_name.setdefault("lm_head", FLOAT)
     if len(set(dense.values())) == 1:
         by_name = {"Linear": next(iter(dense.values()))} | {name: FLOAT for name in by_name if by_name[name] == FLOAT}
     targets = defaultdict(list)

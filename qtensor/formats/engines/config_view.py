@@ -1,7 +1,6 @@
 """A family's description, applied to a config: tensor names and shapes, and how engines fuse and shard them."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +31,7 @@ class DecoderSpec:
         is_tied = self.settings.get("tie_word_embeddings", self.family.is_tied_by_default)
         self.is_tied = bool(config.get("tie_word_embeddings", is_tied))
         self._prefix = "model.language_model." if self.family.vision_tower else "model."
+        self.embedding = f"{self._prefix}embed_tokens.weight"
         self._wrapper = _ENGINE_WRAPPER if self.family.vision_tower else ""
 
     def check_servable(self) -> None:
@@ -70,14 +70,6 @@ class DecoderSpec:
         """The stored names of the attention modules that cache keys and values head by head."""
         projections = (layer.name for layer in self.layers() if layer.name.endswith((".k_proj", ".qkv_proj")))
         return [name.rpartition(".")[0] for name in projections]
-
-    def is_draft_tensor(self, key: str) -> bool:
-        """Whether a stored tensor belongs to the blocks for multi-token prediction, which the main model lacks."""
-        match = re.match(rf"{re.escape(self._prefix)}layers\.(\d+)\.", key)
-        drafts = range(
-            self.block_count, self.block_count + self.settings.size("num_nextn_predict_layers", 0, minimum=0)
-        )
-        return key.startswith("mtp.") or (match is not None and int(match[1]) in drafts)
 
     def _nested(self, key: str) -> Settings:
         config = self._config.get(key)

@@ -14,6 +14,7 @@ from ..stored_layout import EXPERT_LAYER
 
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "qkv": ("query", "key", "value"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "w13": ("w1", "w3"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),

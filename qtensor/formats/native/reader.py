@@ -20,6 +20,7 @@ MANIFEST = f"{STEM}.json"
 class NativeReader(FolderReader):
     format = OWN_FORMAT
     is_own = True
+    _stems = (STEM,)
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -5,16 +5,18 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ...io.checksums import check_configs, check_manifest, file_blocks, tensors_checksum
+from ...io.checksums import LaterVersionError, check_configs, check_manifest, file_blocks, tensors_checksum
 from ...io.folders import CONFIG, DAMAGE_HINT, parsing, read_json
-from ...io.safetensors_reader import INDEX_SUFFIX, TensorFiles
+from ...io.safetensors_reader import INDEX_SUFFIX, TensorFiles, TensorSpec
 from ...models.hf.model import unsaved_tensors
 from ...tensors.int8.packed import check_packed, is_packed
+from ..hf_checkpoint import SERVED_DTYPES
 from ..reader import ATTENTION_SCALES, IF_EDITED, FolderReader
 from ..weights import OWN_FORMAT, VERSION, read_packed
-from .schema import SETTINGS_KEY, STEM, own_settings
+from .schema import COPIED_KEY, COPIED_VERSION, SETTINGS_KEY, STEM, own_settings
 
 _V1_FORMAT = "qtensor save_pretrained"
 _V1_CHECKSUMS = "qtensor.checksums"  # in each file's metadata, unless another tool has rewritten the file
@@ -38,6 +40,7 @@ class PretrainedReader(FolderReader):
         self.version = self._manifest["version"]
         self.format = _V1_FORMAT if self.version == 1 else OWN_FORMAT
         self._v1_checksums: dict[str, str | None] = {}
+        self._extras, self._run_dtypes = _copied(self._manifest, folder / CONFIG)
         if self.version == 1:
             self._open_v1(names)
             return
@@ -58,11 +61,17 @@ class PretrainedReader(FolderReader):
 
     def read(self, model: nn.Module, names: Collection[str] | None = None) -> dict[str, Any]:
         if names is not None:
-            return {name: self._view(name).clone() for name in names}
+            return {name: self._read(name) for name in names}
         ties: dict[str, str] = self._manifest.get("ties", {})
-        state = self.read(model, [name for name in self.files.specs if name not in ties])
+        state = self.read(model, [name for name in self.files.specs if name not in ties and name not in self._extras])
         with parsing(self.folder / CONFIG):
             return unsaved_tensors(model) | state | {name: state[stored] for name, stored in ties.items()}
+
+    def extras(self, model: nn.Module) -> dict[str, TensorSpec]:
+        return {key: spec for key, spec in self.files.specs.items() if key in self._extras}
+
+    def float_dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
+        return {name: self.files.spec(name).dtype for name in self._run_dtypes}
 
     def attention_scales(self) -> dict[str, Tensor]:
         return {name: self._view(name).clone() for name in self.files.specs if name.endswith(ATTENTION_SCALES)}
@@ -83,7 +92,11 @@ class PretrainedReader(FolderReader):
         return ["checksums" if is_covered else "checksums of the int8 weights", "scales"]
 
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return ((key, self._view(key)) for key in self.files.specs)
+        return ((key, self._view(key)) for key in self.files.specs if key not in self._extras)
+
+    def _read(self, key: str) -> Tensor:
+        tensor = self._view(key)
+        return tensor.to(self._run_dtypes[key], copy=True) if key in self._run_dtypes else tensor.clone()
 
     def _view(self, key: str) -> Tensor:
         """Return a verified tensor. It is memory-mapped, and unmapped when dropped."""
@@ -116,6 +129,17 @@ def config_with_manifest(folder: Path) -> dict[str, Any] | None:
     except (KeyError, OSError, ValueError):
         return None
     return config
+
+
+def _copied(manifest: dict[str, Any], path: Path) -> tuple[set[str], dict[str, torch.dtype]]:
+    """The names of the extras, and the dtype to run in for each tensor that is stored in another."""
+    if COPIED_KEY not in manifest:
+        return set(), {}
+    with parsing(path):
+        copied = manifest[COPIED_KEY]
+        if copied["version"] > COPIED_VERSION:
+            raise LaterVersionError(f"{path} has version {copied['version']} of {COPIED_KEY!r}. Upgrade qtensor.")
+        return set(copied["extras"]), {name: SERVED_DTYPES[dtype] for name, dtype in copied["dtypes"].items()}
 
 
 def _listed_files(folder: Path) -> set[str]:

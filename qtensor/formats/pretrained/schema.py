@@ -12,10 +12,21 @@ SETTINGS_KEY = "quantization_config"
 STEM = "model"
 BUFFERS_STEM = "qtensor_buffers"  # a file of their own, since transformers would report them as unexpected
 
+# An optional entry of the manifest, for what a command copied from its source: the `extras`, which are no part of the
+# model, and the `dtypes` in which the model runs the tensors that kept another.
+COPIED_KEY, COPIED_VERSION = "copied", 1
+
 # Without qtensor, transformers skips the unknown method, and `ignore_mismatched_sizes=True` would then give random
 # layers. It takes this entry for the name of the weights' file instead, and raises an error that quotes it.
 GUARD_KEY = "transformers_weights"
 GUARD = "This model has qtensor's int8 weights. Run `import qtensor` before from_pretrained"
+
+
+def add_guard(config: dict[str, Any], message: str) -> None:
+    """Make transformers refuse the folder of this config. Engines ignore the entry."""
+    config[GUARD_KEY] = message
+    if isinstance(config.get("text_config"), dict):  # AutoModelForCausalLM may take this section alone
+        config["text_config"][GUARD_KEY] = message
 
 
 def own_settings(config: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -16,7 +16,7 @@ from ...models.hf.model import GENERATION_CONFIG, write_configs
 from ...models.offloading import stored_value
 from ...tensors.int8.weight import Int8Weight
 from ..weights import VERSION, check_dense, check_materialized, check_scales, memory_of, stored_specs, write_weights
-from .schema import BUFFERS_STEM, GUARD, GUARD_KEY, SETTINGS_KEY, STEM
+from .schema import BUFFERS_STEM, COPIED_KEY, GUARD, SETTINGS_KEY, STEM, add_guard
 
 CONFIGS = (CONFIG, GENERATION_CONFIG)
 
@@ -66,7 +66,12 @@ def split_ties(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tenso
 
 
 def write_description(
-    model: Any, folder: Path, files: FileRecords, ties: Mapping[str, str], checked: Sequence[str] = CONFIGS
+    model: Any,
+    folder: Path,
+    files: FileRecords,
+    ties: Mapping[str, str],
+    checked: Sequence[str] = CONFIGS,
+    copied: Mapping[str, Any] | None = None,
 ) -> None:
     """Complete a folder whose weights are written: the non-persistent buffers, the configs and the manifest."""
     buffers = {
@@ -81,6 +86,8 @@ def write_description(
         "buffers": write_weights(folder, BUFFERS_STEM, buffers, sys.maxsize) if buffers else {},
         "ties": dict(sorted(ties.items())),
     }
+    if copied:
+        manifest[COPIED_KEY] = copied
     write_configs(model, folder)
     manifest["configs"] = config_checksums(folder, checked)
     write_config(folder, read_json(folder, CONFIG), manifest)
@@ -89,9 +96,7 @@ def write_description(
 def write_config(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) -> None:
     """Write config.json with the guard and the manifest, whose checksums of that file and of itself are renewed."""
     config.pop(SETTINGS_KEY, None)
-    config[GUARD_KEY] = GUARD
-    if isinstance(config.get("text_config"), dict):  # AutoModelForCausalLM may take this section alone
-        config["text_config"][GUARD_KEY] = GUARD
+    add_guard(config, GUARD)
     manifest.pop(CHECKSUM, None)
     manifest["configs"][CONFIG] = json_checksum(config)
     write_json(folder / CONFIG, config | {SETTINGS_KEY: with_checksum(manifest)})

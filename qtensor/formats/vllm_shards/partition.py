@@ -14,6 +14,7 @@ from ...io.folders import CONFIG
 from ...io.safetensors_reader import TensorSpec
 from ...ops import FLOAT_DTYPES
 from ..ascend.schema import FORMAT as ASCEND
+from ..drafts import draft_module
 from ..engines.config_view import HEAD, DecoderSpec
 from ..engines.modules import KV_HEADS, EngineModule, Kind, LayerSpec, Section
 from ..engines.rules import check_same_scheme
@@ -54,6 +55,7 @@ class RankPartition:
         sources: What each of the engine's tensors concatenates.
         specs: The dtype and shape of each of them, which are the same on every rank.
         schemes: The scheme of each of the engine's modules.
+        drafts: The stored tensors of draft layers, which the engine's sharded loader has no place for.
     """
 
     def __init__(self, checkpoint: HFCheckpoint, world_size: int, dtype: torch.dtype) -> None:
@@ -64,11 +66,11 @@ class RankPartition:
         self._check_layout_is_known(modules)
         check_divisible(modules, world_size, checkpoint.folder)
         checkpoint.check_shardable(dtype)
+        checkpoint.check_convertible()
         stored = {*checkpoint.other_keys(), *(f"{name}.weight" for name in checkpoint.schemes)}
         self._norms_have_bias = checkpoint.format == ASCEND and any("norm.bias" in key for key in stored)
-        self._unused = {key for key in stored if not decoder.is_draft_tensor(key)}
-        if decoder.is_tied:
-            self._unused.discard(f"{HEAD}.weight")
+        self.drafts = {key for key in checkpoint.files.specs if draft_module(key, checkpoint.config)}
+        self._unused = {key for key in stored - self.drafts if not key.endswith("rotary_emb.inv_freq")}
 
         self.sources: dict[str, list[SourceTensor]] = {}
         self.specs: dict[str, TensorSpec] = {}
@@ -76,11 +78,22 @@ class RankPartition:
         for module in modules:
             for key, sources in self._tensors_of(module).items():
                 self.sources[key], self.specs[key] = sources, _joined_spec(sources, module.experts)
+        if decoder.is_tied and f"{HEAD}.weight" in self._unused:
+            self._check_tied_head()
         if self._unused:
             raise ValueError(
                 f"{checkpoint.folder} has {min(self._unused)}, which vLLM's model does not have. "
                 f"Check that {CONFIG} belongs to these weights."
             )
+
+    def _check_tied_head(self) -> None:
+        files, key = self._checkpoint.files, f"{HEAD}.weight"
+        if not torch.equal(files.view(key), files.view(self._decoder.embedding)):
+            raise ValueError(
+                f"{key} in {files.folder} differs from the embedding, to which {CONFIG} ties it, so vLLM would "
+                "drop it. Set tie_word_embeddings to false."
+            )
+        self._unused.remove(key)
 
     def _check_layout_is_known(self, modules: list[EngineModule]) -> None:
         checkpoint, decoder = self._checkpoint, self._decoder

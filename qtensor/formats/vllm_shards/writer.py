@@ -18,8 +18,9 @@ from ...io.safetensors_writer import MAX_PART_SIZE, PartWriter, size_of
 from ..ascend import schema as ascend
 from ..ascend.reader import AscendCheckpoint
 from ..detection import open_reader
+from ..drafts import draft_module, without_drafts
 from ..hf_checkpoint import HFCheckpoint
-from ..side_files import copy_files, side_files
+from ..side_files import copy_files, left_out, side_files
 from . import compression, shard_folder
 from .partition import RankPartition, SourceTensor
 
@@ -33,10 +34,11 @@ def shard(
     max_part_size: int = MAX_PART_SIZE,
     overwrite: bool = False,
     compress_processes: int | None = None,
-) -> None:
+) -> list[str]:
     """Shard the checkpoint in `source` over `world_size` ranks, and write the files to `output` atomically.
 
     With `compress_processes`, msmodelslim's compressor turns W8A8S into W8A8SC, using that many processes per rank.
+    Returns the names of what is left out.
     """
     check_output_folder(output, overwrite=overwrite, inputs=[existing_folder(source)])
     if compress_processes:
@@ -61,11 +63,14 @@ def shard(
         configs = {}
         if isinstance(checkpoint, AscendCheckpoint):
             description = ascend.TIED_HEAD | checkpoint.description
+            description = {key: label for key, label in description.items() if key not in partition.drafts}
             configs[ascend.DESCRIPTION] = compression.relabel(description) if compress_processes else description
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in checkpoint.config] or ["dtype"]
         # Last, since no loader accepts a folder without it.
-        configs[CONFIG] = checkpoint.config | dict.fromkeys(dtype_keys, dtype_name(dtype))
+        configs[CONFIG] = without_drafts(checkpoint.config) | dict.fromkeys(dtype_keys, dtype_name(dtype))
         shard_folder.write_manifest(staged, checkpoint.format, schemes, ranks, configs)
+    drafts = {draft_module(key, checkpoint.config) for key in partition.drafts}
+    return [f"the draft {name}" for name in sorted(filter(None, drafts))] + left_out(source)
 
 
 def _write_ranks(partition: RankPartition, folder: Path, world_size: int, max_part_size: int) -> list[FileRecords]:

@@ -8,6 +8,8 @@ from typing import Any
 from ...io.folders import CONFIG, read_json
 from .model import import_transformers, model_class
 
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 def import_quietly() -> None:
     """Import transformers, and keep its progress bars and the hub's out of a redirected log."""
@@ -18,11 +20,8 @@ def import_quietly() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) -> Any:
-    """The class that the folder names, or else the one that generates text from its kind of config.
-
-    With `must_generate`, a class that has no language-model head is passed over, as that of a base model is.
-    """
+def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool = False) -> Any:
+    """The class that the folder names. A language model's unknown name stands for transformers' one of its type."""
     transformers, config = import_transformers(), read_json(folder, CONFIG)
     has_code = bool(config.get("auto_map"))
     if has_code and trust_remote_code:
@@ -41,21 +40,24 @@ def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool) 
             f"{folder} is of type {model_type!r}, which transformers {transformers.__version__} lacks. {way_out}."
         )
     config_class, names = transformers.CONFIG_MAPPING[model_type], config.get("architectures")
-    named: Any = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    named: Any = getattr(transformers, name, None)
     is_model = transformers.PreTrainedModel in getattr(named, "__mro__", ()) and named.config_class is config_class
-    if is_model and (named.can_generate() or not must_generate):
+    if is_model:
         return named
     mappings = (
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     )
-    for mapping in mappings:
-        if config_class in mapping:
-            return mapping[config_class]
+    if not name or name.endswith(_LANGUAGE_MODELS):
+        for mapping in mappings:
+            if config_class in mapping:
+                return mapping[config_class]
+    way_out = "Add --trust-remote-code to run the code in it" if has_code else f"Name one in its {CONFIG}"
     raise ValueError(
-        f"{folder} is of type {model_type!r}, which generates no text. Leave out --calibration and --format, or "
-        f"name the model's class under architectures in its {CONFIG}."
+        f"{folder} names the architectures {names!r}, which is no class that transformers "
+        f"{transformers.__version__} has for the type {model_type!r}. {way_out}."
     )
 
 

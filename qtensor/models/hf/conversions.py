@@ -50,17 +50,35 @@ def _converters_by_key(model: Any) -> Iterator[tuple[str, str, Any]]:
             yield key, name, converter
 
 
-def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], str | Conversion]]:
-    """Group a checkpoint's keys, each with its new name or with a function from its plain tensors to the model's.
+def names_in_model(model: Any, keys: list[str]) -> dict[str, str]:
+    """For each of a checkpoint's keys that the model has a place for, a tensor that it goes into."""
+    own = model.state_dict(keep_vars=True)
+    return {key: target for key, target, _ in _targets(model, keys) if target in own}
 
-    Keys that transformers ignores for this model, such as those of a draft head, are in no group.
-    """
+
+def _targets(model: Any, keys: list[str]) -> Iterator[tuple[str, str, str | None]]:
+    """Yield each key with its name in the model, and the pattern of any converter that takes it there."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
     transforms, own = get_model_conversion_mapping(model), model.state_dict(keep_vars=True)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    for key in sorted(keys, key=dot_natural_key):  # experts are stacked in this order
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        yield (key, key, None) if target not in own and key in own else (key, target, pattern)
+
+
+def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], str | Conversion]]:
+    """Group a checkpoint's keys, each with its new name or with a function from its plain tensors to the model's.
+
+    Keys that transformers ignores for this model, such as those of a draft head, are in no group.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    own = model.state_dict(keep_vars=True)
+    converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     ignored = re.compile("|".join([_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
 
@@ -72,10 +90,7 @@ def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], st
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
     groups: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in sorted(keys, key=dot_natural_key):  # experts are stacked in this order
-        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
-        if target not in own and key in own:
-            target, pattern = key, None
+    for key, target, pattern in _targets(model, keys):
         if target not in own and ignored.search(target):
             continue
         if pattern is not None and target in own:

@@ -17,6 +17,7 @@ from ...io.folders import CONFIG, read_json
 GENERATION_CONFIG = "generation_config.json"
 
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_ROUTING_BIAS = r"\.e_score_correction_bias$"  # its values differ by less than bf16 resolves, and choose the experts
 
 
 def import_transformers() -> ModuleType:
@@ -47,13 +48,25 @@ def weights_settings(model: Any) -> dict[str, Any]:
     return {"architectures": [type(model).__name__.removeprefix("FSDP")], "dtype": model.dtype}
 
 
-def source_config(config: Any) -> dict[str, Any]:
-    """The config.json that a model was loaded from, if it is still in its folder or in the hub's cache."""
+def source_folder(config: Any) -> Path | None:
+    """The folder that a model was loaded from, if its config.json is still there or in the hub's cache."""
     from transformers.utils import cached_file
 
+    if not config.name_or_path:
+        return None
     try:
-        path = cached_file(config.name_or_path, CONFIG, local_files_only=True) if config.name_or_path else None
-        return dict(json.loads(Path(path).read_bytes())) if path else {}
+        revision = getattr(config, "_commit_hash", None)
+        path = cached_file(config.name_or_path, CONFIG, revision=revision, local_files_only=True)
+    except (OSError, TypeError, ValueError):
+        return None
+    return Path(path).parent if path else None
+
+
+def source_config(config: Any) -> dict[str, Any]:
+    """The config.json that a model was loaded from, or an empty one."""
+    folder = source_folder(config)
+    try:
+        return dict(json.loads((folder / CONFIG).read_bytes())) if folder else {}
     except (OSError, TypeError, ValueError):
         return {}
 
@@ -143,8 +156,8 @@ def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, **implementations:
 
 
 def float32_keys(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
-    """Tell whether transformers keeps a tensor in fp32 when the model is in `dtype`, as it does a router's bias."""
-    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    """Tell whether a tensor stays fp32 in a model of `dtype`, as routing biases and what transformers lists do."""
+    patterns = [_ROUTING_BIAS, *(glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype))]
     own = model.state_dict(keep_vars=True) if model.dtype == dtype else {}
     built = {key for key, tensor in own.items() if getattr(tensor, "dtype", None) == torch.float32}
     return lambda key: key in built or any(re.search(pattern, key) for pattern in patterns)

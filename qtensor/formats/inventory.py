@@ -1,0 +1,131 @@
+"""Accounting for every tensor of a source folder, for all writers.
+
+A tensor either has a place in the model, or is an *extra*, such as a draft layer or a value head. The reader has
+refused those that cannot be interpreted. Extras are copied, and so is each float tensor that the work left unchanged.
+"""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..io.folders import CONFIG, read_json
+from ..io.safetensors_reader import TensorSpec
+from ..io.safetensors_writer import size_of
+from ..models.hf.model import empty_model, source_folder
+from ..models.meta_model import MetaModel
+from .detection import open_reader
+from .drafts import block_count, draft_count, draft_module
+from .foreign_codes import ForeignCodesError
+from .hf_checkpoint import SERVED_DTYPES
+from .reader import FolderReader
+from .side_files import side_files
+
+
+class Inventory:
+    """What an output must take from a folder, beyond the state of the model that was read from it.
+
+    Args:
+        model: The model. Its values are not read.
+        reader: Its folder, or None if it has none.
+        is_cast: Whether the model was given a dtype on request, or for an engine.
+
+    Attributes:
+        extras: The dtype and shape of each extra, by its stored name.
+    """
+
+    def __init__(self, model: Any, reader: FolderReader | None, *, is_cast: bool = False) -> None:
+        self._model, self._reader, self.is_cast = model, reader, is_cast
+        self._config = read_json(reader.folder, CONFIG) if reader else {}
+        self.extras: dict[str, TensorSpec] = reader.extras(model) if reader else {}
+
+    @classmethod
+    def behind(cls, model: Any) -> Self:
+        """The inventory of the folder that a live model was loaded from, as far as it still belongs to the model."""
+        config = model.config.to_dict()
+        reader = _open_if_readable(source_folder(model.config))
+        if reader is None:
+            if model.config.name_or_path and draft_count(config):
+                warnings.warn(
+                    f"The draft layers of {model.config.name_or_path} are left out, since its weights cannot be read "
+                    "as floats in safetensors files on this machine. The export's config announces no draft.",
+                    stacklevel=1,
+                )
+            return cls(model, None)
+        source = read_json(reader.folder, CONFIG)
+        inventory = cls(model, reader, is_cast=model.dtype != (reader.dtype or _stated_dtype(source)))
+        # Whoever loaded another class, or removed some blocks, chose to do without the rest.
+        kept = {key for key in inventory.extras if inventory.draft_module(key)}
+        if inventory.extras.keys() - kept and source.get("architectures") == [type(model).__name__]:
+            kept |= reader.extras(empty_model(reader.folder, model.dtype, kind=type(model))).keys()
+        if not model.can_generate() or block_count(source) != block_count(config):
+            kept = {key for key in kept if not inventory.draft_module(key)}
+        inventory.extras = {key: spec for key, spec in inventory.extras.items() if key in kept}
+        return inventory
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the extras, and of the files that a command copies."""
+        if self._reader is None:
+            return 0
+        folder = self._reader.folder
+        return size_of(self.extras) + sum((folder / name).stat().st_size for name in side_files(folder))
+
+    def draft_module(self, key: str) -> str | None:
+        return draft_module(key, self._config)
+
+    def view_extra(self, key: str) -> Tensor:
+        assert self._reader is not None
+        return self._reader.view_extra(key)
+
+    def view_extras(self) -> dict[str, Tensor]:
+        return {key: self.view_extra(key) for key in self.extras}
+
+    def as_stored(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return those float tensors of `state` whose stored dtype is known, in that dtype.
+
+        One that was cast when it was read gets the source's bits back. It is left out if it has changed since.
+        """
+        found = {}
+        for name, tensor in state.items():
+            if name not in self._stored or type(tensor.detach()) is not Tensor:
+                continue
+            stored_name, dtype = self._stored[name]
+            if tensor.dtype == dtype:
+                found[name] = tensor
+                continue
+            assert self._reader is not None
+            original = self._reader.read_uncast(self._model, stored_name)
+            if torch.equal(original.to(tensor.dtype), tensor.cpu()):
+                found[name] = original
+        return found
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, tuple[str, torch.dtype]]:
+        """The name that each float tensor is read by, and its stored dtype. Tied names may share one."""
+        dtypes = self._reader.float_dtypes(self._model) if self._reader else {}
+        stored = {}
+        for names in MetaModel(self._model).names.values():
+            for name in filter(dtypes.__contains__, names):
+                stored |= dict.fromkeys(names, (name, dtypes[name]))
+        return stored
+
+
+def _open_if_readable(folder: Path | None) -> FolderReader | None:
+    """transformers loads more than we read: pickles, and FP8 weights that it dequantizes."""
+    if folder is None:
+        return None
+    try:
+        return open_reader(folder)
+    except ForeignCodesError:  # no config describes them, so transformers has taken them for weights
+        raise
+    except (OSError, ValueError):
+        return None
+
+
+def _stated_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
+    return SERVED_DTYPES.get(str(config.get("dtype")))
