@@ -1,7 +1,6 @@
 """Quantize a transformers model to int8 block by block, and compare it with the original."""
 
 import argparse
-import inspect
 import os
 import warnings
 from collections.abc import Sequence
@@ -10,26 +9,20 @@ from typing import Any
 
 import torch
 
-from ..formats.detection import open_reader
-from ..formats.encoder import FORMATS, Encoder, served_dtype
-from ..formats.exporting import export
-from ..formats.hf_checkpoint import HFCheckpoint
-from ..formats.hub import locate
-from ..formats.saving import save
-from ..formats.side_files import side_files
+from ..formats.encoder import FORMATS, Encoder
 from ..formats.weights import OWN_FORMAT
 from ..io.atomic import check_output_folder
-from ..io.folders import existing_folder
 from ..io.safetensors_writer import size_of
-from ..models.hf.auto import choose_class, import_quietly, load_tokenizer
-from ..models.hf.model import empty_model
+from ..models.hf.auto import import_quietly, load_tokenizer
 from ..quantization.api import quantize_
 from ..quantization.config import Int8Config, Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import LayerSelection
 from ..quantization.towers import tower_modules
 from ..streaming.footprint import int8_bytes
-from ..streaming.quality import HeldOutText, TextBatch, predicted_ids, text_batch
+from ..streaming.output import write_whole
+from ..streaming.quality import HeldOutText, TextBatch, predicted_ids, runs_on_text, text_batch
 from ..streaming.quantizer import BlockQuantizer
+from ..streaming.source import open_source
 from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
 from . import options, recipe
@@ -68,10 +61,17 @@ def run(arguments: argparse.Namespace) -> None:
     output, inputs = arguments.output, filter(None, [arguments.calibration, Path(os.path.expanduser(arguments.model))])
     check_output_folder(output, overwrite=arguments.overwrite, inputs=inputs)
     documents = _draw_documents(arguments) if arguments.calibration else None
-    source = _open_source(arguments)
+    source = open_source(
+        arguments.model,
+        format=arguments.format,
+        dtype=arguments.dtype,
+        device=arguments.device,
+        trust_remote_code=arguments.trust_remote_code,
+    )
     selection, files = recipe.select_layers(source.model, arguments), source.reader.files
-    encoder = None if arguments.format == OWN_FORMAT else Encoder(source.model, arguments.format, None)
-    if encoder:
+    encoder = None
+    if arguments.format != OWN_FORMAT:
+        encoder = Encoder(source.model, arguments.format, None, inventory=source.inventory)
         encoder.check_selection({key for layer in selection.layers for key in layer.keys})
     calibration, held_out = ([], []) if documents is None else _batches(documents, source, arguments)
     with fast_matmuls(source.model.dtype, arguments.device):
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
     if perplexities:
         tokens = sum(len(predicted_ids(batch)) for batch in held_out)
         rows["Perplexity"] = "{:.2f} -> {:.2f} on {:,} held-out tokens".format(*perplexities, tokens)
-    else:
+    elif not held_out:
         rows["Accuracy"] = "not measured. --calibration FILE measures it"
     print_table(rows)
 
@@ -104,8 +104,8 @@ def _quantize(
     except NotStreamableError as error:
         reason = str(error)
     else:
-        return _quantize_by_block(source, quantizer, [*calibration, *held_out], arguments)
-    return _quantize_in_memory(source, selection, config, calibration, held_out, reason, arguments)
+        return _quantize_by_block(source, quantizer, quantizer.batches, arguments)
+    return _quantize_in_memory(source, selection, encoder, config, calibration, held_out, reason, arguments)
 
 
 def _quantize_by_block(
@@ -116,8 +116,10 @@ def _quantize_by_block(
     with resumable(arguments, source, footprint.disk, _tokens(batches)) as journal:
         outcome = quantizer.run(journal, arguments.max_part_size)
     if outcome.report._held_out.is_bad:
+        kl, error = outcome.report.kl, outcome.report.output_error
+        distance = f"An output error of {error:.0%}" if kl is None else f"KL {kl:.2g}"
         warnings.warn(
-            f"KL {outcome.report.kl:.2g} is a large loss of accuracy. The report lists the layers with the largest "
+            f"{distance} is a large loss of accuracy. The report lists the layers with the largest "
             "errors. --in-memory finds those that cost most, and tries remedies.",
             stacklevel=1,
         )
@@ -127,13 +129,14 @@ def _quantize_by_block(
 def _quantize_in_memory(
     source: StreamedModel,
     selection: LayerSelection,
+    encoder: Encoder | None,
     config: Int8Config,
     calibration: Sequence[TextBatch],
     held_out: Sequence[TextBatch],
     reason: str,
     arguments: argparse.Namespace,
 ) -> _Result:
-    """Call `quantize_` and `save` or `export`, as a script would, and measure what was written."""
+    """Call `quantize_`, as a script would, and measure what is written."""
     model = source.model
     needed = size_of(source.meta_model.specs) + sum(int8_bytes(layer.weight.shape) for layer in selection.layers)
     way_out = "Use a larger machine, or options that work block by block, as --smooth false does without --calibration."
@@ -149,16 +152,13 @@ def _quantize_in_memory(
                 per_token = Int8DynamicConfig(skip=config.skip, rotate=config._rotation, quantize_vision=True)
                 quantize_(model, per_token, lambda module, _: module in towers)
             report = quantize_(model, config)
-            if arguments.format == OWN_FORMAT:
-                save(model, journal.output, max_part_size=arguments.max_part_size)
-            else:
-                export(model, journal.output, arguments.format, max_part_size=arguments.max_part_size)
+            write_whole(source, encoder, journal.output, arguments.max_part_size)
         if not before:
             return str(report), None
         written = source.open_written(journal.output)
         with written.loaded():
             after = text.measure_quantized(written.model)
-        return str(report), (before, after[0]) if after else None
+        return str(report), (before, after[0]) if after and after[0] else None
 
     disk = needed - sum(layer.weight.nbytes for layer in selection.layers)
     with resumable(arguments, source, disk, _tokens([*calibration, *held_out])) as journal:
@@ -167,31 +167,6 @@ def _quantize_in_memory(
 
 def _tokens(batches: Sequence[TextBatch]) -> list:
     return [[value.tolist() for value in batch.values() if torch.is_tensor(value)] for batch in batches]
-
-
-def _open_source(arguments: argparse.Namespace) -> StreamedModel:
-    """Check all of the float model's files, and build it on the meta device."""
-    folder = existing_folder(locate(arguments.model, with_code=arguments.trust_remote_code))
-    checkpoint = open_reader(folder)
-    if type(checkpoint) is not HFCheckpoint:
-        raise ValueError(
-            f"{arguments.model} is quantized already, or in qtensor's format. Give the original float model, "
-            "or convert this one with qtensor export."
-        )
-    if "adapter_config.json" in side_files(folder):  # which also refuses a link out of the folder, before any work
-        raise ValueError(
-            f"{folder} also holds a PEFT adapter, which would be left out. Merge it into the model, or move it away."
-        )
-    is_own = arguments.format == OWN_FORMAT
-    checkpoint.dtype = served_dtype(arguments.format, arguments.dtype, checkpoint.dtype)
-    must_generate = bool(arguments.calibration) or not is_own
-    kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=must_generate)
-    source = StreamedModel(empty_model(folder, checkpoint.dtype, kind=kind), checkpoint, arguments.device)
-    unused = checkpoint.sources_of(source.model).keys() - source.meta_model.keys.keys()
-    if unused:
-        message = f"{kind.__name__} has no place for {len(unused)} of the tensors in {folder}, such as {min(unused)}."
-        warnings.warn(f"{message} They are left out.", stacklevel=1)
-    return source
 
 
 def _draw_documents(arguments: argparse.Namespace) -> list[Document]:
@@ -204,10 +179,9 @@ def _batches(
 ) -> tuple[list[TextBatch], list[TextBatch]]:
     """The batches to calibrate on, and those that are held out."""
     model, folder = source.model, source.reader.folder
-    if "input_ids" not in inspect.signature(model.forward).parameters or model.main_input_name != "input_ids":
-        raise ValueError(
-            f"{folder} takes {model.main_input_name} and no text, so it cannot be calibrated. Leave out --calibration."
-        )
+    if not runs_on_text(model):
+        needs = "more than text" if model.main_input_name == "input_ids" else f"{model.main_input_name} and no text"
+        raise ValueError(f"{folder} takes {needs}, so it cannot be calibrated. Leave out --calibration.")
     length = _sequence_length(arguments.sequence_length, model.config.get_text_config())
     are_ids = all(isinstance(document, list) for document in documents)
     tokenizer = None

@@ -12,7 +12,7 @@ import torch
 
 from ..formats.ascend.schema import description_name
 from ..formats.native.reader import MANIFEST
-from ..formats.side_files import copy_files, side_files
+from ..formats.side_files import copy_files, left_out, side_files
 from ..io.atomic import check_output_folder
 from ..io.folders import CONFIG
 from ..models.hf.model import GENERATION_CONFIG
@@ -37,7 +37,7 @@ def resumable(arguments: argparse.Namespace, source: StreamedModel, disk: int, t
             print(f"An unfinished run for {name} {journal.restart_reason}, so this one starts afresh.", flush=True)
         elif journal.nbytes:
             print(f"Resuming the unfinished run for {name} from its last finished block.", flush=True)
-        check_output_folder(output, overwrite=overwrite, size=disk - journal.nbytes)
+        check_output_folder(output, overwrite=overwrite, size=disk + source.inventory.nbytes - journal.nbytes)
         yield journal
         changed = [path for path, state in _source_states(source).items() if state != states[path]]
         if changed:
@@ -47,6 +47,9 @@ def resumable(arguments: argparse.Namespace, source: StreamedModel, disk: int, t
             )
         check_output_folder(output, overwrite=overwrite)  # while a failure still loses no work
         copy_files(folder, side_files(folder), journal.output)
+    names = printable(", ".join(left_out(folder)))
+    if names:
+        print(f"Left out, as other copies of the weights, training state or hidden files: {names}")
 
 
 def _source_paths(source: StreamedModel) -> list[Path]:

@@ -211,7 +211,7 @@ class Encoder:
             if not isinstance(tensor, Int8Weight):
                 state[key] = tensor.dense() if isinstance(tensor, TensorSubclass) else tensor
             elif key in self._float_weights or ALWAYS_FLOAT.search(key):
-                state[key] = tensor.dequantize()
+                state[key] = self.inventory.unquantized(key, tensor)
                 notes[key].append(_DEQUANTIZED)
             elif tensor.rotation > 1:
                 state[key] = LayerScales(None).quantize(key, tensor, tensor.transposed)

@@ -18,6 +18,7 @@ from ..io.safetensors_reader import TensorSpec
 from ..io.safetensors_writer import size_of
 from ..models.hf.model import empty_model, source_folder
 from ..models.meta_model import MetaModel
+from ..tensors.int8.weight import Int8Weight
 from .detection import open_reader
 from .drafts import block_count, draft_count, draft_module
 from .foreign_codes import ForeignCodesError
@@ -103,6 +104,17 @@ class Inventory:
             if torch.equal(original.to(tensor.dtype), tensor.cpu()):
                 found[name] = original
         return found
+
+    def unquantized(self, name: str, weight: Int8Weight) -> Tensor:
+        """Return an int8 weight as floats: those of the source if it is still their quantization."""
+        if self._reader is not None and name in self._stored:
+            original = self._reader.read_uncast(self._model, self._stored[name][0]).to(weight.device, weight.dtype)
+            if original.shape == weight.shape:
+                settings: Any = {field: getattr(weight, field) for field in ("smoothing", "rotation", "transposed")}
+                again = Int8Weight.from_float(original, **settings)
+                if torch.equal(again.codes, weight.codes) and torch.equal(again.scale, weight.scale):
+                    return original
+        return weight.dequantize()
 
     @functools.cached_property
     def _stored(self) -> dict[str, tuple[str, torch.dtype]]:

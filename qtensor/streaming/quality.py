@@ -52,10 +52,12 @@ def runs_on_text(model: Any) -> bool:
     """Whether token ids are all that a model needs. No weight is read."""
     if model.main_input_name != "input_ids":
         return False
+    if model.can_generate():
+        return "input_ids" in inspect.signature(model.forward).parameters
     try:
         trace_dataflow(model, [], text_batch(model, torch.arange(3, 11)[None]))
     except NotStreamableError as error:
-        return not isinstance(error, UntraceableError) or model.can_generate()
+        return not isinstance(error, UntraceableError)
     return True
 
 

@@ -128,7 +128,7 @@ class BlockQuantizer:
             perplexity = text.measure_original(meta_model.model) if step.calls else None
 
         entry = meta_model.model.get_submodule(self._schedule.entry)
-        runner = ModelRunner(entry, self._calibration, quiet=True)  # the progress bar counts blocks
+        runner: Any = ModelRunner(entry, self._calibration, quiet=True) if self._calibration else None
         calibrated = [layer for layer in layers if step.calls and self._calibration and layer.name in reached]
         attention = {name: module for name, module in self._attention.items() if self._holds(step, name, module)}
         measurement = Measurement({})

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shutil
 import weakref
 
 import pytest
@@ -12,9 +13,10 @@ from transformers.models.llama import modeling_llama
 
 import qtensor
 from qtensor.attention.kv_cache import cache_keyword
-from qtensor.cli import half_precision, main
+from qtensor.cli import half_precision
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.cli.helpers import SEQUENCES, assert_same_export, assert_same_state
+from tests.formats.helpers import task
 from tests.formats.pretrained.helpers import marian
 from tests.tiny_models import VOCABULARY, family, llama
 
@@ -56,7 +58,7 @@ def t5():
 @pytest.mark.parametrize("kind", MODELS)
 def test_scales_equal_those_of_the_model_in_memory(kind, saved, flags, succeeds, tmp_path):
     expected = saved(MODELS[kind]())
-    assert "in memory" not in succeeds("quantize", tmp_path / "model", *flags)
+    assert "in memory" not in succeeds("quantize", tmp_path / "model", *flags, "--static")
     qtensor.quantize_(expected, qtensor.Int8StaticConfig(CALIBRATION))
     assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
 
@@ -65,7 +67,7 @@ def test_encoder_reads_half_of_each_sequence_and_decoder_predicts_the_rest(saved
     model = t5()
     model.lm_head.weight = torch.nn.Parameter(torch.randn(VOCABULARY, 32) / 6)  # as in Flan-T5, despite the config
     expected = saved(model)
-    printed = succeeds("quantize", tmp_path / "model", *flags)
+    printed = succeeds("quantize", tmp_path / "model", *flags, "--static")
     loss = expected(HELD_OUT[:, :16], labels=HELD_OUT[:, 16:]).loss
     assert "in memory" not in printed and f"{loss.exp():.2f} -> " in printed
     batches = [{"input_ids": each[:, :16], "decoder_input_ids": F.pad(each[:, 16:], (1, 0))} for each in CALIBRATION]
@@ -76,7 +78,7 @@ def test_encoder_reads_half_of_each_sequence_and_decoder_predicts_the_rest(saved
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_kl_and_perplexity_are_those_of_the_whole_models(is_tied, saved, flags, succeeds, tmp_path):
     original = saved(llama(tie_word_embeddings=is_tied))
-    printed = succeeds("quantize", tmp_path / "model", *flags, "--quantize-head", "--kv-cache")
+    printed = succeeds("quantize", tmp_path / "model", *flags, "--static", "--quantize-head", "--kv-cache")
     written = qtensor.from_pretrained(tmp_path / "out")
     output = written(HELD_OUT, labels=HELD_OUT, **{cache_keyword(written): qtensor.Int8KVCache(written)})
     exact, actual = (logits[0].log_softmax(dim=1) for logits in (original(HELD_OUT).logits, output.logits))
@@ -94,7 +96,9 @@ def test_kl_and_perplexity_are_those_of_the_whole_models(is_tied, saved, flags, 
 )
 def test_serving_formats_equal_an_export(model_type, format, options, saved, flags, succeeds, tmp_path):
     model = saved(family(model_type).bfloat16())
-    succeeds("quantize", tmp_path / "model", *flags, "--format", format, "--max-part-size", "100kB", *options)
+    succeeds(
+        "quantize", tmp_path / "model", *flags, "--static", "--format", format, "--max-part-size", "100kB", *options
+    )
     chosen = {option[2:].replace("-", "_"): True for option in options}
     qtensor.quantize_(model, qtensor.Int8StaticConfig(CALIBRATION, exportable=True, **chosen))
     qtensor.export(model, tmp_path / "export", format)
@@ -102,17 +106,18 @@ def test_serving_formats_equal_an_export(model_type, format, options, saved, fla
     assert max(path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")) <= 100_000
 
 
-def test_without_text_tensors_are_only_streamed(succeeds, tmp_path, monkeypatch):
+def test_without_smoothing_tensors_are_only_streamed(succeeds, tmp_path, monkeypatch):
     (expected := family("qwen3_vl")).save_pretrained(tmp_path / "model")  # it has no tokenizer
     monkeypatch.setattr(type(expected), "forward", None)
-    assert "not measured" in succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out", "--quantize-vision")
+    options = ["--quantize-vision", "--smooth", "false"]
+    assert "not measured" in succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out", *options)
     qtensor.quantize_(expected, qtensor.Int8DynamicConfig(quantize_vision=True))
     assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
 
 
 def test_tower_that_text_does_not_reach_gets_per_token_scales(saved, flags, succeeds, tmp_path):
     saved(family("qwen3_vl"))
-    succeeds("quantize", tmp_path / "model", *flags, "--quantize-vision")
+    succeeds("quantize", tmp_path / "model", *flags, "--static", "--quantize-vision")
     written = qtensor.from_pretrained(tmp_path / "out").model
     assert written.language_model.layers[0].mlp.up_proj.weight.is_static
     assert not written.visual.blocks[0].attn.qkv.weight.is_static
@@ -120,7 +125,7 @@ def test_tower_that_text_does_not_reach_gets_per_token_scales(saved, flags, succ
 
 @pytest.mark.gpu
 def test_blocks_run_on_a_gpu(model_folder, flags, succeeds, tmp_path):
-    succeeds("quantize", model_folder, *flags, "--device", "cuda")
+    succeeds("quantize", model_folder, *flags, "--static", "--device", "cuda")
     qtensor.quantize_(expected := llama().cuda(), qtensor.Int8StaticConfig(CALIBRATION))
     assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected.cpu())
 
@@ -179,7 +184,7 @@ def test_blocks_with_side_effects_are_quantized_in_memory(
     change, reason, model_folder, flags, succeeds, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", change(modeling_llama.LlamaDecoderLayer.forward))
-    assert f"in memory, not block by block, since {reason}" in succeeds("quantize", model_folder, *flags)
+    assert f"in memory, not block by block, since {reason}" in succeeds("quantize", model_folder, *flags, "--static")
     qtensor.quantize_(expected := llama(), qtensor.Int8StaticConfig(CALIBRATION))
     assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
 
@@ -194,11 +199,43 @@ def test_tensors_that_transformers_never_saves_are_computed(is_calibrated, token
     assert torch.equal(positions, model.model.decoder.embed_positions.weight)
 
 
-def test_nothing_in_the_source_is_left_out_in_silence(fails, tmp_path, capsys):
-    model = llama()
-    model.value_head = torch.nn.Linear(96, 1)
-    model.save_pretrained(folder := tmp_path / "model")
-    assert main(["quantize", str(folder), "-o", str(tmp_path / "out")]) == 0
-    assert re.search(r"no place for 2 .* such as value_head\.bias", capsys.readouterr().err)
-    (folder / "adapter_config.json").write_text("{}")
-    assert "holds a PEFT adapter" in fails("quantize", folder, "-o", tmp_path / "other")
+def test_adapter_beside_the_model_is_refused_rather_than_left_out(model_folder, fails, tmp_path):
+    (shutil.copytree(model_folder, tmp_path / "model") / "adapter_config.json").write_text("{}")
+    assert "holds a PEFT adapter" in fails("quantize", tmp_path / "model", "-o", tmp_path / "out")
+
+
+def clip():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    text = sizes | {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
+    return transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=sizes | {"image_size": 32}))
+
+
+ANY_TASK = {
+    "decoder": llama,
+    "classifier": lambda: task("qwen3", "ForSequenceClassification"),
+    "encoder": lambda: task("roberta", "", max_position_embeddings=40),
+    "encoder and decoder": t5,
+    "text tower": clip,
+    "no token ids": lambda: task("vit", "ForImageClassification", image_size=32),
+}
+
+
+@pytest.mark.parametrize("kind", ANY_TASK)
+def test_without_text_any_model_that_takes_ids_is_smoothed_on_random_ones(kind, saved, succeeds, tmp_path):
+    expected = saved(ANY_TASK[kind]())
+    printed = succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out")
+    report = qtensor.quantize_(expected, qtensor.Int8DynamicConfig(calibration="random"))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
+    assert "in memory" not in printed
+    assert (len(report.unsmoothed) == len(report.layers)) == (kind == "no token ids")
+    assert all(name in printed for name in report.unsmoothed[:1])
+
+
+@pytest.mark.parametrize("options", [[], ["--in-memory"]])
+@pytest.mark.parametrize(("head", "figure"), [("", "Output error "), ("ForSequenceClassification", "KL ")])
+def test_model_that_does_not_generate_is_calibrated_on_text(head, figure, options, saved, flags, succeeds, tmp_path):
+    expected = saved(task("bert", head))
+    printed = succeeds("quantize", tmp_path / "model", *flags, *options)
+    qtensor.quantize_(expected, qtensor.Int8DynamicConfig(calibration=CALIBRATION))
+    assert_same_state(qtensor.from_pretrained(tmp_path / "out"), expected)
+    assert figure in printed and "Perplexity" not in printed

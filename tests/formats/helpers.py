@@ -2,14 +2,24 @@ import json
 import zlib
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import qtensor
-from tests.tiny_models import llama, tokens
+from tests.tiny_models import VOCABULARY, llama, tokens
 
 PROMPT = tokens(1, seed=7, length=12)[0]
 # These divide by 2, 3, 4 and 6, with 2 or 12 KV heads. The vocabulary is padded to 192.
 DIVISIBLE = {"num_attention_heads": 12, "head_dim": 8, "intermediate_size": 120, "vocab_size": 150}
+
+
+def task(model_type, head, **options):
+    """A model of one block, of the class that `AutoModel{head}` builds."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": VOCABULARY, "pad_token_id": 0}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | options)
+    return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
 
 
 def quantized(model=None, **options):

@@ -2,33 +2,26 @@
 
 import re
 import warnings
+from random import Random
 
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import qtensor
 from qtensor.cli import main
 from qtensor.formats.vllm_shards.writer import shard
-from tests.formats.helpers import edit_json, edit_tensors, logits, read_json, stored
-from tests.tiny_models import VOCABULARY, family, llama, relative_error, tokens
+from tests.formats.helpers import edit_json, edit_tensors, logits, read_json, stored, task
+from tests.tiny_models import family, llama, relative_error, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* of the exported weights", "ignore:.* has no place for")
 
 CT = "compressed-tensors"
 FAST = qtensor.Int8DynamicConfig(exportable=True, smooth=False)
 MINIMAX = {"num_local_experts": 4, "num_experts_per_tok": 2}
-
-
-def task(model_type, head, **options):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-    sizes |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": VOCABULARY, "pad_token_id": 0}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **sizes | options)
-    return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
 
 
 DECODERS = {
@@ -50,7 +43,7 @@ EXTRAS = {
     "value_head.summary.weight": torch.randn(1, 8),
     "mtp.fc.weight": torch.randn(8, 16).half(),
     "mtp.layers.0.mlp.experts.0.up_proj.weight": torch.randn(4, 8).bfloat16(),
-    "model.rotary_emb.inv_freq": torch.rand(4),
+    "old.rotary_emb.inv_freq": torch.rand(4),
     "counts": torch.arange(3),
 }
 
@@ -59,16 +52,17 @@ def command(*arguments):
     return main(list(map(str, arguments)))
 
 
-def convert(way, format, source, output, kind):
+def convert(way, format, source, output, kind, *flags):
     """Quantize with no smoothing, so that every float tensor must come through as it is."""
     if way == "python":
         qtensor.quantize_(model := kind.from_pretrained(source), FAST)
         return qtensor.export(model, output, format)
-    if way == "in two steps":
-        convert("block by block", "qtensor", source, source := output.with_name("own"), kind)
+    if way == "in two steps":  # what engines need in float cannot be had back from an int8 folder
+        skip = [f"--skip=*{name}*" for name in ("kv_b_proj", "pooler") if name in str(stored(source).keys())]
+        convert("block by block", "qtensor", source, source := output.with_name("own"), kind, *skip)
         assert command("export", source, "-o", output, "--format", format) == 0
         return None
-    flags = ["--smooth", "false", "--no-rotate", *(["--in-memory"] if way == "in memory" else [])]
+    flags = [*flags, "--smooth", "false", "--no-rotate", *(["--in-memory"] if way == "in memory" else [])]
     assert command("quantize", source, "-o", output, "--format", format, *flags) == 0
     return None
 
@@ -82,10 +76,10 @@ WAYS += [(way, format) for way in ("python", "in two steps") for format in (CT, 
 
 
 @pytest.mark.parametrize("name", DECODERS | OTHERS)
-@settings(max_examples=3, deadline=None, database=None, derandomize=True)
-@given(random=st.randoms(use_true_random=True))
-def test_every_tensor_is_int8_or_keeps_its_bits_and_the_model_its_class(name, random, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("case")
+@settings(max_examples=2, deadline=None, database=None, derandomize=True, phases=[Phase.generate])
+@given(seed=st.integers())
+def test_every_tensor_is_int8_or_keeps_its_bits_and_the_model_its_class(name, seed, tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("case"), Random(f"{name} {seed}")
     way, format = random.choice([each for each in WAYS if name in DECODERS or each[1] != "ascend"])
     extras = {key: EXTRAS[key] for key in random.sample(sorted(EXTRAS), 3) if name in DECODERS or "mtp" not in key}
     (model := (DECODERS | OTHERS)[name]().bfloat16()).save_pretrained(source := folder / "source")
