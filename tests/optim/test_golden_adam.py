@@ -29,8 +29,11 @@ def into_a_flat_buffer(optimizer, param, folder):
 
 
 def from_a_folder(optimizer, param, folder):
-    qtensor.save(stored(), folder / "state")
-    optimizer.load_state_dict(qtensor.load(folder / "state"))
+    earlier = torch.optim.AdamW([param])
+    earlier.param_groups[0]["lr"] = 0.01
+    (earlier.state[param],) = stored()["state"].values()
+    qtensor.save(earlier, folder / "state")
+    qtensor.load(optimizer, folder / "state")
 
 
 def from_two_ranks_of_dcp(optimizer, param, folder):
