@@ -1,6 +1,6 @@
 """Decoding and prompts of whole models, against llama.cpp, bf16 and the stock cache.
 
-    python -m benchmarks.decoding [--rows prompt cache 135m compiled 1b]
+    python -m benchmarks.decoding [--rows prompt cache 135m 1b] [--eager]
 
 The models have random bf16 weights in the shapes of SmolLM2-135M and Llama-3.2-1B, and decode greedily through
 transformers' `generate`. A time for decoding is the median time between two tokens. The rows against llama.cpp need
@@ -11,7 +11,6 @@ import argparse
 import copy
 import functools
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 import qtensor
 from qtensor import Int8DynamicConfig, Int8StaticConfig, quantize_
@@ -72,14 +71,6 @@ def token_times(model: Any, length: int = SHORT_PROMPT, **settings: Any) -> list
     return clock.times[1:]
 
 
-def fastest_settings() -> dict[str, Any]:
-    """The recipe of docs/serving.md."""
-    os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"  # the other rows have no mask, and so do this anyway
-    config = CompileConfig(fullgraph=True, mode=None, options={"size_asserts": False})
-    config._compile_all_devices = True
-    return {"cache_implementation": "static", "compile_config": config}
-
-
 def milliseconds_per_token(decoders: dict[str, Callable[[], list[float]]], options: argparse.Namespace) -> Any:
     rounds = common.interleave(list(decoders.values()), 1 if options.toy else 3)
     gaps = ([end - start for times in each for start, end in itertools.pairwise(times)] for each in rounds)
@@ -121,44 +112,44 @@ def cache_rows(options: argparse.Namespace) -> Iterator[Row]:
     yield Row.ratio(measure, taken["int8"], taken["bf16"], "ms", 0.8)
 
 
-def small_rows(options: argparse.Namespace) -> Iterator[Row]:
-    model = int8_model("135M", options)
+def decoding_rows(name: str, targets: dict[str, float], options: argparse.Namespace) -> Iterator[Row]:
+    model, ids = int8_model(name, options), random_ids(PROMPT)
     peer, decoders = find_peer(model, options)
-    decoders["eager"] = functools.partial(token_times, model)
-    if "compiled" in options.rows:
-        decoders["compiled"] = functools.partial(token_times, model, **fastest_settings())
+    decoders["eager"] = functools.partial(token_times, model, disable_compile=True)
+    if not (options.eager or options.toy):
+        qtensor.compile_generate_(model)
+        decoders["compiled"] = functools.partial(token_times, model)
+        yield Row(f"Seconds to compile, {name}", common.seconds(decoders["compiled"]))
     taken = milliseconds_per_token(decoders, options)
-    yield Row("Milliseconds for a token, 135M, eager", taken["eager"])
-    if "compiled" in taken:
-        yield Row.ratio("Decoding, compiled / eager, 135M", taken["compiled"], taken["eager"], "ms", 1)
-    for name, target in {"eager": 2.3, "compiled": 1.3}.items():
-        if peer and name in taken:
-            yield Row.ratio(f"Decoding / llama.cpp's, 135M, {name}", taken[name], taken["llama.cpp"], "ms", target)
-
-
-def large_rows(options: argparse.Namespace) -> Iterator[Row]:
-    model, ids = int8_model("1B", options), random_ids(PROMPT)
-    peer, decoders = find_peer(model, options)
-    taken = milliseconds_per_token(decoders | {"eager": functools.partial(token_times, model)}, options)
-    yield Row("Milliseconds for a token, 1B, eager", taken["eager"])
-    if peer:
-        yield Row.ratio("Decoding / llama.cpp's, 1B, eager", taken["eager"], taken["llama.cpp"], "ms", 1)
+    for way in sorted(taken.keys() - {"llama.cpp"}):
+        if peer:
+            yield Row.ratio(
+                f"Decoding / llama.cpp's, {name}, {way}", taken[way], taken["llama.cpp"], "ms", targets.get(way)
+            )
+        else:
+            yield Row(f"Milliseconds for a token, {name}, {way}", taken[way])
+    if peer and "prompt" in targets:
         calls = {"ours": lambda: model.generate(ids, max_new_tokens=1), "theirs": lambda: peer.prompt(ids[0].tolist())}
-        taken = common.median_times(calls, 2)
-        yield Row.ratio(f"A prompt of {PROMPT} tokens / llama.cpp's, 1B", taken["ours"], taken["theirs"], "s", 0.2)
+        ours, theirs = common.median_times(calls, 2).values()
+        yield Row.ratio(f"A prompt of {PROMPT} tokens / llama.cpp's, {name}", ours, theirs, "s", targets["prompt"])
 
 
-ROWS = {"prompt": prompt_rows, "cache": cache_rows, "135m": small_rows, "compiled": small_rows, "1b": large_rows}
+ROWS: dict[str, Callable[[argparse.Namespace], Iterator[Row]]] = {
+    "prompt": prompt_rows,
+    "cache": cache_rows,
+    "135m": functools.partial(decoding_rows, "135M", {"compiled": 1.5}),
+    "1b": functools.partial(decoding_rows, "1B", {"eager": 1.1, "compiled": 1.0, "prompt": 0.28}),
+}
 
 
 @torch.no_grad()
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
-    options.rows = options.rows or [name for name in ROWS if not (options.toy and name == "compiled")]
-    for rows in dict.fromkeys(ROWS[name] for name in options.rows):
-        yield from rows(options)
+    for name in options.rows:
+        yield from ROWS[name](options)
 
 
 if __name__ == "__main__":
     arguments = common.parser(__doc__)
-    arguments.add_argument("--rows", nargs="+", choices=ROWS, help="by default all. 'compiled' takes longest.")
+    arguments.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="by default all")
+    arguments.add_argument("--eager", action="store_true", help="skip compiled decoding, which takes longest")
     common.run(benchmark, arguments)

@@ -74,7 +74,7 @@ def test_the_quantizing_page_saves_and_loads(names):
 def test_the_serving_page_exports_and_decodes(names):
     """The compiled example takes minutes, and is left to benchmarks/decoding.py."""
     names["ids"] = names["batches"][0]
-    code = "\n".join(code for code in examples("docs/serving.md") if "CompileConfig" not in code)
+    code = "\n".join(code for code in examples("docs/serving.md") if "compile_generate_" not in code)
     exec(
         code.replace(" cache=", f" {cache_keyword(names['model'])}="), names
     )  # as the page says for older transformers

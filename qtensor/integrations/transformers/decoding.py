@@ -156,7 +156,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """SDPA, for one query as sums of products. Inductor fuses those with their neighbours, and copies no shared head."""
+    """SDPA, for one query as sums of products, which Inductor fuses with their neighbours and the repeat of heads."""
     if query.ndim != 4 or query.shape[2] != 1 or dropout_p or is_causal:
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
