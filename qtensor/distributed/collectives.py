@@ -1,8 +1,7 @@
 """Collectives that move a quantized tensor's own bytes.
 
-Every rank must pass the same format. Each handler waits for its data, because it has to unpack it. A broadcast, a
-point-to-point transfer and any reduction send dense values instead: the other side may hold a plain tensor, as it
-does under `broadcast_from_rank0`.
+Every rank must pass the same kind of tensor. Each handler waits for its data, because it has to unpack it. A broadcast,
+a point-to-point transfer and any reduction send dense values instead: the other side may hold a plain tensor.
 """
 
 from collections.abc import Sequence
@@ -15,7 +14,9 @@ from torch import Tensor
 from .._compat import private
 from ..tensors import packing
 from ..tensors.base import TensorSubclass, wait_for
+from ..tensors.int8.weight import Int8Weight
 from ..tensors.quantized import QuantizedTensor
+from . import wire
 from .stacked_shards import stack
 
 c10d = torch.ops.c10d
@@ -25,17 +26,29 @@ WAIT = private("torch:ops._c10d_functional.wait_tensor.default")
 group_by_name = private("torch.distributed.distributed_c10d:_resolve_process_group")
 
 
+def _to_wire(tensor: Any) -> dict[str, Tensor]:
+    canonical = tensor._canonical()
+    return wire.to_wire(canonical) if isinstance(canonical, Int8Weight) else canonical._inner
+
+
 def _pack(tensor: Any) -> Tensor:
-    return packing.pack(tensor._canonical()._inner.values())
+    return packing.pack(_to_wire(tensor).values())
 
 
 def _meta_like(like: QuantizedTensor, size: Sequence[int]) -> Any:
     return like._zeros(size, like.dtype, torch.device("meta"))
 
 
+def _packed_size(like: QuantizedTensor, size: Sequence[int]) -> int:
+    return sum(tensor.nbytes for tensor in _to_wire(_meta_like(like, size)).values())
+
+
 def _unpack(data: Tensor, like: QuantizedTensor, size: Sequence[int]) -> Tensor:
     meta = _meta_like(like, size)
-    return type(like)(packing.unpack(data, meta._inner), meta._format, like.dtype)
+    tensors = packing.unpack(data, _to_wire(meta))
+    return (
+        wire.from_wire(tensors, meta) if isinstance(meta, Int8Weight) else type(like)(tensors, meta._format, like.dtype)
+    )
 
 
 def _are_packable(*tensors: Tensor) -> bool:
@@ -51,7 +64,7 @@ def _finish(result: Any) -> Any:
 def _all_to_all(outgoing: Sequence[Any], sizes: Sequence[Sequence[int]], group: Any) -> list[Tensor]:
     like = outgoing[0]
     parts = [_pack(tensor) for tensor in outgoing]
-    lengths = [_meta_like(like, size).nbytes for size in sizes]
+    lengths = [_packed_size(like, size) for size in sizes]
     data = WAIT(ALL_TO_ALL(torch.cat(parts), lengths, [len(part) for part in parts], group))
     return [_unpack(part, like, size) for part, size in zip(data.split(lengths), sizes, strict=True)]
 
@@ -92,7 +105,7 @@ def scatter(outputs: list[Any], inputs: list[list[Tensor]], *args: Any) -> Any:
     if not _are_packable(output):
         return NotImplemented
     parts = [[_pack(torch.zeros_like(output).copy_(tensor)) for tensor in tensors] for tensors in inputs]
-    data = output.codes.new_empty(_meta_like(output, output.shape).nbytes, dtype=torch.uint8)
+    data = output.codes.new_empty(_packed_size(output, output.shape), dtype=torch.uint8)
     work = _finish(c10d.scatter_([data], parts, *args))
     return [output.copy_(_unpack(data, output, output.shape))], work
 
@@ -129,7 +142,7 @@ def all_to_all_into_tensor(
     ranks = dist.ProcessGroup.unbox(group).size()
     destinations = output.split(output_rows or [len(output) // ranks] * ranks)
     parts = [_pack(part) for part in tensor.split(input_rows or [len(tensor) // ranks] * ranks)]
-    lengths = [_meta_like(tensor, destination.shape).nbytes for destination in destinations]
+    lengths = [_packed_size(tensor, destination.shape) for destination in destinations]
     data = parts[0].new_empty(sum(lengths))
     work = _finish(c10d.alltoall_base_(data, torch.cat(parts), group, lengths, [len(part) for part in parts], *args))
     for destination, part in zip(destinations, data.split(lengths), strict=True):

@@ -181,7 +181,7 @@ def _can_copy_into(old: Tensor, new: Tensor) -> bool:
     if old.is_meta or old.is_inference() or nn.parameter.is_lazy(old) or ViewGeometry.of(old).is_expanded:
         return False
     if isinstance(old, Int8Weight) and isinstance(new, Int8Weight):
-        return (old._format, old.is_static, old.dtype) == (new._format, new.is_static, new.dtype)
+        return (old.transposed, old.is_static, old.dtype) == (new.transposed, new.is_static, new.dtype)
     return not isinstance(old, Int8Weight) and not isinstance(new, Int8Weight)
 
 

@@ -26,8 +26,8 @@ _rebuild_parameter = _compat.private("torch._utils:_rebuild_parameter")
 class QuantizedTensor(TensorSubclass):
     """A float tensor that is stored as integer codes and scales.
 
-    A subclass is declared with its `kind` and `version` in stored files, and with `upgrades`, which maps each earlier
-    version to a function that turns its stored fields into the next version's.
+    A subclass is declared with its `kind` and `version` in stored files, and with `upgrades`, which maps an earlier
+    version to a function that turns its stored fields into the next version's, unless that only added some.
     """
 
     _dtypes: ClassVar[tuple[torch.dtype, ...]]  # that it can report
@@ -97,6 +97,9 @@ class QuantizedTensor(TensorSubclass):
         """Return these values, for reading, with the inner shapes that `_zeros` gives, which a receiver can predict."""
         raise NotImplementedError
 
+    def _share_state(self, other: Any) -> None:
+        """Finish making this an alias of `other`, if writes change more than the values of the inner tensors."""
+
     @property
     def _stored_version(self) -> int:
         """The oldest version that can hold this tensor, so that as many releases as possible read it."""
@@ -134,11 +137,6 @@ class QuantizedTensor(TensorSubclass):
     def data(self, value: Tensor) -> None:
         """Replace the inner tensors too. The stock setter would take the new shape, and keep the old codes."""
         kind = type(self).__name__
-        if _compat.is_fsdp1(self):
-            raise ValueError(
-                f"FullyShardedDataParallel (FSDP1) flattens weights into floats, and cannot hold an {kind}. "
-                "Shard the model with torch.distributed.fsdp.fully_shard instead."
-            )
         if not isinstance(value, type(self)):
             if value.shape != self.shape or value.dtype not in self._dtypes:
                 raise ValueError(
@@ -150,8 +148,9 @@ class QuantizedTensor(TensorSubclass):
         inner = value._inner
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         for name in self._inner_names:
-            delattr(self, name)
+            vars(self).pop(name, None)
         type(self).__init__(self, inner, value._format, value.dtype, value._view)
+        self._share_state(value)
 
     @property
     def _inner(self) -> dict[str, Tensor]:
@@ -182,9 +181,12 @@ class QuantizedTensor(TensorSubclass):
     def _alias(self, inner: dict[str, Tensor], view: ViewGeometry | None) -> Self:
         # A view shares its base's version counter, so both or neither must be inference tensors.
         if self.is_inference() == torch.is_inference_mode_enabled():
-            return type(self)(inner, self._format, self.dtype, view)
-        with torch.inference_mode(self.is_inference()):
-            return type(self)(inner, self._format, self.dtype, view)
+            alias = type(self)(inner, self._format, self.dtype, view)
+        else:
+            with torch.inference_mode(self.is_inference()):
+                alias = type(self)(inner, self._format, self.dtype, view)
+        alias._share_state(self)
+        return alias
 
     def _apply_view(self, op: _compat.OpOverload, *args: Any, **kwargs: Any) -> Any:
         with _no_dispatch_modes(), _compat.no_torch_dispatch():

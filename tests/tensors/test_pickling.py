@@ -17,7 +17,7 @@ def renamed_scale(monkeypatch):
 def test_an_earlier_version_is_upgraded_and_the_other_kind_keeps_its_own(renamed_scale):
     weight = Int8Weight.from_float(torch.randn(4, 8))
     _, (kind, version, fields) = weight.__reduce_ex__(2)
-    assert version == 2 and torch.equal(pickling.rebuild(kind, 3, fields), weight)
+    assert version == 2 and torch.equal(pickling.rebuild(kind, 2, fields), weight)
     fields["step"] = fields.pop("scale")
     assert torch.equal(pickling.rebuild(kind, 1, fields), weight)
 

@@ -1,13 +1,17 @@
 """The aten ops that an Int8Weight handles in int8."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.hadamard import rotate
 from ..base import aten
-from .format import EXPERT, IN
+from .chunk_writes import Chunk, fit_margins
+from .format import IN, joined_format
 from .linear import linear
+from .margins import UNPLACED, Cut
 from .merging import is_merging
 from .weight import Int8Weight
 
@@ -56,36 +60,65 @@ def whole_linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
 @Int8Weight.implements(aten.embedding.default)  # an embedding that is tied to a quantized head
 def embedding(table: Tensor, ids: Tensor, *backward_options: object) -> Tensor:
     weight = table._as_base() if isinstance(table, Int8Weight) else None
-    if weight is None or weight.ndim != 2 or weight._format.transposed or weight._format.is_cut:
+    if weight is None or weight.ndim != 2 or weight._format.transposed:
         return NotImplemented
-    rows = F.embedding(ids, weight.codes) * F.embedding(ids, weight.scale[:, None])
-    return (rotate(rows, weight.rotation) * weight.smoothing).to(weight.dtype)
+    weight._check_unmixed()
+    codes = F.embedding(ids, weight.codes)
+    if weight._format.cut is None or weight.margins is None:
+        weight._check_uncut()
+    else:
+        codes = weight._format.cut.add_margins(codes, weight.margins[ids])
+    rows = rotate(codes * F.embedding(ids, weight.scale[:, None]), weight.rotation)
+    return (weight._own_channels(rows) * weight.smoothing).to(weight.dtype)
 
 
 @Int8Weight.implements(aten.cat.default)  # full_tensor joins shards with this
 def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     """Join slices of one weight. Other weights have no scales in common, and join as floats."""
     bases = [tensor._as_base() if isinstance(tensor, Int8Weight) else None for tensor in tensors]
-    weights = [weight for weight in bases if weight is not None]
+    weights = [weight for weight in bases if weight is not None and not weight._format.is_mixed]
     if len(weights) < len(tensors) or not -weights[0].ndim <= dim < weights[0].ndim:
         return NotImplemented
-    if len({(weight._format._replace(is_cut=False), weight.dtype, weight._inner_names) for weight in weights}) > 1:
+    if len({(weight._format.axes, weight.dtype, weight.is_static) for weight in weights}) > 1:
         return NotImplemented
-    # Padding and empty shards are zero under any scales, and theirs may be stale.
+    # Padding and empty shards are zero under any scales and rotation, and theirs may be stale.
     first, *others = [weight for weight in weights if not weight.is_meta and weight.codes.any()] or weights[:1]
-    format = first._format
-    axis = format.axes[dim]
-    shared = [name for name in first._inner_names if axis not in format.inner[name].axes]
-    if not all(torch.equal(first._inner[name], other._inner[name]) for other in others for name in shared):
+    specs, axis = first._format.inner, first._format.axes[dim]
+    shared = [name for name in first._own_names if axis not in specs[name].axes]
+    for other in others:
+        if other.rotation != first.rotation or not all(torch.equal(first._inner[n], other._inner[n]) for n in shared):
+            return NotImplemented
+    if axis == IN:
+        return _join_columns(weights, first)
+    if any(weight._format.cut != first._format.cut for weight in weights if weight.rotation == first.rotation):
         return NotImplemented
-    if axis == IN and format.rotation > 1:
-        widths = [weight.codes.shape[IN] for weight in weights]
-        splits_a_block = any(width % format.rotation for width in widths[:-1])
-        is_cut = splits_a_block or any(weight._format.is_cut for weight in weights)
-        format = format._replace(is_cut=is_cut and sum(widths) != format.rotated_width)
-    elif axis == EXPERT:  # a collective stacks column shards
-        format = format._replace(is_cut=any(weight._format.is_cut for weight in weights))
-    return Int8Weight(format.inner.join([weight._inner for weight in weights], axis, first._inner), format, first.dtype)
+    parts = [weight._inner for weight in weights]
+    if first.margins is not None:
+        for part in parts:
+            part.setdefault("margins", first.margins.new_zeros((*part["codes"].shape[:IN], first.margins.shape[IN])))
+    return Int8Weight(specs.join(parts, axis, first._inner), first._format, first.dtype)
+
+
+def _join_columns(weights: list[Int8Weight], first: Int8Weight) -> Tensor:
+    """Join weights along their input channels. All but zeros have the rotation and the row scales of `first`."""
+    inner = {name: first._inner[name] for name in first._own_names}
+    inner = first._format.inner.join([weight._inner for weight in weights], IN, inner)
+    width = inner["codes"].shape[IN]
+    if any(weight._format.cut == UNPLACED for weight in weights):
+        cut = None if width == first._format.rotated_width else UNPLACED
+        return Int8Weight(inner, first._format._replace(cut=cut), first.dtype)
+    joined = Int8Weight(inner, first._format.as_whole(width), first.dtype)
+    rows = [slice(0, size) for size in joined.codes.shape[:IN]]
+    bounds = itertools.pairwise(itertools.accumulate((weight.codes.shape[IN] for weight in weights), initial=0))
+    chunks = [
+        Chunk((*rows, slice(start, stop)), weight)
+        for (start, stop), weight in zip(bounds, weights, strict=True)
+        if weight.rotation == first.rotation and start < stop
+    ]
+    if first.rotation == 1 or not chunks:
+        return joined
+    format = joined_format([(chunk.region[IN], chunk.source._format) for chunk in chunks], width)
+    return joined if format is not None and fit_margins(joined, format, chunks) else NotImplemented
 
 
 @Int8Weight.implements(aten.constant_pad_nd.default)  # uneven shards are padded for collectives
@@ -95,5 +128,12 @@ def pad(matrix: Int8Weight, widths: list[int], value: float = 0) -> Tensor:
         return NotImplemented
     by_dim = [widths[2 * dim : 2 * dim + 2] or [0, 0] for dim in reversed(range(matrix.ndim))]
     by_axis = [by_dim[dim] for dim in weight._format.axes]
-    format = weight._format._replace(is_cut=True) if weight.rotation > 1 and any(by_axis[IN]) else weight._format
-    return Int8Weight(format.inner.pad(weight._inner, by_axis), format, weight.dtype)
+    format, inner = weight._format, weight._inner
+    left, right = by_axis[IN]
+    if weight.rotation > 1 and (left or right < 0):  # which would move the blocks
+        return NotImplemented
+    if weight.rotation > 1 and right and format.cut != UNPLACED:
+        before, after, padding = format.cut or (0, 0, 0)
+        format = format._replace(cut=Cut(before, after, padding + right))
+        inner.setdefault("margins", weight.codes[..., :0])
+    return Int8Weight(format.inner.pad(inner, by_axis), format, weight.dtype)

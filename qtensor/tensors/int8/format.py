@@ -12,6 +12,7 @@ from ...kernels.blocks import MIN_SCALE, row_chunks
 from ...kernels.hadamard import rotate
 from ..geometry import ViewGeometry
 from ..inner import InnerSpec, InnerSpecs
+from .margins import UNPLACED, Cut
 
 EXPERT, OUT, IN = -3, -2, -1  # the axes of the codes
 
@@ -21,6 +22,7 @@ _INNER = InnerSpecs(
     smoothing=InnerSpec(torch.float32, axes=(IN,), padding=1),
     input_scale=InnerSpec(torch.float32, axes=(), padding=1),  # only a static layer has these two
     zero_point=InnerSpec(torch.int32, axes=(), padding=0),
+    margins=InnerSpec(torch.int8, axes=(OUT,), padding=0),  # only if the input channels cut a rotation block
 )
 _GROUPED_INNER = InnerSpecs({name: spec._replace(axes=(EXPERT, *spec.axes)) for name, spec in _INNER.items()})
 
@@ -28,11 +30,17 @@ _GROUPED_INNER = InnerSpecs({name: spec._replace(axes=(EXPERT, *spec.axes)) for 
 class WeightFormat(NamedTuple):
     transposed: bool  # the tensor is [in, out], as GPT-2's Conv1D keeps it. The codes are always [out, in].
     rotation: int = 1
-    # A column shard of a rotated weight may end inside a block. It then has no values until it is joined to the
-    # other shards, in order, and is as wide again as the weight that was rotated.
+    # The width of the rotated weight that these input channels are part of. A shard that floats are written to no
+    # longer fits the others, and is a whole of its own from then on.
     rotated_width: int = 0
-    is_cut: bool = False
+    cut: Cut | None = None
     grouped: bool = False  # a stack of experts, each with scales of its own
+    is_mixed: bool = False  # only a part of a weight with another rotation has been copied in
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the kernels cannot take the codes as they are."""
+        return self.cut is not None or self.is_mixed
 
     @property
     def inner(self) -> InnerSpecs:
@@ -51,12 +59,51 @@ class WeightFormat(NamedTuple):
         matrix = (IN, OUT) if self.transposed else (OUT, IN)
         return (EXPERT, *matrix) if self.grouped else matrix
 
-    def of_columns(self, start: int, stop: int, width: int) -> "WeightFormat":
-        """The format of some of the input channels, of which there are `width`."""
-        if self.rotation == 1:
+    def as_whole(self, width: int) -> "WeightFormat":
+        """Return the format of a weight of this width that was rotated on its own."""
+        return self._replace(rotated_width=width if self.rotation > 1 else 0, cut=None, is_mixed=False)
+
+    def of_columns(self, columns: slice, width: int) -> "WeightFormat":
+        """Return the format of some of the input channels, of which there are `width`."""
+        start, stop = columns.start, columns.stop
+        if self.rotation == 1 or (start, stop) == (0, width):
             return self
-        aligned = not self.is_cut and start % self.rotation == 0 and (stop == width or stop % self.rotation == 0)
-        return self._replace(is_cut=start < stop and not aligned and (start, stop) != (0, self.rotated_width))
+        if self.cut == UNPLACED:
+            return self._replace(cut=None) if start == stop or (start, stop) == (0, self.rotated_width) else self
+        before, after, padding = self.cut or (0, 0, 0)
+        end = min(stop, width - padding)
+        if start >= end:
+            cut = Cut(0, 0, stop - start)
+        else:
+            remaining = width - padding + after - end
+            cut = Cut((before + start) % self.rotation, min(-(before + end) % self.rotation, remaining), stop - end)
+        return self._replace(cut=cut if any(cut) else None)
+
+    def holds(self, part: "WeightFormat", columns: slice, width: int) -> bool:
+        """Whether codes in the format `part` lie in the same blocks when they are put at these input channels."""
+        return (part.rotation, part.cut) == (self.rotation, self.of_columns(columns, width).cut)
+
+
+def joined_format(parts: Sequence[tuple[slice, WeightFormat]], width: int) -> WeightFormat | None:
+    """Return the format that holds each part at its input channels, if there is one. Channels after them are zero."""
+    filled = [(columns, part) for columns, part in parts if columns.stop - columns.start > _cut_of(part).padding]
+    _, first = min(filled or parts, key=lambda placed: placed[0].start)
+    columns, last = max(filled or parts, key=lambda placed: placed[0].stop)
+    if first.rotation == 1:
+        return first if all(part.rotation == 1 for _, part in parts) else None
+    if any(part.cut == UNPLACED for _, part in parts):
+        return None
+    widths = {part.rotated_width for _, part in filled}
+    whole = first._replace(cut=None) if len(widths) == 1 else first.as_whole(width)
+    cut = Cut(_cut_of(first).before, _cut_of(last).after, _cut_of(last).padding + width - columns.stop)
+    for format in (whole, whole._replace(cut=cut if any(cut) else None)):
+        if all(format.holds(part, columns, width) for columns, part in parts):
+            return format
+    return None
+
+
+def _cut_of(format: WeightFormat) -> Cut:
+    return format.cut or Cut(0, 0, 0)
 
 
 def quantize_rows(matrix: Tensor, smoothing: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
@@ -78,6 +125,13 @@ class Submatrix(NamedTuple):
     slices: tuple[slice, slice]  # of the codes' last two axes
     transposed: bool
     experts: int | slice | None  # an index drops the dimension. None if the base is a single matrix.
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        """A slice for each axis of the codes."""
+        if self.experts is None:
+            return self.slices
+        return self.experts if isinstance(self.experts, slice) else slice(self.experts, self.experts + 1), *self.slices
 
 
 def find_submatrix(view: ViewGeometry, base_shape: Sequence[int], base_is_transposed: bool) -> Submatrix | None:

@@ -1,11 +1,11 @@
 """The weight of an int8 linear layer, with all that is needed to quantize the layer's input."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _compat, ops
 from ...kernels.activations import ActivationQuantizer
@@ -14,13 +14,22 @@ from ...ops.launch_cache import LaunchCache, is_traced
 from .. import pickling, strict
 from ..quantized import QuantizedTensor
 from .format import IN, Submatrix, WeightFormat, find_submatrix, quantize_rows
-
-# For each weight that floats have changed, how many of those edits could not be undone exactly. The key is the
-# codes, which all aliases of a weight share.
-edits = WeakIdKeyDictionary()
+from .margins import UNPLACED, Cut
 
 
-class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dict}):
+@dataclass(eq=False)
+class SharedState:
+    """What a write may replace, and all views of a weight must then see."""
+
+    format: WeightFormat
+    margins: Tensor | None
+    was_cut: bool  # when the weight was made. Unlike its format, ranks agree on this whatever they have loaded since.
+    inexact_edits: int | None = None  # once floats have changed it, how many of those edits could not be undone
+    clipped: Tensor | None = None  # `[out, 2]`: a column of each row, and by how much updates have overshot ±127 there
+    chunks: list[Any] = field(default_factory=list)  # that have arrived, of a weight that is copied in piece by piece
+
+
+class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
     """A float matrix stored as int8: `weight[out, in] = codes[out, in] × scale[out] × smoothing[in]`.
 
     A linear layer quantizes `x × smoothing` to int8, and multiplies that by the codes in int32.
@@ -38,7 +47,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
     """
 
     _dtypes = ops.FLOAT_DTYPES
-    _format: WeightFormat
+    _shared: SharedState
+    _own_names: tuple[str, ...]  # of the inner tensors that are not in the shared state
     scale: Tensor
     smoothing: Tensor
     input_scale: Tensor | None = None
@@ -50,11 +60,31 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
     _creation_hooks: ClassVar[list[Callable[[], None]]] = []
     _unfreezing_hooks: ClassVar[list[Callable[[], object]]] = []
 
-    def __init__(self, *args: Any, **attributes: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, inner: Any, format: Any = None, dtype: Any = None, view: Any = None, **attributes: Any) -> None:
+        if not isinstance(inner, Tensor):
+            own = dict(inner)
+            margins = own.pop("margins", None)
+            shared = SharedState(format, margins, was_cut=format.cut is not None)
+            vars(self).update(own, _own_names=tuple(own), _view=view, _shared=shared)
         self._launches = LaunchCache()
         for hook in self._creation_hooks:
             hook()
+
+    @property
+    def _format(self) -> WeightFormat:  # type: ignore[override]
+        return self._shared.format
+
+    @property
+    def _inner_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self._own_names if self._shared.margins is None else (*self._own_names, "margins")
+
+    @property
+    def margins(self) -> Tensor | None:
+        """The codes that complete the first and the last rotation block, if the input channels cut through them."""
+        return self._shared.margins
+
+    def _share_state(self, other: Self) -> None:
+        self._shared = other._shared
 
     @classmethod
     def from_float(
@@ -129,7 +159,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
             An `Int8Weight` that shares memory with `codes` and `scale`.
         """
         format = WeightFormat(transposed, rotation, codes.shape[-1] if rotation > 1 else 0)
-        fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch.")} | format._asdict()
+        fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch."), "is_cut": False}
+        fields |= {"transposed": transposed, "rotation": rotation, "rotated_width": format.rotated_width}
         smoothing = scale.new_ones(codes.shape[IN:]) if smoothing is None else smoothing
         fields["smoothing"] = _for_each_expert(smoothing, codes).clone(memory_format=torch.contiguous_format)
         if input_scale is not None:
@@ -141,7 +172,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
     @property
     def rotation(self) -> int:
-        """The block size of the Hadamard rotation of the input channels, or 1 for none."""
+        """The block size of the Hadamard rotation of the input channels, or 1 for none. `copy_` brings it along."""
         return self._format.rotation
 
     @property
@@ -174,10 +205,11 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
     def dequantize(self) -> Tensor:
         """Return the values as a new plain tensor of this one's shape and dtype."""
         weight = self._as_base() if self.dtype in ops.FLOAT_DTYPES and not is_traced() else None  # a compiler fuses it
-        if weight is None or weight._format.is_cut or weight.shape != self.shape:
+        if weight is None or weight.shape != self.shape:
             return super().dequantize()
-        values = ops.dequantize_weight(weight.codes, weight.scale, weight.smoothing, weight.rotation, self.dtype)
-        return values.permute(weight._format.axes).contiguous()
+        whole = weight._whole_blocks()
+        values = ops.dequantize_weight(whole.codes, whole.scale, whole.smoothing, whole.rotation, self.dtype)
+        return weight._own_channels(values).permute(weight._format.axes).contiguous()
 
     dense = dequantize
 
@@ -196,38 +228,78 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
     @property
     def _is_stale(self) -> bool:
         """Whether the values have changed since the input's scale was measured."""
-        return self.is_static and self.codes in edits
+        return self.is_static and self._shared.inexact_edits is not None
 
     def _map_inner(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
         result = super()._map_inner(function, dtype)
-        if self.codes in edits:
-            edits[result.codes] = edits[self.codes]
+        shared = result._shared
+        shared.was_cut, shared.inexact_edits = self._shared.was_cut, self._shared.inexact_edits
+        shared.clipped = None if self._shared.clipped is None else function(self._shared.clipped)
         return result
 
     @property
     def _quantizer(self) -> ActivationQuantizer:
         return ActivationQuantizer(self.smoothing, self._format.rotation, self.input_scale, self.zero_point)
 
+    def _check_unmixed(self) -> None:
+        if self._format.is_mixed:
+            raise ValueError(
+                f"Only a part of this Int8Weight, which has rotation={self.rotation}, was overwritten from one with "
+                "another rotation. Copy or load the rest too, or copy that part's .dequantize()."
+            )
+
     def _check_uncut(self) -> None:
+        self._check_unmixed()
         if self._format.is_cut:
             raise ValueError(
                 f"These {self.codes.shape[IN]} input channels of a rotated Int8Weight cut through a block of "
-                f"{self.rotation}, so they have no values on their own. Use the whole weight, or cut between blocks."
+                f"{self.rotation}, and need the other channels for this. Use the whole weight, or quantize with "
+                "rotate=False or with a block size that divides the shards."
             )
+
+    def _whole_blocks(self) -> Self:
+        """Return the base tensor, or if it is cut, a copy of the blocks that it touches, with zeros in its margins."""
+        self._check_unmixed()
+        cut = self._format.cut
+        if cut is None or self.margins is None:
+            self._check_uncut()
+            return self
+        inner = self._inner
+        inner["codes"] = cut.add_margins(self.codes, inner.pop("margins"))
+        inner["smoothing"] = cut.widen(self.smoothing)
+        return type(self)(inner, self._format._replace(cut=None), self.dtype)
+
+    def _in_whole_blocks(self, x: Tensor) -> tuple[Tensor, Self]:
+        """Return an input and a weight with the same product as `x` and this base tensor, which the kernels take."""
+        cut = self._format.cut
+        return x if cut is None else cut.widen(x), self._whole_blocks()
+
+    def _own_channels(self, values: Tensor) -> Tensor:
+        """Return this base tensor's part of values for its `_whole_blocks`."""
+        return values if self._format.cut is None else self._format.cut.narrow(values)
 
     def _submatrix(self) -> Submatrix | None:
         return find_submatrix(self._geometry, self._format.base_shape(self.codes), self._format.transposed)
-
-    def _view_of(self, slices: tuple[slice, slice], transposed: bool) -> Any:
-        """Return a submatrix of a 2-D base tensor, given by slices of its codes."""
-        base = self._view_at(None)
-        view = (base.T if base._format.transposed else base)[slices]
-        return view.T if transposed else view
 
     def _expert(self, index: int) -> Self:
         """Return one matrix of the base tensor as a base tensor on the same memory."""
         inner = {name: torch.atleast_1d(tensor[index]) for name, tensor in self._inner.items()}
         return type(self)(inner, self._format._replace(grouped=False), self.dtype)
+
+    def _part(self, index: Sequence[Any], transposed: bool = False) -> Self:
+        """Return what belongs to `codes[index]`, where the index is slices, as a base tensor on the same memory."""
+        width = self.codes.shape[IN]
+        format = self._format.of_columns(index[IN], width)._replace(transposed=transposed)
+        inner = format.inner.select(self._inner, index)
+        if index[IN] != slice(0, width):
+            inner.pop("margins", None)
+            if format.cut is not None and format.cut != UNPLACED:
+                rows = tuple(index[-self.codes.ndim : IN])
+                codes = self.codes[rows]
+                margins = codes[..., :0] if self.margins is None else self.margins[rows]
+                cut = self._format.cut or Cut(0, 0, 0)
+                inner["margins"] = cut.margins_of_part(codes, margins, index[IN], format.cut)
+        return type(self)(inner, format, self.dtype)
 
     def _as_base(self) -> Self | None:
         """Return this view as a base tensor on the same memory, for reading, or None if it is not a submatrix."""
@@ -236,24 +308,25 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
         submatrix = self._submatrix()
         if submatrix is None:
             return None
-        (outputs, inputs), transposed, experts = submatrix
+        slices, transposed, experts = submatrix
         whole = self._expert(experts) if isinstance(experts, int) else self
-        format = whole._format.of_columns(inputs.start, inputs.stop, self.codes.shape[IN])
-        inner = whole._inner
         if self.numel() != whole.codes.numel() or not self.numel():
-            inner = format.inner.select(inner, (experts, outputs, inputs))
-        return type(self)(inner, format._replace(transposed=transposed), self.dtype)
+            base = whole._part((experts, *slices), transposed)
+        else:
+            base = type(self)(whole._inner, whole._format._replace(transposed=transposed), self.dtype)
+        base._shared.was_cut, base._shared.inexact_edits = self._shared.was_cut, self._shared.inexact_edits
+        return base
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
-        self._check_uncut()
+        codes = self._whole_blocks().codes
         if self._format.grouped:
-            values = rotate(self.codes[rows] * self.scale[rows, :, None], self.rotation) * self.smoothing[rows, None]
-            return values.permute(self._format.axes).flatten(1).contiguous()
+            values = self._own_channels(rotate(codes[rows] * self.scale[rows, :, None], self.rotation))
+            return (values * self.smoothing[rows, None]).permute(self._format.axes).flatten(1).contiguous()
         outputs, inputs = (slice(None), rows) if self._format.transposed else (rows, slice(None))
         if self.rotation == 1:
-            values = self.codes[outputs, inputs] * self.scale[outputs, None]
+            values = codes[outputs, inputs] * self.scale[outputs, None]
         else:
-            values = rotate(self.codes[outputs] * self.scale[outputs, None], self.rotation)[:, inputs]
+            values = self._own_channels(rotate(codes[outputs] * self.scale[outputs, None], self.rotation))[:, inputs]
         values = values * self.smoothing[inputs]
         return (values.T if self._format.transposed else values).contiguous()
 
@@ -271,33 +344,45 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
     def _canonical(self) -> Self:
         weight = self._as_base()
         assert weight is not None
+        weight._check_unmixed()
         return weight
 
     def _zeros(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """The zeros keep the scales that fit their size, so that a slice of this weight can fill them."""
-        like = self._canonical() if self._is_packable else self
+        base = self._as_base()
+        like = self if base is None else base
         if len(size) != like.codes.ndim or dtype not in self._dtypes:
             return torch.zeros(size, dtype=dtype, device=device)
         codes_shape = like._format.permute(size)
+        is_as_wide = codes_shape[IN] == like.codes.shape[IN]
+        format = like._format._replace(is_mixed=False) if is_as_wide else like._format.as_whole(codes_shape[IN])
         inner = {}
-        for name, tensor in like._inner.items():
-            spec = like._format.inner[name]
+        for name in like._own_names:
+            tensor, spec = getattr(like, name), format.inner[name]
             if name != "codes" and tensor.shape == spec.shape(codes_shape) and not tensor.is_meta:
                 inner[name] = tensor.to(device, copy=True)
             else:
                 inner[name] = tensor.new_full(spec.shape(codes_shape), spec.padding, device=device)
+        if is_as_wide and like.margins is not None:
+            inner["margins"] = like.margins.new_zeros((*codes_shape[:IN], like.margins.shape[IN]), device=device)
         if like.input_scale is not None and (like.is_meta or like.input_scale.shape != inner["input_scale"].shape):
             inner["input_scale"].fill_(torch.nan)  # unknown, and no guess would be safe
-        return type(self)(inner, like._format, dtype)
+        return type(self)(inner, format, dtype)
 
     @property
     def _stored_version(self) -> int:
-        return 2 if self._format.grouped else 1  # version 2 only added experts
+        if self.margins is not None:  # which version 3 added, as version 2 added experts
+            return 3
+        return 2 if self._format.grouped else 1
 
     def _stored_fields(self) -> dict[str, Any]:
-        fields = super()._stored_fields() | {"dtype": str(self.dtype).removeprefix("torch.")}
-        del fields["grouped"]  # the codes show it
-        return fields
+        self._check_unmixed()
+        transposed, rotation, rotated_width, cut, *_ = self._format
+        settings = {"transposed": transposed, "rotation": rotation, "rotated_width": rotated_width}
+        edges: dict[str, Any] = {"is_cut": cut is not None}
+        if cut is not None and cut != UNPLACED:
+            edges["cut"] = list(cut)
+        return self._inner | settings | edges | {"dtype": str(self.dtype).removeprefix("torch.")}
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
@@ -307,14 +392,17 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
             raise ValueError(
                 f"An Int8Weight is an fp32, bf16 or fp16 matrix, or a stack of them, not {dtype} {list(codes.shape)}."
             )
-        fields = fields | {"grouped": codes.ndim == 3}
-        format = WeightFormat(*(fields[name] for name in WeightFormat._fields))
+        cut = Cut(*fields.get("cut", UNPLACED)) if fields["is_cut"] else None
+        format = WeightFormat(fields["transposed"], fields["rotation"], fields["rotated_width"], cut, codes.ndim == 3)
         ops.check_rotation(format.rotation)
-        absent = () if "input_scale" in fields else ("input_scale", "zero_point")
-        specs = {name: spec for name, spec in format.inner.items() if name not in absent}
-        for name, spec in specs.items():
-            pickling.check_tensor(name, fields[name], spec.shape(codes.shape), spec.dtype, codes.device)
-        return cls({name: fields[name] for name in specs}, format, dtype)
+        names = ["codes", "scale", "smoothing", *(("input_scale", "zero_point") if "input_scale" in fields else ())]
+        shapes = {name: format.inner[name].shape(codes.shape) for name in names}
+        if cut is not None and cut != UNPLACED:
+            _check_cut(cut, format.rotation, codes.shape[IN])
+            shapes["margins"] = (*codes.shape[:IN], cut.margin_width)
+        for name, shape in shapes.items():
+            pickling.check_tensor(name, fields[name], shape, format.inner[name].dtype, codes.device)
+        return cls({name: fields[name] for name in shapes}, format, dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -335,6 +423,11 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=2, upgrades={1: dic
 
 def _for_each_expert(smoothing: Tensor, weight: Tensor) -> Tensor:
     return smoothing.expand(len(weight), -1) if weight.ndim == 3 and smoothing.ndim == 1 else smoothing
+
+
+def _check_cut(cut: Cut, rotation: int, width: int) -> None:
+    if min(cut) < 0 or max(cut.before, cut.after) >= rotation or cut.padding > width or rotation == 1:
+        raise ValueError(f"{cut} does not fit {width} input channels in blocks of {rotation}.")
 
 
 def _check_zero_point(zero_point: Tensor | int) -> None:

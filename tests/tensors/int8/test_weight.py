@@ -71,13 +71,12 @@ def test_a_rotated_weight_of_any_width_keeps_its_values_and_its_matmul(width, ro
     assert relative_error(F.linear(x, weight), x @ matrix.T) < 0.02
 
 
-def test_columns_that_cut_a_rotation_have_no_values_until_they_are_joined():
+def test_columns_that_cut_a_rotation_keep_their_values_and_join_again():
     weight = static_weight(inputs=96, rotation=32)
     assert torch.equal(weight[:, 32:].clone(), weight.dequantize()[:, 32:])
     halves = [reloaded(half) for half in weight.chunk(2, dim=1)]
-    with pytest.raises(ValueError, match="cut through a block of 32"):
-        halves[0].dequantize()
-    assert torch.equal(torch.cat(halves, dim=1), weight)
+    assert torch.equal(halves[0].dequantize(), weight.dequantize()[:, :48])
+    assert torch.equal(torch.cat(halves, dim=1).codes, weight.codes)
 
 
 def test_gradients_are_those_of_the_dequantized_weight():
