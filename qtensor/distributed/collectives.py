@@ -5,6 +5,7 @@ a point-to-point transfer and any reduction send dense values instead: the other
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from .._compat import private
 from ..tensors import packing
 from ..tensors.base import TensorSubclass, wait_for
+from ..tensors.int8.packed import pack_weight, unpack_weight
 from ..tensors.int8.weight import Int8Weight
 from ..tensors.quantized import QuantizedTensor
 from . import wire
@@ -24,6 +26,7 @@ ALL_GATHER = private("torch:ops._c10d_functional.all_gather_into_tensor.default"
 ALL_TO_ALL = private("torch:ops._c10d_functional.all_to_all_single.default")
 WAIT = private("torch:ops._c10d_functional.wait_tensor.default")
 group_by_name = private("torch.distributed.distributed_c10d:_resolve_process_group")
+_device_types = attrgetter("_device_types")
 
 
 def _to_wire(tensor: Any) -> dict[str, Tensor]:
@@ -67,6 +70,22 @@ def _all_to_all(outgoing: Sequence[Any], sizes: Sequence[Sequence[int]], group: 
     lengths = [_packed_size(like, size) for size in sizes]
     data = WAIT(ALL_TO_ALL(torch.cat(parts), lengths, [len(part) for part in parts], group))
     return [_unpack(part, like, size) for part, size in zip(data.split(lengths), sizes, strict=True)]
+
+
+def broadcast_weight(weight: Any, source: int, group: dist.ProcessGroup | None, device: torch.device) -> Int8Weight:
+    """Return the exact weight of the group's rank `source`, on `device`. Other ranks' `weight` is not read."""
+    is_source = dist.get_rank(group) == source
+    data = pack_weight(weight) if is_source else None
+    size = torch.tensor([0 if data is None else len(data)], device=_device_for(group, device))
+    dist.broadcast(size, group=group, group_src=source)
+    data = size.new_empty(int(size), dtype=torch.uint8) if data is None else data.to(size.device)
+    dist.broadcast(data, group=group, group_src=source)
+    return weight.to(device) if is_source else unpack_weight(data.to(device), "A weight that was broadcast")
+
+
+def _device_for(group: dist.ProcessGroup | None, preferred: torch.device) -> torch.device:
+    supported = _device_types(group or dist.group.WORLD)
+    return preferred if any(each.type == preferred.type for each in supported) else supported[0]
 
 
 @QuantizedTensor.implements(ALL_GATHER)  # full_tensor

@@ -31,7 +31,8 @@ class _ShardedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: DTensor, weight: DTensor, bias: DTensor | None, tokens: Placement | None) -> DTensor:
         inputs, outputs = _placements(x, weight, tokens)
-        context.saved, context.layout = SavedWeight(_shard(weight)), (weight, inputs, outputs)
+        context.saved = SavedWeight(_shard(weight)._whole_blocks() if _shards_stand_alone(weight) else _shard(weight))
+        context.layout = weight, inputs, outputs
         output = _local_linear(x, weight, None if bias is None else _local_bias(bias, weight), inputs)
         return _wrap(output, x, outputs, (*x.shape[:-1], weight.shape[0]))
 
@@ -51,8 +52,9 @@ def _input_gradient(
     needed = [Replicate() if placement.is_partial() else placement for placement in outputs]
     results = [Partial() if held.is_shard(0) else given for given, held in zip(inputs, weight.placements, strict=True)]
     rows = grad.redistribute(placements=needed).to_local(grad_placements=outputs)
-    if not _cuts_rotation(weight):
-        return _wrap(input_gradient(rows, codes, scale, smoothing, rotation), grad, results, shape)
+    if _shards_stand_alone(weight) or not _cuts_rotation(weight):
+        own = _shard(weight)._own_channels(input_gradient(rows, codes, scale, smoothing, rotation))
+        return _wrap(own, grad, results, shape)
 
     # The rotation is undone once its blocks are whole. Until the smoothing follows, fp16 might not hold the values.
     unrotated = _wrap(input_gradient(rows.float(), codes, scale, torch.ones_like(smoothing), 1), grad, results, shape)
@@ -91,7 +93,11 @@ def _local_linear(x: DTensor, weight: DTensor, bias: Tensor | None, placements: 
     shard = _shard(weight)
     split = any(placement.is_shard(1) for placement in weight.placements)
     needs_no_other_rank = not split or (shard.is_static and not _cuts_rotation(weight))
-    if x.dtype == torch.int8 or (needs_no_other_rank and list(x.placements) == placements):
+    if (
+        x.dtype == torch.int8
+        or _shards_stand_alone(weight)
+        or (needs_no_other_rank and list(x.placements) == placements)
+    ):
         return linear(local(x.redistribute(placements=placements)), shard, bias)
 
     sharded_codes, x_scale = _quantize_locally(x, weight, placements)
@@ -152,6 +158,21 @@ def _shard(weight: DTensor) -> Any:
 def _along(placements: Sequence[Placement], cut: Placement) -> list[Placement]:
     """Return the placements of a vector that runs along the dimension that `cut` shards."""
     return [Shard(0) if placement == cut else Replicate() for placement in placements]
+
+
+def _shards_stand_alone(weight: DTensor) -> bool:
+    """Whether each rank must multiply its own floats, because its codes need not fit those of the others.
+
+    That is so once floats have been written to rotated shards. It is also so if a shard is empty, since that one reads
+    no scales and no rotation from a checkpoint.
+    """
+    lengths = list(weight.shape)
+    for dim, placement in enumerate(weight.placements):
+        if isinstance(placement, Shard):  # follow the last rank, whose shard is the shortest
+            ranks, length = weight.device_mesh.size(dim), lengths[placement.dim]
+            lengths[placement.dim] = max(0, length - (ranks - 1) * -(-length // ranks))
+    format = _shard(weight)._format
+    return 0 in lengths or (format.rotation > 1 and format.rotated_width != weight.shape[1])
 
 
 def _cuts_rotation(weight: DTensor) -> bool:

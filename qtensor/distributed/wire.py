@@ -1,6 +1,5 @@
 """An Int8Weight as tensors whose shapes a receiver can predict, whatever rotation and cut the sender's has."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +16,9 @@ def to_wire(weight: Int8Weight, *, with_margins: bool = True) -> dict[str, Tenso
     """Return the inner tensors of a base tensor, with its format as one more, and with margins of a fixed width."""
     tensors = weight._inner
     margins = tensors.pop("margins", weight.codes[..., :0])
-    tensors["format"] = _format_tensor(weight._format, weight.codes.device)
+    format = weight._format
+    numbers = format.rotation, format.rotated_width, format.cut is not None, *(format.cut or UNPLACED)
+    tensors["format"] = torch.tensor(numbers, dtype=torch.int32, device="cpu").to(weight.device, non_blocking=True)
     if with_margins:
         tensors["margins"] = F.pad(margins, (0, 2 * (MAX_ROTATION - 1) - margins.shape[-1]))
     return tensors
@@ -38,9 +39,3 @@ def from_wire(tensors: dict[str, Tensor], like: Int8Weight, format: WeightFormat
 def read_format(numbers: Sequence[int], like: WeightFormat) -> WeightFormat:
     rotation, rotated_width, is_cut, *cut = numbers
     return like._replace(rotation=rotation, rotated_width=rotated_width, cut=Cut(*cut) if is_cut else None)
-
-
-@functools.lru_cache(maxsize=1024)  # copying it to an accelerator would hold up each all-gather
-def _format_tensor(format: WeightFormat, device: torch.device) -> Tensor:
-    numbers = format.rotation, format.rotated_width, format.cut is not None, *(format.cut or UNPLACED)
-    return torch.tensor(numbers, dtype=torch.int32, device=device)

@@ -1,5 +1,16 @@
 """A plug-in for each other library. It takes effect when that library is imported, and does not import it."""
 
-from . import accelerate, accelerate_optim, dcp, ddp, peft, safetensors, torchao, torchao_optim
+from . import (
+    accelerate,
+    accelerate_optim,
+    dcp,
+    ddp,
+    peft,
+    safetensors,
+    torch_distributed,
+    torch_optim,
+    torchao,
+    torchao_optim,
+)
 from .transformers import int8_models, registration
 from .transformers.trainer import clipping

@@ -72,3 +72,17 @@ def _get_adapter_state(get_state: Callable, *args: Any, **kwargs: Any) -> dict[s
     """An adapter that targets the embedding or the head is saved with them. As floats, they load on any base."""
     state = get_state(*args, **kwargs)
     return state | {key: value.dequantize() for key, value in state.items() if isinstance(value, Int8Weight)}
+
+
+@wraps("peft:prepare_model_for_kbit_training")
+@wraps("peft.utils:prepare_model_for_kbit_training")
+@wraps("peft.utils.other:prepare_model_for_kbit_training")
+def _prepare_for_training(prepare: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """It turns activation checkpointing on only for a base that it knows to be quantized."""
+    if hasattr(model, "is_loaded_in_8bit") or not any(map(is_int8, model.parameters())):
+        return prepare(model, *args, **kwargs)
+    model.is_loaded_in_8bit = True  # only for this call, since the rest of PEFT takes it to mean bitsandbytes
+    try:
+        return prepare(model, *args, **kwargs)
+    finally:
+        del model.is_loaded_in_8bit

@@ -23,7 +23,9 @@ def grouped_linear(x: Tensor, offsets: Tensor, weight: Int8Weight) -> Tensor:
         )
     if not weight.codes.numel():  # an empty shard
         return x.new_zeros(x.shape[0], outputs)
-    weight._check_uncut()
+    if weight._format.is_cut:
+        x, weight = weight._in_whole_blocks(x)
+        return grouped_linear(x, offsets, weight)
     return ops.int8_grouped_linear(x, offsets.to(torch.int32), *weight._quantizer, weight.codes, weight.scale)
 
 

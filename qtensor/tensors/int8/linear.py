@@ -23,10 +23,12 @@ def linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
         zeros = x.new_zeros((*x.shape[:-1], outputs), dtype=x.dtype if x.is_floating_point() else weight.dtype)
         return zeros if bias is None else zeros + bias
     if x.dtype != torch.int8:
-        weight._check_uncut()
+        if weight._format.is_cut:
+            return linear(*weight._in_whole_blocks(x), bias)
         return ops.int8_linear(x, *weight._quantizer, weight.codes, weight.scale, bias)
     if weight.input_scale is None:
         raise ValueError("This layer computes a scale for each token, so it cannot take int8 input. Pass floats.")
+    weight._check_unmixed()
     rows = x.reshape(-1, inputs)
     x_scale = weight.input_scale.expand(rows.shape[0])
     output = ops.int8_matmul(rows, x_scale, weight.zero_point, weight.codes, weight.scale, bias, weight.dtype)
@@ -44,11 +46,12 @@ def _fast_linear(
         return None
     if backward.is_differentiated(x, bias):
         return backward.multiply(x, weight, transposed, bias) if weight.ndim == 2 else None
-    if weight._view is not None or weight._format.transposed != transposed or weight._format.grouped:
+    format = weight._format
+    if weight._view is not None or format.transposed != transposed or format.grouped:
         return None
     operands = weight.codes, weight.scale, weight.smoothing, weight.input_scale, weight.zero_point, bias
     bound = [tensor for tensor in operands if tensor is not None]
-    launch = None if is_traced() else weight._launches.get(None, weight._format, bound, (x,))
+    launch = None if is_traced() else weight._launches.get(None, format, bound, (x,))
     if launch is not None and not torch.is_grad_enabled():
         return launch(x, *operands)
     with _compat.no_torch_function():  # or reading requires_grad would come back here

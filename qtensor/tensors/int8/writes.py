@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import backend
+from ..._compat import tree_leaves
 from ..base import as_dense, aten, run_on_dense_values
 from ..quantized import detach, write
 from .chunk_writes import write_chunk
@@ -16,8 +17,15 @@ from .weight import Int8Weight
 
 # Besides add_ and sub_, the ops that compute a weight's new values from its present ones.
 _UPDATES = (
-    *(op.default for op in (aten.addmm_, aten.addr_, aten.addbmm_, aten.baddbmm_, aten.addcmul_, aten.addcdiv_)),
-    *(aten.mul_.Tensor, aten.div_.Tensor, aten.lerp_.Scalar, aten.lerp_.Tensor),
+    *(op.default for op in (aten.addmm_, aten.addmv_, aten.addr_, aten.addbmm_, aten.baddbmm_)),
+    *(op.default for op in (aten.addcmul_, aten.addcdiv_, aten.index_add_, aten.scatter_add_)),
+    *(aten.mul_.Tensor, aten.div_.Tensor, aten.lerp_.Scalar, aten.lerp_.Tensor, aten.add.out, aten.sub.out),
+    *(
+        getattr(packet, overload)
+        for name in ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv")
+        for packet in [getattr(aten, f"_foreach_{name}_")]
+        for overload in packet.overloads()
+    ),
 )
 
 
@@ -53,8 +61,9 @@ def sub_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
     return add_(weight, other, -alpha)
 
 
-def _update_in_place(op: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    _check_untrained(weight)
+def _update_in_place(op: Any, weight: Tensor | list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    for written in tree_leaves(kwargs.get("out", weight)):
+        _check_untrained(written)
     with merging():
         return run_on_dense_values(op, (weight, *args), kwargs)
 
