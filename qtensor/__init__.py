@@ -73,12 +73,14 @@ __all__ = [
 _NEED_TRANSFORMERS = {
     "Int8KVCache": ".integrations.transformers.kv_cache",
     "QTensorConfig": ".integrations.transformers.config",
+    "compile_generate_": ".integrations.transformers.decoding",
     "set_trainer_checkpointer": ".integrations.transformers.trainer.checkpointer",
     "set_trainer_optimizer": ".integrations.transformers.trainer.optimizer",
 }
 
 if TYPE_CHECKING:
     from .integrations.transformers.config import QTensorConfig as QTensorConfig
+    from .integrations.transformers.decoding import compile_generate_ as compile_generate_
     from .integrations.transformers.kv_cache import Int8KVCache as Int8KVCache
     from .integrations.transformers.trainer.checkpointer import set_trainer_checkpointer as set_trainer_checkpointer
     from .integrations.transformers.trainer.optimizer import set_trainer_optimizer as set_trainer_optimizer

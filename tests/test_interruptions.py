@@ -1,4 +1,4 @@
-"""Ctrl-C or SIGKILL at any line of a save, a load or a step loses nothing and tears nothing.
+"""Ctrl-C or SIGKILL at any line of a save, a load, a resume or a step loses nothing and tears nothing.
 
 QTENSOR_INTERRUPTIONS is the number of seeded trials of each test. With `all`, every line is tried in turn.
 """
@@ -24,7 +24,7 @@ from torch import nn
 import qtensor
 from qtensor.checkpoint.async_save import worker
 from qtensor.io.atomic import replacing_folder
-from tests.checkpoint.helpers import assert_same, backward, build, state_of, stock_load, train, values_in
+from tests.checkpoint.helpers import assert_same, backward, build, save_in_process, state_of, train, values_in
 from tests.formats.helpers import contents
 from tests.interrupts import count_lines, interrupted
 from tests.tiny_models import activations, llama, mlp
@@ -151,10 +151,10 @@ def new_checkpointer(run, **options):
 
 
 def assert_holds_its_step(folder, states):
-    extra = {"step": -1}
-    found = state_of(*stock_load(folder, *build(seed=1), extra))
+    run, extra = build(seed=1), {}
+    qtensor.resume(folder, *run, extra=extra)
     assert extra["step"] == int(folder.name)
-    assert_same(found, states[extra["step"]])
+    assert_same(state_of(*run), states[extra["step"]])
 
 
 def interrupt_async_saves(rebuild, root):
@@ -217,20 +217,20 @@ def test_real_signals_in_an_asynchronous_save_neither_hang_nor_tear_it(warm, tmp
 
 
 def kill_trainers(target, root):
+    """Launch one run again and again. It must go on from its last finished save, with an uninterrupted run's bits."""
     twin, states = build(), {}
-    for step in range(3):
-        train(*twin, [step])
-        states[step] = state_of(*twin)
 
     def session(parent, run_target):
-        """Save step 0, and then step and save again while earlier saves are being written."""
-        run = build()
+        """Resume, take three steps, and save each while earlier saves are being written."""
+        run, state = build(), {"step": -1}
+        qtensor.resume(parent, *run, extra=state)
         checkpointer = new_checkpointer(run, keep=1)
-        for step in range(3):
+        steps = range(state["step"] + 1, state["step"] + 4)
+        for step in steps:
             backward(run[0], step)
             save = functools.partial(checkpointer.save, parent / str(step), extra={"step": step})
             for name, action in (("step", run[1].step), ("save", save)):
-                result = run_target(action, checkpointer) if (name, step) == (target, 2) else action()
+                result = run_target(action, checkpointer) if (name, step) == (target, steps[-1]) else action()
             run[1].zero_grad()
         checkpointer.close()
         return result
@@ -247,17 +247,49 @@ def kill_trainers(target, root):
 
     chosen = []
     session(root / "count", lambda action, _: chosen.extend(lines_to_try(action)))
+    last = -1
     for line in chosen:
         in_child(functools.partial(session, root / "run", functools.partial(die_at, line)))
-        assert qtensor.latest_checkpoint(root / "run"), line
-        for folder in root.glob("run/[!.]*"):
+        for step in range(len(states), last + 4):
+            train(*twin, [step])
+            states[step] = state_of(*twin)
+        folders = list(root.glob("run/[!.]*"))
+        for folder in folders:
             assert_holds_its_step(folder, states)
-        shutil.rmtree(root / "run")
+        earlier, last = last, int(qtensor.latest_checkpoint(root / "run").name)
+        assert last > earlier and len(folders) <= 2, line
 
 
 @pytest.mark.parametrize("target", ["save", "step"])
-def test_soak_a_killed_trainer_leaves_checkpoints_of_one_instant(target, warm, tmp_path):
+def test_soak_a_killed_trainer_resumes_from_a_checkpoint_of_one_instant(target, warm, tmp_path):
     warm(kill_trainers, target, tmp_path)
+
+
+def interrupt_resumes(how, root):
+    train(*(saved := build()), range(2))
+    folder = save_in_process(qtensor.fuse_(*saved), root / "2", extra={"step": 2})
+    files, states = contents(folder), {0: state_of(*build(seed=1)), 2: state_of(*saved)}
+
+    def launch():
+        run, extra = build(seed=1), {"step": 0}
+        state_of(*run)  # which creates the optimizer's state
+        return run, extra, functools.partial(qtensor.resume, root, *run, extra=extra)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for line in lines_to_try(launch()[2]):
+        run, extra, action = launch()
+        if how == "kill":
+            stop_at(line, action, how)
+        else:
+            interrupted(action, line, functools.partial(signal.raise_signal, signal.SIGINT))
+        assert_same(state_of(*run), states[extra["step"]])
+        assert action() == folder and contents(folder) == files and torch.is_grad_enabled(), line
+        assert_same(state_of(*run), states[2])
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "kill"])
+def test_soak_a_resume_is_whole_or_not_begun(how, warm, tmp_path):
+    warm(interrupt_resumes, how, tmp_path)
 
 
 def interrupt_steps():

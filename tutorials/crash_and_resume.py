@@ -11,15 +11,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from qtensor import AdamW8bit, AsyncCheckpointer, fuse_, latest_checkpoint
+from qtensor import AdamW8bit, AsyncCheckpointer, fuse_, resume
 
 STEPS, SAVE_EVERY, CRASH_AT = 40, 10, 30
 
@@ -30,27 +27,18 @@ def train(run: Path, width: int, crash_at: int | None = None) -> nn.Module:
     optimizer = AdamW8bit(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
-    # 1. Put the weights and the optimizer's state in one buffer, so that a snapshot is one copy.
+    # 1. Resume, if there is a checkpoint. That fills `state`, and loads the scheduler in it.
+    state: dict = {"step": 0, "scheduler": scheduler, "rng": torch.get_rng_state()}
+    if resume(run, model, optimizer, extra=state):
+        torch.set_rng_state(state["rng"])
+        print(f"  Resuming from step {state['step']}.")
+
+    # 2. Put the weights and the optimizer's state in one buffer, so that a snapshot is one copy.
     buffer = fuse_(model, optimizer)
-
-    def progress(step: int) -> dict:
-        return {"step": step, "scheduler": scheduler.state_dict(), "rng": torch.get_rng_state()}
-
-    # 2. Resume, if there is a checkpoint. It is an ordinary DCP folder, and loading fills the buffer in place.
-    done = 0
-    if folder := latest_checkpoint(run):
-        model_state, optimizer_state = get_state_dict(model, optimizer)
-        state: dict = {"model": model_state, "optim": optimizer_state, "extra": progress(0)}
-        dcp.load(state, checkpoint_id=folder)
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
-        scheduler.load_state_dict(state["extra"]["scheduler"])
-        torch.set_rng_state(state["extra"]["rng"])
-        done = state["extra"]["step"]
-        print(f"  Resuming from step {done}.")
 
     # 3. Train. Leaving the block waits for the last save, and raises its error if it has one.
     with AsyncCheckpointer(buffer, keep=2) as checkpointer:
-        for step in range(done + 1, STEPS + 1):
+        for step in range(state["step"] + 1, STEPS + 1):
             inputs = torch.randn(256, 64)
             loss = nn.functional.mse_loss(model(inputs), inputs.sin())
             loss.backward()
@@ -58,7 +46,8 @@ def train(run: Path, width: int, crash_at: int | None = None) -> nn.Module:
             optimizer.zero_grad()
             scheduler.step()
             if step % SAVE_EVERY == 0:
-                checkpointer.save(run / f"step-{step}", extra=progress(step))
+                state |= {"step": step, "rng": torch.get_rng_state()}
+                checkpointer.save(run / f"step-{step}", extra=state)
                 print(f"  Step {step}: loss {loss.item():.4f}, saving in the background.", flush=True)
             if step == crash_at:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -70,7 +59,6 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="use a tiny model")
     parser.add_argument("--crash-in", type=Path, help="only train into this folder, up to the crash")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     width = 64 if arguments.toy else 16384
     if arguments.crash_in:
         train(arguments.crash_in, width, CRASH_AT)
@@ -81,7 +69,6 @@ def main() -> None:
         expected = train(uninterrupted, width).state_dict()
 
         print("The same run, in a process that dies:", flush=True)
-        # Reading its output to the end also waits for its checkpoint worker, which outlives it by a moment.
         command = [sys.executable, __file__, *sys.argv[1:], "--crash-in", str(crashed)]
         process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         print(process.stdout, end="")

@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 3 tutorials/fsdp2_resume.py runs/demo
 
 The first ends in torchrun's report of a SIGKILL. Add --toy to both for a tiny model that needs no download.
-Everything but the optimizer is stock PyTorch. On several nodes, the folder must be on a shared file system.
+Sharding and saving are stock PyTorch. On several nodes, the folder must be on a shared file system.
 """
 
 import argparse
@@ -19,11 +19,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from qtensor import AdamW8bit
+from qtensor import AdamW8bit, resume
 
 BATCH, LENGTH = 6, 64  # the global batch, so that 1, 2, 3 or 6 ranks see the same text in a step
 
@@ -48,7 +48,11 @@ def main() -> None:
         fully_shard(module, mesh=mesh)
     optimizer = AdamW8bit(model.parameters(), lr=5e-5)
 
-    for step in range(resume(model, optimizer, options.folder) + 1, options.steps + 1):
+    progress = {"step": 0}
+    if resume(options.folder, model, optimizer, extra=progress):
+        print_on_rank0(f"resumed step {progress['step']} on {mesh.size()} ranks")
+
+    for step in range(progress["step"] + 1, options.steps + 1):
         chosen = torch.randint(len(rows), (max(BATCH, mesh.size()),), generator=torch.Generator().manual_seed(step))
         batch = rows[chosen[dist.get_rank() :: mesh.size()]].to(mesh.device_type)
         loss = model(batch, labels=batch).loss
@@ -59,24 +63,13 @@ def main() -> None:
         print_on_rank0(f"step {step}: loss {total.item() / mesh.size():.4f}")
         if step % options.save_every == 0:
             weights, state = get_state_dict(model, optimizer)
-            dcp.save({"model": weights, "optim": state}, checkpoint_id=options.folder / f"step-{step}")
+            dcp.save({"model": weights, "optim": state, "step": step}, checkpoint_id=options.folder / f"step-{step}")
             print_on_rank0(f"saved step {step} from {mesh.size()} ranks")
         if step == options.kill_after:
             print_on_rank0("killing every rank on purpose: torchrun reports a failure next. Launch again to resume.")
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
     dist.destroy_process_group()
-
-
-def resume(model: Any, optimizer: AdamW8bit, folder: Path) -> int:
-    """Load the last checkpoint that was finished, and return its step."""
-    step = max((int(file.parent.name.removeprefix("step-")) for file in folder.glob("step-*/.metadata")), default=0)
-    if step:
-        weights, state = get_state_dict(model, optimizer)
-        dcp.load({"model": weights, "optim": state}, checkpoint_id=folder / f"step-{step}")
-        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
-        print_on_rank0(f"resumed step {step} on {dist.get_world_size()} ranks")
-    return step
 
 
 def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:

@@ -32,22 +32,20 @@ def main() -> None:
     model.bfloat16()
 
     # Muon takes the matrices inside the layers, stacks of experts included. With "match_rms_adamw" one rate suits both.
-    hidden = {name: param for name, param in model.named_parameters() if param.ndim > 1 and ".layers." in name}
-    others = {name: param for name, param in model.named_parameters() if name not in hidden}
+    matrices, others = qtensor.Muon8bit.split_parameters(model)
     shared = {"lr": options.lr, "weight_decay": 0.1, "master_weight_bits": 24}
     optimizers = [
-        qtensor.Muon8bit(hidden.items(), adjust_lr_fn="match_rms_adamw", **shared),
-        qtensor.AdamW8bit(others.items(), **shared),
+        qtensor.Muon8bit(matrices, adjust_lr_fn="match_rms_adamw", **shared),
+        qtensor.AdamW8bit(others, **shared),
     ]
     schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps) for optimizer in optimizers]
     qtensor.load_master_state_dict(model, optimizers, fp32_weights)  # keeps what the cast to bf16 rounded away
     del fp32_weights
-    for optimizer in optimizers:
-        qtensor.step_in_backward(optimizer)
+    qtensor.step_in_backward(optimizers, max_grad_norm=1.0)
 
     held_out, rows = rows[-BATCH:], rows[:-BATCH]
     print(f"before: held-out loss {evaluate(model, held_out):.3f}")
-    for _ in range(options.steps):  # the usual loop, but with no gradient left to clip
+    for _ in range(options.steps):  # the usual loop
         batch = rows[torch.randint(len(rows), (BATCH,))]
         model(batch, labels=batch).loss.backward()
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):

@@ -21,6 +21,7 @@ from .manifest import MANIFEST, list_checkpoints, read_manifest
 PIN = "pinned"  # a file of this name protects the checkpoint that it is in from `keep`
 SNAPSHOT = "snapshot"  # the checkpoint inside one of Trainer's folders
 
+_MODEL_WEIGHTS = "model*.safetensors", "adapter_model.*", "qtensor_state.json"
 _NUMBER = re.compile(r"\d+")
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ def checkpoint_to_resume(folder: str | os.PathLike[str], group: dist.ProcessGrou
         if damage := find_damage(path, group, whole=True):
             raise ValueError(f"Cannot resume from {path}: {damage}")
         return path
-    candidates = _from_rank_0(lambda: _candidates(path) or _refuse_nested(path), group)
+    candidates = _from_rank_0(lambda: _candidates(path) or _refuse_other_contents(path), group)
     found = _first_intact(path, candidates, group, verify=True)
     if candidates and not found:
         raise ValueError(f"No checkpoint in {path} is intact. To start from the beginning, move them away.")
@@ -171,12 +172,15 @@ def _numbers(folder: Path) -> tuple[int, ...]:
     return tuple(map(int, _NUMBER.findall(folder.name)))
 
 
-def _refuse_nested(parent: Path) -> list[str]:
-    """A folder of runs, or a model's folder, must not be taken for a run that has yet to save."""
-    if nested := sorted(parent.glob(f"[!.]*/[!.]*/{METADATA}")):
+def _refuse_other_contents(parent: Path) -> list[str]:
+    """Raise if a folder without checkpoints has what its user may take for one, so that no run starts over unawares."""
+    nested = sorted(parent.glob(f"[!.]*/[!.]*/{METADATA}"))
+    if nested:
         raise ValueError(f"{parent} holds no checkpoint itself, but {nested[0].parent.parent} does. Name that folder.")
-    if (parent / "trainer_state.json").exists():
-        raise ValueError(f"{parent} is an ordinary Trainer checkpoint. Pass it to Trainer.train or from_pretrained.")
+    if any(parent.glob(f"*/__0{METADATA}")):
+        raise ValueError(f"{parent} was saved with use_collectives=False, which is not read. Use dcp.load.")
+    if any(any(parent.glob(pattern)) for pattern in _MODEL_WEIGHTS):
+        raise ValueError(f"{parent} is a model's folder, not a training checkpoint. Open it with from_pretrained.")
     return []
 
 

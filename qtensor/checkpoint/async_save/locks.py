@@ -31,19 +31,25 @@ class RunLock:
         stack = contextlib.ExitStack()
         self.release = weakref.finalize(self, stack.close)
         self.release.atexit = False
+        if not self._holder(folder):  # before locking, so that an interrupt cannot lock this process out
+            self._held[_folder_id(folder)] = self
         try:
             stack.enter_context(_flock(folder, wait=False))
         except BlockingIOError:
+            self.release()
             raise FileExistsError(
                 f"Another run is saving its checkpoints into {folder}. Stop it, or give each run a folder of its own."
             ) from None
-        self._held[_folder_id(folder)] = self
 
     @classmethod
     def shared(cls, folder: Path) -> "RunLock":
         """Return this process's lock on a folder. Its checkpointers, such as a GAN's two, hold that together."""
+        return cls._holder(folder) or cls(folder)
+
+    @classmethod
+    def _holder(cls, folder: Path) -> "RunLock | None":
         lock = cls._held.get(_folder_id(folder))
-        return lock if lock and lock.release.alive else cls(folder)
+        return lock if lock and lock.release.alive else None
 
     @classmethod
     def _drop_inherited(cls) -> None:

@@ -50,7 +50,8 @@ class OptimizerLoad:
         for entry in parts.tensors():
             self._aliases[id(entry.tensor)].append(entry.name)
         params = [param for optimizer in optimizers for param in parameters_of(optimizer)]
-        if strays := [param for param in params if id(param) not in self._aliases]:
+        strays = [param for param in params if id(param) not in self._aliases]
+        if strays:
             raise stored.mismatch(
                 f"an optimizer has a parameter of shape {list(strays[0].shape)} that is not in the model",
                 "Register it on the model, or build the optimizer again if the model's parameters have been replaced",
@@ -130,7 +131,7 @@ class OptimizerLoad:
             optimizer
             for optimizer in self._optimizers
             if [len(group["params"]) for group in optimizer.param_groups] == [len(group["params"]) for group in groups]
-            and not _foreign_options(optimizer, groups[0])
+            and not _foreign_options(optimizer.param_groups[0], groups[0])
             and all(map(holds, numbers, parameters_of(optimizer)))
         ]
         if len(fitting) != 1:
@@ -166,7 +167,8 @@ class OptimizerLoad:
         if not names:
             return {}
         options = self._options[names[0]]
-        if foreign := _foreign_options(optimizer, options):
+        foreign = _foreign_options(group, options)
+        if foreign:
             raise self._stored.mismatch(
                 f"{names[0]} was not stepped by a {type(optimizer).__name__}, as the option {min(foreign)} shows"
             )
@@ -196,9 +198,8 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
-def _foreign_options(optimizer: Optimizer, options: dict[str, Any]) -> set[str]:
-    known = {*optimizer.defaults, *optimizer.param_groups[0]}
-    return ((optimizer.defaults.keys() - options.keys()) | (options.keys() - known)) & _TELLING_OPTIONS
+def _foreign_options(group: dict[str, Any], saved: dict[str, Any]) -> set[str]:
+    return (group.keys() ^ saved.keys()) & _TELLING_OPTIONS
 
 
 def _fingerprints(options: dict[str, Any]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from ...kernels.commands import run_whole
 from .. import lineage
 from ..async_save.conflicts import some
 from ..async_save.history import SNAPSHOT, checkpoint_to_resume
-from ..async_save.layout import is_stateful
+from ..async_save.layout import OPTIMIZER_KEY, is_stateful
 from ..async_save.rank_files import rank_and_world_size
 from ..buffer.model_parts import ModelParts
 from ..buffer.storage import BufferStorage
@@ -37,6 +37,7 @@ def resume(
     model: nn.Module | Sequence[nn.Module],
     *optimizers: Optimizer,
     extra: dict[Any, Any] | None = None,
+    check_base: bool = True,
 ) -> Path | None:
     """Restore a training run from its latest intact checkpoint, which `AsyncCheckpointer` or stock DCP wrote.
 
@@ -48,6 +49,7 @@ def resume(
         *optimizers: All of its optimizers, in any order. With none, the weights alone are loaded.
         extra: A dict to fill with what was saved as `extra`. The `Stateful` objects in it, such as a scheduler or a
             data loader, load their state, and its tensors are filled in place.
+        check_base: If False, accept frozen parameters that differ from those that `trainable_only` left out.
 
     Returns:
         The checkpoint's folder, or None if there is no checkpoint.
@@ -59,7 +61,8 @@ def resume(
     _check_arguments(model, optimizers, extra)  # a first launch has no checkpoint, and should fail all the same
     found = checkpoint_to_resume(folder, dist.group.WORLD)
     if found:
-        restore(found, model, optimizers, extra=extra, overrides=_TRAINERS_FROZEN if found.name == SNAPSHOT else None)
+        overrides = _TRAINERS_FROZEN if found.name == SNAPSHOT else None
+        restore(found, model, optimizers, extra=extra, check_base=check_base, overrides=overrides)
     return found
 
 
@@ -72,6 +75,7 @@ def restore(
     *,
     weights: bool = True,
     extra: dict[Any, Any] | None = None,
+    check_base: bool = True,
     overrides: StateKey | None = None,
 ) -> None:
     """Load a checkpoint that has been verified. This is a collective.
@@ -82,6 +86,7 @@ def restore(
         optimizers: As in `resume`.
         weights: If False, the model only names the optimizers' parameters.
         extra: As in `resume`.
+        check_base: As in `resume`.
         overrides: The path in the checkpoint of further tensors of the model, under their names.
     """
     parts, optimizers = _check_arguments(model, optimizers, extra)
@@ -89,11 +94,14 @@ def restore(
     stored = _all_succeed(lambda: StoredCheckpoint(folder))
     contents = stored.manifest.contents if stored.manifest else None
     names = {name for rank in _gather(lambda: list(parts.state_dict())) for name in rank}
-    extra_keys = [*map(str, extra if isinstance(extra, dict) else ()), *((contents and contents.extra) or ())]
+    extra_keys = set(map(str, extra)) if isinstance(extra, dict) else set()
+    extra_keys.update(contents.extra if contents and contents.extra else ())
+    if optimizers:
+        extra_keys -= set(OPTIMIZER_KEY.values())
     sections = _all_succeed(lambda: find_sections(stored, names, extra_keys))
 
     weight_load = _all_succeed(lambda: WeightLoad(stored, sections, parts, names, overrides)) if weights else None
-    if weight_load:
+    if weight_load and check_base:
         digests = _gather(weight_load.base_digests)
         _all_succeed(lambda: weight_load.check_base(digests, rank_and_world_size()[0]))
     optimizer_load = _all_succeed(lambda: OptimizerLoad(stored, sections, parts, names, optimizers))

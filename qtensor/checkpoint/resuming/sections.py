@@ -29,7 +29,7 @@ def find_sections(stored: StoredCheckpoint, names: Collection[str], extra_keys: 
         names: The keys of the whole model's state dict.
         extra_keys: Top-level keys that are known to be neither the model nor its optimizers.
     """
-    taken = {"extra", *extra_keys} - {*_MODEL_KEYS, "optim", "optimizer", *names}
+    taken = {"extra", *extra_keys} - {*_MODEL_KEYS, *names}
     paths = [path for path in stored.paths.values() if path[0] not in taken]
     roots = {path[:index] for path in paths for index, key in enumerate(path) if _is_under(key, "param_groups")}
     optimizers: dict[StateKey, list[StateKey]] = {root: [] for root in sorted(roots, key=fqn)}

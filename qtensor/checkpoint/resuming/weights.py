@@ -67,7 +67,8 @@ class WeightLoad:
         if different:
             raise self._stored.mismatch(
                 f"it was trained on another frozen base, which differs in {some(different)}",
-                "Load the same base first, in the same dtype and quantized in the same way",
+                "Load the same base first, in the same dtype and quantized in the same way. If it differs only by "
+                "rounding, as when it is quantized on other hardware, pass check_base=False",
             )
         if self._unchecked:
             warnings.warn(

@@ -89,6 +89,19 @@ def test_an_error_that_was_never_retrieved_is_raised_once_by_the_next_save(share
     assert names_in(tmp_path) == ["a", "b", "taken"]
 
 
+def test_a_folder_that_another_process_saves_into_is_refused_until_that_has_ended(shared, tmp_path):
+    program = "import fcntl, os, sys; fcntl.flock(os.open(sys.argv[1], 0), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", program, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        with pytest.raises(FileExistsError, match="Another run is saving"):
+            shared[1].save(tmp_path / "a")
+        other.kill()
+    shared[1].save(tmp_path / "b", pin=True).result()
+    assert names_in(tmp_path) == ["b"] and "pinned" in names_in(tmp_path / "b")
+
+
 def test_signals_to_the_whole_job_leave_the_worker_for_a_last_save(shared, tmp_path):
     checkpointer = shared[1]
     checkpointer.save(tmp_path / "a").result()

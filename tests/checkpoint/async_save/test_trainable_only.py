@@ -182,6 +182,7 @@ def test_another_base_is_refused_before_anything_changes(model, edit, tmp_path):
     with pytest.raises(ValueError, match=r"another frozen base, which differs in (hidden|base)\.weight\."):
         resume(save_in_process(fuse_(*run, trainable_only=True), tmp_path / "a"), *other)
     assert_same(state_of(*other), before)
+    assert resume(tmp_path, *other, check_base=False)
 
 
 def save_sharded(folder, model):

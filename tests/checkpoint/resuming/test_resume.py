@@ -268,10 +268,12 @@ def test_stock_checkpoints_are_ordered_by_their_numbers_or_else_by_time(tmp_path
     assert latest_checkpoint(tmp_path) == tmp_path / "last"
 
 
-def test_a_folder_of_runs_is_not_taken_for_a_first_launch(saved, tmp_path):
+def test_a_folder_of_runs_or_of_a_model_is_not_taken_for_a_first_launch(saved, tmp_path):
     shutil.copytree(saved, tmp_path / "checkpoints" / "a")
     with pytest.raises(ValueError, match=r"holds no checkpoint itself, but .*checkpoints does"):
         resume(tmp_path, *build())
+    with pytest.raises(ValueError, match="is a model's folder"):
+        resume(GOLDEN.parents[1] / "formats" / "golden" / "model-v3", *build())
 
 
 class Touch:
