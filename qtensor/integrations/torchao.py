@@ -32,8 +32,9 @@ def needs_whole_model(config: Int8Config) -> bool:
 def _apply_config(module: nn.Module, config: Int8Config) -> nn.Module:
     if needs_whole_model(config):
         raise ValueError(
-            f"torchao.quantize_ cannot apply this {type(config).__name__}, which needs to see the whole model. Use "
-            "qtensor.quantize_, or give torchao what qtensor.calibrate(model, config) returns, with filter_fn=None."
+            f"torchao.quantize_ cannot apply this {type(config).__name__}, since skip=, calibration= and exportable= "
+            "mean that it needs to see the whole model. Use qtensor.quantize_, or give torchao what "
+            "qtensor.calibrate(model, config) returns, with filter_fn=None."
         )
     return _apply_layer_scales(module, LayerScales(None, config._rotation))
 

@@ -54,6 +54,28 @@ def test_keys_fit_at_positions_far_past_the_calibration(kind, slowest_pair):
     assert 0.5 < used.max() <= 1
 
 
+def test_a_model_that_knows_only_the_old_name_of_the_argument_uses_the_cache_too():
+    class Old(type(llama())):
+        def forward(self, input_ids, past_key_values=None, **ignored):
+            return self.model(input_ids, **{cache_keyword(self.model): past_key_values})
+
+    model = with_cache_scales(llama())
+    model.__class__ = Old
+    model(tokens()[0], cache=(cache := qtensor.Int8KVCache(model)))
+    assert cache.get_seq_length() == 32 and cache.layers[0].keys.dtype == torch.int8
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_sparse_attention_stays_sparse_during_calibration(implementation):
+    sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+    sizes |= {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 2, "num_key_value_heads": 4, "head_dim": 8}
+    model, seen = decoder("deepseek_v32", attn_implementation=implementation, **sizes), []
+    model.lm_head.register_forward_hook(lambda *call: seen.append(call[2]))
+    model(ids := tokens()[0])
+    qtensor.calibrate(model, Int8StaticConfig([ids], kv_cache=True, skip=["*"]))
+    torch.testing.assert_close(seen[-1], seen[0])
+
+
 def test_a_layer_that_bypasses_the_attention_function_is_named():
     model = llama()
     model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)

@@ -1,12 +1,15 @@
 """Behaviour that both serving formats share."""
 
+import copy
+import weakref
+
 import pytest
 import torch
 
 import qtensor
 from tests.formats import engine
 from tests.formats.helpers import logits, quantized, read_json, stored
-from tests.tiny_models import gpt2, llama, mlp, relative_error, tokens
+from tests.tiny_models import family, gpt2, llama, mlp, relative_error, tokens
 
 FORMATS = ["compressed-tensors", "ascend"]
 # Rounding a scale or a norm to fp16 moves some codes by one, so agreement is at the level of int8's own noise.
@@ -35,6 +38,68 @@ def test_engine_and_import_agree_with_the_model(format, kind, settings, options,
     assert torch.equal(logits(model), before)
 
 
+def kl(actual, expected):
+    ours, theirs = (each.log_softmax(dim=-1) for each in (actual, expected))
+    return (theirs.exp() * (theirs - ours)).sum(dim=-1).mean().item()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", qtensor.Int8StaticConfig(tokens(2), rotate=32)),
+        ("qwen3_moe", qtensor.Int8DynamicConfig(quantize_head=True)),
+    ],
+)
+def test_rotated_model_is_quantized_again_for_the_engine_and_the_cost_is_true(format, model_type, config, tmp_path):
+    qtensor.quantize_(model := family(model_type, num_hidden_layers=1), config)
+    before, weights = logits(model), list(model.parameters())
+    with pytest.warns(UserWarning, match="quantized again.* KL of") as caught:
+        qtensor.export(model, tmp_path / "new" / "out", format, torch.float16)
+    served = logits(qtensor.from_pretrained(tmp_path / "new" / "out").float())
+    assert relative_error(served, before) < NOISE
+    reported = float(str(caught[0].message).partition("KL of ")[2].split()[0])
+    assert reported / 3 < kl(served, before) < 3 * reported
+    assert torch.equal(logits(model), before) and all(a is b for a, b in zip(model.parameters(), weights, strict=True))
+    assert [path.name for path in tmp_path.iterdir()] == ["new"]
+
+
+@pytest.mark.filterwarnings("ignore:Engines cannot rotate")
+def test_rotated_model_is_smoothed_for_its_export_with_one_float_weight_at_a_time(tmp_path, monkeypatch):
+    exact = llama(num_hidden_layers=1)
+    block = exact.model.layers[0]
+    block.post_attention_layernorm.weight.data[5] *= 100
+    for reader in (block.mlp.gate_proj, block.mlp.up_proj):
+        reader.weight.data[:, 5] /= 100
+    plain, rotated = copy.deepcopy(exact), copy.deepcopy(exact)
+    qtensor.quantize_(plain, qtensor.Int8DynamicConfig(rotate=False))
+    qtensor.quantize_(rotated, qtensor.Int8DynamicConfig(calibration="random"))
+    dense, seen, alive = qtensor.Int8Weight.dense, [], []
+
+    def watch(weight):
+        seen.append(weakref.ref((values := dense(weight)).untyped_storage()))
+        alive.append(sum(each() is not None for each in seen))
+        return values
+
+    monkeypatch.setattr(qtensor.Int8Weight, "dense", watch)
+    qtensor.export(rotated, tmp_path)
+    assert max(alive) <= 2
+    served = logits(qtensor.from_pretrained(tmp_path))
+    assert relative_error(served, logits(exact)) < 0.5 * relative_error(logits(plain), logits(exact))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.filterwarnings("ignore:Engines cannot rotate")
+def test_adapter_survives_its_merge_and_the_export_with_no_options(format, tmp_path):
+    peft = pytest.importorskip("peft")
+    qtensor.quantize_(model := llama(num_hidden_layers=1), qtensor.Int8DynamicConfig())
+    base = logits(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    adapted = logits(model)
+    qtensor.export(model.merge_and_unload(), tmp_path, format)
+    assert relative_error(engine.run_whole(tmp_path), adapted) < 0.15 * relative_error(base, adapted)
+
+
 def unequal_inputs():
     model = quantized(smooth=False)
     model.model.layers[0].self_attn.k_proj.weight.input_scale *= 2
@@ -57,7 +122,6 @@ def too_large_for_fp16():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: quantized(rotate=32), "q_proj.weight is rotated"),
         (lambda: quantized(skip="*.k_proj"), "qkv_proj as one layer.*k_proj is float"),
         (unequal_inputs, "layers.0.self_attn.qkv_proj as one layer"),
         (with_extra_weight, "differs from its config at model.adapter"),

@@ -15,7 +15,7 @@ def test_errors_are_those_of_the_layers_and_the_largest_comes_first():
     error = ((model[0](x) - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
     assert [layer.name for layer in report.layers] == ["1", "0"]
     assert report.layers[1].error == pytest.approx(error, rel=1e-3)
-    assert "rotate=True" in str(report) and "skip=['1']" in str(report)
+    assert "smooth=True" in str(report) and "skip=['1']" in str(report)
 
 
 def test_clipped_values_are_counted_on_other_batches():

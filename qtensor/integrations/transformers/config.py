@@ -18,8 +18,8 @@ class QTensorConfig(QuantizationConfigMixin):
     The result equals that of `quantize_` on the float model.
 
     Args:
-        config: What `quantize_` takes. Defaults to `Int8DynamicConfig()`. Each weight is quantized as it is read,
-            unless the config has calibration batches: those run through the whole float model first.
+        config: What `quantize_` takes. Defaults to `Int8DynamicConfig()`, which rotates. Each weight is quantized as it
+            is read, unless the config calibrates, on batches or on random tokens: that runs the whole float model.
     """
 
     def __init__(self, config: Int8StaticConfig | Int8DynamicConfig | Int8MeasuredConfig | None = None) -> None:

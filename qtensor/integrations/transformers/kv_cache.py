@@ -1,5 +1,6 @@
 """The int8 KV cache as a transformers `Cache`. Importing this registers the attention function `int8_cache`."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,24 +11,26 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from ...attention.cached_states import CachedStates, attend, dequantize
 from ...attention.growing_codes import GrowingCodes
-from ...attention.kv_cache import CacheScales, caching_layers
+from ...attention.kv_cache import CacheScales, cache_keyword, caching_layers
 from ...models.hf.attention import attention_implementation, eager_attention
+from ...models.hf.model import is_pretrained
 from ...ops.launch_cache import is_traced
 
 _IMPLEMENTATION = "int8_cache"  # for models that cannot use SDPA
 _TAKE_SUBCLASSES = ("sdpa", "eager", _IMPLEMENTATION)  # other attention functions may read raw pointers, or compile
 # Models pass these on from their own callers. The mask holds all that they mean to attention.
 _IGNORED_TENSORS = ("position_ids", "cache_position")
+_renaming = weakref.WeakSet[nn.Module]()  # the models that have the hook `_rename_cache`
 
 
 class Int8KVCache(DynamicCache):
     """A transformers cache that stores keys and values as int8.
 
-    Pass a new one to each call: `model.generate(..., cache=Int8KVCache(model))`. Before transformers 5.24, that
-    argument is named `past_key_values`.
+    Pass a new one to each call: `model.generate(..., cache=Int8KVCache(model))`. Before transformers 5.24,
+    `generate` takes it only as `past_key_values`.
 
     Args:
-        model: A decoder-only model that was quantized with `Int8StaticConfig(kv_cache=True)`.
+        model: A decoder-only model that was quantized with `kv_cache=True`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -47,6 +50,10 @@ class Int8KVCache(DynamicCache):
             layer.scales = CacheScales.of(name, attention)
             layer.defers_dequantizing = attention_implementation(attention) in _TAKE_SUBCLASSES
             self.layers[attention.layer_idx] = layer
+        for module in filter(is_pretrained, model.modules()):
+            if cache_keyword(module) != "cache" and module not in _renaming:
+                module.register_forward_pre_hook(_rename_cache, with_kwargs=True)
+                _renaming.add(module)
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +68,14 @@ class Int8KVCache(DynamicCache):
                 keys = dequantize(keys, layer.scales.key, layer.float_dtype)
                 values = dequantize(values, layer.scales.value, layer.float_dtype)
             yield keys, values, *rest
+
+
+def _rename_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """A `forward` that knows only the argument's old name would swallow `cache=`, and make a float cache."""
+    if not isinstance(kwargs.get("cache"), Int8KVCache):
+        return None
+    others = {name: value for name, value in kwargs.items() if name != "cache"}
+    return args, others | {"past_key_values": kwargs["cache"]}
 
 
 class _Int8Layer(DynamicLayer):

@@ -1,11 +1,13 @@
 """The `HfQuantizer`. Importing this imports transformers, and registers it there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from ...formats.pretrained.schema import SETTINGS_KEY, own_settings
 from ...models.hf.loading import QUANT_METHOD
 from ...models.hf.model import drop_weights_name
 from ...models.offloading import replace_weight, stored_value, unshare_offloaded
@@ -13,6 +15,7 @@ from ...models.packed_state import add_unpack_hooks
 from ...quantization.config import Int8DynamicConfig
 from ...quantization.layer_scales import float_parameter
 from ...quantization.selection import is_int8
+from ..wrapping import wraps
 from .config import QTensorConfig
 from .weight_loaders import CalibratingLoader, QuantizingLoader, TensorStep, UnpackingLoader, WeightLoader
 
@@ -23,6 +26,7 @@ class QTensorQuantizer(HfQuantizer):
     quantization_config: QTensorConfig
     _loader = WeightLoader()  # an instance has its own only while it loads
     _device_map: Any = None
+    _requested: Any = None  # the config that `from_pretrained` was given for a folder in our format
 
     is_trainable = is_compileable = True
     is_qat_trainable = True  # or Trainer would refuse to train a float head, and even to evaluate
@@ -58,7 +62,8 @@ class QTensorQuantizer(HfQuantizer):
         config, files = self.quantization_config.config or Int8DynamicConfig(), checkpoint_files or []
         with torch.device("cpu"):  # the model is being built under the meta device
             if self.pre_quantized:
-                self._loader = UnpackingLoader(model, files)
+                self._loader = UnpackingLoader(model, files, self._requested)
+                self._requested = None
             elif getattr(config, "calibration", None) is None:
                 self._loader = QuantizingLoader(model, config, files)
             else:
@@ -111,6 +116,17 @@ class QTensorQuantizer(HfQuantizer):
                         floats[codes] = nn.Parameter(float_parameter(weight.to(dtype)))
                     replace_weight(module, name, floats[codes])
         return model
+
+
+@wraps("transformers.modeling_utils:get_hf_quantizer")
+def _get_hf_quantizer(original: Callable[..., Any], config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers drops the given config for any folder in our format, but that also holds float models."""
+    is_ours = isinstance(getattr(config, SETTINGS_KEY, None), QTensorConfig) or own_settings(vars(config))
+    if not (is_ours and isinstance(given, QTensorConfig)):
+        return original(config, given, *args, **kwargs)
+    quantizer, *others = original(config, None, *args, **kwargs)
+    quantizer._requested = given.config or Int8DynamicConfig()
+    return quantizer, *others
 
 
 def _check_shapes(model: nn.Module, expected: dict[str, torch.Size]) -> None:

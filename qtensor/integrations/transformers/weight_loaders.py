@@ -133,18 +133,28 @@ class QuantizingLoader(WeightLoader):
 
 
 class UnpackingLoader(WeightLoader):
-    """Loads a folder in qtensor's format. The files are verified before anything is loaded."""
+    """Loads a folder in qtensor's format. The files are verified before anything is loaded.
 
-    def __init__(self, model: Any, files: list[str]) -> None:
-        self._model = model
+    If it holds a float model, that is then quantized with `config`, if there is one.
+    """
+
+    def __init__(self, model: Any, files: list[str], config: Any) -> None:
+        self._model, self._config = model, config
         self._stored: dict[str, Tensor] = {}  # on the meta device
         if files:
             reader = PretrainedReader(Path(files[0]).parent, [Path(file).name for file in files])
             self._stored = {key: tensor.to("meta") for key, tensor in reader.stored_tensors()}
-            if reader.version == 1 and not reader.is_quantized:
+            if config is not None and reader.is_quantized:
+                warnings.warn(
+                    f"{reader.folder} is int8 already, and is loaded as it was saved. Leave out quantization_config=, "
+                    "or give it the float model.",
+                    stacklevel=1,
+                )
+                self._config = None
+            elif config is None and reader.version == 1 and not reader.is_quantized:
                 warnings.warn(
                     f"The config says that {reader.folder} is quantized, but it has no int8 weights, so the "
-                    "model stays float. To quantize it as it loads, remove quantization_config from the config.",
+                    "model stays float. To quantize it as it loads, pass quantization_config=qtensor.QTensorConfig().",
                     stacklevel=1,
                 )
         self._int8: set[str] = set()  # by the model's names
@@ -183,6 +193,8 @@ class UnpackingLoader(WeightLoader):
         weights |= {target: weights[source] for target, source in tied_parameters(model) if source in weights}
         for (module, name), weight in weights.items():
             replace_weight(module, name, nn.Parameter(weight, requires_grad=False))
+        if self._config is not None:
+            CalibratingLoader(self._config).finish(model)
 
     def _unpack(self, key: str, value: list[Tensor]) -> Tensor | None:
         if not is_packed(value[0]):  # transformers 5.17 does not cast what it renames in a quantized folder

@@ -125,11 +125,15 @@ def _widened(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
         return below, above
     crest = (statistics.unit_peak / (statistics.unit_energy / statistics.tokens).sqrt())[live].median()
     headroom = (crest / _BASE_CREST) ** _HEADROOM_POWER
-    floors = [(headroom * side[live].median()).minimum(side[live].quantile(_FLOOR_QUANTILE)) for side in (below, above)]
     # A few tokens cannot show how large values get. If only a few are large, any channel may be the next one's peak.
-    unseen = statistics.peak[live].median() * math.sqrt(_shortfall(statistics.large_tokens) ** 2 - 1)
-    margin = _shortfall(statistics.tokens)
-    return margin * below.hypot(floors[0].maximum(unseen)), margin * above.hypot(floors[1].maximum(unseen))
+    margin, unseen = _shortfall(statistics.tokens), math.sqrt(_shortfall(statistics.large_tokens) ** 2 - 1)
+
+    def widen(side: Tensor) -> Tensor:
+        floor = torch.minimum(headroom * side[live].median(), side[live].quantile(_FLOOR_QUANTILE))
+        typical_peak = torch.minimum(statistics.peak[live].median(), side.max())  # a ReLU has nothing below zero
+        return margin * side.hypot(torch.maximum(floor, unseen * typical_peak))
+
+    return widen(below), widen(above)
 
 
 def _shortfall(tokens: Tensor) -> float:

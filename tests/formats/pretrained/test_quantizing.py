@@ -17,7 +17,8 @@ from tests.tiny_models import VOCABULARY, llama, tokens
 @pytest.mark.parametrize(
     ("kind", "options", "dtype"),
     [
-        ("llama", {"rotate": True, "skip": ["*.0.mlp"]}, torch.bfloat16),
+        ("llama", {"rotate": False, "skip": ["*.0.mlp"]}, torch.bfloat16),
+        ("llama", {"exportable": True}, torch.float32),
         ("tied", {}, torch.float32),
         ("tied", {"quantize_head": True}, torch.float32),
         ("gpt2", {"quantize_head": True}, torch.float32),
@@ -146,6 +147,18 @@ def test_a_loaded_models_config_loads_its_folder_and_warns_of_a_float_one(tmp_pa
     assert_same(load(tmp_path / "int8", config=model.config), model)
     with pytest.warns(UserWarning, match="has no int8 weights"):
         assert int8_names(load(config=model.config)) == []
+
+
+@pytest.mark.parametrize("config", [None, Int8DynamicConfig(calibration="random", skip=["*.0.mlp"])])
+def test_a_float_model_in_our_format_is_quantized_and_an_int8_one_is_kept(config, tmp_path):
+    qtensor.save(llama(), tmp_path / "float")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert int8_names(load(tmp_path / "float")) == []
+    model = load(tmp_path / "float", quantization_config=QTensorConfig(config))
+    assert_same(model, quantized(llama(), config or Int8DynamicConfig()))
+    model.save_pretrained(tmp_path / "int8")
+    with pytest.warns(UserWarning, match="int8 already"):
+        assert_same(load(tmp_path / "int8", quantization_config=QTensorConfig()), model)
 
 
 def test_torchao_config_loads_and_points_here(tmp_path):

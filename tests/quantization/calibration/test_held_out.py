@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from qtensor import Int8DynamicConfig, Int8StaticConfig, calibrate, quantize_
-from tests.tiny_models import activations, llama, mlp, relative_error, tokens
+from tests.tiny_models import activations, family, llama, mlp, relative_error, tokens
 
 
 def kl(model, exact, ids):
@@ -37,10 +37,31 @@ def test_a_single_batch_is_split_by_sequences_if_it_can_be():
     ids, exact = tokens(1)[0], llama()
     quantize_(without := llama(), calibrate(without, Int8StaticConfig([ids[:3]])))
     assert quantize_(llama(), Int8StaticConfig([ids])).kl == pytest.approx(kl(without, exact, ids[3:]), rel=1e-3)
-    assert quantize_(llama(), Int8StaticConfig([ids[:1]])).kl is None
+    unchecked = quantize_(llama(), Int8StaticConfig([ids[:1]]))
+    assert unchecked.kl is None and "nothing to hold out" in str(unchecked).splitlines()[0]
     assert quantize_(llama(), Int8DynamicConfig()).kl is None
     only_pairs = nn.Sequential(nn.Linear(48, 8), nn.Unflatten(0, (2, 1)))
     assert quantize_(only_pairs, Int8StaticConfig(activations(1))).output_error is None
+
+
+@pytest.mark.parametrize("count", [6, 7, 16, 33, 100])
+@pytest.mark.parametrize("container", [list, iter])
+def test_every_batch_calibrates_and_one_of_each_half_is_held_out(count, container):
+    layer, seen = nn.Linear(1, 1), []
+    layer.register_forward_pre_hook(lambda _, args: seen.append(int(args[0])))
+    quantize_(layer, dynamic(container([torch.tensor([[float(index)]]) for index in range(count)])))
+    first, second = seen[count : count + 2]
+    assert sorted(seen[:count]) == list(range(count)) and seen[count - 2 : count] == [first, second]
+    assert 0 < first < count / 2 <= second
+
+
+@torch.no_grad()
+def test_static_scales_from_one_short_sequence_are_nearly_as_good_as_from_ample_data():
+    exact, ids, errors = family("qwen3_moe", num_experts=32, num_hidden_layers=1), tokens(seed=5)[0], []
+    for batches in ([tokens(1, length=24)[0][:1]], tokens(1, length=256)):
+        quantize_(model := copy.deepcopy(exact), calibrate(exact, Int8StaticConfig(batches)))
+        errors.append(relative_error(model(ids).logits, exact(ids).logits))
+    assert errors[0] < 2 * errors[1]
 
 
 def test_a_model_without_logits_reports_its_output_error():
@@ -75,7 +96,7 @@ def test_a_bad_result_warns_names_its_cause_and_gives_only_advice_that_holds():
     exact, ids = with_a_massive_activation(), tokens(seed=1)[0]
     with pytest.warns(UserWarning, match=r"large loss of accuracy.*most: model\.layers\.1\.mlp\.down_proj\."):
         report = quantize_(model := copy.deepcopy(exact), Int8StaticConfig(tokens()))
-    assert len(report._held_out.remedies) == len(report.advice) - 1 == 3
+    assert len(report._held_out.remedies) == len(report.advice) - 1 == 2 and "rotate" not in str(report)
     for options, promised in report._held_out.remedies:
         quantize_(mended := copy.deepcopy(exact), Int8StaticConfig(tokens(), **options))
         assert promised / 2 < kl(mended, exact, ids) < min(2 * promised, kl(model, exact, ids) / 2)

@@ -36,5 +36,5 @@ def test_query_heads_that_share_values_share_their_smoothing_in_any_family():
 def test_exportable_needs_a_language_model():
     with pytest.raises(ValueError, match="exportable=True needs a causal language model"):
         quantize_(mlp(), Int8StaticConfig(activations(), exportable=True))
-    with pytest.raises(ValueError, match="rotated model cannot be exported"):
+    with pytest.raises(ValueError, match="engines cannot rotate"):
         Int8DynamicConfig(rotate=True, exportable=True)

@@ -20,7 +20,7 @@ def reductions():
 
 
 def observed(model, batches):
-    inputs = observe(ModelRunner(model, batches), select(model, (), False, None).layers, None).inputs
+    inputs = observe(ModelRunner(model, batches), select(model, (), False, None).layers).inputs
     return {tuple(layer.name for layer in layers): statistics for statistics, layers in inputs}
 
 

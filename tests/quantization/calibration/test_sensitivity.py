@@ -15,7 +15,7 @@ from tests.tiny_models import activations, family, llama, tokens
 def test_costs_are_the_kl_of_quantizing_each_layer_alone():
     exact, ids = family("mixtral", num_hidden_layers=1, num_experts_per_tok=4), tokens()[0]
     measured, layers = calibrate(exact, Int8StaticConfig(tokens())), select(exact, (), False, None).layers
-    (costs,) = output_costs(ModelRunner(exact, []), [Batch((ids,), {})], layers, [measured._layers], None)
+    (costs,) = output_costs(ModelRunner(exact, []), [Batch((ids,), {})], layers, [measured._layers])
     for layer in layers:
         model = family("mixtral", num_hidden_layers=1, num_experts_per_tok=4)
         weight = measured._layers[layer.name].quantize(layer.name, layer.weight, layer.transposed)
