@@ -34,16 +34,15 @@ CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PARTS = ["peers", *SUBJECTS, "kv-cache", "classifier"]
 
 RECIPES: dict[str, Callable[[Batches], Any]] = {
-    "per-token, rotated": lambda batches: Int8DynamicConfig(calibration=batches, rotate=True),
-    "per-token, rotated, int8 head": lambda batches: Int8DynamicConfig(
-        calibration=batches, rotate=True, quantize_head=True
-    ),
-    "per-token": lambda batches: Int8DynamicConfig(calibration=batches),
+    "per-token, rotated": lambda batches: Int8DynamicConfig(calibration=batches),
+    "per-token, rotated, int8 head": lambda batches: Int8DynamicConfig(calibration=batches, quantize_head=True),
+    "per-token": lambda batches: Int8DynamicConfig(calibration=batches, rotate=False),
+    "random tokens, rotated": lambda _: Int8DynamicConfig(calibration="random"),
     "static": Int8StaticConfig,
     "static, rotated": lambda batches: Int8StaticConfig(batches, rotate=True),
     "static, dynamic_fraction=0.1": lambda batches: Int8StaticConfig(batches, dynamic_fraction=0.1),
-    "uncalibrated": lambda _: Int8DynamicConfig(),
-    "uncalibrated, rotated": lambda _: Int8DynamicConfig(rotate=True),
+    "uncalibrated": lambda _: Int8DynamicConfig(rotate=False),
+    "uncalibrated, rotated": lambda _: Int8DynamicConfig(),
 }
 TARGETS = {
     MAIN: {"per-token": 0.008, "static": 0.020, "static, rotated": 0.007, "static, dynamic_fraction=0.1": 0.020},
@@ -96,7 +95,8 @@ def recipes(options: argparse.Namespace, name: str, subject: Subject, theirs: di
         report = quantize_(quantized := copy.deepcopy(model), RECIPES[recipe](calibration))
         figure = figures[recipe] = evaluator.distance(quantized)
         yield Row(f"{label}, {recipe}", figure, TARGETS.get(name, {}).get(recipe), theirs if len(figures) == 1 else {})
-        if (own := report.output_error if report.kl is None else report.kl) is not None:
+        own = report.output_error if report.kl is None else report.kl
+        if own is not None and not recipe.startswith("random"):  # that one's is of other tokens
             yield Row(f"{name} report's is off by, {recipe}", max(own / figure, figure / own), 2, {"report": own})
         if on_code and recipe in TARGETS_OVER_BF16:
             yield Row(f"{label} / bf16's, {recipe}", figure / in_bf16, TARGETS_OVER_BF16[recipe])
@@ -107,6 +107,11 @@ def recipes(options: argparse.Namespace, name: str, subject: Subject, theirs: di
             yield Row(f"{label} rotated / not, {recipe}", figures[f"{recipe}, rotated"] / figure, 1.5)
 
 
+def torchao_in_floats() -> Any:
+    """This gives the same integers. Without VNNI, torch._int_mm takes 16 times as long as a float matmul."""
+    return mock.patch("torch._int_mm", lambda left, right: (left.double() @ right.double()).int())
+
+
 def other_libraries(subject: Subject) -> Iterator[tuple[str, float]]:
     model, calibration, evaluation = subject
     evaluator, batches = Evaluator(model, evaluation), [batch["input_ids"] for batch in calibration]
@@ -115,8 +120,7 @@ def other_libraries(subject: Subject) -> Iterator[tuple[str, float]]:
         theirs["llm-compressor, per-token"] = lambda copy: peers.llm_compressor_(copy, batches)
     theirs["torchao static"] = lambda copy: peers.torchao_static_(copy, batches)
     theirs["torchao dynamic"] = peers.torchao_dynamic_
-    # This gives the same integers. Without VNNI, torch._int_mm takes 16 times as long as a float matmul.
-    with mock.patch("torch._int_mm", lambda left, right: (left.double() @ right.double()).int()):
+    with torchao_in_floats():
         for label, change in theirs.items():
             yield label, evaluator.distance(modified_copy(model, change))
 

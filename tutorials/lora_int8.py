@@ -1,4 +1,4 @@
-"""Train a LoRA adapter on an int8 base, merge it, calibrate again, and export the result for vLLM or transformers.
+"""Train a LoRA adapter on an int8 base, merge it, and export the result for vLLM or transformers.
 
 python tutorials/lora_int8.py FOLDER [--model NAME_OR_FOLDER] [--text FILE] [--toy]
 """
@@ -32,10 +32,9 @@ def main() -> None:
     if len(ids) < (needed := (STEPS + HELD_OUT_ROWS) * LENGTH):
         parser.error(f"the text has {len(ids)} tokens, and {needed} are needed")
     training, held_out = torch.tensor(ids[:needed]).view(-1, LENGTH).split([STEPS, HELD_OUT_ROWS])
-    calibration = list(training.split(4))
 
     # The head stays float, and the int8 weights are frozen.
-    qtensor.quantize_(model, qtensor.Int8StaticConfig(calibration))
+    qtensor.quantize_(model, qtensor.Int8DynamicConfig(calibration="random"))
     print(f"1. Int8 base: held-out loss {loss(model, held_out):.3f}")
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
@@ -47,18 +46,15 @@ def main() -> None:
         optimizer.zero_grad()
     print(f"2. With the trained adapter: loss {loss(model, held_out):.3f}")
 
-    # The weights stay int8. This warns that the input scales may be stale, which the next step mends.
+    # The weights stay int8.
     model = model.merge_and_unload()
     print(f"3. Merged: loss {loss(model, held_out):.3f}")
 
-    # A base that was quantized with Int8DynamicConfig has no input scales, and skips this step.
-    qtensor.quantize_(model, qtensor.Int8StaticConfig(calibration, recalibrate=True))
-    print(f"4. Calibrated again: loss {loss(model, held_out):.3f}")
-
+    # No engine rotates, so this quantizes the layers again, and warns of what that cost.
     qtensor.export(model, options.folder)
     if not options.toy:
         transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(options.folder)
-    print(f"5. Exported, and read back: loss {loss(qtensor.from_pretrained(options.folder), held_out):.3f}")
+    print(f"4. Exported, and read back: loss {loss(qtensor.from_pretrained(options.folder), held_out):.3f}")
 
 
 def pretrained_model(name: str, text: str) -> tuple[Any, list[int]]:

@@ -19,11 +19,11 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from qtensor import AdamW8bit, Int8StaticConfig, quantize_
+from qtensor import AdamW8bit, Int8DynamicConfig, quantize_
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 LENGTH, STEPS, LR = 128, 4, 5e-5
-CALIBRATION_ROWS, HELD_OUT_ROWS = 24, 8  # calibration needs a few thousand tokens, or other text is clipped
+HELD_OUT_ROWS = 8
 
 
 def main() -> None:
@@ -37,7 +37,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     text = read_text(options.text)
     model, tokenizer = load_model(options.model)
-    held_out, calibration, training = split_text(text, tokenizer, model.device)
+    held_out, training = split_text(text, tokenizer, model.device)
 
     print(f"\n1. Fine-tune for {STEPS} steps, from a perplexity of {perplexity(model, held_out):.2f}")
     baseline = copy.deepcopy(model)
@@ -62,9 +62,9 @@ def main() -> None:
     )
     print(f"   The resumed optimizer has {'the same bits' if same else 'DIFFERENT STATE'}.")
 
-    print("\n3. Quantize and generate")
+    print("\n3. Quantize, with no data, and generate")
     baseline = copy.deepcopy(model)
-    print(quantize_(model, Int8StaticConfig(calibration=calibration.split(2))), end="\n\n")
+    print(quantize_(model, Int8DynamicConfig(calibration="random")), end="\n\n")
     for name, each in (("float", baseline), ("int8", model)):
         serve(name, each, tokenizer, held_out)
 
@@ -136,7 +136,7 @@ def read_text(path: Path | None) -> str:
 
 
 def split_text(text: str, tokenizer: Any, device: torch.device) -> tuple[torch.Tensor, ...]:
-    counts = [HELD_OUT_ROWS, CALIBRATION_ROWS, STEPS]
+    counts = [HELD_OUT_ROWS, STEPS]
     ids, needed = tokenizer(text[:1_000_000], verbose=False).input_ids, sum(counts) * LENGTH
     if len(ids) < needed:
         raise SystemExit(f"The text has {len(ids):,} tokens, and this needs {needed:,}. Give --text a longer file.")

@@ -52,12 +52,13 @@ def kl(actual, expected):
     ],
 )
 def test_rotated_model_is_quantized_again_for_the_engine_and_the_cost_is_true(format, model_type, config, tmp_path):
-    qtensor.quantize_(model := family(model_type, num_hidden_layers=1), config)
+    exact = logits(model := family(model_type, num_hidden_layers=1))
+    qtensor.quantize_(model, config)
     before, weights = logits(model), list(model.parameters())
     with pytest.warns(UserWarning, match="quantized again.* KL of") as caught:
         qtensor.export(model, tmp_path / "new" / "out", format, torch.float16)
     served = logits(qtensor.from_pretrained(tmp_path / "new" / "out").float())
-    assert relative_error(served, before) < NOISE
+    assert relative_error(served, exact) < 2 * relative_error(before, exact)
     reported = float(str(caught[0].message).partition("KL of ")[2].split()[0])
     assert reported / 3 < kl(served, before) < 3 * reported
     assert torch.equal(logits(model), before) and all(a is b for a, b in zip(model.parameters(), weights, strict=True))
