@@ -1,6 +1,7 @@
 """Convert a quantized checkpoint to a serving engine's format."""
 
 import argparse
+import warnings
 
 import torch
 
@@ -13,13 +14,19 @@ from ..io.safetensors_writer import size_of
 from ..models.hf.auto import choose_class, import_quietly
 from ..models.hf.model import empty_model
 from ..quantization.attention_scales import KEY_SCALE
+from ..quantization.calibration.apply import apply
+from ..quantization.calibration.random_tokens import random_ids
+from ..quantization.selection import LayerSelection
+from ..quantization.unrotating import ENGINE_CONFIG, describe_cost, is_rotated, rotated_layers, unrotated_scales
 from ..streaming.footprint import estimate_footprint
-from ..streaming.output import OutputWriter, Piece
+from ..streaming.output import OutputWriter, Piece, write_whole
+from ..streaming.quality import text_batch
+from ..streaming.quantizer import BlockQuantizer
 from ..streaming.schedule import Step, make_schedule
 from ..streaming.streamed_model import StreamedModel
-from ..streaming.units import find_units
+from ..streaming.units import NotStreamableError, find_units
 from . import options
-from .resources import check_steps_fit
+from .resources import check_memory, check_steps_fit
 from .resuming import resumable
 from .terminal import printable, readable_size
 
@@ -49,9 +56,37 @@ def export_folder(arguments: argparse.Namespace) -> None:
             f"{folder} has scales for an int8 cache, which {arguments.format} cannot carry. "
             "Use --format ascend, or quantize without --kv-cache."
         )
-    kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code, must_generate=False)
+    kind = choose_class(folder, trust_remote_code=arguments.trust_remote_code)
     source = StreamedModel(empty_model(folder, reader.dtype, kind=kind), reader, torch.device("cpu"))
-    _convert(source, Encoder(source.model, arguments.format, arguments.dtype), arguments)
+    encoder = Encoder(source.model, arguments.format, arguments.dtype, inventory=source.inventory)
+    rotated = {key for key, tensor in reader.stored_tensors() if is_rotated(tensor)}
+    selection = rotated_layers(source.model, rotated)
+    if selection.layers:
+        kl = _quantize_again(source, selection, encoder, arguments)
+        warnings.warn(describe_cost(len(selection.layers), kl), stacklevel=1)
+    else:
+        _convert(source, encoder, arguments)
+
+
+def _quantize_again(
+    source: StreamedModel, selection: LayerSelection, encoder: Encoder, arguments: argparse.Namespace
+) -> float | None:
+    """Write what `qtensor.export` would of a rotated model, and return the KL divergence from that."""
+    held_out = [text_batch(source.model, random_ids(source.model, seed=1)[0])]
+    try:
+        quantizer = BlockQuantizer(source, selection, ENGINE_CONFIG, held_out, encoder)
+    except NotStreamableError as error:
+        size = size_of(source.reader.files.specs)
+        check_memory(2 * size, source.device, f"The model must be held whole, since {error}. That", "Free some.")
+        with resumable(arguments, source, size) as journal, source.loaded():
+            scales, kl = unrotated_scales(source.model, selection.layers)
+            with apply(selection.layers, scales):
+                write_whole(source, encoder, journal.output, arguments.max_part_size)
+        return kl
+    footprint = quantizer.footprint(arguments.max_part_size)
+    check_steps_fit(footprint, source.device, has_text=False)
+    with resumable(arguments, source, footprint.disk) as journal:
+        return quantizer.run(journal, arguments.max_part_size).report.kl
 
 
 def _convert(source: StreamedModel, encoder: Encoder, arguments: argparse.Namespace) -> None:
@@ -62,15 +97,10 @@ def _convert(source: StreamedModel, encoder: Encoder, arguments: argparse.Namesp
     ratio = size_of(source.reader.files.specs) / size_of(source.meta_model.specs)
     footprint = estimate_footprint(source, schedule, (), (), int(arguments.max_part_size / ratio))
     check_steps_fit(footprint, source.device, has_text=False)
-    scales = source.reader.attention_scales()
 
     def convert(step: Step) -> Piece:
-        state = source.meta_model.state(step.writes)
-        for name, scale in scales.items():
-            if any(key.startswith(f"{name.rpartition('.')[0]}.") for key in step.writes):
-                state[name] = scale
-        return writer.write_piece(state)
+        return writer.write_piece(source.state(step.writes))
 
     with resumable(arguments, source, int(footprint.disk * ratio)) as journal:
-        writer = OutputWriter(source.model, encoder, journal, arguments.max_part_size)
+        writer = OutputWriter(encoder, journal, arguments.max_part_size)
         writer.finish(source.for_each_step(schedule, journal, "exporting", convert))

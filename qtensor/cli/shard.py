@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--compress-process-num does nothing on its own. Add --enable-compress, or leave it out.")
     ranks = arguments.tensor_parallel_size
     with _servable(arguments) as folder:
-        shard(
+        left_out = shard(
             folder,
             arguments.output,
             ranks,
@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
             overwrite=arguments.overwrite,
             compress_processes=(arguments.compress_process_num or 1) if arguments.enable_compress else None,
         )
+    if left_out:
+        print(f"Left out: {printable(', '.join(left_out))}")
     size = sum(path.stat().st_size for path in arguments.output.glob("*.safetensors"))
     print(f"Wrote {printable(str(arguments.output))}: {readable_size(size)} of weights.")
     print(f"Serve it with --load-format sharded_state --tensor-parallel-size {ranks}.")

@@ -52,7 +52,7 @@ def export(
         )
     encoder = Encoder(model, format, dtype)
     check_output_folder(Path(folder), overwrite=overwrite)
-    tensors, labels, notes = encoder.encode(_unrotated_state(model, Path(folder)))
+    tensors, labels, notes = encoder.encode_whole(_unrotated_state(model, Path(folder)))
     if not any(tensor.dtype == torch.int8 for tensor in tensors.values()):
         raise ValueError("The model has no int8 layers to export. Call qtensor.quantize_ first.")
 

@@ -24,7 +24,7 @@ Piece = dict[str, Any]  # its file's "name", its tensors' "specs", and their "la
 class OutputWriter:
     """Builds a model folder in a journal's folder, with no more disk to spare than one part and one piece take."""
 
-    def __init__(self, model: Any, encoder: Encoder | OwnEncoder, journal: Journal, max_part_size: int) -> None:
+    def __init__(self, encoder: Encoder | OwnEncoder, journal: Journal, max_part_size: int) -> None:
         self._encoder, self._journal, self._max_part_size = encoder, journal, max_part_size
         journal.output.mkdir(exist_ok=True)
 

@@ -16,7 +16,7 @@ from ..quantization.calibration.evaluate import evaluate
 from ..quantization.calibration.held_out import HeldOutResult
 from ..quantization.calibration.inputs import layer_folds
 from ..quantization.calibration.pipeline import Measurement, measure, uncalled_layers
-from ..quantization.calibration.random_tokens import _candidates
+from ..quantization.calibration.random_tokens import random_candidates
 from ..quantization.calibration.runner import ModelRunner, watch_inputs
 from ..quantization.config import Int8Config
 from ..quantization.layer_scales import LayerScales
@@ -94,7 +94,7 @@ class BlockQuantizer:
     def run(self, journal: Journal, max_part_size: int) -> Outcome:
         """Do what the journal does not have yet, and leave the result in `journal.output`."""
         encoder = self._encoder or OwnEncoder(self._source.model, self._source.inventory)
-        writer = OutputWriter(self._source.model, encoder, journal, max_part_size)
+        writer = OutputWriter(encoder, journal, max_part_size)
         text = HeldOutText(self._held_out, journal.folder / "logits.zip", self._source.device)
         work = functools.partial(self._quantize_step, writer, text)
         steps = self._source.for_each_step(self._schedule, journal, "quantizing", work)
@@ -192,7 +192,7 @@ def _traced_batches(
         batches = [*held_out, *calibration]
         return calibration, trace_dataflow(model, units, batches[0]) if batches else None
     names = {module: name for name, module in model.named_modules()}
-    candidates = [(part, batches) for part, batches in _candidates(model) if isinstance(batches[0], Mapping)]
+    candidates = [(part, batches) for part, batches in random_candidates(model) if isinstance(batches[0], Mapping)]
     for number, (part, batches) in enumerate(candidates, 1):
         calibration = [batch | without_cache(part) for batch in batches]
         try:

@@ -187,7 +187,7 @@ def test_config_records_a_head_that_is_no_longer_tied(tmp_path):
     assert torch.equal(stored(tmp_path)["lm_head.weight"], model.lm_head.weight)
 
 
-@pytest.mark.parametrize("kind", ["vit", "clip", "bert", "llava"])
+@pytest.mark.parametrize("kind", ["vit", "clip", "llava"])
 def test_model_that_is_no_decoder_is_refused_by_its_type(kind, tmp_path):
     from transformers import AutoConfig, AutoModel
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from ...formats.foreign_codes import check_weight_files
 from ...formats.pretrained.schema import SETTINGS_KEY, own_settings
 from ...models.hf.loading import QUANT_METHOD
 from ...models.hf.model import drop_weights_name
@@ -60,6 +61,8 @@ class QTensorQuantizer(HfQuantizer):
                 "Load it without tp_plan or distributed_config, and then call parallelize_module or fully_shard."
             )
         config, files = self.quantization_config.config or Int8DynamicConfig(), checkpoint_files or []
+        if not self.pre_quantized:
+            check_weight_files(model, files)
         with torch.device("cpu"):  # the model is being built under the meta device
             if self.pre_quantized:
                 self._loader = UnpackingLoader(model, files, self._requested)

@@ -13,7 +13,7 @@ from transformers.integrations.accelerate import get_device
 
 from ...formats.pretrained.reader import PretrainedReader
 from ...io.resident_memory import MappedPages, return_freed_memory
-from ...models.hf.loading import locate_tensor, planned_dtype, tied_parameters, ties_applied
+from ...models.hf.loading import locate_tensor, planned_dtypes, tied_parameters, ties_applied
 from ...models.module_view import attention_layers
 from ...models.offloading import is_offloaded, replace_weight, restore_ties, unshare_offloaded
 from ...quantization.api import match_layers, quantize_
@@ -140,6 +140,7 @@ class UnpackingLoader(WeightLoader):
 
     def __init__(self, model: Any, files: list[str], config: Any) -> None:
         self._model, self._config = model, config
+        self._dtypes = planned_dtypes(model)
         self._stored: dict[str, Tensor] = {}  # on the meta device
         if files:
             reader = PretrainedReader(Path(files[0]).parent, [Path(file).name for file in files])
@@ -197,10 +198,11 @@ class UnpackingLoader(WeightLoader):
             CalibratingLoader(self._config).finish(model)
 
     def _unpack(self, key: str, value: list[Tensor]) -> Tensor | None:
+        dtype = self._dtypes.get(key, torch.float32)  # the cache's scales are not in an empty model
         if not is_packed(value[0]):  # transformers 5.17 does not cast what it renames in a quantized folder
-            return value[0].to(planned_dtype(self._model, key))
+            return value[0].to(dtype)
         with torch.inference_mode(False):
-            weight = unpack_weight(value[0], key)._map_inner(lambda inner: inner, planned_dtype(self._model, key))
+            weight = unpack_weight(value[0], key)._map_inner(lambda inner: inner, dtype)
             if not (key in self._int8 and self._is_on_disk(key)):
                 return nn.Parameter(weight, requires_grad=False)
         self._on_disk[key] = weight  # a view of the checkpoint's file

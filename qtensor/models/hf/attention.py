@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-
-_WATCHED = "qtensor_watched"  # the attention implementation of a layer that is being watched
 
 
 @contextlib.contextmanager
@@ -17,34 +16,31 @@ def watch_attention(
 ) -> Iterator[None]:
     """Call `callback(name, query, key, value)` whenever one of these named layers calls its attention function.
 
-    Each layer gets a config of its own that selects the watching function. So the model makes its masks as before,
-    and no other layer is affected, even one that shares the config.
+    The layers keep their implementation, since some build a sparse mask only under the names that they know.
+    Meanwhile the function that transformers resolves is wrapped, and the calls of other layers pass through.
     """
-
-    def watch(name: str, layer: Any) -> None:
-        from transformers import AttentionInterface  # here, so that watching no layer needs no transformers
-
-        AttentionInterface.register(_WATCHED, _attend_watched)
-        config = layer.config
-        watched = copy.deepcopy(config)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-            callback(name, query, key, value)
-            layer.config = config  # flash attention reads its own name from it
-            try:
-                return _attention_function(layer)(layer, query, key, value, *args, **kwargs)
-            finally:
-                layer.config = watched
-
-        watched._attn_implementation = _WATCHED
-        watched.qtensor_attend = attend
-        undo.callback(setattr, layer, "config", config)
-        layer.config = watched
-
-    with contextlib.ExitStack() as undo:
-        for name, layer in layers.items():
-            watch(name, layer)
+    if not layers:  # this needs no transformers
         yield
+        return
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    names = {layer: name for name, layer in layers.items()}
+    resolve = ALL_ATTENTION_FUNCTIONS.get_interface
+
+    def attend(function: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if layer in names:
+            states = [*args, *(kwargs[name] for name in ("query", "key", "value") if name in kwargs)]
+            callback(names[layer], *states[:3])
+        return function(layer, *args, **kwargs)
+
+    def resolve_watched(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return functools.partial(attend, resolve(*args, **kwargs))
+
+    try:
+        vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = resolve_watched
+        yield
+    finally:
+        vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = resolve
 
 
 def attention_implementation(layer: Any) -> str:
@@ -68,13 +64,3 @@ def plain_config(config: Any) -> Any:
     config._experts_implementation = "eager"
     config.use_cache = False
     return config
-
-
-def _attend_watched(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    return layer.config.qtensor_attend(*args, **kwargs)
-
-
-def _attention_function(layer: nn.Module) -> Any:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_implementation(layer), None) or eager_attention(layer)

@@ -20,7 +20,7 @@ def import_quietly() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def choose_class(folder: Path, *, trust_remote_code: bool, must_generate: bool = False) -> Any:
+def choose_class(folder: Path, *, trust_remote_code: bool) -> Any:
     """The class that the folder names. A language model's unknown name stands for transformers' one of its type."""
     transformers, config = import_transformers(), read_json(folder, CONFIG)
     has_code = bool(config.get("auto_map"))

@@ -45,8 +45,3 @@ def planned_dtypes(model: Any) -> dict[str, torch.dtype]:
     """The dtype in which transformers loads each tensor of an empty model. Some stay fp32 in a 16-bit model."""
     is_kept = float32_keys(model, model.config.dtype)
     return {key: torch.float32 if is_kept(key) else tensor.dtype for key, tensor in model.state_dict().items()}
-
-
-def planned_dtype(model: Any, key: str) -> torch.dtype:
-    is_kept = float32_keys(model, model.config.dtype)(key)
-    return torch.float32 if is_kept else getattr(*locate_tensor(model, key)).dtype

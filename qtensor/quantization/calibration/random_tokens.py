@@ -43,13 +43,14 @@ def random_runner(model: nn.Module, group: ProcessGroup | None = None) -> ModelR
     Every rank would draw the same ids, so one needs the others only if the model is sharded.
     """
     alone = group is None and not any(isinstance(each, DTensor) for each in model.parameters())
-    for module, batches in _candidates(model):
+    for module, batches in random_candidates(model):
         if _runs(module, batches[0]):
             return ModelRunner(module, batches, group=group, alone=alone)
     return None
 
 
-def _candidates(model: nn.Module) -> Iterator[tuple[nn.Module, list[Any]]]:
+def random_candidates(model: nn.Module) -> Iterator[tuple[nn.Module, list[Any]]]:
+    """Yield modules with batches that they may take, the best first. A transformers model is not run for this."""
     parts = list(_pretrained_parts(model))
     for part in parts:
         try:
