@@ -37,7 +37,8 @@ def export(
     cannot represent raises an error before a file is written.
 
     Args:
-        model: A quantized transformers causal language model, with or without vision. Ascend takes fewer families.
+        model: A quantized transformers model: a causal language model, with or without vision, or an encoder or
+            classifier of text. Ascend takes fewer families.
         folder: The folder to create.
         format: `"compressed-tensors"` for transformers and vLLM, or `"ascend"` for vllm-ascend.
         dtype: The dtype that the engine will serve in. Defaults to the model's, but to bf16 for fp32 on Ascend.

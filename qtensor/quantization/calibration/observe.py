@@ -177,7 +177,8 @@ def _check_finite(layers: Sequence[LinearLayer], by_rank: Sequence[Any]) -> None
         if not all(field.isfinite().all() for field in fields):  # the first to run is the cause
             raise ValueError(
                 f"{labels[name]} was given inf or NaN during calibration.\n"
-                "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
+                "Remove the batch that holds or causes it, or run the model in bf16 or fp32. "
+                "If the tokens were random, smooth=False does without them."
             )
 
 

@@ -107,7 +107,16 @@ class ModelRunner:
             for batch in batches:
                 args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
                 self._masks = self._find_masks(args, kwargs)
-                on_output(self.model(*args, **kwargs))
+                try:
+                    output = self.model(*args, **kwargs)
+                except TypeError as error:
+                    error.add_note(
+                        f"A calibration batch gave the model {len(args)} positional arguments and the keywords "
+                        f"{list(kwargs)}. It takes {list(self._signature.parameters)}: make each batch fit those."
+                    )
+                    raise
+                on_output(output)
+                del output  # before the next batch runs
 
     def token_rows(self, x: Tensor) -> Tensor:
         """Return an activation as a `[tokens, channels]` matrix without padding, gathered if it is a DTensor."""

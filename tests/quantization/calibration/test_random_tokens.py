@@ -161,7 +161,8 @@ def test_padding_in_a_dict_that_is_the_one_argument_sets_no_scale():
 
 def one_rank_works_alone(folder):
     if dist.get_rank() == 0:
-        assert quantize_(model := llama(num_hidden_layers=1), random()).kl is not None
+        model = llama(num_hidden_layers=1)
+        assert quantize_(model, random()).kl is not None
         with pytest.warns(UserWarning, match="quantized again"):
             qtensor.export(model, folder)
     dist.barrier()
