@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import math
 import zlib
 from collections import defaultdict
@@ -81,13 +82,15 @@ class ModelFiles(NamedTuple):
 
     stems: dict[str, dict[str, FileTensor]]  # by each file's path in the model folder, without `.safetensors`
     ties: dict[str, str]  # for each further name of a source, that source
+    computed: bytes  # the sources that are in no snapshot, from torch.save
     max_part_size: int
     are_shared: bool  # if False, the checkpoint keeps a copy of its own
 
     def write(self, folder: Path, values: Mapping[str, Any], metadata: Mapping[str, TensorMetadata]) -> SharedTensors:
         """Write the files and their list. This is a collective, whose result and errors are rank 0's."""
         sources = {tensor.source for tensors in self.stems.values() for tensor in tensors.values()}
-        wholes = WholeTensors(sources, values, metadata)
+        computed = torch.load(io.BytesIO(self.computed), weights_only=True)
+        wholes = WholeTensors(sources, {**values, **computed}, metadata)
         if dist.is_initialized() and dist.get_rank():
             wholes.serve()
             return SharedTensors()
@@ -97,11 +100,15 @@ class ModelFiles(NamedTuple):
                 writer.write(stem, tensors)
         finally:
             wholes.close()
-        checksums.write_manifest(folder / MODEL_FILES, {"version": MODEL_FILES_VERSION, "files": writer.records})
-        return writer.shared(self.ties) if self.are_shared else SharedTensors()
+        headers = [header_checksum(folder / name) for name in writer.records]
+        listing = {"version": MODEL_FILES_VERSION, "files": writer.records, "headers": headers}
+        checksums.write_manifest(folder / MODEL_FILES, listing)
+        names = {name: self.ties.get(name, name) for name in values}
+        return writer.shared(names) if self.are_shared else SharedTensors()
 
 
 def header_checksum(path: Path) -> str:
+    """This tells a file that the worker wrote, even a damaged one, from one that has replaced it."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
     return checksums.file_checksum(path, 0, 8 + length)
@@ -131,8 +138,8 @@ class _Writer:
                 chunks[key] = _shared_chunks(whole, tensors[key], stored)
         write_index(self._folder, stem, writer.parts)
 
+        self.records |= writer.records
         for file, part in writer.parts.items():
-            self.records[file] = writer.records[file] | {"header": header_checksum(self._folder / file)}
             position = writer.records[file]["size"] - size_of(part)
             for key, spec in part.items():
                 start = position
@@ -141,10 +148,10 @@ class _Writer:
                     start += length
                 position += spec.nbytes
 
-    def shared(self, ties: Mapping[str, str]) -> SharedTensors:
-        """Describe the tensors of which the files hold every element exactly once."""
+    def shared(self, sources: Mapping[str, str]) -> SharedTensors:
+        """Describe the tensors whose sources have every element in the files."""
         shared = SharedTensors()
-        for name, source in ({source: source for source in self._ranges} | dict(ties)).items():
+        for name, source in sources.items():
             ranges = list(self._ranges.get(source, {}).values())
             if ranges and sum(each.chunk.sizes.numel() for each in ranges) == math.prod(self._specs[source].shape):
                 shared.add(name, self._specs[source], ranges)

@@ -5,26 +5,27 @@ Trainer has no hook for saving or loading, so the trainer's class is replaced by
 of `super()` reach ours.
 """
 
+import contextlib
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
-from . import folders, loading
+from . import adapters, folders, loading
 from .optimizer import check_trainer
 from .run import CheckpointedRun
-from .support import check_settings
+from .staging import SmallFiles
+from .support import check_optimizer, check_settings
 
 
 def set_trainer_checkpointer(trainer: Trainer, *, defer_on_save: bool = False) -> None:
     """Make a Hugging Face `Trainer` write its checkpoints in the background, with an `AsyncCheckpointer`.
 
-    `TrainingArguments` still says when to save and what to keep. `train(resume_from_checkpoint=...)` then reads these
-    checkpoints as well as ordinary ones. In a distributed job, every rank makes this call.
+    `TrainingArguments` still says when to save and what to keep. Each checkpoint is a folder for `from_pretrained`, and
+    `train(resume_from_checkpoint=...)` reads these as well as ordinary ones. In a distributed job, every rank makes this call.
 
     Args:
         trainer: A `transformers.Trainer`, or an instance of a subclass.
@@ -63,6 +64,8 @@ class _AroundSubclass(Trainer):
         check_settings(self)
         run = self._qtensor_run = CheckpointedRun(self, self._qtensor_defer_on_save)
         try:
+            if self.args.save_strategy != "no" and self.hp_search_backend is None:  # each trial has its own folder
+                run.lock(Path(self.args.output_dir))
             result = super().train(*args, **kwargs)
             run.finish_save()
             return result
@@ -81,9 +84,13 @@ class _AroundSubclass(Trainer):
             run.wait()
             save()
 
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with _postponing_errors(self):
+            super().save_model(*args, **kwargs)
+
     def _get_output_dir(self, trial: Any) -> str:
-        staged = _staged(self)
-        return str(staged.parent) if staged else super()._get_output_dir(trial)
+        small_files = _small_files(self)
+        return str(small_files.folder.parent) if small_files else super()._get_output_dir(trial)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._qtensor_run:  # before the best checkpoint is loaded, and the others are deleted
@@ -91,8 +98,11 @@ class _AroundSubclass(Trainer):
         return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
-        if run := self._qtensor_run:
-            run.awaited["_load_best_model"] = folders.snapshot_parts(self.state.best_model_checkpoint).weights
+        run = self._qtensor_run
+        if run:
+            best = Path(self.state.best_model_checkpoint)
+            run.verified = {best: folders.verify(best)}
+            run.awaited["_load_best_model"] = best if run.verified[best].weights else None
         super()._load_best_model()
         if run:
             run.check_loaded()
@@ -102,15 +112,22 @@ class _BelowSubclass(Trainer):
     """Leaves the weights and the optimizer's state out of a staged save, and reads them from the snapshot."""
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not resume_from_checkpoint:
+            return super().train(None, *args, **kwargs)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = folders.last_complete(Path(self.args.output_dir))
-        elif resume_from_checkpoint:
-            resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-            folders.verify(Path(resume_from_checkpoint))
-        if resume_from_checkpoint and self._qtensor_run:
-            weights, optimizer = folders.snapshot_parts(resume_from_checkpoint)
-            self._qtensor_run.awaited = {"_load_from_checkpoint": weights, "_load_optimizer_and_scheduler": optimizer}
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+            folder, parts = folders.last_complete(Path(self.args.output_dir))
+        else:
+            folder = Path(resume_from_checkpoint)
+            parts = folders.verify(folder)
+        if run := self._qtensor_run:
+            run.verified = {folder: parts}
+            run.awaited["_load_from_checkpoint"] = folder if parts.weights else None
+            run.awaited["_load_optimizer_and_scheduler"] = folder if parts.optimizer else None
+        return super().train(str(folder), *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with _postponing_errors(self):
+            super()._save_checkpoint(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _is_staged(self, output_dir):
@@ -121,14 +138,17 @@ class _BelowSubclass(Trainer):
     def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
         if not _is_staged(self, output_dir):
             super()._save(output_dir, state_dict)
+        elif state_dict is not None:  # a subclass has chosen what the model's files hold
+            super()._save(output_dir, state_dict)
+            self._qtensor_run.small_files.weights = "written"
         elif self.args.should_save:
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            config = None if hasattr(model, "peft_config") else getattr(model, "config", None)
+            self._qtensor_run.snapshots().model_folder.write_configs(Path(output_dir))
             processor = self.processing_class
-            for part in (config, getattr(self.data_collator, "tokenizer", None) if processor is None else processor):
-                if part is not None and hasattr(part, "save_pretrained"):
-                    part.save_pretrained(output_dir)
+            processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
+            if processor is not None:
+                processor.save_pretrained(output_dir)
             torch.save(self.args, Path(output_dir, TRAINING_ARGS_NAME))
+            self._qtensor_run.small_files.weights = "left out"
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not _is_staged(self, output_dir):
@@ -137,43 +157,57 @@ class _BelowSubclass(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if snapshot := folders.snapshot_parts(resume_from_checkpoint).weights:
-            _load_weights(self, snapshot, self.model if model is None else model)
-        else:
+        if not _load_weights(self, Path(resume_from_checkpoint), self.model if model is None else model):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        snapshot = folders.snapshot_parts(checkpoint).optimizer if checkpoint else None
-        if not snapshot:
-            super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None:
             return
-        run = self._qtensor_run
-        if not run:
-            raise RuntimeError(f"{checkpoint} has no {OPTIMIZER_NAME}. Load it with train(resume_from_checkpoint=...).")
-        run.fuse()  # this creates the optimizer's state, which is then filled in place
-        loading.load_optimizer(snapshot, self.model, self.optimizer)
-        self.lr_scheduler.load_state_dict(torch.load(snapshot.parent / SCHEDULER_NAME, weights_only=True))
-        run.awaited.pop("_load_optimizer_and_scheduler", None)
+        folder = Path(checkpoint)
+        if _parts(self, folder).optimizer:
+            check_optimizer(self.optimizer)
+            loading.load_optimizer(folder / folders.SNAPSHOT, self.model, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
+            _mark_loaded(self, "_load_optimizer_and_scheduler")
+        elif not folders.lacks_optimizer(folder):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
-        if snapshot := folders.snapshot_parts(self.state.best_model_checkpoint).weights:
-            folders.verify(snapshot.parent)
-            _load_weights(self, snapshot, self.model)
-        else:
+        if not _load_weights(self, Path(self.state.best_model_checkpoint), self.model):
             super()._load_best_model()
 
 
-def _load_weights(trainer: Trainer, snapshot: Path, model: Any) -> None:
-    names = loading.load_model(snapshot, model)
-    if run := trainer._qtensor_run:
-        run.loaded_names = names
-        run.awaited.pop("_load_from_checkpoint", None)
-        run.awaited.pop("_load_best_model", None)
+def _load_weights(trainer: Trainer, folder: Path, model: Any) -> bool:
+    """Load the weights, unless Trainer reads them right by itself."""
+    unwrapped = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+    if adapters.is_adapted(unwrapped):
+        adapters.check_configs(unwrapped, folder)
+    if not _parts(trainer, folder).weights:
+        return not trainer.is_fsdp_enabled and loading.load_converted(folder, unwrapped)
+    loading.load_weights(folder / folders.SNAPSHOT, model)
+    _mark_loaded(trainer, "_load_from_checkpoint", "_load_best_model")
+    return True
 
 
-def _staged(trainer: Trainer) -> Path | None:
-    return trainer._qtensor_run.staged if trainer._qtensor_run else None
+def _parts(trainer: Trainer, folder: Path) -> folders.Parts:
+    verified = trainer._qtensor_run.verified if trainer._qtensor_run else {}
+    return verified[folder] if folder in verified else folders.verify(folder)
+
+
+def _mark_loaded(trainer: Trainer, *methods: str) -> None:
+    if trainer._qtensor_run:
+        trainer._qtensor_run.awaited |= dict.fromkeys(methods)
+
+
+def _small_files(trainer: Trainer) -> SmallFiles | None:
+    return trainer._qtensor_run.small_files if trainer._qtensor_run else None
 
 
 def _is_staged(trainer: Trainer, output_dir: str | None) -> bool:
-    return output_dir is not None and Path(output_dir) == _staged(trainer)
+    small_files = _small_files(trainer)
+    return small_files is not None and output_dir is not None and Path(output_dir) == small_files.folder
+
+
+def _postponing_errors(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    small_files = _small_files(trainer)
+    return small_files.postponing_errors() if small_files else contextlib.nullcontext()

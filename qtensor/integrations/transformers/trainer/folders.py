@@ -8,85 +8,78 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
-from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME_BIN, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from ....checkpoint.async_save.history import find_damage
 from ....checkpoint.async_save.manifest import MANIFEST, list_checkpoints
+from ....checkpoint.async_save.model_files import MODEL_FILES_VERSION, header_checksum
+from ....checkpoint.shared_tensors import verify_shared
 from ....distributed.ranks import on_every_rank
+from ....formats.pretrained.schema import STEM
 from ....io import checksums
+from ....io.dcp_reader import MODEL_FILES
 from ....io.folders import parsing
+from ....io.safetensors_reader import TensorFiles
+from . import adapters
 
 SNAPSHOT = "snapshot"  # the subfolder that AsyncCheckpointer writes
 RECORD = "qtensor_trainer.json"
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
 
 _NAME = re.compile(r"checkpoint-(\d+)")
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_WEIGHTS_OR_ADAPTER = (*_WEIGHTS, "adapter_model.safetensors", "adapter_model.bin")
-_ANY_WEIGHTS = (*_WEIGHTS_OR_ADAPTER, "*/adapter_model.*", "pytorch_model_fsdp*")
+_ANY_WEIGHTS = (*WEIGHTS, "*/adapter_model.*", "pytorch_model_fsdp*")
 _OPTIMIZER = ("optimizer.pt", "optimizer.bin", "optimizer_0")
+# A plain Trainer that finds no optimizer file goes on without the state. This one makes it stop.
+_GUARD = b"The optimizer's state is in snapshot/. To resume, call qtensor.set_trainer_checkpointer(trainer).\n"
 
 T = TypeVar("T")
+
+
+class Parts(NamedTuple):
+    """Which parts of a checkpoint are read from its snapshot. Trainer's own files hold the others."""
+
+    weights: bool = False
+    optimizer: bool = False
+
+
+class _DamageError(Exception):
+    """Says what is wrong with a checkpoint. All ranks raise it together."""
 
 
 def on_all_ranks(function: Callable[[], T]) -> list[T]:
     return on_every_rank(function, None, "Checkpointing")
 
 
-def write_record(folder: Path) -> None:
+def write_record(folder: Path, parts: Parts) -> None:
     """List what a save has written beside the snapshot, to tell it from what is added or lost later."""
+    if parts.optimizer and has_files(folder, _OPTIMIZER):  # a subclass has saved it
+        parts = parts._replace(optimizer=False)
+    if parts.optimizer:
+        (folder / OPTIMIZER_NAME_BIN).write_bytes(_GUARD)
     record = {
         "version": RECORD_VERSION,
         "files": sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()),
         "trainer_state": checksums.file_checksum(folder / TRAINER_STATE_NAME),
+        "snapshot": parts._asdict(),
     }
     checksums.write_manifest(folder / RECORD, record)
 
 
-class SnapshotParts(NamedTuple):
-    """For each part of a checkpoint, the snapshot to read it from. None where Trainer's own files hold it."""
-
-    weights: Path | None = None
-    optimizer: Path | None = None
+def has_files(folder: Path, patterns: Iterable[str]) -> bool:
+    return bool(_matches(folder, patterns))
 
 
-def snapshot_parts(folder: str | Path) -> SnapshotParts:
-    """Files that a subclass wrote during the save win. Weights that a callback added may be from a later step."""
-    folder = Path(folder)
-    files = _current_files(folder)
-    if files is None:
-        return SnapshotParts()
-    return SnapshotParts(
-        weights=folder / SNAPSHOT if files.isdisjoint(_WEIGHTS_OR_ADAPTER) else None,
-        optimizer=None if _matches(folder, _OPTIMIZER) else folder / SNAPSHOT,
-    )
+def lacks_optimizer(folder: Path) -> bool:
+    """Whether the only optimizer file is our guard, as after a save of the model alone on top of a snapshot."""
+    guard = folder / OPTIMIZER_NAME_BIN
+    return _matches(folder, _OPTIMIZER) == {guard.name} and guard.stat().st_size == len(_GUARD)
 
 
-def _has_snapshot(folder: Path) -> bool:
-    return (folder / RECORD).exists() or (folder / SNAPSHOT / MANIFEST).exists()
-
-
-def _current_files(folder: Path) -> set[str] | None:
-    """The files that were saved with the snapshot. None if there is none, or an ordinary save has superseded it."""
-    if not _has_snapshot(folder):
-        return None
-    record = checksums.read_manifest(folder, RECORD, RECORD_VERSION)
-    with parsing(folder / RECORD):
-        files = set(record["files"])
-        state = record["trainer_state"]
-    # Trainer writes into a folder that exists. With save_only_model, it adds no optimizer file.
-    is_superseded = _matches(folder, _OPTIMIZER) - files or (
-        _matches(folder, _ANY_WEIGHTS) - files and checksums.file_checksum(folder / TRAINER_STATE_NAME) != state
-    )
-    return None if is_superseded else files
-
-
-def _matches(folder: Path, patterns: Iterable[str]) -> set[str]:
-    found = (path for pattern in patterns for path in folder.glob(pattern))
-    return {path.relative_to(folder).as_posix() for path in found}
-
-
-def last_complete(output_dir: Path) -> str:
+def last_complete(output_dir: Path) -> tuple[Path, Parts]:
     """Find the intact checkpoint of the highest step. This is a collective."""
 
     def names() -> list[str]:
@@ -94,42 +87,99 @@ def last_complete(output_dir: Path) -> str:
         return [match[0] for match in sorted(filter(None, matches), key=lambda match: -int(match[1]))]
 
     for name in on_all_ranks(names)[0]:
-        damage = _damage(output_dir / name)
-        if not damage:
-            return str(output_dir / name)
-        warnings.warn(f"Passing over the damaged checkpoint {output_dir / name}: {damage}", stacklevel=2)
+        try:
+            return output_dir / name, _examine(output_dir / name)
+        except _DamageError as damage:
+            warnings.warn(f"Passing over the damaged checkpoint {output_dir / name}: {damage}", stacklevel=2)
     raise ValueError(f"No valid checkpoint found in output directory ({output_dir})")  # Trainer's words
 
 
-def verify(folder: Path) -> None:
+def verify(folder: Path) -> Parts:
     """Raise if a folder with a snapshot is damaged. This is a collective."""
-    damage = _damage(folder) if on_all_ranks(lambda: _has_snapshot(folder))[0] else None
-    if damage:
-        raise ValueError(f"The checkpoint {folder} is damaged: {damage} Use an earlier one.")
+    try:
+        return _examine(folder) if on_all_ranks(lambda: _has_snapshot(folder))[0] else Parts()
+    except _DamageError as damage:
+        raise ValueError(f"The checkpoint {folder} is damaged: {damage} Use an earlier one.") from None
 
 
-def _damage(folder: Path) -> str | None:
-    if damage := on_all_ranks(lambda: _missing_files(folder))[0]:
-        return damage
-    if not on_all_ranks(lambda: any(snapshot_parts(folder)))[0]:
-        return None
+def _examine(folder: Path) -> Parts:
+    parts = Parts(*_checked(lambda: tuple(_recorded_parts(folder))))
+    if not any(parts):
+        return parts
     on_all_ranks(lambda: len(list_checkpoints(folder)))  # raises for a later version, which would look damaged
-    return find_damage(folder / SNAPSHOT, dist.group.WORLD if dist.is_initialized() else None)
+    if damage := find_damage(folder / SNAPSHOT, dist.group.WORLD if dist.is_initialized() else None):
+        raise _DamageError(damage)
+    share = slice(dist.get_rank(), None, dist.get_world_size()) if dist.is_initialized() else slice(None)
+    try:
+        _checked(lambda: verify_shared(folder / SNAPSHOT, share))
+    except _DamageError:
+        if not on_all_ranks(lambda: _has_new_weights(folder))[0]:
+            raise
+        return parts._replace(weights=False)  # a callback has saved the model again, and Trainer would read that
+    return parts
 
 
-def _missing_files(folder: Path) -> str | None:
+def _checked(check: Callable[[], T]) -> T:
+    """Run a check on all ranks, and return rank 0's result. If it fails on any, raise `_DamageError` on all."""
+
+    def outcome() -> tuple[T | None, str | None]:
+        try:
+            return check(), None
+        except checksums.LaterVersionError:  # passing over it would resume from an older one
+            raise
+        except (OSError, ValueError) as error:
+            return None, str(error)
+
+    results, errors = zip(*on_all_ranks(outcome), strict=True)
+    if any(errors):
+        raise _DamageError(next(filter(None, errors)))
+    return results[0]
+
+
+def _recorded_parts(folder: Path) -> Parts:
+    """Check that no file is missing. No part is in the snapshot if an ordinary save has superseded it."""
     try:
         json.loads((folder / TRAINER_STATE_NAME).read_bytes())  # Trainer writes this last
     except (OSError, ValueError):
-        return f"its {TRAINER_STATE_NAME} is missing or cut short."
+        raise ValueError(f"its {TRAINER_STATE_NAME} is missing or cut short.") from None
+    if not _has_snapshot(folder):
+        if not any(path.suffix == ".safetensors" or "model" in path.name for path in folder.rglob("*")):
+            raise ValueError("it has no weights.")
+        return Parts()
+
+    record = checksums.read_manifest(folder, RECORD, RECORD_VERSION)
+    with parsing(folder / RECORD):
+        files = set(record["files"])
+        is_same_state = checksums.file_checksum(folder / TRAINER_STATE_NAME) == record["trainer_state"]
+        if record["version"] == 1:
+            parts = Parts(weights=files.isdisjoint(WEIGHTS), optimizer=files.isdisjoint(_OPTIMIZER))
+        else:
+            parts = Parts(**record["snapshot"])
+    # Trainer writes into a folder that exists. With save_only_model, it adds no optimizer file.
+    if _matches(folder, _OPTIMIZER) - files or (not is_same_state and _has_new_weights(folder, files)):
+        return Parts()
+    for name in sorted(files):  # Trainer would go on without these, and so differ from the saved run
+        if name.startswith((SCHEDULER_NAME, SCALER_NAME, "rng_state")) and not (folder / name).exists():
+            raise ValueError(f"it has no {name}.")
+    return parts
+
+
+def _has_new_weights(folder: Path, recorded: Iterable[str] = ()) -> bool:
+    """Whether something other than the recorded save has put whole weight files into the folder."""
+    if not (folder / MODEL_FILES).exists():
+        return bool(recorded and _matches(folder, _ANY_WEIGHTS) - set(recorded))
     try:
-        files = _current_files(folder)
-    except checksums.LaterVersionError:  # passing over it would resume from an older one
-        raise
-    except (OSError, ValueError) as error:
-        return str(error)
-    if files is not None:  # Trainer would go on without these, and so differ from the saved run
-        needed = (name for name in sorted(files) if name.startswith((SCHEDULER_NAME, SCALER_NAME, "rng_state")))
-        return next((f"it has no {name}." for name in needed if not (folder / name).exists()), None)
-    has_weights = any(path.suffix == ".safetensors" or "model" in path.name for path in folder.rglob("*"))
-    return None if has_weights else "it has no weights."
+        headers = checksums.read_manifest(folder, MODEL_FILES, MODEL_FILES_VERSION)["headers"]
+        found = TensorFiles.find(folder, [STEM, adapters.STEM]).paths
+        return any(header_checksum(path) not in headers for path in found)
+    except (OSError, ValueError):
+        return False
+
+
+def _has_snapshot(folder: Path) -> bool:
+    return (folder / RECORD).exists() or (folder / SNAPSHOT / MANIFEST).exists()
+
+
+def _matches(folder: Path, patterns: Iterable[str]) -> set[str]:
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix() for path in found}

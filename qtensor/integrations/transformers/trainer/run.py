@@ -1,6 +1,7 @@
 """The saves of one call of `Trainer.train`."""
 
 import concurrent.futures
+import contextlib
 import copy
 import functools
 import logging
@@ -9,18 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from ....checkpoint.async_save.checkpointer import AsyncCheckpointer
-from ....checkpoint.buffer.flat_buffer import FlatBuffer, fuse_
-from ....optim.base import unwrap_optimizer
-from .adapters import FROZEN, frozen_names
-from .folders import SNAPSHOT, on_all_ranks, write_record
-from .staging import StagedCheckpoint
-from .support import check_optimizer
+from ....checkpoint.async_save.locks import RunLock
+from ....io.full_disk import naming_full_disk
+from .folders import SNAPSHOT, Parts, on_all_ranks, write_record
+from .model_folder import complete_manifest
+from .snapshots import TrainerSnapshots
+from .staging import SmallFiles, StagedCheckpoint
 
 logger = logging.getLogger("qtensor")
 
@@ -31,13 +30,12 @@ class CheckpointedRun(TrainerCallback):
     def __init__(self, trainer: Trainer, defer_on_save: bool) -> None:
         self._trainer = trainer
         self._defer_on_save = defer_on_save
-        self.staged: Path | None = None  # while Trainer writes its small files
-        self.loaded_names: set[str] = set()
-        self.awaited: dict[str, Path | None] = {}  # the snapshot that each of these methods has yet to read
-        self._checkpointer: AsyncCheckpointer | None = None
-        self._buffer: FlatBuffer | None = None
-        self._frozen: dict[str, str] = {}
-        self._fused: tuple[Any, Any] = None, None
+        self.small_files: SmallFiles | None = None  # while Trainer writes them
+        self.verified: dict[Path, Parts] = {}  # the checkpoint that is being loaded
+        self.awaited: dict[str, Path | None] = {}  # the checkpoint that each of these methods has yet to read
+        self._snapshots: TrainerSnapshots | None = None
+        self._locked: set[Path] = set()
+        self._locks = contextlib.ExitStack()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "qtensor-commit")
         self._pending: concurrent.futures.Future[None] | None = None
         self._deferred_state: TrainerState | None = None
@@ -46,50 +44,45 @@ class CheckpointedRun(TrainerCallback):
         self._on_save = handler.on_save
         handler.on_save = self._route_on_save
 
+    def lock(self, run_dir: Path) -> None:
+        """Refuse a folder that another run saves to, whose rotation would delete our checkpoints. A collective."""
+        if run_dir not in self._locked:
+            should_save = self._trainer.args.should_save
+            on_all_ranks(lambda: should_save and bool(self._locks.enter_context(RunLock(run_dir))))
+            self._locked.add(run_dir)
+
     def check_loaded(self) -> None:
         """Raise if a subclass has replaced the loading, and so has not seen the snapshot."""
-        for method, snapshot in self.awaited.items():
-            if snapshot:
+        for method, folder in self.awaited.items():
+            if folder:
                 raise RuntimeError(
-                    f"{snapshot} was not loaded. Have {type(self._trainer).__name__}.{method} call super()."
+                    f"{folder / SNAPSHOT} was not loaded. Have {type(self._trainer).__name__}.{method} call super()."
                 )
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         self.check_loaded()
         if args.save_strategy != "no":
-            self.start()  # so that what cannot be saved fails before the first step
+            self.snapshots()  # so that what cannot be saved fails before the first step
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         # At the same step on all ranks: a deferred on_save may hold a collective, or stop training.
         if self._pending and all(on_all_ranks(self._pending.done)):
             self.finish_save()
 
-    def fuse(self) -> FlatBuffer:
-        """Fuse the training state, unless that is done. A retry with a smaller batch may have replaced it."""
-        trainer = self._trainer
-        if not self._buffer or self._fused[0] is not trainer.model or self._fused[1] is not trainer.optimizer:
-            check_optimizer(trainer.optimizer)
-            self.finish_save()
-            if self._checkpointer:
-                self._checkpointer.close()
-            self._checkpointer = self._buffer = None
-            is_peft = hasattr(trainer.model, "peft_config")
-            wrappers = (each for each in trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel))
-            self._buffer = fuse_(next(wrappers, trainer.model), trainer.optimizer, trainable_only=is_peft)
-            self._frozen = frozen_names(trainer.model, self.loaded_names) if is_peft else {}
-            self._fused = trainer.model, trainer.optimizer
-        return self._buffer
-
-    def start(self) -> AsyncCheckpointer:
+    def snapshots(self) -> TrainerSnapshots:
         """Start the worker, unless it runs. This is a collective."""
-        buffer = self.fuse()
-        self._checkpointer = self._checkpointer or AsyncCheckpointer(buffer)
-        return self._checkpointer
+        if self._snapshots and not self._snapshots.serves(self._trainer):
+            self.finish_save()
+            self._snapshots.close()
+            self._snapshots = None
+        self._snapshots = self._snapshots or TrainerSnapshots(self._trainer)
+        return self._snapshots
 
     def save(self, run_dir: Path, write_small_files: Callable[[], None]) -> None:
         """Have Trainer write all but the weights and the optimizer's state, then start to write those."""
         self.finish_save()
-        self.start()
+        self.lock(run_dir)
+        snapshots = self.snapshots()
         trainer = self._trainer
         staging = None
         target = run_dir / f"checkpoint-{trainer.state.global_step}"
@@ -101,19 +94,16 @@ class CheckpointedRun(TrainerCallback):
             staging = StagedCheckpoint(target)
             return str(staging.path.relative_to(run_dir))  # ranks may mount the folder differently
 
-        best = trainer.state.best_model_checkpoint
         try:
-            staged = self.staged = run_dir / str(on_all_ranks(stage)[0])
-            try:
-                write_small_files()
-            finally:
-                self.staged = None
-                trainer.state.best_model_checkpoint = best
-            was_written = on_all_ranks((staged / TRAINER_STATE_NAME).exists)[0]  # all ranks' files are there now
+            small_files = SmallFiles(run_dir / str(on_all_ranks(stage)[0]), target)
+            was_written = on_all_ranks(lambda: self._write(small_files, write_small_files))[0]
             self._name_best(target, was_written)
             if was_written:
-                on_all_ranks(lambda: self._complete_small_files(staging))
-                snapshot = self._snapshot(staged / SNAPSHOT)
+                needs_weights = on_all_ranks(lambda: self._complete(small_files, staging))[0]
+                # A deferred callback may replace the model's files with those of a later step.
+                is_at_risk = self._defer_on_save and self._unknown_listener()
+                folder = small_files.folder / SNAPSHOT
+                snapshot = snapshots.save(folder, with_model_files=needs_weights, are_shared=not is_at_risk)
                 limit = trainer.args.save_total_limit
                 best = trainer.state.best_model_checkpoint
                 rotate = functools.partial(rotate_checkpoints, str(run_dir), limit, best, use_mtime=True)
@@ -146,13 +136,14 @@ class CheckpointedRun(TrainerCallback):
         handler = self._trainer.callback_handler
         handler.on_save = self._on_save
         handler.callbacks[:] = [callback for callback in handler.callbacks if callback is not self]
-        self._thread.shutdown()
-        error = self._pending.exception() if self._pending else None
-        if error:
-            logger.error("A checkpoint was not saved: %s", error)
-        if self._checkpointer:
-            self._checkpointer.close()
-        self._checkpointer = self._buffer = None
+        with self._locks:
+            self._thread.shutdown()
+            error = self._pending.exception() if self._pending else None
+            if error:
+                logger.error("A checkpoint was not saved: %s", error)
+            if self._snapshots:
+                self._snapshots.close()
+            self._snapshots = None
 
     def _name_best(self, target: Path, is_coming: bool) -> None:
         """Trainer looks for the best checkpoint on disk, and has looked in the staging folder."""
@@ -161,43 +152,58 @@ class CheckpointedRun(TrainerCallback):
         if state.best_global_step and ((is_coming and best == target.name) or target.with_name(best).exists()):
             state.best_model_checkpoint = str(target.with_name(best))
 
-    def _complete_small_files(self, staging: StagedCheckpoint | None) -> None:
-        if staging:
-            if self._trainer.state.best_global_step:
-                self._trainer.state.save_to_json(str(staging.path / TRAINER_STATE_NAME))
-            staging.adopt_files()
-            write_record(staging.path)
+    def _write(self, small_files: SmallFiles, write: Callable[[], None]) -> bool:
+        """Run Trainer's save, and tell whether it went to the staging folder."""
+        best = self._trainer.state.best_model_checkpoint
+        self.small_files = small_files
+        try:
+            with small_files.postponing_errors():
+                write()
+        finally:
+            self.small_files = None
+            self._trainer.state.best_model_checkpoint = best
+        small_files.raise_error()
+        return (small_files.folder / TRAINER_STATE_NAME).exists()
 
-    def _snapshot(self, folder: Path) -> concurrent.futures.Future[Path]:
-        model, optimizer = self._fused
-        frozen = {key: model.get_parameter(name) for key, name in self._frozen.items()}
-        snapshot = self.start().save(folder, extra={FROZEN: frozen} if frozen else None)
-        if hasattr(unwrap_optimizer(optimizer), "eval"):  # schedule-free: writes weights outside steps
-            self.fuse().wait_for_copies()
-        return snapshot
+    def _complete(self, small_files: SmallFiles, staging: StagedCheckpoint | None) -> bool:
+        """On rank 0, record the small files of all ranks, and tell whether the worker is to add the model's."""
+        if not staging:
+            return False
+        trainer = self._trainer
+        with naming_full_disk(staging.target):
+            if trainer.state.best_global_step:
+                trainer.state.save_to_json(str(staging.path / TRAINER_STATE_NAME))
+            staging.adopt_files()
+            parts = Parts(weights=not small_files.has_subclass_weights(), optimizer=not trainer.args.save_only_model)
+            write_record(staging.path, parts)
+        return parts.weights and small_files.weights == "left out"
+
+    def _listeners(self) -> list[TrainerCallback]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if getattr(each.on_save, "__func__", None) is not TrainerCallback.on_save]
+
+    def _unknown_listener(self) -> str | None:
+        """Name a callback whose `on_save` may read the model. transformers' own only upload the folder."""
+        names = [
+            type(callback).__name__
+            for callback in self._listeners()
+            if not getattr(callback.on_save, "__module__", "").startswith("transformers.")
+        ]
+        return next((name for each in on_all_ranks(lambda: names) for name in each), None)  # some ranks may lack it
 
     def _route_on_save(self, args: Any, state: TrainerState, control: TrainerControl) -> TrainerControl:
         """Stand in for the callback handler's `on_save`, whose callbacks expect the folder to be there."""
         if not self._pending:
             return self._on_save(args, state, control)
-        listeners = [
-            callback
-            for callback in self._trainer.callback_handler.callbacks
-            if getattr(callback.on_save, "__func__", None) is not TrainerCallback.on_save
-        ]
-        # transformers' own callbacks only upload the folder. Others may read the model, which must not have moved on.
-        unknown = [
-            each for each in listeners if not getattr(each.on_save, "__module__", "").startswith("transformers.")
-        ]
-        blocking = type(unknown[0]).__name__ if unknown and not self._defer_on_save else None
-        if name := next(filter(None, on_all_ranks(lambda: blocking)), None):  # some ranks may lack the callback
+        name = None if self._defer_on_save else self._unknown_listener()
+        if name:
             warnings.warn(
                 f"Training waits for each checkpoint, because {name} has an on_save. If that does "
                 "not read the model or the optimizer, pass defer_on_save=True to set_trainer_checkpointer.",
                 stacklevel=2,
             )
             self.finish_save()
-        if not (self._pending and listeners):
+        if not (self._pending and self._listeners()):
             return self._on_save(args, state, control)
         self._deferred_state = copy.deepcopy(state)
         control.should_save = False
@@ -220,7 +226,9 @@ def _publish(
     try:
         snapshot.result()
         if staging:
-            staging.commit()
+            with naming_full_disk(staging.target):
+                complete_manifest(staging.path)
+                staging.commit()
             rotate()
     finally:
         if staging:

@@ -1,10 +1,42 @@
 """A `checkpoint-N` folder that is built under a hidden name, so that Trainer never finds it incomplete."""
 
 import shutil
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Literal
 
 from ....io.atomic import commit, delete_folder, staging_folder
+from ....io.full_disk import naming_full_disk
+from .folders import WEIGHTS, has_files
+
+
+class SmallFiles:
+    """Each rank's view of the hidden folder, while Trainer and its subclasses write into it."""
+
+    def __init__(self, folder: Path, target: Path) -> None:
+        self.folder = folder
+        self.weights: Literal["left out", "written"] | None = None  # by our `_save`. None if that was not reached.
+        self._target = target
+        self._errors: list[Exception] = []
+
+    @contextmanager
+    def postponing_errors(self) -> Iterator[None]:
+        """Keep an error for `raise_error`, so that this rank still joins the barriers of the save."""
+        try:
+            with naming_full_disk(self._target):
+                yield
+        except Exception as error:
+            self._errors.append(error)
+
+    def raise_error(self) -> None:
+        if self._errors:
+            raise self._errors.pop(0)
+
+    def has_subclass_weights(self) -> bool:
+        """Whether a subclass has written the weights itself, and so is the one to read them."""
+        patterns = WEIGHTS if self.weights else [f"**/{name}" for name in WEIGHTS]
+        return self.weights != "written" and has_files(self.folder, patterns)
 
 
 class StagedCheckpoint:
@@ -16,7 +48,8 @@ class StagedCheckpoint:
         self._existed = target.exists()
         self._earlier = _modification_times(target)
         self.path = self._stack.enter_context(staging_folder(target, exclusive=False)) / target.name
-        self.path.mkdir()
+        with naming_full_disk(target):
+            self.path.mkdir()
 
     def adopt_files(self) -> None:
         """Take in the files that a subclass has written under the final name, which the commit would replace."""

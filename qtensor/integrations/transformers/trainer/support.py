@@ -16,9 +16,8 @@ def check_settings(trainer: Trainer) -> None:
     args = trainer.args
     check_local(args.output_dir)
     refusals = {
-        "save_only_model: such folders are for from_pretrained, which reads no snapshot": args.save_only_model,
         "save_on_each_node: all ranks write one folder, on a shared file system": args.save_on_each_node,
-        "push_to_hub, unless hub_strategy='end': there are no weights to push during training": (
+        "push_to_hub, unless hub_strategy='end': Trainer would push each folder before it has its weights": (
             args.push_to_hub and args.hub_strategy != "end"
         ),
         "a trainer that does not span the process group": dist.is_initialized()
