@@ -25,7 +25,8 @@ def set_trainer_checkpointer(trainer: Trainer, *, defer_on_save: bool = False) -
     """Make a Hugging Face `Trainer` write its checkpoints in the background, with an `AsyncCheckpointer`.
 
     `TrainingArguments` still says when to save and what to keep. Each checkpoint is a folder for `from_pretrained`, and
-    `train(resume_from_checkpoint=...)` reads these as well as ordinary ones. In a distributed job, every rank makes this call.
+    `train(resume_from_checkpoint=...)` reads these as well as ordinary ones. In a distributed job, every rank makes
+    this call.
 
     Args:
         trainer: A `transformers.Trainer`, or an instance of a subclass.
