@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import qtensor
-from tests.tiny_models import llama, tokens
+from tests.tiny_models import family, llama, tokens
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
@@ -22,9 +22,13 @@ def tiny(**options):
     return llama(num_hidden_layers=1, attention_dropout=0.2, **options)
 
 
-def lora():
+def moe(**options):
+    return family("qwen3_moe", num_hidden_layers=1, num_experts=4, **options)
+
+
+def lora(**options):
     peft = pytest.importorskip("peft")
-    return peft.get_peft_model(tiny(), peft.LoraConfig(r=48, target_modules=["q_proj"], lora_dropout=0.1))
+    return peft.get_peft_model(tiny(), peft.LoraConfig(r=48, target_modules=["q_proj"], lora_dropout=0.1, **options))
 
 
 def make_trainer(folder, model=None, *, kind=transformers.Trainer, init=None, **settings):

@@ -122,6 +122,37 @@ def test_a_failed_save_stops_training_and_deletes_nothing(tmp_path, disk):
     assert names(tmp_path) == ["checkpoint-1"]
 
 
+def test_a_full_disk_under_trainers_own_files_is_named(tmp_path):
+    trainer = async_trainer(tmp_path)
+    trainer._save_rng_state = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.raises(OSError, match=f"is too full for {tmp_path / 'checkpoint-2'}"):
+        trainer.train()
+    assert names(tmp_path) == []
+
+
+def test_a_second_trainer_on_the_same_folder_is_refused(tmp_path):
+    def start_second(*_, **__):
+        with pytest.raises(FileExistsError, match=str(tmp_path)):
+            second.train()
+
+    first, second = (async_trainer(tmp_path, max_steps=1, save_total_limit=1) for _ in range(2))
+    first.add_callback(callback(on_step_end=start_second))
+    first.train()
+    assert names(tmp_path) == ["checkpoint-1"] and second.state.global_step == 0
+    second.train()
+
+
+def test_views_of_the_weights_stay_live(tmp_path):
+    def keep_views(*_, **__):
+        views.append({name: param.detach() for name, param in trainer.model.named_parameters()})
+
+    trainer, views = async_trainer(tmp_path, max_steps=3, optim="adafactor"), []  # whose state appears later
+    keep_views()
+    trainer.add_callback(callback(on_train_begin=keep_views))
+    trainer.train()
+    assert_equal(views, [weights(trainer)] * 2)
+
+
 def test_an_interrupted_train_finishes_its_last_save(tmp_path, disk):
     def interrupt(self, args, state, control, **_):
         if state.global_step == 3:
@@ -136,7 +167,7 @@ def test_an_interrupted_train_finishes_its_last_save(tmp_path, disk):
     assert names(tmp_path) == ["checkpoint-2"] and trainer.callback_handler.callbacks == callbacks
 
 
-@pytest.mark.parametrize("name", ["save_only_model", "save_on_each_node", "push_to_hub"])
+@pytest.mark.parametrize("name", ["save_on_each_node", "push_to_hub"])
 def test_a_setting_that_cannot_work_is_refused_by_name(tmp_path, name):
     early, late = make_trainer(tmp_path), async_trainer(tmp_path)
     for trainer in (early, late):
@@ -173,7 +204,7 @@ def callbacks_on_two_ranks(folder):
         seen.append(trainer.state.global_step)
 
     original, released = run._publish, threading.Event()
-    no_worker = mock.patch.multiple(run.CheckpointedRun, start=mock.Mock(), _snapshot=mock.Mock())
+    no_worker = mock.patch.object(run, "TrainerSnapshots")
     with launched(), no_worker, mock.patch.object(run, "_publish", publish):
         trainer = async_trainer(folder / "deferred", defer_on_save=True, max_steps=4, ddp_backend="gloo")
         trainer.add_callback(callback(on_step_end=step_end, on_save=on_save))
@@ -187,3 +218,18 @@ def callbacks_on_two_ranks(folder):
 
 def test_ranks_agree_on_when_on_save_comes_even_if_only_one_has_a_callback(tmp_path, ranks):
     assert ranks.run(2, callbacks_on_two_ranks, tmp_path) == [[4, 4, 2, 3], [4, 4]]
+
+
+def rank_0_cannot_write(folder):
+    """With a best model, Trainer's save has a barrier after the model's files."""
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "ddp_backend": "gloo"}
+    with launched(), mock.patch.object(run, "TrainerSnapshots") as snapshots:
+        snapshots.return_value.model_folder.write_configs.side_effect = PermissionError("config.json is read-only")
+        with pytest.raises((PermissionError, RuntimeError), match=r"config\.json is read-only") as caught:
+            async_trainer(folder, **settings).train()
+    return caught.type
+
+
+def test_all_ranks_raise_if_rank_0_cannot_write_the_small_files(tmp_path, ranks):
+    assert ranks.run(2, rank_0_cannot_write, tmp_path) == [PermissionError, RuntimeError]
+    assert names(tmp_path) == []

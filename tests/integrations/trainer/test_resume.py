@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 
 import qtensor
@@ -19,6 +20,7 @@ from tests.integrations.trainer.helpers import (
     launched,
     lora,
     make_trainer,
+    moe,
     names,
     tiny,
     transformers,
@@ -60,15 +62,16 @@ def outcome(trainer):
         (tiny, {"optim": "adafactor"}, {}),  # its state appears at the first step, and has other shapes
         (int8_lora, {}, {}),
         (int8, {}, {}),
+        (moe, {}, {"optimizer_class": qtensor.Muon8bit, "fp32_state": "lm_head"}),
     ],
-    ids=["accumulation", "master weights", "adafactor", "lora", "int8"],
+    ids=["accumulation", "master weights", "adafactor", "lora", "int8", "muon"],
 )
 def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, model, settings, options):
     settings = settings | {"logging_steps": 1, "lr_scheduler_type": "cosine", "warmup_steps": 1, "max_steps": 5}
     expected = outcome(train(make_trainer(tmp_path / "stock", model(), save_strategy="no", **settings), **options))
     assert_equal(outcome(train(async_trainer(tmp_path / "run", model(), **settings), **options)), expected)
     assert names(tmp_path / "run") == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
-    assert not [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("optimizer.pt")]
+    assert not list(tmp_path.rglob("optimizer.pt"))
     shutil.rmtree(tmp_path / "run/checkpoint-5")
     for resume in (True, tmp_path / "run/checkpoint-2"):  # the second replaces the later folders
         assert_equal(outcome(train(async_trainer(tmp_path / "run", model(), **settings), resume, **options)), expected)
@@ -86,6 +89,14 @@ def test_ordinary_checkpoints_resume_even_on_top_of_an_older_snapshot(tmp_path):
     assert_equal(weights(resumed), expected)
     resumed.save_model(tmp_path / "final")
     assert_equal(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final").state_dict(), expected)
+
+
+def test_an_ordinary_checkpoint_resumes_with_the_experts_that_it_stores_one_by_one(tmp_path):
+    expected = weights(train(make_trainer(tmp_path, moe(tie_word_embeddings=True), max_steps=3)))
+    resumed = async_trainer(tmp_path, moe(tie_word_embeddings=True), max_steps=3, save_strategy="no")
+    assert_equal(weights(train(resumed, tmp_path / "checkpoint-2")), expected)
+    with pytest.raises(ValueError, match=r"it lacks lm_head\.weight"):
+        train(async_trainer(tmp_path, moe()), True)
 
 
 def test_a_lora_checkpoint_has_frozen_adapters_and_resized_embeddings_but_no_base(tmp_path):
@@ -126,13 +137,15 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_previous_checkpoint(tmp_path, d
 
 
 def test_damage_and_other_models_are_refused_before_anything_is_loaded(tmp_path):
-    expected = weights(train(async_trainer(tmp_path, max_steps=3)))
-    data = bytearray((file := tmp_path / "checkpoint-3/snapshot/__0_0.distcp").read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
+    expected = weights(train(async_trainer(tmp_path, max_steps=4, save_steps=1)))
+    for name in ("checkpoint-3/snapshot/__0_0.distcp", "checkpoint-4/model.safetensors"):
+        data = bytearray((tmp_path / name).read_bytes())
+        data[len(data) // 2] ^= 1
+        (tmp_path / name).write_bytes(data)
     (with_buffer := tiny()).register_buffer("average", torch.ones(2))
     for model, step, message in [
         (tiny(), 3, "is damaged"),
+        (tiny(), 4, "is damaged"),
         (tiny(intermediate_size=64), 2, "does not have the shape"),
         (tiny(attention_bias=True), 2, "it lacks .*bias"),
         (with_buffer, 2, "it lacks average"),
@@ -142,8 +155,8 @@ def test_damage_and_other_models_are_refused_before_anything_is_loaded(tmp_path)
         with pytest.raises(ValueError, match=message):
             train(trainer, tmp_path / f"checkpoint-{step}")
         assert_equal(weights(trainer), before)
-    with pytest.warns(UserWarning, match="Passing over .*checkpoint-3"):
-        assert_equal(weights(train(async_trainer(tmp_path, max_steps=3), True)), expected)
+    with pytest.warns(UserWarning, match="Passing over .*checkpoint-[34]"):
+        assert_equal(weights(train(async_trainer(tmp_path, max_steps=4), True)), expected)
     with pytest.raises(ValueError, match="No valid checkpoint"):
         train(async_trainer(tmp_path / "empty"), True)
 
@@ -187,6 +200,7 @@ def two_ranks(folder, sharded):
         assert_equal(run(async_trainer, save_steps=1, save_total_limit=2), expected)
         assert [name for name in names(folder) if name.startswith("checkpoint")] == ["checkpoint-3", "checkpoint-4"]
         assert_equal(run(async_trainer, folder / "checkpoint-3"), expected)
+        assert_equal(load_file(folder / "checkpoint-4/model.safetensors"), expected[0])
 
 
 @pytest.mark.parametrize("sharded", [False, True])

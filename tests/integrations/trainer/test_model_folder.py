@@ -1,0 +1,149 @@
+"""A checkpoint is the folder that a stock Trainer writes for the model, and holds the weights once."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+import qtensor
+from qtensor.cli import main
+from tests.integrations.trainer.helpers import (
+    EXAMPLES,
+    assert_equal,
+    async_trainer,
+    lora,
+    make_trainer,
+    moe,
+    tiny,
+    transformers,
+    weights,
+)
+from tests.tiny_models import family, gpt2
+
+peft = pytest.importorskip("peft")
+
+pytestmark = pytest.mark.usefixtures("disk")
+
+
+def two_adapters():
+    config = peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["norm"])
+    model = peft.get_peft_model(tiny(), config)
+    model.add_adapter("other", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]))
+    return model
+
+
+def injected():
+    model = tiny()
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]), "mine")
+    return model
+
+
+def prompt():
+    return peft.get_peft_model(tiny(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
+def added_tokens():
+    return peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1, 5]))
+
+
+def int8_base():
+    qtensor.quantize_(model := tiny(), qtensor.Int8DynamicConfig())
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+
+
+def transposed_experts():
+    return family("llama4", num_hidden_layers=1)
+
+
+def model_files(folder):
+    def without_order(config):
+        return {key: sorted(value) if key == "target_modules" else value for key, value in config.items()}
+
+    tensors = {path.relative_to(folder): load_file(path) for path in folder.rglob("*.safetensors")}
+    configs = {path.relative_to(folder): json.loads(path.read_text()) for path in folder.rglob("*config.json")}
+    return tensors, {path: without_order(config) for path, config in configs.items()}
+
+
+def logits(model):
+    return model.eval()(input_ids=EXAMPLES[0]["input_ids"][None]).logits
+
+
+def stored_in_snapshot(folder):
+    """The model's tensors that the snapshot keeps a copy of."""
+    infos = dcp.FileSystemReader(folder / "snapshot").read_metadata().storage_data
+    return {at.fqn for at, info in infos.items() if at.fqn.startswith("model.") and "distcp" in info.relative_path}
+
+
+@pytest.mark.parametrize(
+    "model", [gpt2, moe, transposed_experts, two_adapters, injected, prompt, added_tokens, int8_base]
+)
+def test_the_models_files_are_those_of_a_stock_checkpoint(tmp_path, model):
+    for make, name in ((make_trainer, "stock"), (async_trainer, "ours")):
+        make(tmp_path / name, model(), max_steps=1).train()
+    ours, stock = (model_files(tmp_path / name / "checkpoint-1") for name in ("ours", "stock"))
+    assert_equal(ours[0], stock[0])
+    assert ours[1] == stock[1]
+    computed = {"model.prompt_encoder.default.embedding.weight"} if model is prompt else set()
+    assert stored_in_snapshot(tmp_path / "ours/checkpoint-1") == computed
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_from_pretrained_and_the_commands_open_a_checkpoint(tmp_path, is_int8):
+    model = moe(tie_word_embeddings=True)
+    if is_int8:
+        qtensor.quantize_(model, qtensor.Int8DynamicConfig())
+    async_trainer(tmp_path, model, max_steps=1).train()
+    folder = tmp_path / "checkpoint-1"
+    assert_equal(logits(transformers.AutoModelForCausalLM.from_pretrained(folder)), logits(model))
+    assert_equal(logits(qtensor.from_pretrained(folder)), logits(model))
+    assert not stored_in_snapshot(folder)
+    assert not main(["inspect", str(folder)])
+
+
+def test_peft_opens_a_checkpoint_and_another_base_or_alpha_is_refused(tmp_path):
+    async_trainer(tmp_path, model := lora(), max_steps=1).train()
+    assert_equal(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path / "checkpoint-1")), logits(model))
+    other_base = lora()
+    other_base.model.model.norm.weight.data += 1
+    for other, message in [(lora(lora_alpha=3), "has lora_alpha=8"), (other_base, "model.norm.weight")]:
+        before = weights(trainer := async_trainer(tmp_path, other))
+        with pytest.raises(ValueError, match=message):
+            trainer.train(resume_from_checkpoint=True)
+        assert_equal(weights(trainer), before)
+
+
+def test_save_only_model_stores_no_state_and_loads_the_best_model(tmp_path):
+    settings = {"save_only_model": True, "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
+    settings |= {"save_steps": 1, "max_steps": 2, "greater_is_better": True}
+    stock, ours = make_trainer(tmp_path / "stock", **settings), async_trainer(tmp_path / "ours", **settings)
+    for trainer in (stock, ours):
+        trainer.train()
+    assert ours.state.best_global_step == 1
+    assert_equal(weights(ours), weights(stock))
+    assert b"optim" not in (tmp_path / "ours/checkpoint-1/snapshot/.metadata").read_bytes()
+
+
+def test_a_subclass_chooses_what_the_models_files_hold_and_still_resumes(tmp_path):
+    class HeadOnly(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, {"lm_head.weight": self.model.lm_head.weight.detach()})
+
+    first, second = (async_trainer(tmp_path, kind=HeadOnly, max_steps=3) for _ in range(2))
+    first.train()
+    assert list(load_file(tmp_path / "checkpoint-2/model.safetensors")) == ["lm_head.weight"]
+    second.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    assert_equal(weights(second), weights(first))
+
+
+def test_a_plain_trainer_does_not_resume_without_the_optimizers_state(tmp_path):
+    async_trainer(tmp_path, max_steps=1).train()
+    with pytest.raises(FileNotFoundError, match=r"optimizer\.pt"):
+        make_trainer(tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_qtensor_resume_reads_a_trainers_folder(tmp_path):
+    async_trainer(tmp_path, trained := tiny(), max_steps=3).train()
+    qtensor.resume(tmp_path, model := tiny())
+    assert torch.equal(logits(model), logits(trained))
