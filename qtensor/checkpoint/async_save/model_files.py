@@ -7,7 +7,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
@@ -97,7 +97,7 @@ class ModelFiles(NamedTuple):
         writer = _Writer(folder, wholes, self.max_part_size)
         try:
             for stem, tensors in self.stems.items():
-                writer.write(stem, tensors)
+                writer.write(PurePosixPath(stem), tensors)
         finally:
             wholes.close()
         headers = [header_checksum(folder / name) for name in writer.records]
@@ -123,24 +123,27 @@ class _Writer:
         self._ranges: dict[str, dict[torch.Size, _Range]] = defaultdict(dict)
         self.records: checksums.FileRecords = {}
 
-    def write(self, stem: str, tensors: Mapping[str, FileTensor]) -> None:
+    def write(self, stem: PurePosixPath, tensors: Mapping[str, FileTensor]) -> None:
         specs = {
             key: packed_spec(self._wholes.get(each.source)) if each.is_packed else TensorSpec(each.dtype, each.shape)  # type: ignore[arg-type]
             for key, each in tensors.items()
         }
         chunks = {}
-        with PartWriter(self._folder, functools.partial(part_name, stem), specs, self._max_part_size) as writer:
+        with PartWriter(
+            self._folder / stem.parent, functools.partial(part_name, stem.name), specs, self._max_part_size
+        ) as writer:
             for key in writer.order:
                 whole = self._wholes.get(tensors[key].source)
                 stored = _stored(whole, tensors[key])
                 writer.append(stored)
                 self._specs[tensors[key].source] = TensorSpec.of(whole)
                 chunks[key] = _shared_chunks(whole, tensors[key], stored)
-        write_index(self._folder, stem, writer.parts)
+        write_index(self._folder / stem.parent, stem.name, writer.parts)
 
-        self.records |= writer.records
-        for file, part in writer.parts.items():
-            position = writer.records[file]["size"] - size_of(part)
+        for name, part in writer.parts.items():
+            file = str(stem.with_name(name))
+            self.records[file] = writer.records[name]
+            position = self.records[file]["size"] - size_of(part)
             for key, spec in part.items():
                 start = position
                 for chunk, raw, length in chunks[key]:

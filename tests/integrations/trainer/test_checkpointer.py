@@ -187,6 +187,10 @@ def test_an_optimizer_whose_state_would_not_come_back_is_refused(tmp_path):
     assert trainer.state.global_step == 0
 
 
+def without_worker():
+    return mock.patch.object(run, "TrainerSnapshots", **{"return_value.model_folder.saves_itself.return_value": False})
+
+
 def callbacks_on_two_ranks(folder):
     rank, seen = dist.get_rank(), []
 
@@ -204,8 +208,7 @@ def callbacks_on_two_ranks(folder):
         seen.append(trainer.state.global_step)
 
     original, released = run._publish, threading.Event()
-    no_worker = mock.patch.object(run, "TrainerSnapshots")
-    with launched(), no_worker, mock.patch.object(run, "_publish", publish):
+    with launched(), without_worker(), mock.patch.object(run, "_publish", publish):
         trainer = async_trainer(folder / "deferred", defer_on_save=True, max_steps=4, ddp_backend="gloo")
         trainer.add_callback(callback(on_step_end=step_end, on_save=on_save))
         trainer.train()
@@ -223,7 +226,7 @@ def test_ranks_agree_on_when_on_save_comes_even_if_only_one_has_a_callback(tmp_p
 def rank_0_cannot_write(folder):
     """With a best model, Trainer's save has a barrier after the model's files."""
     settings = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "ddp_backend": "gloo"}
-    with launched(), mock.patch.object(run, "TrainerSnapshots") as snapshots:
+    with launched(), without_worker() as snapshots:
         snapshots.return_value.model_folder.write_configs.side_effect = PermissionError("config.json is read-only")
         with pytest.raises((PermissionError, RuntimeError), match=r"config\.json is read-only") as caught:
             async_trainer(folder, **settings).train()

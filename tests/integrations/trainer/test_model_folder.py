@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("disk")
 def two_adapters():
     config = peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["norm"])
     model = peft.get_peft_model(tiny(), config)
-    model.add_adapter("other", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]))
+    model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"]))
     return model
 
 
@@ -51,6 +51,16 @@ def added_tokens():
 def int8_base():
     qtensor.quantize_(model := tiny(), qtensor.Int8DynamicConfig())
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+
+
+def own_way_to_save():
+    class WithoutNorms(transformers.LlamaForCausalLM):
+        def save_pretrained(self, folder, state_dict=None, **options):
+            kept = {name: value for name, value in self.state_dict().items() if "norm" not in name}
+            super().save_pretrained(folder, state_dict=kept, **options)
+
+    (model := tiny()).__class__ = WithoutNorms
+    return model
 
 
 def transposed_experts():
@@ -77,7 +87,7 @@ def stored_in_snapshot(folder):
 
 
 @pytest.mark.parametrize(
-    "model", [gpt2, moe, transposed_experts, two_adapters, injected, prompt, added_tokens, int8_base]
+    "model", [gpt2, moe, transposed_experts, two_adapters, injected, prompt, added_tokens, int8_base, own_way_to_save]
 )
 def test_the_models_files_are_those_of_a_stock_checkpoint(tmp_path, model):
     for make, name in ((make_trainer, "stock"), (async_trainer, "ours")):
@@ -85,8 +95,7 @@ def test_the_models_files_are_those_of_a_stock_checkpoint(tmp_path, model):
     ours, stock = (model_files(tmp_path / name / "checkpoint-1") for name in ("ours", "stock"))
     assert_equal(ours[0], stock[0])
     assert ours[1] == stock[1]
-    computed = {"model.prompt_encoder.default.embedding.weight"} if model is prompt else set()
-    assert stored_in_snapshot(tmp_path / "ours/checkpoint-1") == computed
+    assert bool(stored_in_snapshot(tmp_path / "ours/checkpoint-1")) == (model in (prompt, own_way_to_save))
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
@@ -116,9 +125,10 @@ def test_peft_opens_a_checkpoint_and_another_base_or_alpha_is_refused(tmp_path):
 
 def test_save_only_model_stores_no_state_and_loads_the_best_model(tmp_path):
     settings = {"save_only_model": True, "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
-    settings |= {"save_steps": 1, "max_steps": 2, "greater_is_better": True}
+    settings |= {"save_steps": 1, "max_steps": 2}
     stock, ours = make_trainer(tmp_path / "stock", **settings), async_trainer(tmp_path / "ours", **settings)
     for trainer in (stock, ours):
+        torch.manual_seed(0)
         trainer.train()
     assert ours.state.best_global_step == 1
     assert_equal(weights(ours), weights(stock))

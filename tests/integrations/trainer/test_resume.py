@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 
 import qtensor
@@ -146,10 +145,10 @@ def test_damage_and_other_models_are_refused_before_anything_is_loaded(tmp_path)
     for model, step, message in [
         (tiny(), 3, "is damaged"),
         (tiny(), 4, "is damaged"),
-        (tiny(intermediate_size=64), 2, "does not have the shape"),
+        (tiny(intermediate_size=64), 2, "has the shape"),
         (tiny(attention_bias=True), 2, "it lacks .*bias"),
         (with_buffer, 2, "it lacks average"),
-        (lora(), 2, "which the model lacks"),
+        (lora(), 2, "the model lacks"),
     ]:
         before = weights(trainer := async_trainer(tmp_path, model))
         with pytest.raises(ValueError, match=message):
@@ -180,7 +179,7 @@ def test_the_best_model_and_the_kept_folders_are_the_stock_ones(tmp_path, model,
 
 def two_ranks(folder, sharded):
     def model():
-        model = tiny()
+        model = moe(tie_word_embeddings=True, attention_dropout=0.2) if sharded else tiny()
         if sharded:  # as from_pretrained(distributed_config=...) does
             fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
             model._is_distributed_loading_by_transformers = True
@@ -200,7 +199,8 @@ def two_ranks(folder, sharded):
         assert_equal(run(async_trainer, save_steps=1, save_total_limit=2), expected)
         assert [name for name in names(folder) if name.startswith("checkpoint")] == ["checkpoint-3", "checkpoint-4"]
         assert_equal(run(async_trainer, folder / "checkpoint-3"), expected)
-        assert_equal(load_file(folder / "checkpoint-4/model.safetensors"), expected[0])
+        opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-4")
+        assert_equal(dict(opened.state_dict()), expected[0])
 
 
 @pytest.mark.parametrize("sharded", [False, True])

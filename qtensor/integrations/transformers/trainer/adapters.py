@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ....checkpoint.buffer.model_parts import canonical_name
 from ....io.folders import read_json
+from ....models.hf.model import GENERATION_CONFIG, is_pretrained
 
 STEM = "adapter_model"
 
@@ -36,6 +37,13 @@ def file_tensors(model: Any, state: dict[str, Tensor]) -> dict[tuple[str, str], 
 
 
 def write_configs(model: Any, checkpoint: Path) -> None:
+    """Write what PEFT's `save_pretrained` does, or transformers' after its own `add_adapter`."""
+    if is_pretrained(model):
+        for name, folder in _folders(model).items():
+            model.peft_config[name].save_pretrained(checkpoint / folder)
+        if model.can_generate():
+            model.generation_config.to_json_file(checkpoint / GENERATION_CONFIG)
+        return
     base = type(model.get_base_model() if hasattr(model, "get_base_model") else model)
     auto_mapping = {"base_model_class": base.__name__, "parent_library": base.__module__}
     for name, folder in _folders(model).items():
@@ -71,6 +79,5 @@ def frozen_names(model: Any, in_files: Collection[str]) -> set[str]:
 
 def _folders(model: Any) -> dict[str, Path]:
     """Where each adapter's files go. After transformers' own `add_adapter`, the active one is at the top."""
-    is_injected = getattr(type(model), "_hf_peft_config_loaded", None) is not None
-    top = model.active_adapters()[0] if is_injected and model._hf_peft_config_loaded else "default"
+    top = model.active_adapters()[0] if is_pretrained(model) and model._hf_peft_config_loaded else "default"
     return {name: Path("" if name == top else name) for name in model.peft_config}

@@ -14,6 +14,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
+from ....checkpoint.async_save.history import SNAPSHOT
 from . import adapters, folders, loading
 from .optimizer import check_trainer
 from .run import CheckpointedRun
@@ -139,17 +140,20 @@ class _BelowSubclass(Trainer):
     def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
         if not _is_staged(self, output_dir):
             super()._save(output_dir, state_dict)
-        elif state_dict is not None:  # a subclass has chosen what the model's files hold
+            return
+        run = self._qtensor_run
+        model_folder = run.snapshots().model_folder
+        if state_dict is not None or model_folder.saves_itself():  # a subclass has chosen what the files hold
             super()._save(output_dir, state_dict)
-            self._qtensor_run.small_files.weights = "written"
+            run.small_files.weights = "written"
         elif self.args.should_save:
-            self._qtensor_run.snapshots().model_folder.write_configs(Path(output_dir))
+            model_folder.write_configs(Path(output_dir))
             processor = self.processing_class
             processor = getattr(self.data_collator, "tokenizer", None) if processor is None else processor
             if processor is not None:
                 processor.save_pretrained(output_dir)
             torch.save(self.args, Path(output_dir, TRAINING_ARGS_NAME))
-            self._qtensor_run.small_files.weights = "left out"
+            run.small_files.weights = "left out"
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not _is_staged(self, output_dir):
@@ -167,7 +171,7 @@ class _BelowSubclass(Trainer):
         folder = Path(checkpoint)
         if _parts(self, folder).optimizer:
             check_optimizer(self.optimizer)
-            loading.load_optimizer(folder / folders.SNAPSHOT, self.model, self.optimizer)
+            loading.load_optimizer(folder / SNAPSHOT, self.model, self.optimizer)
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
             _mark_loaded(self, "_load_optimizer_and_scheduler")
         elif not folders.lacks_optimizer(folder):
@@ -185,7 +189,7 @@ def _load_weights(trainer: Trainer, folder: Path, model: Any) -> bool:
         adapters.check_configs(unwrapped, folder)
     if not _parts(trainer, folder).weights:
         return not trainer.is_fsdp_enabled and loading.load_converted(folder, unwrapped)
-    loading.load_weights(folder / folders.SNAPSHOT, model)
+    loading.load_weights(folder / SNAPSHOT, model)
     _mark_loaded(trainer, "_load_from_checkpoint", "_load_best_model")
     return True
 

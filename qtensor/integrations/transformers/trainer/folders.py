@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 import torch.distributed as dist
 from transformers.trainer import OPTIMIZER_NAME_BIN, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from ....checkpoint.async_save.history import find_damage
-from ....checkpoint.async_save.manifest import MANIFEST, list_checkpoints
+from ....checkpoint.async_save.history import SNAPSHOT, find_damage
+from ....checkpoint.async_save.manifest import MANIFEST
 from ....checkpoint.async_save.model_files import MODEL_FILES_VERSION, header_checksum
 from ....checkpoint.shared_tensors import verify_shared
 from ....distributed.ranks import on_every_rank
@@ -22,7 +22,6 @@ from ....io.folders import parsing
 from ....io.safetensors_reader import TensorFiles
 from . import adapters
 
-SNAPSHOT = "snapshot"  # the subfolder that AsyncCheckpointer writes
 RECORD = "qtensor_trainer.json"
 RECORD_VERSION = 2
 WEIGHTS = (
@@ -106,7 +105,6 @@ def _examine(folder: Path) -> Parts:
     parts = Parts(*_checked(lambda: tuple(_recorded_parts(folder))))
     if not any(parts):
         return parts
-    on_all_ranks(lambda: len(list_checkpoints(folder)))  # raises for a later version, which would look damaged
     if damage := find_damage(folder / SNAPSHOT, dist.group.WORLD if dist.is_initialized() else None):
         raise _DamageError(damage)
     share = slice(dist.get_rank(), None, dist.get_world_size()) if dist.is_initialized() else slice(None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from ...._compat import version_of
 from ....checkpoint.async_save.model_files import MODEL_FILES_VERSION, FileTensor, ModelFiles
@@ -22,6 +23,7 @@ from ....io.folders import CONFIG, read_json
 from ....models.hf.conversions import to_checkpoint
 from ....models.hf.model import is_pretrained, write_configs
 from ....quantization.selection import is_int8
+from ..quantizer import QTensorQuantizer
 from . import adapters
 
 State = dict[str, Tensor]
@@ -36,6 +38,14 @@ class ModelFolder:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._signature: Any = None
+
+    def saves_itself(self) -> bool:
+        """Whether the model's class, or another library's quantizer, has its own way to write the files."""
+        model = self._model
+        if adapters.is_adapted(model) or not is_pretrained(model):
+            return False
+        is_foreign = not isinstance(getattr(model, "hf_quantizer", None), QTensorQuantizer | None)
+        return is_foreign or type(model).save_pretrained is not PreTrainedModel.save_pretrained
 
     def write_configs(self, folder: Path) -> None:
         model = self._model

@@ -14,9 +14,10 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
+from ....checkpoint.async_save.history import SNAPSHOT
 from ....checkpoint.async_save.locks import RunLock
 from ....io.full_disk import naming_full_disk
-from .folders import SNAPSHOT, Parts, on_all_ranks, write_record
+from .folders import Parts, on_all_ranks, write_record
 from .model_folder import complete_manifest
 from .snapshots import TrainerSnapshots
 from .staging import SmallFiles, StagedCheckpoint
@@ -223,13 +224,12 @@ def _publish(
     snapshot: concurrent.futures.Future[Path], staging: StagedCheckpoint | None, rotate: Callable[[], None]
 ) -> None:
     """Wait for the worker. On rank 0, then give the folder its name, and only then delete older ones."""
-    try:
+    if not staging:
         snapshot.result()
-        if staging:
-            with naming_full_disk(staging.target):
-                complete_manifest(staging.path)
-                staging.commit()
-            rotate()
-    finally:
-        if staging:
-            staging.close()
+        return
+    with contextlib.closing(staging):
+        with naming_full_disk(staging.target):
+            snapshot.result()
+            complete_manifest(staging.path)
+            staging.commit()
+        rotate()
