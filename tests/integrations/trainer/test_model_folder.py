@@ -125,7 +125,8 @@ def test_peft_opens_a_checkpoint_and_another_base_or_alpha_is_refused(tmp_path):
 
 def test_save_only_model_stores_no_state_and_loads_the_best_model(tmp_path):
     settings = {"save_only_model": True, "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
-    settings |= {"save_steps": 1, "max_steps": 2}
+    settings |= {"save_steps": 1, "max_steps": 2, "metric_for_best_model": "score"}
+    settings["init"] = {"compute_metrics": lambda _: {"score": 1}}  # no later step is better than the first
     stock, ours = make_trainer(tmp_path / "stock", **settings), async_trainer(tmp_path / "ours", **settings)
     for trainer in (stock, ours):
         torch.manual_seed(0)
