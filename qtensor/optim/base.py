@@ -17,7 +17,7 @@ from ..ops.fused_step import FusedStep
 from ..ops.launch_cache import LaunchCache
 from ..tensors.base import as_dense
 from . import checks, loading
-from .clipping import SHARE, GradScaling, add_share, split_shares
+from .clipping import SHARE, GradScaling, ensure_share, split_shares
 from .state import CORRECTIONS, Slot, StateSpec, store
 from .stepping import GroupStep, prepare_step
 
@@ -200,7 +200,7 @@ class Optimizer8bit(Optimizer):
                     checks.check_parameter(param, position)
                     self._initial_state_spec(number, param).conform(self.state[param], param)
                     if clips:
-                        add_share(self.state[param], param)
+                        ensure_share(self.state[param], param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check a state dict, and then copy it into this optimizer's own format and memory.
@@ -235,9 +235,8 @@ class Optimizer8bit(Optimizer):
                         self.state[param] = loading.fill(own_state.get(param, {}), saved, param, spec, self._slots)
                     own = own_state.get(param, {})
                     if param in shares or (saved and SHARE in own):
-                        add_share(own, param)
-                        store(own[SHARE], shares.get(param, 0))
-                        self.state[param][SHARE] = own[SHARE]
+                        self.state[param][SHARE] = ensure_share(own, param)
+                        store(self.state[param][SHARE], shares.get(param, 0))
 
         with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(fill, prepend=True):
             super().load_state_dict(state_dict)

@@ -64,8 +64,9 @@ class GradientClipper:
         self._wait_for_last_stream()
         square = self._squares[param] = squared_norm(param).to(self._device)
         is_finite = square < torch.inf
-        divisor = self._divisor(param, square, is_finite) if self._clips else None
-        return GradScaling(divisor, torch.where(is_finite, self._zero, 1))
+        device = local(param).device
+        divisor = self._divisor(param, square, is_finite).to(device) if self._clips else None
+        return GradScaling(divisor, torch.where(is_finite, self._zero, 1).to(device))
 
     def norm(self) -> Tensor:
         """The norm of the gradients so far, before clipping."""
@@ -77,18 +78,20 @@ class GradientClipper:
         if not self._clips:
             return
         self._wait_for_last_stream()
-        squares = torch.stack([*self._squares.values()])
+        squares = torch.stack([self._squares[param] for param in self._share_of])
         total = squares.sum()
         # Of two steps, the one with the smaller norm counts for more. So a spike's shares are ignored.
         weight = torch.where(self._last_total > 0, self._last_total / (self._last_total + total), 1)
         new = self._shares.lerp(squares / total, weight) * total
         new = torch.where((total > 0) & (total < torch.inf), new, self._last)
-        for param, square in self._squares.items():
-            if square is not self._zero and param in states:
-                add_share(states[param], param)
-        kept = {param: value for param, value in zip(self._squares, new, strict=True) if SHARE in states.get(param, ())}
-        if kept:
-            foreach_copy_([states[param][SHARE] for param in kept], [*kept.values()])
+        stored, values = [], []
+        for param, value in zip(self._share_of, new, strict=True):
+            state = states.get(param, {})
+            if SHARE in state or self._squares[param] is not self._zero:  # one that never got a gradient has no state
+                stored.append(ensure_share(state, param))
+                values.append(value)
+        if stored:
+            foreach_copy_(stored, values)
 
     def _divisor(self, param: Tensor, square: Tensor, is_finite: Tensor) -> Tensor:
         square = torch.where(is_finite, square, self._zero)
@@ -112,9 +115,11 @@ class GradientClipper:
             self._stream.wait_stream(last)
 
 
-def add_share(state: State, param: Tensor) -> None:
-    if SHARE not in state:
-        state[SHARE] = torch.zeros((), dtype=torch.float32, device=local(param).device)
+def ensure_share(state: State, param: Tensor) -> Tensor:
+    """Return the share in a parameter's state. It starts as zero, and follows the parameter to another device."""
+    device = local(param).device
+    state[SHARE] = state[SHARE].to(device) if SHARE in state else torch.zeros((), dtype=torch.float32, device=device)
+    return state[SHARE]
 
 
 def split_shares(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:

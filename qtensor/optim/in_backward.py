@@ -109,7 +109,6 @@ class BackwardStepper:
         steppers.add(self)
         for optimizer in optimizers:
             optimizer._backward_stepper = self
-        for optimizer in optimizers:
             if optimizer.state and self._limit() is not None:  # a checkpoint is loaded into the keys that exist
                 optimizer._initialize_state()
 
@@ -142,9 +141,13 @@ class BackwardStepper:
         return limit if limit < math.inf else None
 
     def _states(self) -> dict[Tensor, State]:
-        """Each parameter's state, without adding an empty one to its optimizer."""
-        optimizers = self._optimizers().values()
-        return {param: each.state.get(param, {}) for each in optimizers for param in parameters_of(each)}
+        """The state of each parameter that trains, without adding an empty one to its optimizer."""
+        return {
+            param: optimizer.state.get(param, {})
+            for optimizer in self._optimizers().values()
+            for param in parameters_of(optimizer)
+            if param.requires_grad or param.grad is not None
+        }
 
     @disable_dynamo
     def _before_gradient(self, key: int, _: Tensor) -> None:
@@ -175,8 +178,9 @@ class BackwardStepper:
         optimizers = self._optimizers()
         if self._clipper is None:
             _check_loop(optimizers.values())  # the model or the optimizer may have been wrapped meanwhile
-            self._options = {position: _options_of(each) for position, each in optimizers.items()} | self._options
             self._clipper = GradientClipper(self._states(), self._limit())
+        if not self._arrived[number]:
+            self._options[number] = _options_of(optimizers[number])
         checks.check_gradient(param.grad, self._index_of(param))
         if getattr(param.grad, "placements", None) != getattr(param, "placements", None):  # so that it is sent once
             param.grad = wrap_like(shard_like(param.grad, param), param)
@@ -230,7 +234,7 @@ class BackwardStepper:
                 grad.is_step_over = True
         if any(grad is None for grad in grads):
             raise RuntimeError(f"A gradient was replaced or dropped after the backward pass. {NO_GRADIENT}")
-        for before, now in zip(options if grads else [], _options_of(optimizer), strict=False):
+        for before, now in zip(options, _options_of(optimizer), strict=False):
             if changed := [name for name in before if before[name] != now[name]]:
                 raise RuntimeError(
                     f"{changed[0]} was changed after the backward pass, in which step_in_backward used its old value. "

@@ -190,6 +190,19 @@ def test_several_optimizers_and_the_parameters_that_step_takes_share_one_norm():
     assert_close(start - parameters_to_vector(params), parameters_to_vector(grads) / get_total_norm(grads))
 
 
+def test_a_rate_may_change_after_each_optimizer_has_taken_a_step_alone():
+    model = nn.ParameterList(parameters(*SHAPES))
+    optimizers = [AdamW8bit([model[0], model[1]]), AdamW8bit([model[2], model[3]])]
+    step_in_backward(optimizers, 1.0)
+    state = get_optimizer_state_dict(model, optimizers)  # which steps each at a rate of 0
+    state["param_groups"][0]["lr"] = 0.0
+    set_optimizer_state_dict(model, optimizers, state)
+    backward(model)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert [torch.equal(*pair) for pair in zip(model, parameters(*SHAPES), strict=True)] == [True, True, False, False]
+
+
 def test_clipping_leaves_the_memory_that_autograd_still_reads_alone():
     first, offset = parameters((1, 8), (8,))
     step_in_backward(optimizer := SGD8bit([offset]), 1e-3)
