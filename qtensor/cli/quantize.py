@@ -18,7 +18,7 @@ from ..quantization.api import quantize_
 from ..quantization.config import Int8Config, Int8DynamicConfig, Int8StaticConfig
 from ..quantization.selection import LayerSelection
 from ..quantization.towers import tower_modules
-from ..streaming.footprint import int8_bytes
+from ..streaming.footprint import int8_bytes, whole_model_memory
 from ..streaming.output import write_whole
 from ..streaming.quality import HeldOutText, TextBatch, predicted_ids, runs_on_text, text_batch
 from ..streaming.quantizer import BlockQuantizer
@@ -35,6 +35,8 @@ from .samples import make_samples, preview, sequences_needed
 from .terminal import in_flags, print_table, printable, readable_size
 from .text_files import read_documents
 
+_SEQUENCE_LENGTH = 256  # random sequences are shorter
+
 _Result = tuple[str, tuple[float, float] | None]  # the report, and the perplexities before and after
 
 
@@ -50,7 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("calibration text").add_argument
     add("--samples", type=options.positive, default=32, metavar="N", help="sequences to calibrate on (default: 32)")
-    add("--sequence-length", type=options.positive, default=256, metavar="N", help="tokens in each (default: 256)")
+    add(
+        "--sequence-length",
+        type=options.positive,
+        default=_SEQUENCE_LENGTH,
+        metavar="N",
+        help="tokens in each (default: %(default)s)",
+    )
     add("--text-column", default="text", metavar="NAME", help="the column or JSON key (default: text)")
     recipe.add_arguments(parser)
 
@@ -104,16 +112,31 @@ def _quantize(
     except NotStreamableError as error:
         reason = str(error)
     else:
-        return _quantize_by_block(source, quantizer, quantizer.batches, arguments)
+        return _quantize_by_block(source, quantizer, arguments)
+    try:
+        _check_whole_model_fits(source, selection, config, held_out, reason)
+    except MemoryError:
+        if arguments.calibration or arguments.in_memory or arguments.smooth is not None:
+            raise
+        warnings.warn(f"The model is not smoothed: it must run whole, since {reason}, and does not fit.", stacklevel=1)
+        return _quantize(source, selection, encoder, [], [], argparse.Namespace(**vars(arguments) | {"smooth": False}))
     return _quantize_in_memory(source, selection, encoder, config, calibration, held_out, reason, arguments)
 
 
-def _quantize_by_block(
-    source: StreamedModel, quantizer: BlockQuantizer, batches: Sequence[TextBatch], arguments: argparse.Namespace
-) -> _Result:
+def _check_whole_model_fits(
+    source: StreamedModel, selection: LayerSelection, config: Int8Config, held_out: Sequence[TextBatch], reason: str
+) -> None:
+    int8 = [source.meta_model.keys[layer.keys[0]] for layer in selection.layers]
+    tokens = _SEQUENCE_LENGTH if config._is_random else max(map(len, map(predicted_ids, held_out)), default=0)
+    way_out = "Use a larger machine, or options that work block by block, as --smooth false does without --calibration."
+    needed = whole_model_memory(source, int8, tokens)
+    check_memory(needed, source.device, f"The model must be held whole, since {reason}. That", way_out)
+
+
+def _quantize_by_block(source: StreamedModel, quantizer: BlockQuantizer, arguments: argparse.Namespace) -> _Result:
     footprint = quantizer.footprint(arguments.max_part_size)
-    check_steps_fit(footprint, source.device, has_text=bool(batches))
-    with resumable(arguments, source, footprint.disk, _tokens(batches)) as journal:
+    check_steps_fit(footprint, source.device, has_text=bool(arguments.calibration))
+    with resumable(arguments, source, footprint.disk, _tokens(quantizer.batches)) as journal:
         outcome = quantizer.run(journal, arguments.max_part_size)
     if outcome.report._held_out.is_bad:
         kl, error = outcome.report.kl, outcome.report.output_error
@@ -138,9 +161,6 @@ def _quantize_in_memory(
 ) -> _Result:
     """Call `quantize_`, as a script would, and measure what is written."""
     model = source.model
-    needed = size_of(source.meta_model.specs) + sum(int8_bytes(layer.weight.shape) for layer in selection.layers)
-    way_out = "Use a larger machine, or options that work block by block, as --smooth false does without --calibration."
-    check_memory(needed, source.device, f"The model must be held whole, since {reason}. That", way_out)
 
     def work() -> _Result:
         print(f"The model is quantized in memory, not block by block, since {printable(in_flags(reason))}.", flush=True)
@@ -160,7 +180,8 @@ def _quantize_in_memory(
             after = text.measure_quantized(written.model)
         return str(report), (before, after[0]) if after and after[0] else None
 
-    disk = needed - sum(layer.weight.nbytes for layer in selection.layers)
+    saved = sum(layer.weight.nbytes - int8_bytes(layer.weight.shape) for layer in selection.layers)
+    disk = size_of(source.meta_model.specs) - saved
     with resumable(arguments, source, disk, _tokens([*calibration, *held_out])) as journal:
         return journal.run("in-memory", work)
 

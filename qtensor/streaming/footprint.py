@@ -1,20 +1,27 @@
-"""The memory and the disk that a run needs, from the shapes of the model's tensors."""
+"""Upper bounds on the memory and the disk that a run needs, from the shapes of the model's tensors."""
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..io.safetensors_writer import size_of
+from ..quantization.calibration.runner import RECENT_BATCHES
 from .quality import COMPARED_TOKENS, TextBatch, predicted_ids
 from .schedule import Schedule, Step
 from .streamed_model import StreamedModel
 
-_BYTES_PER_ACTIVATION = 12  # a layer's widest input or output, and the copies that statistics and losses make of it
+_OVERHEAD = 400 * 10**6  # the kernels and their compiler, temporaries of a fixed size, and holes in the heap
+_BYTES_PER_ACTIVATION = 16  # a value, and the fp32 copies that statistics, losses and softmax make of it
+_BYTES_PER_SAVED_ACTIVATION = 8  # for the backward pass that ranks layers
+_BYTES_PER_SOLVED_COLUMN = 24 * 1024  # smoothing works on 1,024 rows, with copies in fp64
+_SCAN_CHUNK = 512  # what a chunked state-space scan holds for each token and head
+_USUAL_ROUTES = 8  # experts for each token, if the config has another name for that
 _STACKING_COPIES = 2  # experts are read one by one, stacked, and joined with another stack
 _STORED_ACTIVATIONS = 2  # a block's input and its output
 
 
 class RunFootprint(NamedTuple):
-    """Estimates in bytes. The memory is what the largest step takes, beyond the interpreter and its libraries."""
+    """Bounds in bytes. The memory is what the largest step adds to the process."""
 
     memory: int
     largest_step: str
@@ -26,30 +33,82 @@ def estimate_footprint(
 ) -> RunFootprint:
     """Estimate a pass that writes the tensors with the keys `int8` as int8, and runs `batches`."""
     specs = source.meta_model.specs
-    tokens = len(predicted_ids(batches[0])) if batches else 0
+    lengths = [len(predicted_ids(batch)) for batch in batches]
+    cast = _largest_cast(source)
 
     def written(keys: Collection[str]) -> int:
         return sum(int8_bytes(specs[key].shape) if key in int8 else specs[key].nbytes for key in keys)
 
     def memory(step: Step) -> int:
-        held = [specs[key] for key in {*step.reads, *schedule.resident}]
-        stacking = _STACKING_COPIES * max((spec.nbytes for spec in held if len(spec.shape) == 3), default=0)
-        widest = max((size for key in step.reads for size in specs[key].shape), default=0) if step.calls else 0
-        working = written([key for key in step.writes if key in int8]) + _BYTES_PER_ACTIVATION * tokens * widest
-        return sum(spec.nbytes for spec in held) + max(stacking, working)
+        quantized = [key for key in step.writes if key in int8]
+        return _memory(source, {*step.reads, *schedule.resident}, quantized, max(lengths) if step.calls else 0, cast)
 
     output = written(specs)
     disk = output + min(output, max_part_size + max(written(step.writes) for step in schedule.steps))
     if batches:
-        embedding = source.model.get_input_embeddings().weight
-        vocabulary, hidden = embedding.shape
-        all_tokens = tokens * len(batches)
-        values = _STORED_ACTIVATIONS * all_tokens * hidden + min(all_tokens, COMPARED_TOKENS) * vocabulary
-        disk += values * embedding.itemsize
+        vocabulary, hidden = _vocabulary_and_width(source.model.get_submodule(schedule.entry))
+        values = _STORED_ACTIVATIONS * sum(lengths) * hidden + min(sum(lengths), COMPARED_TOKENS) * vocabulary
+        disk += values * source.model.dtype.itemsize
     largest = max(schedule.steps, key=memory)
     return RunFootprint(memory(largest), largest.name, disk)
+
+
+def whole_model_memory(source: StreamedModel, int8: Collection[str], tokens: int) -> int:
+    """The memory that `quantize_` takes with the whole model, on sequences of `tokens`, which is 0 if it never runs."""
+    specs = source.meta_model.specs
+    vocabulary, _ = _vocabulary_and_width(source.model)
+    logits = _BYTES_PER_ACTIVATION * RECENT_BATCHES * vocabulary
+    saved = _BYTES_PER_SAVED_ACTIVATION * sum(sum(specs[key].shape[-2:]) for key in int8)
+    return _memory(source, specs, int8, tokens, _largest_cast(source)) + tokens * (logits + saved)
 
 
 def int8_bytes(shape: Sequence[int]) -> int:
     """The size of an int8 weight: its codes, and an fp32 factor for each row and each column."""
     return math.prod(shape) + 4 * math.prod(shape[:-2]) * sum(shape[-2:])
+
+
+def _memory(source: StreamedModel, held: Collection[str], int8: Collection[str], tokens: int, cast: int) -> int:
+    """The peak of reading the tensors `held`, running them on `tokens`, and quantizing those in `int8`."""
+    specs = {key: source.meta_model.specs[key] for key in held}
+    shapes = [specs[key].shape for key in int8]
+    stacking = _STACKING_COPIES * max((spec.nbytes for spec in specs.values() if len(spec.shape) == 3), default=0)
+    codes = sum(map(int8_bytes, shapes)) * (2 if source.reader.is_quantized else 1)
+    temporaries = [0, *map(int8_bytes, shapes)]  # an export may round a weight again
+    if tokens:
+        vocabulary, _ = _vocabulary_and_width(source.model)
+        temporaries += [4 * math.prod(shape[-2:]) for shape in shapes]  # a layer's error is measured in fp32
+        temporaries += [_BYTES_PER_SOLVED_COLUMN * _input_width(shape, vocabulary) for shape in shapes]
+    activations = _BYTES_PER_ACTIVATION * tokens * _values_per_token(source.model.config, specs, tokens)
+    return _OVERHEAD + size_of(specs) + max(cast + stacking, codes + max(temporaries) + activations)
+
+
+def _input_width(shape: Sequence[int], vocabulary: int) -> int:
+    """A bound on a layer's inputs. Either dimension may hold them, but they are never a head's vocabulary."""
+    return min(shape[-2:]) if shape[-2] == vocabulary else max(shape[-2:])
+
+
+def _values_per_token(config: Any, specs: dict[str, Any], tokens: int) -> int:
+    """The size of the largest tensor that these weights make, for each token."""
+    text = config.get_text_config()
+    routed = getattr(text, "num_experts_per_tok", None)
+    copies = routed if isinstance(routed, int) else _USUAL_ROUTES
+    sizes = [max(spec.shape, default=0) * (copies if len(spec.shape) == 3 else 1) for spec in specs.values()]
+    for key, spec in specs.items():
+        if key.endswith("A_log"):  # a state-space layer: Mamba's has each channel's states, and later ones have heads
+            sizes.append(math.prod(spec.shape) * (_SCAN_CHUNK if len(spec.shape) == 1 else 1))
+    # SDPA holds no scores, unless it is given a bias for each head, or values of another size than the keys.
+    if text._attn_implementation != "sdpa" or config.is_encoder_decoder or hasattr(text, "v_head_dim"):
+        heads = getattr(text, "num_attention_heads", 0)
+        sizes.append(tokens * (heads if isinstance(heads, int) else 0))
+    return max(sizes, default=0)
+
+
+def _largest_cast(source: StreamedModel) -> int:
+    """The size of the largest tensor that is read in one dtype and held in another."""
+    dtype = source.model.dtype
+    return max((spec.nbytes for spec in source.reader.files.specs.values() if spec.dtype != dtype), default=0)
+
+
+def _vocabulary_and_width(model: Any) -> tuple[int, int]:
+    config = model.config.get_text_config()
+    return getattr(config, "vocab_size", None) or 0, getattr(config, "hidden_size", None) or 0

@@ -1,10 +1,15 @@
 import re
 import shutil
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from qtensor.cli import main, resources
+from qtensor.io.resident_memory import return_freed_memory
+from qtensor.streaming import footprint
 from qtensor.streaming.streamed_model import StreamedModel
 from tests.tiny_models import llama
 
@@ -27,14 +32,44 @@ def refusal(model_folder, flags, capsys, monkeypatch, tmp_path):
 
 def test_too_little_memory_for_a_block_is_refused_with_the_amount(refusal, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: BLOCK_BYTES)
+    monkeypatch.setattr(footprint, "_OVERHEAD", 0)
     size, message = refusal()
-    assert 1.25 * BLOCK_BYTES < size < 2 * BLOCK_BYTES and "model.layers.0" in message
+    assert 1.25 * BLOCK_BYTES < size < 5e6 and "model.layers.0" in message
 
 
 def test_option_that_needs_the_whole_model_says_so(refusal, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 2 * BLOCK_BYTES)
     size, message = refusal("--dynamic-fraction", 0.5)
     assert size > 2.5 * BLOCK_BYTES and "held whole, since --dynamic-fraction 0.5" in message
+
+
+def test_default_leaves_a_model_unsmoothed_if_that_needs_all_of_it_and_it_does_not_fit(succeeds, tmp_path, monkeypatch):
+    config = transformers.RwkvConfig(
+        vocab_size=128, hidden_size=32, num_hidden_layers=4
+    )  # its blocks have side effects
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(footprint, "_OVERHEAD", 0)
+    monkeypatch.setattr(resources, "available_memory", lambda: (tmp_path / "model/model.safetensors").stat().st_size)
+    assert "in memory" not in succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_estimate_bounds_the_peak_of_smoothing_a_wide_block(model_folder, succeeds, tmp_path, monkeypatch):
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def note_bound(needed, *_):
+        return_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        bounds.append(resident("VmRSS") + needed)
+
+    bounds, flags = [], ["--no-rotate", "--overwrite", "-o", tmp_path / "out"]
+    succeeds("quantize", model_folder, *flags)  # loads the kernels, which most of the overhead is for
+    llama(hidden_size=384, intermediate_size=4096, num_hidden_layers=1).save_pretrained(tmp_path / "wide")
+    monkeypatch.setattr(footprint, "_OVERHEAD", 30 * 10**6)
+    monkeypatch.setattr(resources, "check_memory", note_bound)
+    succeeds("quantize", tmp_path / "wide", *flags)
+    assert resident("VmHWM") < bounds[0]
 
 
 def test_too_little_disk_is_refused_with_the_amount(refusal, monkeypatch):
