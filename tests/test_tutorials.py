@@ -23,8 +23,8 @@ def test_the_quickstart_runs_on_a_tiny_model_when_the_hub_is_out_of_reach(tmp_pa
 def test_the_lora_tutorial_keeps_its_gain_through_the_merge_and_the_export(tmp_path):
     pytest.importorskip("peft")
     output = subprocess.check_output([sys.executable, TUTORIALS / "lora_int8.py", tmp_path / "out", "--toy"], text=True)
-    base, tuned, merged, calibrated, exported = map(float, re.findall(r"loss ([\d.]+)", output))
-    assert tuned < base - 0.1 and max(merged, calibrated, exported) < tuned + 0.1 * (base - tuned)
+    base, tuned, merged, exported = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert tuned < base - 0.1 and max(merged, exported) < tuned + 0.1 * (base - tuned)
 
 
 def test_the_muon_tutorial_learns_in_under_five_bytes_per_parameter():

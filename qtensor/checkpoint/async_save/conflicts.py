@@ -33,7 +33,8 @@ def fingerprint(value: Any) -> str:
 def own_names(ranks: Sequence[Fingerprints], must_agree: Collection[str]) -> list[set[str]]:
     """Return the names under which each rank differs from the lowest that has them. Raise if any is in `must_agree`."""
     own = _differences([rank.whole for rank in ranks])
-    if fatal := {name for names in own for name in names if name in must_agree}:
+    fatal = {name for names in own for name in names if name in must_agree}
+    if fatal:
         raise KeyConflictError(
             f"The ranks hold different parameters under one name, and a checkpoint keeps one: {some(fatal)}. "
             "Give each pipeline stage's layers their names in the whole model, make shards DTensors, or "
@@ -55,7 +56,8 @@ def join_bases(bases: Sequence[Mapping[str, ShardDigests]], saved: Collection[st
     shards: dict[str, ShardDigests] = {}
     for base in bases:
         shards |= {name: digests | shards.get(name, {}) for name, digests in base.items()}
-    if disputed := [name for name in shards if name in saved]:
+    disputed = [name for name in shards if name in saved]
+    if disputed:
         raise KeyConflictError(
             f"Only some ranks have changed the frozen {some(disputed)}. "
             "Fuse without trainable_only, or let it require a gradient on all ranks."

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from .host_memory import HostMemory
 from .packing import DeviceExtent, MemoryRegion
 
 _TRIM_EVERY = 16 * 2**20
+
+# By slot: the storages of earlier views, which have to move again when the buffer is rebuilt.
+_redirected: weakref.WeakKeyDictionary[UntypedStorage, weakref.WeakSet[UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
 class Allocation:
@@ -47,8 +50,10 @@ class Allocation:
                 self._host.share(with_forks=True)
             slot = self._slot(region)
             views = _views(region)
+            old = _old_storages(region)
             _copy_views(views, slot)
             _rebind(views, slot)
+            _redirect(old, slot)
             untrimmed += region.nbytes
             if untrimmed > _TRIM_EVERY:
                 untrimmed = 0
@@ -76,6 +81,7 @@ class Allocation:
         """Offload the tensors, allocate, and copy them back: device memory is not allocated page by page."""
         device = self.extent.device
         offloaded = [(region, _views(region), UntypedStorage(region.nbytes)) for region in regions if region.nbytes]
+        old = {region.offset: _old_storages(region) for region, _, _ in offloaded}
         for _, views, host in offloaded:
             _copy_views(views, host)
         try:
@@ -85,7 +91,9 @@ class Allocation:
             torch.get_device_module(device).empty_cache()
             self.bytes = torch.zeros(self.extent.stop - self.extent.start, dtype=torch.uint8, device=device)
             for region, views, host in offloaded:
-                _rebind(views, self._slot(region).copy_(host))
+                slot = self._slot(region).copy_(host)
+                _rebind(views, slot)
+                _redirect(old[region.offset], slot)
         except BaseException:
             for _, views, host in offloaded:
                 if not all(view.tensor.numel() for view in views):
@@ -127,6 +135,25 @@ class _ViewInRegion(NamedTuple):
 def _views(region: MemoryRegion) -> list[_ViewInRegion]:
     unique = {id(member.tensor): member.tensor for member in region.members}.values()
     return [_ViewInRegion(each, each.data_ptr() - region.address, each.shape, each.stride()) for each in unique]
+
+
+def _old_storages(region: MemoryRegion) -> weakref.WeakKeyDictionary[UntypedStorage, int]:
+    """Return the storages that lie wholly in a region, each with its offset, without keeping them alive."""
+    storages = {member.tensor.untyped_storage() for member in region.members}
+    storages |= {other for storage in storages for other in _redirected.get(storage, ())}
+    offsets = {storage: storage.data_ptr() - region.address for storage in storages}
+    inside = {storage: start for storage, start in offsets.items() if 0 <= start <= region.nbytes - storage.nbytes()}
+    return weakref.WeakKeyDictionary(inside)
+
+
+def _redirect(storages: Mapping[Any, int], slot: UntypedStorage) -> None:
+    """Point the old storages that are still in use at `slot`, so that earlier views, such as an EMA's, stay live."""
+    for storage, start in list(storages.items()):
+        if hasattr(storage, "_swap_data_ptr_"):  # since 2.12
+            swapped = slot[start : start + storage.nbytes()]
+            weakref.finalize(storage, id, swapped).atexit = False  # NumPy or DLPack may point at the old memory
+            storage._swap_data_ptr_(swapped)
+            _redirected.setdefault(slot, weakref.WeakSet()).add(storage)
 
 
 def _copy_views(views: Sequence[_ViewInRegion], destination: UntypedStorage) -> None:

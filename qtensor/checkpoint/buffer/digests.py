@@ -7,6 +7,7 @@ the whole tensor's. It finds accidents, and is no defence against forgery.
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,7 @@ def _placed_tensors(tensor: Tensor) -> Iterator[tuple[str, Tensor, Sequence[int]
     """Yield the plain tensors that hold a shard's data, each with its name and its global offset."""
     shard, offset = local(tensor), shard_offset(tensor)
     if isinstance(shard, Int8Weight):
-        weight = shard if shard._view is None else shard._compact()
+        weight: Any = shard if shard._view is None else shard._compact()
         starts = dict(zip(weight._format.axes, offset, strict=True))
         for name, inner in weight._inner.items():
             if name in _INT8_INNER:

@@ -7,6 +7,8 @@ import sys
 import weakref
 from typing import ClassVar
 
+from torch import Tensor
+
 from .shared_memory import SharedMemory
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs. The mmap module does not have it.
@@ -16,6 +18,7 @@ _CHUNK_BYTES = 64 * 2**20
 class HostMemory(SharedMemory):
     """Private memory until `share` is called. Its address never changes, so the tensors in it stay valid."""
 
+    _file_bytes: Tensor  # the shared file, which `bytes` is not until `share`
     _not_for_forks: ClassVar["weakref.WeakSet[HostMemory]"] = weakref.WeakSet()
 
     def __init__(self, nbytes: int, purpose: str) -> None:

@@ -31,7 +31,7 @@ class ExtraLoad:
         entries = _recorded_entries(stored, own) if is_exact else _flattened_entries(sections, own)
         values = {}
         for key, (name, outline) in entries.items():
-            target = own.get(key)
+            target: Any = own.get(key)
             # DCP asks a top-level Stateful for its state dict, even one that is also a dict or a list.
             is_loader = is_stateful(target) and (name == str(key) or not isinstance(target, Mapping | list | tuple))
             like = target.state_dict() if is_loader else expand_stateful(target, name)
@@ -73,7 +73,8 @@ class ExtraLoad:
     def _load_later(self, name: str, own: Stateful, state: Any) -> Stateful:
         if isinstance(own, nn.Module):  # such as an average of the weights
             shapes = [{key: getattr(each[key], "shape", None) for key in each} for each in (own.state_dict(), state)]
-            if different := {f"{name}.{key}" for key, _ in shapes[0].items() ^ shapes[1].items()}:
+            different = {f"{name}.{key}" for key, _ in shapes[0].items() ^ shapes[1].items()}
+            if different:
                 raise self._stored.mismatch(f"{some(different)} is missing on one side, or has another shape")
         self._commands.append(functools.partial(own.load_state_dict, state))
         return own
@@ -86,7 +87,8 @@ class ExtraLoad:
 
     def _refuse_statefuls(self, absent: dict[str, Any]) -> None:
         expanded = {name: expand_stateful(value, name) for name, value in absent.items()}
-        if names := [name for name, state in expanded.items() if state is not absent[name] and not is_empty(state)]:
+        names = [name for name, state in expanded.items() if state is not absent[name] and not is_empty(state)]
+        if names:
             raise self._stored.mismatch(
                 f"it has no state for {some(names)}", "To start that anew, add it to extra later"
             )
@@ -94,15 +96,17 @@ class ExtraLoad:
 
 def _recorded_entries(stored: StoredCheckpoint, wanted: Mapping[Any, Any]) -> Entries:
     """Return this rank's own entries, and those on which all the ranks that had them agreed."""
-    assert stored.manifest and stored.manifest.contents.extra is not None
+    assert stored.manifest
     contents = stored.manifest.contents
+    owners = contents.extra or {}
     rank, world_size = rank_and_world_size()
     outlines = dict(stored.rank_file(rank).outlines) if stored.has_same_ranks else {}
-    for key, owner in contents.extra.items():
+    for key, owner in owners.items():
         if key not in outlines and owner is not None:
             outlines[key] = stored.rank_file(owner).outlines[key]
 
-    if not stored.has_same_ranks and (lost := contents.extra.keys() - outlines.keys()):
+    lost = owners.keys() - outlines.keys()
+    if lost and not stored.has_same_ranks:
         cause = f"each of its {contents.world_size} ranks had its own {some(lost)}, and this job has {world_size}"
         if lost & set(map(str, wanted)):
             raise stored.mismatch(cause, "Use as many ranks, or leave that out of extra and set it yourself")

@@ -124,7 +124,7 @@ class OptimizerLoad:
 
         def holds(number: str, param: Tensor) -> bool:
             sources = (fqn((*root, "state", number, key)) for key in states.get(number, ()))
-            shapes = [shape for name in sources if name in self._stored.paths and (shape := self._stored.shape(name))]
+            shapes = list(filter(None, (self._stored.shape(name) for name in sources if name in self._stored.paths)))
             return not shapes or any(_broadcasts(shape, param.shape) for shape in shapes)
 
         fitting = [
@@ -218,7 +218,9 @@ def _reuse_memory(optimizer: Optimizer, state: dict[Any, Any]) -> None:
     """Move loaded tensors into the optimizer's own, or `load_state_dict` would hold both on the device."""
     for index, param in enumerate(parameters_of(optimizer)):
         loaded = state.get(index)
-        for key, own in optimizer.state.get(param, {}).items() if isinstance(loaded, dict) else ():
+        if not isinstance(loaded, dict):
+            continue
+        for key, own in optimizer.state.get(param, {}).items():
             value = loaded.get(key)
             if type(value) is type(own) and isinstance(own, Tensor) and value.shape == own.shape:
                 local(own).copy_(local(value))

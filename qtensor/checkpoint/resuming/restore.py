@@ -108,7 +108,8 @@ def restore(
     stepped = {name for rank in _gather(lambda: list(optimizer_load.stepped)) for name in rank}
 
     def check_unexpected() -> None:
-        if unexpected := set(optimizer_load.saved) - stepped:
+        unexpected = set(optimizer_load.saved) - stepped
+        if unexpected:
             remedy = "Pass all of the saved run's optimizers in one call, with the same parameters"
             raise stored.mismatch(
                 f"it has optimizer state for {some(unexpected)}, which no optimizer here steps", remedy

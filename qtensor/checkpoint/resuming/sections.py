@@ -33,7 +33,7 @@ def find_sections(stored: StoredCheckpoint, names: Collection[str], extra_keys: 
     paths = [path for path in stored.paths.values() if path[0] not in taken]
     roots = {path[:index] for path in paths for index, key in enumerate(path) if _is_under(key, "param_groups")}
     optimizers: dict[StateKey, list[StateKey]] = {root: [] for root in sorted(roots, key=fqn)}
-    others = []
+    others: list[StateKey] = []
     for path in paths:
         root = next((root for root in optimizers if _is_optimizers(path, root)), None)
         (others if root is None else optimizers[root]).append(path)

@@ -39,7 +39,8 @@ class WeightLoad:
         self._sources |= {str(path[-1]): fqn(path) for path in sections.rest if path[:-1] == overrides}
         recorded = stored.manifest.contents.base if stored.manifest else None
         self._base = {name: digest for name, digest in (recorded or {}).items() if name not in self._sources}
-        if unexpected := (self._sources.keys() | self._base.keys()) - set(names):
+        unexpected = (self._sources.keys() | self._base.keys()) - set(names)
+        if unexpected:
             raise stored.mismatch(f"the model lacks {some(unexpected)}")
         self._unchecked = self._check_missing()
         self.is_partial = recorded is not None or bool(self._unchecked)
@@ -90,7 +91,8 @@ class WeightLoad:
         absent = [name for name in self._state if name not in self._sources and name not in self._base]
         absent = [name for name in absent if not is_empty(self._state[name])]
         is_listed = self._stored.manifest is not None and self._stored.manifest.version > 2
-        if missing := [name for name in absent if is_listed or not _is_frozen(self._state[name])]:
+        missing = [name for name in absent if is_listed or not _is_frozen(self._state[name])]
+        if missing:
             raise self._stored.mismatch(f"it lacks {some(missing)}")
         return absent
 

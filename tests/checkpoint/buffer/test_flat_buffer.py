@@ -72,6 +72,20 @@ def test_identity_ties_gradients_and_hooks_survive():
     assert len(calls) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="a storage's memory cannot be swapped")
+def test_views_from_before_fusing_or_a_rebuild_follow_the_weights():
+    model, optimizer = build()
+    views, array = [model.hidden.weight.detach()[1]], model.hidden.weight.detach().numpy()
+    start = array.copy()
+    buffer = fuse_(model, optimizer)
+    views.append(model.state_dict()["hidden.weight"][1])
+    model.register_buffer("late", torch.zeros(1))
+    buffer.refresh()
+    train(model, optimizer, [0])
+    assert all(torch.equal(view, model.hidden.weight[1]) for view in views)
+    assert (array == start).all()
+
+
 def test_tensors_that_share_memory_still_do():
     whole = torch.arange(24.0).view(4, 6)
     model = nn.ParameterDict({"all": whole, "columns": whole[:, 1:3], "flipped": whole.T})

@@ -1,6 +1,5 @@
 """`resume` on the model and the optimizers."""
 
-import functools
 import os
 import pickle
 import shutil
@@ -15,7 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
-from qtensor import AdamW8bit, Lion8bit, SGD8bit, fuse_, latest_checkpoint, resume
+from qtensor import AdamW8bit, Int8DynamicConfig, Lion8bit, SGD8bit, fuse_, latest_checkpoint, quantize_, resume
 from tests.checkpoint.helpers import (
     Lora,
     Net,
@@ -25,6 +24,7 @@ from tests.checkpoint.helpers import (
     save_in_process,
     shard,
     state_of,
+    stock_load,
     stock_state,
     train,
 )
@@ -83,6 +83,19 @@ def test_8_bit_state_resumes_in_pytorchs_optimizer_as_floats(tmp_path):
     resume(save_in_process(fuse_(*run), tmp_path / "a"), model, optimizer)
     assert type(optimizer.state[model.hidden.weight]["exp_avg"]) is torch.Tensor
     assert_same(state_of(model, optimizer), state_of(*run))
+
+
+def test_int8_weights_bring_their_rotation_into_a_fused_model_and_its_next_checkpoint(tmp_path):
+    def quantized(seed, rotate):
+        torch.manual_seed(seed)
+        quantize_(model := nn.Sequential(nn.Linear(64, 8)), Int8DynamicConfig(rotate=rotate))
+        return model
+
+    saved, fused, last, inputs = quantized(0, False), quantized(1, True), quantized(2, True), torch.randn(3, 64)
+    buffer = fuse_(fused)
+    resume(save_in_process(fuse_(saved), tmp_path / "a"), fused)
+    resume(save_in_process(buffer, tmp_path / "b"), last)
+    assert torch.equal(last(inputs), saved(inputs))
 
 
 def flat(model, optimizer):
@@ -328,11 +341,10 @@ def test_a_version_1_checkpoint_resumes():
     optimizer, extra = AdamW8bit(model.parameters(), master_weight_bits=24), {}
     resume(GOLDEN / "checkpoint-v1", model, optimizer, extra=extra)
     assert extra == {"step": 1} and optimizer.param_groups[0]["lr"] == 0.25
-    close = functools.partial(torch.allclose, rtol=1e-4)
-    for param in model.parameters():
-        state = optimizer.state[param]
-        assert param.eq(-0.25).all() and state["step"] == 1
-        assert close(state["exp_avg"], torch.tensor(0.1)) and close(state["exp_avg_sq"], torch.tensor(0.001))
+    stock = nn.Linear(64, 64, dtype=torch.bfloat16)
+    expected = stock_load(GOLDEN / "checkpoint-v1", stock, AdamW8bit(stock.parameters(), master_weight_bits=24))
+    assert model.weight.eq(-0.25).all()
+    assert_same(state_of(model, optimizer), state_of(*expected))
 
 
 def test_version_2_checkpoints_resume_in_both_layouts():
