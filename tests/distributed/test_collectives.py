@@ -112,3 +112,18 @@ def broadcast_to_plain_and_reduce():
 
 def test_a_broadcast_reaches_a_plain_tensor_and_a_reduction_writes_back(ranks):
     assert all(ranks.run(2, broadcast_to_plain_and_reduce))
+
+
+def with_plain_single_tensors():
+    rank, halves = dist.get_rank(), [half.clone() for half in make("weight", (8, 40)).chunk(2)]
+    values = [half.dequantize() for half in halves]
+    dist.scatter(received := torch.empty(4, 40), halves if rank == 0 else None)
+    assert torch.equal(received, values[rank])
+    for gather in (dist.all_gather, lambda parts, own: dist.gather(own, parts if rank == 0 else None)):
+        gather(parts := [torch.zeros_like(half) for half in halves], received)
+        if rank == 0:
+            torch.testing.assert_close([part.dequantize() for part in parts], values)
+
+
+def test_lists_of_quantized_tensors_exchange_values_with_plain_ones(ranks):
+    ranks.run(2, with_plain_single_tensors)

@@ -1,5 +1,7 @@
 """Int8 models under stock tensor parallelism, FSDP2 and torch.distributed.checkpoint, on real ranks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 import qtensor
 from qtensor import (
@@ -49,7 +52,7 @@ def quantized(recipe="static", seed=0, hidden=120):
 
 
 def shard(model, layout):
-    if layout == "fsdp":
+    if layout in ("fsdp", "meta"):
         return fully_shard(model, mesh=line())
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")) if layout in ("2d", "hsdp") else None
     if layout == "hsdp":
@@ -149,8 +152,11 @@ def test_quantizing_after_fully_shard_is_refused_up_front(ranks):
 
 
 def wrap_in_fsdp1():
-    with pytest.raises(ValueError, match="fully_shard instead"):
-        FullyShardedDataParallel(quantized(), device_id=torch.device("cpu"), use_orig_params=True)
+    for use_orig_params in (False, True):
+        model = quantized().requires_grad_(False)
+        with pytest.raises(ValueError, match="fully_shard instead"):
+            FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+        assert isinstance(model[0].weight, Int8Weight)
 
 
 def test_fsdp1_refuses_to_keep_int8_parameters(ranks):
@@ -192,18 +198,40 @@ def through_a_full_state_dict(layout, broadcast):
     options = StateDictOptions(full_state_dict=True, cpu_offload=broadcast, broadcast_from_rank0=broadcast)
     state = get_model_state_dict(shard(quantized(), layout), options=options)
     model = quantized(seed=1)
-    if broadcast:  # it sends float values, so the activations' scales must be there already
-        quantize_(model := mlp(hidden=120, seed=1), qtensor.calibrate(mlp(hidden=120), Int8StaticConfig(activations())))
+    if layout == "meta":
+        model.to("meta")
     set_model_state_dict(shard(model, layout), state, options=options)
     return relative_error(model(activations()[0]), quantized()(activations()[0]))
 
 
 @pytest.mark.parametrize(
-    ("layout", "broadcast", "tolerance"),
-    [("tp", False, 1e-3), ("fsdp", False, 1e-3), ("tp", True, 2e-2), ("fsdp", True, 1e-3)],
+    ("layout", "broadcast"), [("tp", False), ("fsdp", False), ("tp", True), ("fsdp", True), ("meta", True)]
 )
-def test_a_full_state_dict_loads_into_a_sharded_model(ranks, layout, broadcast, tolerance):
-    assert max(ranks.run(2, through_a_full_state_dict, layout, broadcast)) < tolerance
+def test_a_full_state_dict_brings_its_scales_to_a_sharded_model(ranks, layout, broadcast):
+    assert max(ranks.run(2, through_a_full_state_dict, layout, broadcast)) < 1e-3
+
+
+def wrap_in_ddp():
+    model = DistributedDataParallel(quantized("rotated" if dist.get_rank() else "static", seed=dist.get_rank()))
+    return torch.equal(model(activations()[0]), quantized()(activations()[0]))
+
+
+def test_ddp_gives_every_rank_the_scales_and_the_rotation_of_the_first(ranks):
+    assert all(ranks.run(2, wrap_in_ddp))
+
+
+def load_as_accelerate_does():
+    from accelerate.utils import fsdp2_load_full_state_dict
+
+    accelerator = SimpleNamespace(is_main_process=dist.get_rank() == 0, device=torch.device("cpu"))
+    model = quantized(seed=dist.get_rank())
+    state = model.state_dict()
+    fsdp2_load_full_state_dict(accelerator, shard(model.to("meta"), "fsdp"), state, cpu_offload=False)
+    return torch.equal(model(activations()[0]), quantized()(activations()[0]))
+
+
+def test_accelerates_efficient_fsdp2_loading_keeps_the_int8_weights(ranks):
+    assert all(ranks.run(2, load_as_accelerate_does))
 
 
 def with_partial_input():

@@ -251,3 +251,14 @@ def test_a_recalibration_that_fails_leaves_the_int8_weights():
     with pytest.raises(TypeError, match="tokenized"):
         quantize_(model, Int8StaticConfig(["text"], recalibrate=True))
     assert all(now is old for now, old in zip(model.parameters(), before, strict=True))
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_preparing_for_kbit_training_turns_activation_checkpointing_on(wanted):
+    model = llama().bfloat16()
+    quantize_(model, Int8DynamicConfig())
+    peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=wanted)
+    assert model.model.layers[0].gradient_checkpointing == wanted
+    model = peft.get_peft_model(model, peft.LoraConfig(**TARGETS)).train()
+    first, *_, last = train(model, steps=3, lr=1e-2)
+    assert last < first and int8_weights(model)

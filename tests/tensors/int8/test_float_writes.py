@@ -4,8 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from qtensor import Int8Weight
+from qtensor.tensors.int8 import float_writes
+from qtensor.tensors.int8.float_writes import add_floats, write_floats
 from qtensor.tensors.int8.merging import merging
 from tests.tiny_models import relative_error
 
@@ -227,3 +230,45 @@ def test_compiled_code_may_assign_to_data():
 
     torch.compile(assign, backend="aot_eager")()
     assert torch.equal(weight.codes, Int8Weight.from_float(values).codes)
+
+
+REPEATED = [
+    torch.Tensor.add_,
+    add_to_a_clone,
+    lambda weight, update: torch._foreach_add_([weight], [update]),
+    lambda weight, update: torch.add(weight, update, out=weight),
+]
+
+
+@pytest.mark.parametrize("add", REPEATED)
+@pytest.mark.parametrize("only_peaks", [False, True])
+@pytest.mark.filterwarnings("ignore:An Int8Weight has been edited")
+def test_repeated_small_updates_raise_the_peak_of_each_row(add, only_peaks):
+    weight = Int8Weight.from_float(torch.randn(8, 64))
+    start = values(weight)
+    peaks = start.abs().amax(dim=1, keepdim=True)
+    update = 0.002 * (start * (start.abs() == peaks) if only_peaks else start)
+    for _ in range(50):
+        add(weight, update)
+    torch.testing.assert_close(values(weight).abs().amax(dim=1, keepdim=True), 1.1 * peaks, rtol=0.02, atol=0)
+
+
+class LargestResult(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not op.is_view and not op._schema.is_mutable:
+            self.nbytes = max(self.nbytes, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize("write", [lambda weight, floats: add_floats(weight, floats, 1), merging()(write_floats)])
+def test_a_write_takes_a_few_rows_at_a_time_with_the_same_result(write, monkeypatch):
+    weight = Int8Weight.from_float(torch.randn(64, 64), rotation=16)
+    floats = values(weight) + 0.01 * torch.randn(64, 64)
+    write(at_once := weight.clone(), floats)
+    monkeypatch.setattr(float_writes, "_BAND_ELEMENTS", 4 * 64)
+    with LargestResult() as largest:
+        write(weight, floats)
+    assert largest.nbytes <= floats.nbytes / 4 and torch.equal(weight.codes, at_once.codes)

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qtensor import Int8Weight
+from qtensor import Int8DynamicConfig, Int8Weight, quantize_
 from tests.optim.helpers import reloaded
-from tests.tiny_models import relative_error
+from tests.tiny_models import family, relative_error, tokens
 
 SHAPE = 6, 43
 rotations = st.sampled_from([1, 8, 16])
@@ -104,8 +105,8 @@ def test_a_shard_is_a_layer_and_an_embedding():
     assert relative_error(output, x @ values.T) < 0.02
     assert relative_error(torch.autograd.grad(output.sum(), x)[0], values.sum(0).expand(9, -1)) < 0.02
     assert torch.equal(F.embedding(ids, shard), values[ids])
-    experts, tokens = make(16, ((2,), False))[..., 5:25].clone(), torch.randn(2, 9, 20)
-    assert relative_error(torch.bmm(tokens, experts.mT), tokens @ experts.dequantize().mT) < 0.02
+    experts, rows = make(16, ((2,), False))[..., 5:25].clone(), torch.randn(2, 9, 20)
+    assert relative_error(torch.bmm(rows, experts.mT), rows @ experts.dequantize().mT) < 0.02
 
 
 @settings(max_examples=40)
@@ -140,3 +141,20 @@ def test_shards_out_of_order_or_of_other_codes_join_as_floats():
     first, second = (Int8Weight.from_codes(make(16, seed=seed).codes, scale, rotation=16) for seed in (0, 1))
     for parts in [(first[:, 20:], first[:, :20]), (first[:, :20], second[:, 20:])]:
         assert torch.equal(torch.cat(parts, dim=1), torch.cat([part.dequantize() for part in parts], dim=1))
+
+
+@pytest.mark.parametrize(("stored", "built", "route"), [(False, True, "dcp"), (True, False, "load_state_dict")])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@torch.no_grad()
+def test_experts_and_a_tied_head_load_across_rotations(stored, built, route, tmp_path):
+    source, model = (family("qwen3_moe", tie_word_embeddings=True) for _ in range(2))
+    quantize_(source, Int8DynamicConfig(rotate=stored, quantize_head=True))
+    quantize_(model, Int8DynamicConfig(rotate=built, quantize_head=True))
+    ids = tokens()[0]
+    assert not torch.equal(model(ids).logits, source(ids).logits)
+    if route == "dcp":
+        dcp.async_save(source.state_dict(), checkpoint_id=tmp_path).result()
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    else:
+        model.load_state_dict(source.state_dict())
+    assert torch.equal(model(ids).logits, source(ids).logits)

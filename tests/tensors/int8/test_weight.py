@@ -215,10 +215,24 @@ def test_assigning_data_replaces_the_values_and_leaves_earlier_aliases_alone():
     assert isinstance(weight, nn.Parameter) and torch.equal(weight.dequantize(), values)
 
 
-@pytest.mark.parametrize("change", [nn.Module.double, lambda model: model.resize_token_embeddings(136)])
-def test_a_cast_or_resize_that_int8_cannot_follow_is_refused(change):
+def test_a_cast_that_int8_cannot_follow_is_refused():
     model = llama(tie_word_embeddings=True)
     quantize_(model, Int8DynamicConfig(quantize_head=True))
     with pytest.raises(ValueError, match="before quantizing"):
-        change(model)
-    assert model(tokens()[0]).logits.shape[-1] == 128
+        model.double()
+
+
+@pytest.mark.parametrize(("tied", "config"), [(True, Int8DynamicConfig), (False, Int8StaticConfig)])
+@torch.no_grad()
+def test_a_resized_vocabulary_keeps_an_int8_head_and_the_old_logits(tied, config):
+    model, ids = llama(tie_word_embeddings=tied), tokens()[0] % 100
+    quantize_(model, config(calibration=tokens(1), quantize_head=True))
+    expected = model(ids).logits
+    for size in (136, 100):
+        model.resize_token_embeddings(size)
+        head, logits = model.lm_head.weight, model(ids).logits
+        assert isinstance(head, Int8Weight) and not head.requires_grad
+        assert (head is model.get_input_embeddings().weight) == tied
+        assert logits.shape[-1] == size and torch.equal(logits[..., :128], expected[..., :size])
+        if size > 128:  # new tokens start at the mean of the old
+            assert relative_error(logits[..., -1], expected.mean(dim=-1)) < 0.05
