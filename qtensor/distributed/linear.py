@@ -24,6 +24,8 @@ def sharded_linear(x: DTensor, weight: DTensor, bias: Tensor | None, tokens: Pla
     """Run the layer. On mesh dimensions where the weight is replicated, `tokens` overrides the input's placement."""
     if x.is_floating_point() and torch.is_autocast_enabled(x.device.type):
         x = cast(DTensor, x.to(torch.get_autocast_dtype(x.device.type)))
+    if x.shape[-1] != weight.shape[1] and local(x).shape[-1] == local(weight).shape[1]:
+        x = _wrap(x.to_local(), x, x.placements, (*x.shape[:-1], weight.shape[1]))  # a style assumed even shards
     return _ShardedLinear.apply(x, weight, bias, tokens)
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .._compat import private, tree_leaves, tree_map_only
+from .._compat import private
 from ..distributed.collectives import broadcast_weight
 from ..quantization.selection import is_int8
 from ..tensors.int8.weight import Int8Weight
@@ -71,39 +72,24 @@ def _refuse_fsdp1(initialize: Callable, handle: Any, params: Sequence[Tensor], *
     initialize(handle, params, *args, **kwargs)
 
 
-@wraps("torch.distributed:ProcessGroup.allgather")
-@wraps("torch.distributed:ProcessGroup.allgather_coalesced", optional=True)
-@wraps("torch.distributed:ProcessGroup.gather")
-def _gather(collective: Callable, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-    """Dispatch does not look into lists of lists. If only they hold quantized tensors, floats are received for them."""
-    if not _is_unseen(*args[:2]):
-        return collective(group, *args, **kwargs)
-    received = tree_map_only(QuantizedTensor, _plain_like, args[0])
-    work = collective(group, received, *args[1:], **kwargs)
-    if work is not None:
-        work.wait()
-    for destination, values in zip(tree_leaves(args[0]), tree_leaves(received), strict=True):
-        if destination is not values:
-            destination.copy_(values)
-    return work
+@wraps("torch.distributed.tensor.placement_types:mesh_broadcast")  # under distribute_tensor, for a Replicate placement
+def _replicate(broadcast: Callable, tensor: Tensor, mesh: DeviceMesh, mesh_dim: int = 0, **options: Any) -> Any:
+    """A broadcast sends floats, since a receiver may be plain. Here every rank has an int8 weight."""
+    if not isinstance(tensor, Int8Weight) or tensor.is_meta or not tensor._is_packable:
+        return broadcast(tensor, mesh, mesh_dim, **options)
+    weight = tensor.detach()
+    weight.copy_(broadcast_weight(weight, options.get("group_src", 0), mesh.get_group(mesh_dim), weight.device))
+    return None
 
 
-@wraps("torch.distributed:ProcessGroup.scatter")
-@wraps("torch.distributed:ProcessGroup.reduce_scatter")
-def _scatter(collective: Callable, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-    """Likewise, their floats are sent."""
-    if _is_unseen(*args[1::-1]):
-        args = args[0], tree_map_only(QuantizedTensor, lambda tensor: tensor.dense(), args[1]), *args[2:]
-    return collective(group, *args, **kwargs)
-
-
-def _plain_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-
-def _is_unseen(lists: Any = (), single: Any = ()) -> bool:
-    return _has_quantized(lists) and not _has_quantized(single)
-
-
-def _has_quantized(tensors: Any) -> bool:
-    return any(map(_has_quantized, tensors)) if isinstance(tensors, list) else isinstance(tensors, QuantizedTensor)
+@wraps("torch.distributed.distributed_c10d:_ensure_all_tensors_same_dtype")  # under each collective that takes a list
+def _check_lists(check: Callable, *operands: Any) -> None:
+    """Dispatch sees only the single tensor of a gather or a scatter, and the list's would be read as plain memory."""
+    if any(isinstance(each, Tensor) and not isinstance(each, QuantizedTensor) for each in operands):
+        lists = [each for each in operands if isinstance(each, list)]
+        if any(isinstance(tensor, QuantizedTensor) for tensors in lists for tensor in tensors):
+            raise TypeError(
+                "This collective has a list of quantized tensors, so its single tensor must be quantized too. "
+                "Pass one, such as torch.zeros_like of an element, or put their .dequantize() in the list."
+            )
+    check(*operands)

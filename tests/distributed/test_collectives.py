@@ -115,15 +115,25 @@ def test_a_broadcast_reaches_a_plain_tensor_and_a_reduction_writes_back(ranks):
 
 
 def with_plain_single_tensors():
-    rank, halves = dist.get_rank(), [half.clone() for half in make("weight", (8, 40)).chunk(2)]
-    values = [half.dequantize() for half in halves]
-    dist.scatter(received := torch.empty(4, 40), halves if rank == 0 else None)
-    assert torch.equal(received, values[rank])
-    for gather in (dist.all_gather, lambda parts, own: dist.gather(own, parts if rank == 0 else None)):
-        gather(parts := [torch.zeros_like(half) for half in halves], received)
-        if rank == 0:
-            torch.testing.assert_close([part.dequantize() for part in parts], values)
+    parts, plain = [make("weight", (8, 40)) for _ in range(2)], torch.ones(8, 40)
+    calls = [(dist.all_gather, parts, plain), *((each, plain, parts) for each in (dist.gather, dist.scatter))]
+    for collective, *operands in [*calls, (dist.reduce_scatter, plain, parts)]:
+        with pytest.raises(TypeError, match="must be quantized too"):
+            collective(*operands)
 
 
-def test_lists_of_quantized_tensors_exchange_values_with_plain_ones(ranks):
+def test_a_list_of_quantized_tensors_beside_a_plain_one_is_refused(ranks):
     ranks.run(2, with_plain_single_tensors)
+
+
+def distribute_the_first_ranks():
+    first, mesh = make("rotated weight", (8, 20)), init_device_mesh("cpu", (2,))
+    for placement in (Replicate(), Shard(1)):
+        own = Int8Weight.from_float(torch.randn(8, 20), input_scale=7.0) if dist.get_rank() else first
+        whole = distribute_tensor(own, mesh, [placement]).full_tensor()
+        torch.testing.assert_close(whole._inner, first._inner, rtol=0, atol=0)
+        assert whole.rotation == first.rotation
+
+
+def test_distributing_a_weight_gives_every_rank_its_scales_and_rotation(ranks):
+    ranks.run(2, distribute_the_first_ranks)

@@ -211,8 +211,13 @@ def test_a_full_state_dict_brings_its_scales_to_a_sharded_model(ranks, layout, b
     assert max(ranks.run(2, through_a_full_state_dict, layout, broadcast)) < 1e-3
 
 
+def own_model():
+    """Calibration is a collective, so every rank makes both."""
+    return [quantized(), quantized("rotated", seed=1)][dist.get_rank()]
+
+
 def wrap_in_ddp():
-    model = DistributedDataParallel(quantized("rotated" if dist.get_rank() else "static", seed=dist.get_rank()))
+    model = DistributedDataParallel(own_model())
     return torch.equal(model(activations()[0]), quantized()(activations()[0]))
 
 
@@ -224,7 +229,7 @@ def load_as_accelerate_does():
     from accelerate.utils import fsdp2_load_full_state_dict
 
     accelerator = SimpleNamespace(is_main_process=dist.get_rank() == 0, device=torch.device("cpu"))
-    model = quantized(seed=dist.get_rank())
+    model = own_model()
     state = model.state_dict()
     fsdp2_load_full_state_dict(accelerator, shard(model.to("meta"), "fsdp"), state, cpu_offload=False)
     return torch.equal(model(activations()[0]), quantized()(activations()[0]))

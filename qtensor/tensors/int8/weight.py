@@ -314,7 +314,9 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
             base = whole._part((experts, *slices), transposed)
         else:
             base = type(self)(whole._inner, whole._format._replace(transposed=transposed), self.dtype)
-        base._shared.was_cut, base._shared.inexact_edits = self._shared.was_cut, self._shared.inexact_edits
+        if base.codes.shape[IN] == self.codes.shape[IN]:
+            base._shared.was_cut = self._shared.was_cut
+        base._shared.inexact_edits = self._shared.inexact_edits
         return base
 
     def _dequantize_rows(self, rows: slice) -> Tensor:
