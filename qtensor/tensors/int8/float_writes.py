@@ -19,6 +19,7 @@ from .rounding import Rows, add_steps, merge_steps
 from .weight import Int8Weight
 
 _BAND_ELEMENTS = 2**18  # rounding takes some twenty fp32 temporaries of this size
+_ACCELERATOR_BAND_ELEMENTS = 2**22  # where each of its ops costs a launch
 _EDITS_BEFORE_WARNING = 8
 _REPLACING_CHANGE = 0.5  # relative to the weight. One so large replaces it, along with its rounding errors.
 
@@ -218,7 +219,8 @@ def _locate(view: Int8Weight, values: Tensor, *, is_update: bool) -> tuple[Int8W
 def _bands(weight: Int8Weight, region: Region, values: Tensor) -> Iterator[tuple[_Band, Tensor]]:
     """Yield the bands that a region touches, each with its part of the region's values."""
     *experts, outputs, _ = region
-    height = max(1, _BAND_ELEMENTS // weight.codes.shape[IN])
+    elements = _BAND_ELEMENTS if weight.is_cpu else _ACCELERATOR_BAND_ELEMENTS
+    height = max(1, elements // weight.codes.shape[IN])
     indices = itertools.product(*(range(each.start, each.stop) for each in experts))
     for expert, matrix in zip(indices, values if experts else [values], strict=True):
         for start, part in zip(range(outputs.start, outputs.stop, height), matrix.split(height), strict=True):
