@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .groups import group_rows
 
-# The output channels that share a step in a token's gradient. With one step for all, a head's largest entry would round
-# the thousands of others to zero. A block's sums also fit in fp32, so a contraction may be of any length.
+# The output channels that share a step in a token's gradient. With one step for all, a head's largest entries would
+# round the thousands of others to zero. A block's sums also fit in fp32, so a contraction may be of any length.
 GRADIENT_BLOCK = 256
+OUTLIERS = 4  # entries of a token's gradient that stay in fp32: the largest of every fourth channel, from each start
 MIN_STEP = torch.finfo(torch.float32).tiny  # its reciprocal is finite
 
 

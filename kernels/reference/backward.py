@@ -4,21 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backward import GRADIENT_BLOCK, MIN_STEP, looped_backward
+from ..backward import GRADIENT_BLOCK, MIN_STEP, OUTLIERS, looped_backward
 from ..hadamard import rotate
 
 
 def _backward(grad: Tensor, codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int) -> Tensor:
-    """Compute `rotate((grad × scale) @ codes) × smoothing`, with `grad × scale` in int8, block by block.
+    """Compute `rotate((grad × scale) @ codes) × smoothing`, with `grad × scale` in int8 blocks, but for its outliers.
 
     What a block loses to rounding is summed, and multiplied by the mean of its rows of codes. A head's rows have much
     in common, which cancels only if the many small entries of a softmax's gradient still balance the large one.
     """
-    total = scale.new_zeros((len(grad), codes.shape[1]))
+    scaled, total = grad.float() * scale, scale.new_zeros((len(grad), codes.shape[1]))
+    for start in range(min(OUTLIERS, len(codes))):
+        channel = scaled[:, start::OUTLIERS].abs().argmax(dim=1, keepdim=True) * OUTLIERS + start
+        total = total + scaled.gather(1, channel) * codes[channel[:, 0]]
+        scaled.scatter_(1, channel, 0)
     with torch.autocast(grad.device.type, enabled=False):
         for start in range(0, len(codes), GRADIENT_BLOCK):
             block = slice(start, start + GRADIENT_BLOCK)
-            values, weights = grad[:, block].float() * scale[block], codes[block].float()
+            values, weights = scaled[:, block], codes[block].float()
             step = _step(values)
             levels = values * step.reciprocal()
             rounded = levels.round()

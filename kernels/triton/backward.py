@@ -4,6 +4,7 @@ One quantizes the gradient. One transposes the codes into a temporary, since ten
 contracted dimension contiguous. Both pad the N output channels with zeros, to whole blocks. The third multiplies.
 """
 
+import torch
 from torch import Tensor
 
 import triton
@@ -20,9 +21,10 @@ from .tiles import choose_backward_tile, has_int8_cores
 from .weights import dequantize_weight
 
 _BLOCK = tl.constexpr(backward.GRADIENT_BLOCK)
+_OUTLIERS = tl.constexpr(backward.OUTLIERS)
 _MIN_STEP = tl.constexpr(backward.MIN_STEP)
 
-_QUANTIZED_BLOCKS = 8  # by each program
+_QUANTIZED_BLOCKS = 8  # at a time
 _TRANSPOSED_COLUMNS = 64
 
 
@@ -37,10 +39,11 @@ def int8_backward(
     grad, offsets = k_major(grad), None if offsets is None else offsets.contiguous()
     blocks, lanes = ceil_div(N, _BLOCK.value), next_power_of_2(E + 1)
 
-    levels, steps, residuals = codes.new_empty((M, blocks * _BLOCK.value)), *scale.new_empty((2, blocks, M))
-    tensors = grad, offsets, scale.contiguous(), levels, steps, residuals
+    grad_codes, steps, residuals = codes.new_empty((M, blocks * _BLOCK.value)), *scale.new_empty((2, blocks, M))
+    outliers = scale.new_empty((M, _OUTLIERS.value))
+    quantized = grad_codes, steps, residuals, outliers, torch.empty_like(outliers, dtype=torch.int32)
     scalars = M, E, grad.stride(0), N, _QUANTIZED_BLOCKS, lanes
-    launch(_quantize_gradient_kernel, M * ceil_div(blocks, _QUANTIZED_BLOCKS), device, *tensors, *scalars)
+    launch(_quantize_gradient_kernel, M, device, grad, offsets, scale.contiguous(), *quantized, *scalars)
 
     transposed, means = codes.new_empty((E, K, blocks * _BLOCK.value)), scale.new_empty((E, blocks, K))
     programs = E * blocks * ceil_div(K, _TRANSPOSED_COLUMNS)
@@ -48,11 +51,30 @@ def int8_backward(
 
     tile, output = choose_backward_tile(target_of(device), M, E), grad.new_empty((M, K))
     tile_rows = ceil_div(M, tile.block_m) if offsets is None else min(M, M // tile.block_m + E + 1)
-    tensors = levels, steps, residuals, offsets, transposed, means, smoothing.contiguous(), output
-    scalars = M, E, tile_rows, blocks, K, tile.block_m, tile.block_n, tile.unroll, count_stages(rotation), lanes
+    tensors = *quantized, offsets, codes, transposed, means, smoothing.contiguous(), output
+    constants = blocks, K, tile.block_m, tile.block_n, tile.unroll, count_stages(rotation), lanes
+    scalars = M, E, tile_rows, *codes.stride(), *constants
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     launch(_backward_gemm_kernel, tile_rows * ceil_div(K, tile.block_n), device, *tensors, *scalars, **options)
     return output
+
+
+@triton.jit
+def _load_scaled(grad: tl.tensor, scale: tl.tensor, channel: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return load_floats(grad + channel, channel < N) * tl.load(scale + channel, channel < N, other=0.0)
+
+
+@triton.jit
+def _find_outliers(grad: tl.tensor, scale: tl.tensor, N: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """Return the first channel at which each of the interleaved sets of channels is largest."""
+    channels, largest = tl.arange(0, CHUNK), tl.zeros((CHUNK,), tl.float32)
+    for start in range(0, N, CHUNK):
+        magnitudes = tl.abs(_load_scaled(grad, scale, start + tl.arange(0, CHUNK), N))
+        channels = tl.where(magnitudes > largest, start + tl.arange(0, CHUNK), channels)
+        largest = tl.where(magnitudes > largest, magnitudes, largest)
+    sets: tl.constexpr = (CHUNK // _OUTLIERS, _OUTLIERS)
+    by_set = tl.reshape(largest, sets)
+    return tl.min(tl.where(by_set == tl.max(by_set, axis=0)[None, :], tl.reshape(channels, sets), N), axis=0)
 
 
 @triton.jit(do_not_specialize=["M", "E"])
@@ -60,9 +82,11 @@ def _quantize_gradient_kernel(
     grad: tl.tensor,
     offsets: tl.tensor,
     scale: tl.tensor,
-    codes: tl.tensor,
+    grad_codes: tl.tensor,
     steps: tl.tensor,
     residuals: tl.tensor,
+    outliers: tl.tensor,
+    outlier_channels: tl.tensor,
     M: tl.tensor,
     E: tl.tensor,
     grad_stride: tl.tensor,
@@ -71,23 +95,27 @@ def _quantize_gradient_kernel(
     LANES: tl.constexpr,
 ) -> None:
     blocks: tl.constexpr = (N + _BLOCK - 1) // _BLOCK
-    parts: tl.constexpr = (blocks + HEIGHT - 1) // HEIGHT
-    row, block = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * HEIGHT + tl.arange(0, HEIGHT)
-    channel = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    grad += row * grad_stride
     if offsets is not None:  # nothing reads the codes of a row that has no expert
         scale += tl.minimum(expert_of_row(offsets, row, E, LANES), E - 1).to(tl.int64) * N
-    values = load_floats(grad + row * grad_stride + channel, channel < N)
-    values *= tl.load(scale + channel, channel < N, other=0.0)
+    found, entry = _find_outliers(grad, scale, N, HEIGHT * _BLOCK), row * _OUTLIERS + tl.arange(0, _OUTLIERS)
+    tl.store(outliers + entry, _load_scaled(grad, scale, found, N))
+    tl.store(outlier_channels + entry, tl.minimum(found, N - 1))
+    skipped = tl.reshape(tl.broadcast_to(found[None, :], (_BLOCK // _OUTLIERS, _OUTLIERS)), (_BLOCK,))
 
-    pairs = tl.sum(tl.reshape(tl.abs(values), (HEIGHT, _BLOCK // 2, 2)), axis=2)
-    peak = from_bits(tl.max(bits_of(pairs) & 0x7FFF_FFFF, axis=1))  # as an integer, a NaN is the largest
-    step = from_bits(tl.where(peak < INFINITY, bits_of(tl.maximum(peak * (1 / 127), _MIN_STEP)), NAN_BITS))
-    levels = values * tl.div_rn(tl.full((HEIGHT,), 1.0, tl.float32), step)[:, None]
-    rounded = round_to_int(levels)
-    tl.store(codes + row * (blocks * _BLOCK) + channel, rounded.to(tl.int8), (block < blocks)[:, None])
-    index = block.to(tl.int64) * M + row
-    tl.store(steps + index, step, block < blocks)
-    tl.store(residuals + index, tl.sum(levels - rounded.to(tl.float32), axis=1), block < blocks)
+    for first in range(0, blocks, HEIGHT):
+        block = first + tl.arange(0, HEIGHT)
+        channel = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+        values = tl.where(channel == skipped[None, :], 0.0, _load_scaled(grad, scale, channel, N))
+        pairs = tl.sum(tl.reshape(tl.abs(values), (HEIGHT, _BLOCK // 2, 2)), axis=2)
+        peak = from_bits(tl.max(bits_of(pairs) & 0x7FFF_FFFF, axis=1))  # as an integer, a NaN is the largest
+        step = from_bits(tl.where(peak < INFINITY, bits_of(tl.maximum(peak * (1 / 127), _MIN_STEP)), NAN_BITS))
+        levels = values * tl.div_rn(tl.full((HEIGHT,), 1.0, tl.float32), step)[:, None]
+        rounded, index = round_to_int(levels), block.to(tl.int64) * M + row
+        tl.store(grad_codes + row * (blocks * _BLOCK) + channel, rounded.to(tl.int8), (block < blocks)[:, None])
+        tl.store(steps + index, step, block < blocks)
+        tl.store(residuals + index, tl.sum(levels - rounded.to(tl.float32), axis=1), block < blocks)
 
 
 @triton.jit
@@ -118,17 +146,23 @@ def _transpose_kernel(
 
 @triton.jit(do_not_specialize=["M", "E", "tile_rows"])
 def _backward_gemm_kernel(
-    codes: tl.tensor,
+    grad_codes: tl.tensor,
     steps: tl.tensor,
     residuals: tl.tensor,
+    outliers: tl.tensor,
+    outlier_channels: tl.tensor,
     offsets: tl.tensor,
-    weight: tl.tensor,
+    codes: tl.tensor,
+    transposed: tl.tensor,
     means: tl.tensor,
     smoothing: tl.tensor,
     output: tl.tensor,
     M: tl.tensor,
     E: tl.tensor,
     tile_rows: tl.tensor,
+    expert_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
     BLOCKS: tl.constexpr,
     K: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -152,8 +186,8 @@ def _backward_gemm_kernel(
         return
 
     expert, lane = expert.to(tl.int64), tl.arange(0, _BLOCK)
-    code_starts = row_starts(codes, token, end, BLOCKS * _BLOCK)
-    weight_starts = row_starts(weight + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
+    code_starts = row_starts(grad_codes, token, end, BLOCKS * _BLOCK)
+    weight_starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
     means += expert * BLOCKS * K
     totals = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
@@ -164,6 +198,13 @@ def _backward_gemm_kernel(
         levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
         totals = tl.fma(levels, step[:, None], totals)
         steps, residuals, means = steps + M, residuals + M, means + K
+
+    starts = codes + expert * expert_stride + column.to(tl.int64)[None, :] * column_stride
+    for index in range(_OUTLIERS):
+        entry = token.to(tl.int64) * _OUTLIERS + index
+        row = tl.load(outlier_channels + entry, token < end, other=0).to(tl.int64)
+        gathered = tl.load(starts + row[:, None] * row_stride, (column < K)[None, :], other=0).to(tl.float32)
+        totals = tl.fma(gathered, tl.load(outliers + entry, token < end)[:, None], totals)
 
     columns = tile_column * WIDTH + tl.arange(0, HEIGHT * WIDTH) % WIDTH
     values = tl.reshape(rotate(tl.reshape(totals, (HEIGHT * WIDTH,)), columns, K, STAGES), (HEIGHT, WIDTH))

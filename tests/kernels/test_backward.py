@@ -82,12 +82,18 @@ def test_gradients_match_the_reference(backend, counts, shape, rotation, dtype, 
     torch.testing.assert_close(result, expected, rtol=2 * torch.finfo(dtype).eps, atol=2e-3)
 
 
+def test_the_reference_keeps_outliers_and_adds_what_rounding_loses_along_the_mean():
+    grad = torch.tensor([[1e3, -2e3, 3e3, 4e3, 127, 0, 0.25, 0.25]])
+    codes = torch.tensor([1, 2, 3, 4, 5, 6, 7, 4], dtype=torch.int8).view(1, 8, 1)
+    assert reference.int8_backward(grad, None, *unscaled(codes)).item() == 22e3 + 127 * 5 + (0.25 + 0.25) * 32 / 8
+
+
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_a_value_that_is_not_finite_spoils_its_own_row_alone(backend, bad):
-    grad, weight = torch.ones(3, 300, dtype=torch.float16), unscaled(torch.zeros(1, 300, 8, dtype=torch.int8))
-    grad[1, 299], grad[2] = bad, 0
+    grad, weight = torch.ones(4, 300, dtype=torch.float16), unscaled(torch.zeros(1, 300, 8, dtype=torch.int8))
+    grad[1, 299], grad[2], grad[3] = bad, 0, bad
     for result in (backend.run("int8_backward", grad, None, *weight), reference.int8_backward(grad, None, *weight)):
-        assert result[1].isnan().all() and not result[::2].any()
+        assert result[1::2].isnan().all() and not result[::2].any()
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 2.0**-24), (torch.bfloat16, 2.0**-100)])
@@ -98,7 +104,6 @@ def test_tiny_gradients_do_not_vanish(backend, dtype, size):
 
 
 def test_a_softmax_gradient_cancels_what_the_rows_of_a_head_share(backend):
-    """One step for a whole token is off by more than 100% here, and one for each block by 15%."""
     words = 4096
     head = 3 * torch.randn(32) + torch.randn(words, 32)
     scale = head.abs().amax(dim=1) / 127
@@ -106,4 +111,4 @@ def test_a_softmax_gradient_cancels_what_the_rows_of_a_head_share(backend):
     grad = (torch.randn(8, words) - torch.arange(1, words + 1).log()).softmax(dim=1)  # by Zipf's law
     grad[torch.arange(8), torch.randint(1, 200, (8,))] -= 1
     result = backend.run("int8_backward", grad, None, codes[None], scale[None], torch.ones(1, 32), 1)
-    assert relative_error(result, grad @ (codes * scale[:, None])) < 0.03
+    assert relative_error(result, grad @ (codes * scale[:, None])) < 0.01

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, int32, int64, uint8
+from numba import float32, int8, int32, int64, uint8
 from torch import Tensor
 
-from ...backward import GRADIENT_BLOCK
+from ...backward import GRADIENT_BLOCK, OUTLIERS
 from ...groups import group_rows
 from ...hadamard import MAX_ROTATION
 from ..simd.memory import load, prefetch, read, scratch, store
 from ..simd.runtime import Kernel, atomic_add, claim_task, inline, job_type
 from ..simd.target import LANES
 from ..simd.vectors import dot4, dot4_saturating, fma, splat, to_float
-from .gradients import OFFSET, RESIDUAL, SLOT_BYTES, STEP, quantize_token, slot_at
+from .gradients import OFFSET, OUTLIER_BYTES, RESIDUAL, SLOT_BYTES, STEP, outlier, quantize_token, slot_at
 from .job import HEADER_BYTES, waiter
 from .microkernels import BLOCK_N, LINE_BYTES, RegisterTile, host_tile, microkernel, with_tile_registers
 from .weights import WEIGHT_FIELDS, addressable, store_chunk, weight_fields
@@ -38,7 +38,7 @@ _BUFFER_BYTES = _TOTALS + 4 * _PANEL * _MAX_SPAN
 
 _BackwardJob = job_type(
     *WEIGHT_FIELDS,
-    *("grad", "M", "spans", "span_count", "buffers", "slots"),
+    *("grad", "M", "spans", "span_count", "buffers", "slots", "outliers"),
     counters=("claimed_parts", "ready_parts", "claimed_buffers"),
 )
 _SPAN_PARTS = 16  # tasks that share the quantizing of a span
@@ -62,7 +62,8 @@ def int8_backward(
     grad, weight, table = grad.contiguous(), addressable(codes, scale, smoothing), np.array(spans, np.int64)
     buffers = codes.new_empty(threads * _BUFFER_BYTES)
     slots = codes.new_empty((-(-N // GRADIENT_BLOCK) * M + tile.tokens) * SLOT_BYTES)
-    operands = grad.data_ptr(), M, table.ctypes.data, len(table), buffers.data_ptr(), slots.data_ptr()
+    outliers = codes.new_empty(M * OUTLIER_BYTES)
+    operands = grad.data_ptr(), M, table.ctypes.data, len(table), *map(Tensor.data_ptr, (buffers, slots, outliers))
     kernel(tile)(threads, *weight_fields(*weight, rotation, output), *operands)
     return output
 
@@ -117,6 +118,15 @@ def _add_to_totals(slot: int, sums: int, means: int, totals: int) -> None:
         store(float32, totals, k, LANES, fma(levels, step, load(float32, totals, k, LANES)))
 
 
+@inline
+def _add_outliers(job: Any, token: int, panel: int, width: int, totals: int) -> None:
+    for index in range(OUTLIERS):
+        channel, value = outlier(job, token, index)
+        for k in range(0, width, LANES):
+            weights = to_float(load(int8, panel + channel * job.row_stride, k, width - k))
+            store(float32, totals, k, LANES, fma(weights, value, load(float32, totals, k, LANES)))
+
+
 @functools.cache
 def kernel(tile: RegisterTile) -> Kernel:
     tile_m, tile_vectors, saturates, _ = tile
@@ -155,11 +165,12 @@ def kernel(tile: RegisterTile) -> Kernel:
     def multiply_panel(job: Any, span: int, first_k: int, buffer: int) -> None:
         (expert, first, end), row_bytes = _span(job, span), job.row_stride
         tokens, width, totals = end - first, min(_PANEL, job.K - first_k), buffer + _TOTALS
+        panel = job.codes + expert * job.expert_stride + first_k
         rows_ahead = -(-GRADIENT_BLOCK // (-(-tokens // tile_m) * -(-width // BLOCK_N)))  # for each tile
         for index in range(0, tokens * _PANEL, LANES):
             store(float32, totals, index, LANES, splat(0.0))
         for start in range(0, job.N, GRADIENT_BLOCK):
-            weight = job.codes + expert * job.expert_stride + start * row_bytes + first_k
+            weight = panel + start * row_bytes
             slots, rows = slot_at(job, start // GRADIENT_BLOCK, first), min(GRADIENT_BLOCK, job.N - start)
             pack(weight, row_bytes, rows, width, buffer)
             ahead = GRADIENT_BLOCK
@@ -169,6 +180,7 @@ def kernel(tile: RegisterTile) -> Kernel:
                     ahead += rows_ahead
                     multiply_block(slots, tokens, rows, k, buffer, top)
         for token in range(tokens):
+            _add_outliers(job, first + token, panel, width, totals + 4 * _PANEL * token)
             store_chunk(job, expert, first + token, first_k, width, totals + 4 * _PANEL * token)
 
     @inline

@@ -1,7 +1,7 @@
 """Quantizing a gradient for the backward GEMM, as kernels/reference/backward.py defines it.
 
 Each block of each token gets a slot: a header of 32-bit fields, and then the codes, padded with zeros. The slots of
-one block lie together, so the GEMM reads them in order.
+one block lie together, so the GEMM reads them in order. Each token also gets its outliers' channels, and their values.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from numba import float32, int8, int32
 
-from ...backward import GRADIENT_BLOCK, MIN_STEP
+from ...backward import GRADIENT_BLOCK, MIN_STEP, OUTLIERS
 from ..simd.memory import load, load_float, read, scratch, store, write
 from ..simd.runtime import inline
 from ..simd.target import LANES
@@ -17,18 +17,23 @@ from ..simd.vectors import (
     Vec,
     absolute,
     bits_of,
+    lane_ids,
     maximum,
+    minimum,
     reduce_absmax,
     reduce_add,
     round_even,
     splat,
     swap_lanes,
+    to_float,
     to_int,
+    where,
 )
 from .job import HEADER_BYTES
 
 STEP, RESIDUAL, OFFSET = range(3)  # the offset is what the weights' shift by 128 adds to each sum
 SLOT_BYTES = HEADER_BYTES + GRADIENT_BLOCK
+OUTLIER_BYTES = 8 * OUTLIERS
 
 
 @inline
@@ -37,17 +42,44 @@ def slot_at(job: Any, block: int, token: int) -> int:
 
 
 @inline
+def outlier(job: Any, token: int, index: int) -> tuple[int, float]:
+    entries = job.outliers + token * OUTLIER_BYTES
+    return min(read(int32, entries, index), job.N - 1), read(float32, entries, OUTLIERS + index)
+
+
+@inline
+def _load_scaled(job: Any, expert: int, token: int, n: int) -> Vec:
+    grad = load_float(job.dtype_id, job.grad, token * job.N + n, job.N - n)
+    return grad * load(float32, job.scale, expert * job.N + n, job.N - n)
+
+
+@inline
+def _find_outliers(job: Any, expert: int, token: int) -> Vec:
+    """Give each lane the first channel at which it and the lanes that are `OUTLIERS` apart are largest, as a float."""
+    largest, channels = splat(0.0), to_float(lane_ids())
+    for n in range(0, job.N, LANES):
+        magnitudes = absolute(_load_scaled(job, expert, token, n))
+        channels = where(magnitudes > largest, to_float(lane_ids() + n), channels)
+        largest = maximum(magnitudes, largest)
+    peaks = maximum(largest, swap_lanes(largest, 4))
+    channels = where(largest == maximum(peaks, swap_lanes(peaks, 8)), channels, math.inf)
+    channels = minimum(channels, swap_lanes(channels, 4))
+    return minimum(channels, swap_lanes(channels, 8))
+
+
+@inline
 def quantize_token(job: Any, expert: int, token: int) -> None:
-    values = scratch(GRADIENT_BLOCK)
+    values, channels, outliers = scratch(GRADIENT_BLOCK), _find_outliers(job, expert, token), splat(0.0)
     for start in range(0, job.N, GRADIENT_BLOCK):
         peak_bits = splat(0)
-        for n in range(0, GRADIENT_BLOCK, LANES):
-            count = job.N - start - n
-            grad = load_float(job.dtype_id, job.grad, token * job.N + start + n, count)
-            scaled = grad * load(float32, job.scale, expert * job.N + start + n, count)
-            store(float32, values, n, LANES, scaled)
-            peak_bits = maximum(peak_bits, bits_of(absolute(scaled) + swap_lanes(absolute(scaled), 1)))
+        for n in range(start, start + GRADIENT_BLOCK, LANES):
+            scaled, is_outlier = _load_scaled(job, expert, token, n), to_float(lane_ids() + n) == channels
+            outliers, rest = where(is_outlier, scaled, outliers), where(is_outlier, splat(0.0), scaled)
+            store(float32, values, n - start, LANES, rest)
+            peak_bits = maximum(peak_bits, bits_of(absolute(rest) + swap_lanes(absolute(rest), 1)))
         _fill_slot(slot_at(job, start // GRADIENT_BLOCK, token), values, reduce_absmax(peak_bits))
+    store(int32, job.outliers + token * OUTLIER_BYTES, 0, OUTLIERS, to_int(channels))
+    store(float32, job.outliers + token * OUTLIER_BYTES, OUTLIERS, OUTLIERS, _sum_every_fourth(outliers))
 
 
 @inline
@@ -66,9 +98,14 @@ def _fill_slot(slot: int, values: int, peak: float) -> None:
 
 
 @inline
-def _sum_lanes(values: Vec) -> float:
+def _sum_every_fourth(values: Vec) -> Vec:
     values = values + swap_lanes(values, 8)
-    values = values + swap_lanes(values, 4)
+    return values + swap_lanes(values, 4)
+
+
+@inline
+def _sum_lanes(values: Vec) -> float:
+    values = _sum_every_fourth(values)
     values = values + swap_lanes(values, 2)
     total = scratch(LANES)
     store(float32, total, 0, LANES, values + swap_lanes(values, 1))

@@ -32,7 +32,7 @@ def for_arm(portable_ir):
 def main(processor, folder, *names):
     host = processor if processor in FEATURES else "haswell"
     os.environ |= {"NUMBA_CPU_NAME": host, "NUMBA_CPU_FEATURES": FEATURES[host]}
-    from qtensor.kernels.cpu.gemm import linear, microkernels
+    from qtensor.kernels.cpu.gemm import backward, linear, microkernels
     from qtensor.kernels.cpu.optim import adam_kernel
     from qtensor.kernels.cpu.simd import vectors
 
@@ -43,6 +43,7 @@ def main(processor, folder, *names):
         "adam": adam_kernel.kernel(0, 0, True, False, False, False),
         "gemv": linear._choose_config(1, 64, 64, 1).kernel,
         "tiled": linear._choose_config(64, 64, 64, 1).kernel,
+        "backward": backward.kernel(microkernels.host_tile()),
     }
     for name in names:
         kernel = kernels[name]

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from qtensor.kernels.activations import Int8Input
-from qtensor.kernels.cpu.gemm import linear
+from qtensor.kernels.cpu.gemm import backward, linear
 from qtensor.kernels.cpu.gemm.microkernels import RegisterTile
 from qtensor.kernels.cpu.simd import target
+from tests.kernels import test_backward
 from tests.kernels.cpu.assembly import FEATURES
 from tests.kernels.processes import count_conformance_passes, run_python
 
@@ -46,6 +47,12 @@ def test_the_avx512_gemms_are_exact_on_any_machine(patch_gemm, vnni):
         assert torch.equal(output, ((x.long() + 77) @ codes.long().T).float())
 
 
+@pytest.mark.parametrize("vnni", [True, False] if target.X86 else [True])
+def test_the_avx512_backward_gemms_are_exact_on_any_machine(monkeypatch, vnni):
+    monkeypatch.setattr(backward, "host_tile", lambda: RegisterTile(8, 2, saturates=not vnni))
+    test_backward.assert_sums_are_exact(backward.int8_backward, 1100, 515, 1100)
+
+
 @pytest.mark.skipif(not target.X86, reason="needs an x86 processor")
 def test_cpu_kernels_compile_to_vector_instructions(tmp_path):
     expected = {
@@ -55,6 +62,8 @@ def test_cpu_kernels_compile_to_vector_instructions(tmp_path):
         "sapphirerapids": {"tiled": r"tdpbsud\s+%tmm"},
         "arm": {"adam": r"fsqrt\s+v\d+\.4s", "gemv": r"smull\s+v\d+\.4s", "tiled": r"smull\s+v\d+\.4s"},
     }
+    for processor in ("sapphirerapids", "arm"):  # whose tiles the test above cannot run
+        expected[processor]["backward"] = expected[processor]["tiled"]
 
     def compile_for(processor):
         folder = str(tmp_path / processor)
