@@ -8,6 +8,9 @@ from .. import reference
 from ..activations import ActivationQuantizer
 from ..prepared import prepared
 from .chips import check_dtype, is_310p
+from .rotation import rotate
+
+_HEADROOM = 16  # a rotation can raise a peak 11.4 times, which must not overflow fp16
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
@@ -20,22 +23,37 @@ def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Ten
 
 def quantize_statically(x: Tensor, quantizer: ActivationQuantizer) -> Tensor:
     check_dtype(x.dtype, x.device)
-    if quantizer.rotation > 1 or not len(x):
+    if not len(x):
         return reference.quantize_activations(x, quantizer)[0]
+    x, quantizer = _apply_rotation(x, quantizer)
     reciprocal, offset = prepared(_static_operands, quantizer.smoothing, *quantizer[2:], x.dtype)
     return torch_npu.npu_quantize(x.to(reciprocal.dtype), reciprocal, offset, torch.qint8, -1, False)
 
 
 def quantize_per_token(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:
     check_dtype(x.dtype, x.device)
-    smoothing, rotation, _, zero_point = quantizer
-    if rotation == 1 and len(x) and zero_point is None and x.dtype != torch.float32:
-        multipliers = prepared(_narrowed, smoothing, x.dtype)
+    x, quantizer = _apply_rotation(x, quantizer)
+    if len(x) and quantizer.zero_point is None and x.dtype != torch.float32:
+        multipliers = prepared(_narrowed, quantizer.smoothing, x.dtype)
         if is_310p(x.device) and multipliers.dtype == x.dtype:
             return _quantize_on_310p(x, multipliers)
         if multipliers.dtype == x.dtype:
             return torch_npu.npu_dynamic_quant(x, smooth_scales=multipliers)
     return reference.quantize_activations(x, quantizer)
+
+
+def _apply_rotation(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, ActivationQuantizer]:
+    """Smooth and rotate, scaled down to stay in range. Return that, and the quantizer that scales it up again."""
+    if quantizer.rotation == 1:
+        return x, quantizer
+    shrunk, factors = prepared(_rotation_operands, quantizer.smoothing, x.dtype)
+    rotated = rotate(x * shrunk, quantizer.rotation, 1 / _HEADROOM)
+    return rotated.to(x.dtype), quantizer._replace(smoothing=factors, rotation=1)
+
+
+def _rotation_operands(smoothing: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    shrunk, factor = _at_most_one(smoothing)
+    return _narrowed(shrunk, dtype), (factor * _HEADROOM).repeat(len(smoothing))
 
 
 def _quantize_on_310p(x: Tensor, multipliers: Tensor) -> tuple[Tensor, Tensor]:

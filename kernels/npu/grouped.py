@@ -13,6 +13,7 @@ from ..prepared import prepared
 from .chips import is_310p
 from .linear import int8_linear
 from .matmul import MAX_LENGTH, sum_rows, to_nz
+from .rotation import rotate
 
 _MAX_GROUPS = 1024
 _BY_ROWS = {"split_item": 2, "group_type": 0, "group_list_type": 0}  # one output, grouped along M, by cumulative ends
@@ -41,7 +42,9 @@ def int8_grouped_linear(
         None if input_scale is None else input_scale[expert],
         None if zero_point is None else zero_point[expert, None],
     )
-    x_codes, x_scale = reference.quantize_activations(x, ActivationQuantizer(smoothing[expert], rotation, *static))
+    smoothed = x * smoothing[expert]
+    rotated = rotate(smoothed, rotation) if rotation > 1 else smoothed
+    x_codes, x_scale = reference.quantize_activations(rotated, ActivationQuantizer(smoothing.new_ones(K), 1, *static))
     matrices, row_sums = prepared(_pack, codes)
     if zero_point is None and x.dtype != torch.float32:
         # bf16 output takes bf16 scales, and fp16 output fp32 ones.

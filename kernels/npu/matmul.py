@@ -16,19 +16,12 @@ MAX_LENGTH = 65_535  # of an operand's last dimension
 _CHUNK_N = 32_768  # a layer with a longer N, such as an LM head, is multiplied in chunks
 
 _FRACTAL_NZ = 29
-_LARGEST_PRODUCT = 255 * 128
 _DROPPED_BITS = 13  # the int64 encoding drops this many low bits of each fp32 scale
 
 
 class PackedWeight(NamedTuple):
     matrix: Tensor  # [K, N], in the NZ format
     row_sums: Tensor
-
-
-class _StaticOperands(NamedTuple):
-    deq_scale: Tensor
-    quant_bias: Tensor
-    includes_bias: bool
 
 
 def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -66,32 +59,22 @@ def sum_rows(codes: Tensor) -> Tensor:
 
 
 def _static_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    # Only a parameter persists and has a version counter. A row-parallel rank gets a new bias tensor on each call.
-    cacheable_bias = bias if isinstance(bias, torch.nn.Parameter) and not bias.is_inference() else None
-    deq_scale, quant_bias, includes_bias = prepared(
-        _static_operands, codes, scale, x.scale[:1], x.zero_point, cacheable_bias, dtype
-    )
+    deq_scale, quant_bias = prepared(_static_operands, codes, scale, x.scale[:1], x.zero_point, dtype)
     matrix = packed_weight(codes).matrix
     output = torch_npu.npu_quant_matmul(x.codes, matrix, deq_scale, bias=quant_bias, output_dtype=dtype)
-    return output if bias is None or includes_bias else output.add_(bias)
+    # The bias is no part of the prepared operands, since an optimizer may write it through `.data`, with no sign.
+    return output if bias is None else output.add_(bias)
 
 
 def _static_operands(
-    codes: Tensor, scale: Tensor, input_scale: Tensor, zero_point: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> _StaticOperands:
-    step = deq_scale = input_scale * scale
+    codes: Tensor, scale: Tensor, input_scale: Tensor, zero_point: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    deq_scale = input_scale * scale
     if dtype == torch.float16:
         # The encoding truncates. Round first, so that outputs are not all a little too small.
-        bits = (step.view(torch.int32) + 2 ** (_DROPPED_BITS - 1)) & -(2**_DROPPED_BITS)
-        step = bits.view(torch.float32)
-        deq_scale = torch_npu.npu_trans_quant_param(step)
-    quant_bias = _zero_point_terms(packed_weight(codes).row_sums, zero_point)
-    if bias is not None:
-        levels = (bias.float() / step).round()
-        headroom = 2**31 - 2**8 - _LARGEST_PRODUCT * codes.shape[1]
-        if (levels.abs() < headroom).all():  # false for a row of zero weights, whose step is tiny
-            return _StaticOperands(deq_scale, quant_bias + levels.int(), includes_bias=True)
-    return _StaticOperands(deq_scale, quant_bias, includes_bias=False)
+        bits = (deq_scale.view(torch.int32) + 2 ** (_DROPPED_BITS - 1)) & -(2**_DROPPED_BITS)
+        deq_scale = torch_npu.npu_trans_quant_param(bits.view(torch.float32))
+    return deq_scale, _zero_point_terms(packed_weight(codes).row_sums, zero_point)
 
 
 def _per_token_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

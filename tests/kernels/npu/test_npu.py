@@ -18,6 +18,7 @@ from qtensor.kernels.activations import ActivationQuantizer, Int8Input
 from tests.kernels import cases
 from tests.kernels.npu import npu_mock
 from tests.kernels.npu.npu_mock import A2, P310
+from tests.tiny_models import relative_error
 
 # The NPU adds the zero point before it rounds ties to even, so only an even one gives exactly the reference's codes.
 STATIC = {"input_scale": 2.0**-5, "zero_point": -10}
@@ -93,7 +94,7 @@ def test_codes_are_within_one_step_of_the_reference_for_any_smoothing(device_and
     codes, scale = ops.quantize_activations(x.to(device), smoothing.to(device), rotation, *on_device)
     expected_codes, expected_scale = reference.quantize_activations(x, ActivationQuantizer(smoothing, rotation, *mode))
     assert (codes.cpu().int() - expected_codes).abs().max() <= 1
-    assert_close(scale.cpu(), expected_scale, rtol=2**-8, atol=0)
+    assert_close(scale.cpu(), expected_scale, rtol=2**-8 if rotation == 1 else 2**-7, atol=0)  # a matmul rounds too
 
 
 def test_per_token_scales_combine_with_a_zero_point_and_a_bias(device_and_dtype):
@@ -111,7 +112,7 @@ def test_input_that_is_already_quantized_gives_the_same_output(device_and_dtype)
     assert torch.equal(layer(layer.weight.quantize_input(x)), layer(x))
 
 
-def test_the_float_bias_of_a_compressed_tensors_layer_becomes_int32_once(a2):
+def test_the_zero_point_becomes_an_int32_bias_once(a2):
     codes, scale = torch.tensor([[1, 2], [-3, 4]], dtype=torch.int8), torch.tensor([0.5, 0.25])
     weight = Int8Weight.from_codes(codes, scale, input_scale=0.5, zero_point=2, dtype=bfloat16)
     bias = nn.Parameter(torch.tensor([1.0, -2.0], dtype=bfloat16), requires_grad=False)
@@ -120,7 +121,7 @@ def test_the_float_bias_of_a_compressed_tensors_layer_becomes_int32_once(a2):
         assert F.linear(torch.tensor([[1.0, 3.0]], dtype=bfloat16), weight, bias).tolist() == [[4.5, 0.25]]
     first, second = (call.kwargs["bias"] for call in spy.call_args_list)
     assert first is second
-    assert first.tolist() == [1 / 0.25 - 2 * 3, -2 / 0.125 - 2 * 1]
+    assert first.tolist() == [-2 * 3, -2 * 1]
 
 
 def test_a_row_of_zero_weights_keeps_its_bias(device_and_dtype):
@@ -176,7 +177,7 @@ def test_a_change_to_any_tensor_takes_effect(a2, name, unseen):
     layer(x)
     tensor = layer.bias if name == "bias" else getattr(layer.weight, name)
     (tensor.data if unseen else tensor).mul_(0.5 if tensor.is_floating_point() else -1)
-    if unseen:
+    if unseen and name != "bias":
         backend.forget([layer.weight.codes, layer.weight.smoothing])
     assert_matches_the_reference(layer, x)
     assert len(a2.nz_storages) == 1
@@ -281,6 +282,27 @@ def test_a_310p_scales_per_token_with_its_own_operators_and_without_overflow():
     with npu_mock.installed(P310) as torch_npu:
         assert F.linear(torch.full((1, 2), 512.0, dtype=float16), weight).item() == 1000
     assert torch_npu.log == ["npu_dynamic_quant", "npu_format_cast", "npu_quant_matmul"]
+
+
+@pytest.mark.parametrize(("mode", "quantizer"), [({"input_scale": 8e6}, "npu_quantize"), ({}, "npu_dynamic_quant")])
+def test_a_rotated_layer_keeps_the_fused_quantizer_and_stays_within_fp16(a2, mode, quantizer):
+    codes, smoothing = torch.ones(1, 128, dtype=torch.int8), torch.full((128,), 1000.0)
+    weight = Int8Weight.from_codes(codes, torch.tensor([1e-6]), smoothing=smoothing, rotation=128, **mode).half()
+    x = torch.full((1, 128), 60_000.0, dtype=float16)
+    assert F.linear(x, weight).item() == pytest.approx(60 * 128**0.5, rel=0.01)
+    assert quantizer in a2.log
+
+
+@pytest.mark.parametrize("rotation", [1, 32])
+def test_gradients_are_those_of_the_dequantized_experts(device_and_dtype, rotation):
+    device, dtype = device_and_dtype
+    values, smoothing = torch.randn(2, 24, 70).to(dtype), 1000 * (torch.rand(70) + 0.5)
+    weight = Int8Weight.from_float(values, smoothing=smoothing, rotation=rotation)
+    x, grad = torch.randn(2, 3, 70).to(device, dtype).requires_grad_(), (1e-3 * torch.randn(2, 3, 24)).to(dtype)
+    output = torch.bmm(x, weight.to(device).mT)
+    output.backward(grad.to(device))
+    assert relative_error(output.cpu(), x.cpu().float() @ values.float().mT) < 0.03
+    assert relative_error(x.grad.cpu(), grad.float() @ weight.float().dequantize()) < 0.005
 
 
 def test_other_kernels_are_the_references(a2):
