@@ -1,13 +1,14 @@
-"""One int8 linear layer, from float input to float output, compared with ONNX Runtime's.
+"""One int8 linear layer, from float input to float output, compared with ONNX Runtime's and OpenVINO's.
 
     python -m benchmarks.linear
 
-Both run enough different layers in a row that no weight is in the cache, as in a model. ONNX Runtime runs
-them all in one call, so it pays for no Python; ours is called once a layer, as a module.
+All run enough different layers in a row that no weight is in the cache, as in a model. The peers run them all in one
+call, so they pay for no Python; ours is called once a layer, as a module. OpenVINO is left out unless it is installed.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from .common import Row
 
 WEIGHT_BYTES = 200_000_000  # more than a last-level cache
 
+Peer = Callable[[np.ndarray], np.ndarray]  # runs every layer, and returns the first row of the first one's output
+
 
 def int8_layers(outputs: int, inputs: int, count: int) -> list[nn.Linear]:
     layer = nn.Linear(inputs, outputs, bias=False)
@@ -33,7 +36,7 @@ def int8_layers(outputs: int, inputs: int, count: int) -> list[nn.Linear]:
     return layers
 
 
-def onnx_session(layers: Sequence[Any]) -> Any:
+def onnx_peer(layers: Sequence[Any]) -> Peer:
     """A session that quantizes, multiplies and rescales for each layer, with our codes. The last two are fused."""
     nodes = []
     constants: dict[str, Any] = {"first": np.int64(0)}
@@ -63,26 +66,46 @@ def onnx_session(layers: Sequence[Any]) -> Any:
     settings.add_session_config_entry(
         "session.force_spinning_stop", "1"
     )  # or its threads would spin while ours is timed
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"x": x})[0]
 
 
-def compare(layers: Sequence[nn.Linear], session: Any, rows: int) -> Row:
+def openvino_peer(layers: Sequence[Any], rows: int) -> Peer:
+    """The same layers as NNCF would leave them, which OpenVINO turns into a quantizer and an int8 matmul."""
+    import openvino
+    from openvino import opset13 as op
+
+    x, outputs = op.parameter([rows, layers[0].in_features], np.float32), []
+    for n, layer in enumerate(layers):
+        weight = layer.weight
+        step = weight.input_scale.item() * (1 + n * 1e-4)
+        limits = [op.constant(np.float32(step * (code - weight.zero_point.item()))) for code in (-128, 127)]
+        quantized = op.fake_quantize(x, *limits, *limits, 256)
+        codes = op.convert(op.constant(weight.codes.roll(n, 0).numpy()), np.float32)
+        values = op.multiply(codes, op.constant(weight.scale[:, None].numpy()))
+        outputs.append(op.gather(op.matmul(quantized, values, False, True), op.constant(0), op.constant(0)))
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.compile_model(openvino.Model(outputs, [x]), "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def compare(layers: Sequence[nn.Linear], name: str, peer: Peer, rows: int) -> Row:
     x = torch.randn(rows, layers[0].in_features)
 
     def run_ours() -> None:
         for layer in layers:
             layer(x)
 
-    actions = {"ours": run_ours, "onnx": lambda: session.run(None, {"x": x.numpy()})}
+    actions = {"ours": run_ours, "peer": lambda: peer(x.numpy())}
     times = common.median_times(actions, 9 if rows > 16 else 61)
     # Without VNNI its sums saturate at 16 bits, which is faster, and wrong.
-    ours, theirs = layers[0](x)[0], torch.from_numpy(session.run(["y0"], {"x": x.numpy()})[0])
+    ours, theirs = layers[0](x)[0], torch.tensor(peer(x.numpy()))
     details = {
         "our µs": 1e6 * times["ours"] / len(layers),
         "its error %": 100 * ((theirs - ours).norm() / ours.norm()).item(),
     }
     shape = f"{layers[0].out_features}×{layers[0].in_features}"
-    return Row(f"Int8 linear time / ONNX Runtime's, {shape}, {rows} rows", times["ours"] / times["onnx"], 1.0, details)
+    return Row(f"Int8 linear time / {name}'s, {shape}, {rows} rows", times["ours"] / times["peer"], 1.0, details)
 
 
 def uniform_input(layer: Any, rows: int) -> Row:
@@ -98,9 +121,11 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     torch.manual_seed(0)
     for outputs, inputs in [(48, 32)] if options.toy else [(1536, 576), (4096, 4096)]:
         layers = int8_layers(outputs, inputs, 2 if options.toy else WEIGHT_BYTES // (outputs * inputs))
-        session = onnx_session(layers)
+        onnx = onnx_peer(layers)
         for rows in (1, 16, 512):
-            yield compare(layers, session, rows)
+            yield compare(layers, "ONNX Runtime", onnx, rows)
+            if not options.no_peers and importlib.util.find_spec("openvino"):
+                yield compare(layers, "OpenVINO", openvino_peer(layers, rows), rows)
     yield uniform_input(layers[0], 512)
 
 
