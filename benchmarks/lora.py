@@ -19,8 +19,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from qtensor import Int8DynamicConfig, Int8Weight, quantize_
-from qtensor.ops import dequantized_backward
+from qtensor import Int8DynamicConfig, Int8Weight, dequantized_backward, quantize_
 
 from . import common
 from .common import Row

@@ -17,6 +17,7 @@ from ..kernels.hadamard import rotate
 from ..tensors.geometry import contiguous_strides
 from ..tensors.int8.backward import SavedWeight, input_gradient
 from ..tensors.int8.linear import linear
+from ..tensors.int8.weight import Int8Weight
 from .dtensor import local
 
 
@@ -33,7 +34,7 @@ class _ShardedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: DTensor, weight: DTensor, bias: DTensor | None, tokens: Placement | None) -> DTensor:
         inputs, outputs = _placements(x, weight, tokens)
-        context.saved = SavedWeight(_shard(weight)._whole_blocks() if _shards_stand_alone(weight) else _shard(weight))
+        context.saved = SavedWeight(_shard(weight))
         context.layout = weight, inputs, outputs
         output = _local_linear(x, weight, None if bias is None else _local_bias(bias, weight), inputs)
         return _wrap(output, x, outputs, (*x.shape[:-1], weight.shape[0]))
@@ -41,29 +42,28 @@ class _ShardedLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: DTensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         to_input, _, to_bias, _ = context.needs_input_grad
-        x_grad = _input_gradient(grad, context.saved, *context.layout) if to_input else None
+        x_grad = _input_gradient(grad, context.saved.unpack(), *context.layout) if to_input else None
         return x_grad, None, grad.sum(dim=tuple(range(grad.ndim - 1))) if to_bias else None, None
 
 
 def _input_gradient(
-    grad: DTensor, saved: SavedWeight, weight: DTensor, inputs: list[Placement], outputs: list[Placement]
+    grad: DTensor, shard: Int8Weight, weight: DTensor, inputs: list[Placement], outputs: list[Placement]
 ) -> DTensor:
     """Multiply on each rank. An addend of the output has the whole gradient, and a replica of the input gets a part."""
-    codes, scale, smoothing, rotation = saved.unpack()
     shape = (*grad.shape[:-1], weight.shape[1])
     needed = [Replicate() if placement.is_partial() else placement for placement in outputs]
     results = [Partial() if held.is_shard(0) else given for given, held in zip(inputs, weight.placements, strict=True)]
     rows = grad.redistribute(placements=needed).to_local(grad_placements=outputs)
     if _shards_stand_alone(weight) or not _cuts_rotation(weight):
-        own = _shard(weight)._own_channels(input_gradient(rows, codes, scale, smoothing, rotation))
-        return _wrap(own, grad, results, shape)
+        return _wrap(input_gradient(rows, shard), grad, results, shape)
 
     # The rotation is undone once its blocks are whole. Until the smoothing follows, fp16 might not hold the values.
-    unrotated = _wrap(input_gradient(rows.float(), codes, scale, torch.ones_like(smoothing), 1), grad, results, shape)
+    unrotated = Int8Weight.from_codes(shard.codes, shard.scale)
+    product = _wrap(input_gradient(rows.float(), unrotated), grad, results, shape)
     whole = _without_channels(results, grad.ndim)
-    smoothing = _wrap(smoothing, grad, _along(weight.placements, Shard(1)), shape[-1:]).full_tensor()
-    values = unrotated.redistribute(placements=whole).to_local(grad_placements=_without_channels(inputs, grad.ndim))
-    values = (rotate(values, rotation) * smoothing).to(grad.dtype)
+    smoothing = _wrap(shard.smoothing, grad, _along(weight.placements, Shard(1)), shape[-1:]).full_tensor()
+    values = product.redistribute(placements=whole).to_local(grad_placements=_without_channels(inputs, grad.ndim))
+    values = (rotate(values, shard.rotation) * smoothing).to(grad.dtype)
     return _wrap(values, grad, whole, shape).redistribute(placements=results)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import distribute_tensor
 
-from qtensor.ops import dequantized_backward
+from qtensor import dequantized_backward
 from qtensor.tensors.strict import strict_mode
 from tests.distributed.test_int8_models import line, own, quantized, shard
 from tests.tiny_models import activations, relative_error
@@ -57,3 +57,15 @@ def error_of_penalty(hidden):
 @pytest.mark.parametrize("hidden", [128, 120])
 def test_a_gradient_penalty_passes_through_tensor_parallelism(ranks, hidden):
     assert max(ranks.run(2, error_of_penalty, hidden)) < 1e-3
+
+
+def write_between_the_passes():
+    model = shard(quantized("dynamic"), "tp")
+    output = model(activations()[0].requires_grad_())
+    model[2].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_a_write_to_a_sharded_weight_between_the_two_passes_raises(ranks):
+    ranks.run(2, write_between_the_passes)

@@ -5,7 +5,6 @@ therefore differentiated here, above dispatch, where their backward pass can run
 """
 
 import math
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -47,41 +46,39 @@ def batch_offsets(x: Tensor) -> Tensor:
 
 
 class SavedWeight:
-    """What a backward pass needs of a weight that is a base tensor, and the proof that nothing has written to it."""
+    """A base tensor that is kept for the backward pass, and must not be written until then."""
 
     def __init__(self, weight: Int8Weight) -> None:
-        # Not the weight itself: `module.to` swaps a parameter, which fails while any output's graph holds it.
-        self._tensors = weight.codes, weight.scale, weight.smoothing
-        self._rotation = weight.rotation
-        self._versions = _versions(self._tensors)
+        # Not the parameter itself: `module.to` swaps that, which fails while any output's graph holds it.
+        self._weight = weight._view_at(None)
+        self._versions = _versions(weight)
 
-    def unpack(self) -> tuple[Tensor, Tensor, Tensor, int]:
-        codes, scale, smoothing = self._tensors
-        if _versions(self._tensors) != self._versions:
+    def unpack(self) -> Int8Weight:
+        if _versions(self._weight) != self._versions:
             raise RuntimeError(
-                f"An Int8Weight with codes of shape {list(codes.shape)}, which is needed for gradient computation, has "
+                f"An Int8Weight of shape {list(self._weight.shape)}, which is needed for gradient computation, has "
                 "been modified by an inplace operation since the forward pass. Write to it after the backward pass."
             )
-        return codes, scale, smoothing, self._rotation
+        return self._weight
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [_compat.version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+def _versions(weight: Int8Weight) -> list[int]:
+    return [_compat.version_of(tensor) for tensor in weight._inner.values() if not tensor.is_inference()]
 
 
-def input_gradient(
-    grad: Tensor, codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int, offsets: Tensor | None = None
-) -> Tensor:
+def input_gradient(grad: Tensor, weight: Int8Weight, offsets: Tensor | None = None) -> Tensor:
     """Return the gradient of the input of a layer, or of experts. Without offsets, each has a matrix of `grad`."""
-    if codes.ndim == 2:
-        codes, scale, smoothing = codes[None], scale[None], smoothing[None]
+    whole = weight._whole_blocks()
+    stack = [whole.codes, whole.scale, whole.smoothing]
+    if not whole._format.grouped:
+        stack = [tensor[None] for tensor in stack]
     elif offsets is None:
         offsets = batch_offsets(grad)
     # Under create_graph=True the result is differentiated in turn, which rounding would not allow.
     backward = ops.differentiable_backward if is_differentiated(grad) else ops.int8_backward
     *tokens, outputs = grad.shape
-    rows = backward(grad.reshape(math.prod(tokens), outputs), offsets, codes, scale, smoothing, rotation)
-    return rows.reshape(*tokens, codes.shape[2])
+    rows = backward(grad.reshape(math.prod(tokens), outputs), offsets, *stack, whole.rotation)
+    return weight._own_channels(rows.reshape(*tokens, rows.shape[1]))
 
 
 def _product(x: Tensor, weight: Tensor, transposed: bool, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
@@ -113,7 +110,7 @@ def _is_frozen_layer(x: Tensor, weight: Any, transposed: bool, bias: Tensor | No
     if not isinstance(weight, Int8Weight) or isinstance(x, Int8Weight) or x.is_nested:
         return False
     base = None if weight.requires_grad or is_merging.get() else weight._as_base()
-    if base is None or base._format.transposed != transposed or base._format.is_cut:
+    if base is None or base._format.transposed != transposed:
         return False
     if base._format.grouped:
         return offsets is not None or (x.ndim == 3 and x.shape[0] == weight.shape[0])
@@ -143,23 +140,26 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor | None, None]:
         to_input, _, _, to_bias, _ = context.needs_input_grad
-        x_grad = input_gradient(grad, *_unpack(context), context.offsets) if to_input else None
+        x_grad = input_gradient(grad, _unpack(context), context.offsets) if to_input else None
         return x_grad, None, None, grad.reshape(-1, grad.shape[-1]).sum(dim=0) if to_bias else None, None
 
 
 def _save(context: Any, weight: Int8Weight) -> None:
-    """Give autograd a temporary, such as gathered experts, to free. Keep a parameter from hooks that offload."""
+    """Keep a parameter from hooks that offload. Give autograd a temporary, such as gathered experts, to free."""
     with _compat.no_torch_function():
         owner, base = _base_of(weight), weight._canonical()
-    if isinstance(weight if owner is None else owner, torch.nn.Parameter) or base.codes.is_inference():
-        context.weight = SavedWeight(base)
-    else:
-        context.weight, context.rotation = None, base.rotation
-        context.save_for_backward(base.codes, base.scale, base.smoothing)
+        if isinstance(weight if owner is None else owner, torch.nn.Parameter) or base.codes.is_inference():
+            context.saved = SavedWeight(base)
+        else:
+            context.saved, context.description = None, (base._inner_names, base._format, base.dtype)
+            context.save_for_backward(*base._inner.values())
 
 
-def _unpack(context: Any) -> tuple[Tensor, Tensor, Tensor, int]:
-    return context.weight.unpack() if context.weight else (*context.saved_tensors, context.rotation)
+def _unpack(context: Any) -> Int8Weight:
+    if context.saved is not None:
+        return context.saved.unpack()
+    names, format, dtype = context.description
+    return Int8Weight(dict(zip(names, context.saved_tensors, strict=True)), format, dtype)
 
 
 _op = define_composite(

@@ -7,11 +7,11 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401, since it defines an op
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from qtensor import Int8Weight
-from qtensor.ops import dequantized_backward
+from qtensor import Int8Weight, dequantized_backward
 from qtensor.tensors.strict import strict_mode
 from tests.tiny_models import relative_error
 
@@ -23,16 +23,18 @@ IDS = torch.arange(EXPERTS).repeat(TOKENS)
 PRODUCTS = {
     "linear": (2, False, lambda x, w: F.linear(x, w)),
     "some rows": (2, False, lambda x, w: F.linear(x, w[8:])),
+    "cut columns": (2, False, lambda x, w: F.linear(x[..., 5:30], w[:, 5:30])),
     "Conv1D": (2, True, lambda x, w: torch.addmm(x.new_ones(OUT), x.flatten(0, 1), w)),
     "operator": (2, False, lambda x, w: x @ w.T),
     "mm": (2, True, lambda x, w: torch.mm(x[0], w)),
     "one expert": (3, False, lambda x, w: F.linear(x, w[1])),
     "bmm": (3, True, torch.bmm),
+    "cut experts": (3, True, lambda x, w: torch.bmm(x[..., :20], w[:, :20])),
     "matmul": (3, False, lambda x, w: torch.matmul(x, w.mT)),
     "gathered": (3, False, lambda x, w: torch.bmm(w[IDS], x.reshape(-1, IN, 1))),
     "grouped_mm": (3, False, lambda x, w: F.grouped_mm(x.flatten(0, 1), w.mT, offs=OFFSETS)),
+    "transformers": (3, True, lambda x, w: torch.ops.transformers.grouped_mm_fallback(x.flatten(0, 1), w, OFFSETS)),
 }
-each_product = pytest.mark.parametrize("name", PRODUCTS)
 
 
 def problem(name, static=True, rotation=16):
@@ -54,7 +56,7 @@ def gradient(product, x, weight):
     return torch.autograd.grad(output, x, upstream(output))[0]
 
 
-@each_product
+@pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize(("static", "rotation"), [(True, 1), (False, 16)])
 def test_the_backward_pass_is_int8_unless_it_is_told_to_dequantize(name, static, rotation):
     product, x, weight = problem(name, static, rotation)
@@ -65,13 +67,43 @@ def test_the_backward_pass_is_int8_unless_it_is_told_to_dequantize(name, static,
         assert 1e-3 < relative_error(gradient(product, x, weight), expected) < 0.015
 
 
-@pytest.mark.parametrize("name", ["linear", "operator", "grouped_mm"])
+@pytest.mark.parametrize("name", ["linear", "operator", "transformers"])
 def test_a_compiled_product_has_the_eager_gradient_either_way(name):
     product, x, weight = problem(name)
     compiled = torch.compile(product, backend="aot_eager", fullgraph=True)
     for mode in (contextlib.nullcontext, dequantized_backward):
         with mode():
             assert torch.equal(gradient(compiled, x, weight), gradient(product, x, weight))
+
+
+WRITES = {
+    "add_": lambda weight: weight.add_(0.1),
+    "copy_": lambda weight: weight.copy_(weight.clone()),
+    "floats": lambda weight: weight.copy_(-weight.dequantize()),
+    "a view": lambda weight: weight[..., 8:10, :].zero_(),
+    "data": lambda weight: weight.data.mul_(2),
+    "the codes": lambda weight: weight.codes.neg_(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", ["linear", "some rows", "cut columns", "Conv1D", "one expert", "bmm", "grouped_mm"])
+@pytest.mark.parametrize("is_parameter", [True, False])
+def test_a_write_between_the_two_passes_raises(name, write, is_parameter):
+    product, x, weight = problem(name, static=False)
+    weight = weight if is_parameter else weight.detach()
+    output = product(x, weight)
+    WRITES[write](weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_a_write_between_the_two_passes_of_a_compiled_layer_raises():
+    product, x, weight = problem("linear", static=False)
+    output = torch.compile(product, backend="aot_eager", fullgraph=True)(x, weight)
+    weight.add_(0.1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
 
 
 def save_matmuls():
@@ -122,7 +154,7 @@ def test_a_grad_scaler_sees_an_overflow_behind_a_frozen_layer():
     assert torch.equal(x, before) and scaler.get_scale() == 2.0**16
 
 
-@each_product
+@pytest.mark.parametrize("name", sorted(PRODUCTS.keys() - {"transformers"}))  # whose float op has no second derivative
 def test_a_gradient_penalty_has_the_float_layers_gradient(name):
     def penalty_gradient(weight):
         output = product(x, weight)
