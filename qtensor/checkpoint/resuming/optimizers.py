@@ -221,7 +221,7 @@ def _reuse_memory(optimizer: Optimizer, state: dict[Any, Any]) -> None:
         if not isinstance(loaded, dict):
             continue
         for key, own in optimizer.state.get(param, {}).items():
-            value = loaded.get(key)
+            value: Any = loaded.get(key)
             if type(value) is type(own) and isinstance(own, Tensor) and value.shape == own.shape:
                 local(own).copy_(local(value))
                 loaded[key] = own
