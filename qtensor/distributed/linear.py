@@ -122,15 +122,19 @@ def _quantize_locally(x: DTensor, weight: DTensor, placements: list[Placement]) 
     channels = Shard(x.ndim - 1)
     # Addends must be summed before they are rounded, and a rotation needs whole blocks.
     here = [wanted if given.is_partial() else given for given, wanted in zip(x.placements, placements, strict=True)]
-    if shard.rotation > 1 and _cuts_blocks(x.shape[-1], x, here, channels, shard.rotation):
-        here = _without_channels(here, x.ndim)
+    is_cut = shard.rotation > 1 and _cuts_blocks(x.shape[-1], x, here, channels, shard.rotation)
+    if is_cut and not _is_wide(x, here, shard.rotation):
+        here, is_cut = _without_channels(here, x.ndim), False
     x = x.redistribute(placements=here)
 
     own, needed = _along(weight.placements, Shard(1)), _along(here, channels)
     smoothing = local(_wrap(shard.smoothing, x, own, x.shape[-1:]).redistribute(placements=needed))
-    quantizer = shard._quantizer._replace(smoothing=smoothing)
     *tokens, width = local(x).shape
-    rows = local(x).reshape(math.prod(tokens), width)
+    rows, own_channels = local(x).reshape(math.prod(tokens), width), slice(None)
+    if is_cut:
+        rows, own_channels = _complete_blocks(rows, x, shard.rotation)
+        smoothing, _ = _complete_blocks(smoothing, x, shard.rotation)
+    quantizer = shard._quantizer._replace(smoothing=smoothing)
     by_token = _without_channels(here, x.ndim)
 
     def per_token(values: Tensor, placements: list[Placement]) -> DTensor:
@@ -138,14 +142,34 @@ def _quantize_locally(x: DTensor, weight: DTensor, placements: list[Placement]) 
 
     codes, scale = ops.quantize_activations(rows, *quantizer) if width else _no_channels(rows)
     if shard.is_static:
-        return _wrap(codes.view(*tokens, width), x, here, x.shape), None
+        return _wrap(codes[:, own_channels].contiguous().view(*tokens, width), x, here, x.shape), None
     if channels in here:  # each token takes the largest of its ranks' scales
         partial = [Partial("max") if placement == channels else placement for placement in here]
         scales = per_token(scale.nan_to_num(torch.inf), partial)  # a reduction may drop NaN
         scale = local(scales.redistribute(placements=by_token)).view(-1)
         codes = ops.quantize_activations(rows, *quantizer._replace(input_scale=scale))[0] if width else codes
         scale = scale.masked_fill(scale.isinf(), torch.nan)
-    return _wrap(codes.view(*tokens, width), x, here, x.shape), per_token(scale, by_token)
+    return _wrap(codes[:, own_channels].contiguous().view(*tokens, width), x, here, x.shape), per_token(scale, by_token)
+
+
+def _is_wide(x: DTensor, placements: list[Placement], block: int) -> bool:
+    """Whether one mesh dimension shards the channels, and leaves each rank, the last too, two blocks or more."""
+    sizes = [x.device_mesh.size(dim) for dim, placement in enumerate(placements) if placement == Shard(x.ndim - 1)]
+    return len(sizes) == 1 and x.shape[-1] // sizes[0] >= 2 * block + sizes[0]
+
+
+def _complete_blocks(values: Tensor, x: DTensor, block: int) -> tuple[Tensor, slice]:
+    """Extend this rank's channels of `x` to whole blocks with its neighbours' edges, and say which are its own."""
+    dim = x.placements.index(Shard(x.ndim - 1))
+    mesh = x.device_mesh
+    rank, ranks, width = mesh.get_local_rank(dim), mesh.size(dim), values.shape[-1]
+    own_edges = torch.stack([values[..., :block], values[..., -block:]])[None]
+    placements = [Shard(0) if each == dim else Replicate() for each in range(mesh.ndim)]
+    edges = _wrap(own_edges, x, placements, (ranks, *own_edges.shape[1:])).full_tensor()
+    start = rank * -(-x.shape[-1] // ranks)
+    before, after = start % block, (0 if rank == ranks - 1 else -(start + width) % block)
+    parts = [edges[rank - 1, 1, ..., block - before :], values, edges[(rank + 1) % ranks, 0, ..., :after]]
+    return torch.cat(parts, dim=-1), slice(before, before + width)
 
 
 def _no_channels(rows: Tensor) -> tuple[Tensor, Tensor]:
