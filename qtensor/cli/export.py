@@ -18,7 +18,7 @@ from ..quantization.calibration.apply import apply
 from ..quantization.calibration.random_tokens import random_ids
 from ..quantization.selection import LayerSelection
 from ..quantization.unrotating import ENGINE_CONFIG, describe_cost, is_rotated, rotated_layers, unrotated_scales
-from ..streaming.footprint import estimate_footprint
+from ..streaming.footprint import estimate_footprint, whole_model_memory
 from ..streaming.output import OutputWriter, Piece, write_whole
 from ..streaming.quality import text_batch
 from ..streaming.quantizer import BlockQuantizer
@@ -77,7 +77,9 @@ def _quantize_again(
         quantizer = BlockQuantizer(source, selection, ENGINE_CONFIG, held_out, encoder)
     except NotStreamableError as error:
         size = size_of(source.reader.files.specs)
-        check_memory(2 * size, source.device, f"The model must be held whole, since {error}. That", "Free some.")
+        keys = [source.meta_model.keys[layer.keys[0]] for layer in selection.layers]
+        needed = whole_model_memory(source, keys, held_out[0]["input_ids"].numel())
+        check_memory(needed, source.device, f"The model must be held whole, since {error}. That", "Free some.")
         with resumable(arguments, source, size) as journal, source.loaded():
             scales, kl = unrotated_scales(source.model, selection.layers)
             with apply(selection.layers, scales):
