@@ -10,10 +10,9 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from qtensor import Int8DynamicConfig, Int8KVCache, Int8StaticConfig, Int8Weight, quantize_
+from qtensor import Int8DynamicConfig, Int8KVCache, Int8StaticConfig, Int8Weight, compile_generate_, quantize_
 from qtensor.attention.kv_cache import cache_keyword
 from qtensor.integrations.transformers import decoding
-from qtensor.integrations.transformers.decoding import compile_generate_
 from qtensor.tensors.int8.binding import BindingBackend
 from tests import tiny_models
 

@@ -16,6 +16,7 @@ from ..._compat import private, tree_leaves
 from ...tensors.int8.binding import BindingBackend
 
 _inductor_compile = private("torch._inductor.compile_fx:compile_fx")
+_safe_softmax = private("torch:_safe_softmax")  # gives zeros where every position is masked, as SDPA does
 _mark_dynamic = private("torch._dynamo:maybe_mark_dynamic")
 
 _CPU_OPTIONS = {"size_asserts": False, "alignment_asserts": False}  # Dynamo has checked the inputs
@@ -166,5 +167,5 @@ def _attention(
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     if attn_mask is not None:
         scores = scores.where(attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = torch._safe_softmax(scores, -1).mT.unflatten(1, (key.shape[1], -1))
+    weights = _safe_softmax(scores, -1).mT.unflatten(1, (key.shape[1], -1))
     return (weights * value[:, :, None]).sum(dim=-2, keepdim=True).flatten(1, 2).to(query.dtype)
