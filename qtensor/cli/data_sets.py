@@ -61,13 +61,13 @@ def dataset_records(source: Path, column: str) -> Iterator[Record]:
         ) from error
     if isinstance(dataset, dict):
         dataset = dataset[min(dataset, key=lambda split: not split.startswith("train"))]
+    if dataset.column_names:  # a stream may not know them
+        dataset = dataset.select_columns(list(find_columns(source, dataset.column_names, column).values()))
     if isinstance(dataset, datasets.Dataset):
         size = dataset.data.nbytes
     else:
         size = getattr((dataset.info.splits or {}).get(str(dataset.split)), "num_bytes", None) or 0
     check_size(source, size)
-    if dataset.column_names:  # a stream may not know them
-        dataset = dataset.select_columns(list(find_columns(source, dataset.column_names, column).values()))
     batches = dataset.with_format(None).iter(_BATCH_ROWS)
     rows = ((dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)) for batch in batches)
     try:

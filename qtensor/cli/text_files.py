@@ -53,14 +53,10 @@ def _records(source: Path, column: str) -> Iterator[Record]:
     is_named_as_file = is_packed or suffix in (*_JSON, *_TABLES, *_PARQUET, ".txt", ".arrow")
     if not source.exists() and (is_named_as_file or not _HUB_NAME.fullmatch(source.as_posix())):
         raise FileNotFoundError(f"{source} is not a file or a folder. Give text, JSON, CSV, Parquet or a data set.")
-    is_dataset = suffix == ".arrow" or any((source / marker).exists() for marker in (*SAVED_MARKERS, "README.md"))
-    if is_dataset or not source.exists():
+    if not source.exists() or suffix == ".arrow" or any((source / marker).exists() for marker in SAVED_MARKERS):
         yield from dataset_records(source, column)
     elif source.is_dir():
-        paths = [path for path in sorted(source.rglob("*")) if path.is_file() and not _is_hidden(path, source)]
-        check_size(source, sum(path.stat().st_size for path in paths))
-        for path in paths:
-            yield from _records(path, column)
+        yield from _folder_records(source, column)
     elif suffix in _PARQUET:
         yield from parquet_records(source, column)
     else:
@@ -69,6 +65,16 @@ def _records(source: Path, column: str) -> Iterator[Record]:
             _check_unpacked_size(source)
         with source.open("rb") as file:
             yield from _decoded_records(source, io.BufferedReader(_unpacked(file), _DETECTED_BYTES + 1), suffix, column)
+
+
+def _folder_records(folder: Path, column: str) -> Iterator[Record]:
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and not _is_hidden(path, folder)]
+    check_size(folder, sum(path.stat().st_size for path in paths))
+    if folder / "README.md" in paths:  # a data set's card, which says what the other files are
+        yield from dataset_records(folder, column)
+    else:
+        for path in paths:
+            yield from _records(path, column)
 
 
 def _is_hidden(path: Path, folder: Path) -> bool:

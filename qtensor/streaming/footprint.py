@@ -34,14 +34,14 @@ def estimate_footprint(
     """Estimate a pass that writes the tensors with the keys `int8` as int8, and runs `batches`."""
     specs = source.meta_model.specs
     lengths = [len(predicted_ids(batch)) for batch in batches]
-    cast = _largest_cast(source)
+    bound = _MemoryBound(source)
 
     def written(keys: Collection[str]) -> int:
         return sum(int8_bytes(specs[key].shape) if key in int8 else specs[key].nbytes for key in keys)
 
     def memory(step: Step) -> int:
         quantized = [key for key in step.writes if key in int8]
-        return _memory(source, {*step.reads, *schedule.resident}, quantized, max(lengths) if step.calls else 0, cast)
+        return bound.of({*step.reads, *schedule.resident}, quantized, max(lengths) if step.calls else 0)
 
     output = written(specs)
     disk = output + min(output, max_part_size + max(written(step.writes) for step in schedule.steps))
@@ -59,7 +59,7 @@ def whole_model_memory(source: StreamedModel, int8: Collection[str], tokens: int
     vocabulary, _ = _vocabulary_and_width(source.model)
     logits = _BYTES_PER_ACTIVATION * RECENT_BATCHES * vocabulary
     saved = _BYTES_PER_SAVED_ACTIVATION * sum(sum(specs[key].shape[-2:]) for key in int8)
-    return _memory(source, specs, int8, tokens, _largest_cast(source)) + tokens * (logits + saved)
+    return _MemoryBound(source).of(specs, int8, tokens) + tokens * (logits + saved)
 
 
 def int8_bytes(shape: Sequence[int]) -> int:
@@ -67,19 +67,28 @@ def int8_bytes(shape: Sequence[int]) -> int:
     return math.prod(shape) + 4 * math.prod(shape[:-2]) * sum(shape[-2:])
 
 
-def _memory(source: StreamedModel, held: Collection[str], int8: Collection[str], tokens: int, cast: int) -> int:
-    """The peak of reading the tensors `held`, running them on `tokens`, and quantizing those in `int8`."""
-    specs = {key: source.meta_model.specs[key] for key in held}
-    shapes = [specs[key].shape for key in int8]
-    stacking = _STACKING_COPIES * max((spec.nbytes for spec in specs.values() if len(spec.shape) == 3), default=0)
-    codes = sum(map(int8_bytes, shapes)) * (2 if source.reader.is_quantized else 1)
-    temporaries = [0, *map(int8_bytes, shapes)]  # an export may round a weight again
-    if tokens:
-        vocabulary, _ = _vocabulary_and_width(source.model)
-        temporaries += [4 * math.prod(shape[-2:]) for shape in shapes]  # a layer's error is measured in fp32
-        temporaries += [_BYTES_PER_SOLVED_COLUMN * _input_width(shape, vocabulary) for shape in shapes]
-    activations = _BYTES_PER_ACTIVATION * tokens * _values_per_token(source.model.config, specs, tokens)
-    return _OVERHEAD + size_of(specs) + max(cast + stacking, codes + max(temporaries) + activations)
+class _MemoryBound:
+    """Bounds the peak of working on some of a model's tensors."""
+
+    def __init__(self, source: StreamedModel) -> None:
+        self._specs, self._config = source.meta_model.specs, source.model.config
+        self._vocabulary, _ = _vocabulary_and_width(source.model)
+        self._code_copies = 2 if source.reader.is_quantized else 1
+        stored = source.reader.files.specs.values()
+        self._largest_cast = max((spec.nbytes for spec in stored if spec.dtype != source.model.dtype), default=0)
+
+    def of(self, held: Collection[str], int8: Collection[str], tokens: int) -> int:
+        """The bytes for reading the tensors `held`, running them on `tokens`, and quantizing those in `int8`."""
+        specs = {key: self._specs[key] for key in held}
+        shapes = [specs[key].shape for key in int8]
+        stacking = _STACKING_COPIES * max((spec.nbytes for spec in specs.values() if len(spec.shape) == 3), default=0)
+        codes = self._code_copies * sum(map(int8_bytes, shapes))
+        temporaries = [0, *map(int8_bytes, shapes)]  # an export may round a weight again
+        if tokens:
+            temporaries += [4 * math.prod(shape[-2:]) for shape in shapes]  # a layer's error is measured in fp32
+            temporaries += [_BYTES_PER_SOLVED_COLUMN * _input_width(shape, self._vocabulary) for shape in shapes]
+        activations = _BYTES_PER_ACTIVATION * tokens * _values_per_token(self._config, specs, tokens)
+        return _OVERHEAD + size_of(specs) + max(self._largest_cast + stacking, codes + max(temporaries) + activations)
 
 
 def _input_width(shape: Sequence[int], vocabulary: int) -> int:
@@ -101,12 +110,6 @@ def _values_per_token(config: Any, specs: dict[str, Any], tokens: int) -> int:
         heads = getattr(text, "num_attention_heads", 0)
         sizes.append(tokens * (heads if isinstance(heads, int) else 0))
     return max(sizes, default=0)
-
-
-def _largest_cast(source: StreamedModel) -> int:
-    """The size of the largest tensor that is read in one dtype and held in another."""
-    dtype = source.model.dtype
-    return max((spec.nbytes for spec in source.reader.files.specs.values() if spec.dtype != dtype), default=0)
 
 
 def _vocabulary_and_width(model: Any) -> tuple[int, int]:
