@@ -113,13 +113,13 @@ def _documents(content: Any, fields: dict[str, Any], place: str, column: str) ->
         yield content
     elif not isinstance(content, list):
         raise ValueError(f"{place} holds {content!r:.40}, where a text, a chat or a list of token ids should be.")
-    elif is_message(content[0]) or any(fields.get(key) is content for key in _CHAT_KEYS):
+    elif is_message(content[0]) or _is_under(_CHAT_KEYS, content, fields):
         yield from _chat(content, fields, place)
-    elif isinstance(content[0], int) or (fields.get(_IDS_KEY) is content and not isinstance(content[0], list)):
+    elif isinstance(content[0], int) or (_is_under([_IDS_KEY], content, fields) and not isinstance(content[0], list)):
         yield from filter(None, [_token_ids(content, _parsed(fields.get(_MASK_KEY)), place)])
     else:
-        masks = fields.get(_MASK_KEY)
-        for item, mask in zip(content, masks if isinstance(masks, list) else itertools.repeat(None), strict=False):
+        masks: Any = fields.get(_MASK_KEY)
+        for item, mask in zip(content, masks if _fits(masks, content) else [None] * len(content), strict=True):
             if isinstance(item, dict):
                 yield from documents_in(Record(place, item), column)
             else:
@@ -129,7 +129,15 @@ def _documents(content: Any, fields: dict[str, Any], place: str, column: str) ->
 def _token_ids(ids: list, mask: Any, place: str) -> list[int]:
     if set(map(type, ids)) != {int} or min(ids) < 0:
         raise ValueError(f"{place} has token ids that are not whole numbers from 0 up. Correct or remove it.")
-    return list(itertools.compress(ids, mask)) if isinstance(mask, list) and len(mask) == len(ids) else ids
+    return list(itertools.compress(ids, mask)) if _fits(mask, ids) else ids
+
+
+def _fits(mask: Any, values: list) -> bool:
+    return isinstance(mask, list) and len(mask) == len(values)
+
+
+def _is_under(keys: Sequence[str], content: list, fields: dict[str, Any]) -> bool:
+    return any(fields.get(key) is content for key in keys)
 
 
 def _is_blank(value: Any) -> bool:

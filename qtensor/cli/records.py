@@ -75,6 +75,7 @@ def table_records(path: Path, file: TextIO, column: str) -> Iterator[Record]:
 
     delimiter, header, skipped = _find_header(list(itertools.islice(lines(0), _TITLE_ROWS + 1)), column)
     columns = find_columns(path, header, column)
+    rows: Iterator[tuple[int, list[str]]]
     # Tab-separated files often quote nothing. If each line is a full row, a quotation mark must not join lines.
     if delimiter == "\t" and all(line.count("\t") == len(header) - 1 for line in lines(skipped) if line.strip()):
         rows = enumerate(map(_tab_separated_row, lines(skipped)), skipped + 1)
