@@ -79,7 +79,8 @@ def _get_adapter_state(get_state: Callable, *args: Any, **kwargs: Any) -> dict[s
 @wraps("peft.utils.other:prepare_model_for_kbit_training")
 def _prepare_for_training(prepare: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It turns activation checkpointing on only for a base that it knows to be quantized."""
-    if hasattr(model, "is_loaded_in_8bit") or not any(map(is_int8, model.parameters())):
+    can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)
+    if not can_checkpoint or hasattr(model, "is_loaded_in_8bit") or not any(map(is_int8, model.parameters())):
         return prepare(model, *args, **kwargs)
     model.is_loaded_in_8bit = True  # only for this call, since the rest of PEFT takes it to mean bitsandbytes
     try:

@@ -7,7 +7,7 @@ differently, all are copied in exactly. Until then, a weight that has chunks of 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -149,7 +149,7 @@ def _common_format(weight: Int8Weight, chunks: list[Chunk], *, has_rest: bool) -
     parts = [(chunk.region[IN], chunk.source._format) for chunk in chunks]
     if not has_rest:
         return joined_format(parts, width)
-    if own.cut is not None and any(part.rotated_width != own.rotated_width for _, part in parts):
+    if any(part.rotated_width != own.rotated_width for _, part in parts):
         return None
     return own if all(own.holds(part, columns, width) for columns, part in parts) else None
 
@@ -178,16 +178,15 @@ def fit_margins(weight: Int8Weight, format: WeightFormat, chunks: Sequence[Chunk
     shared.format = format._replace(transposed=shared.format.transposed)
     if not keep:
         shared.margins = None if cut is None else weight.codes.new_zeros((*weight.scale.shape, cut.margin_width))
-    with_margins = [(region, source) for region, source in chunks if source.margins is not None]
-    for (*rows, inputs), source in with_margins if cut else ():
-        before, _, padding = source._format.cut
-        if inputs.start == 0:
-            shared.margins[*rows, : cut.before] = source.margins[..., :before]
-        if inputs.start < inputs.stop - padding == weight.codes.shape[IN] - cut.padding:
-            shared.margins[*rows, cut.before :] = source.margins[..., before:]
-    return weight.is_meta or all(
-        torch.equal(weight._part(region).margins, each.margins) for region, each in with_margins
-    )
+    cut_chunks: list[Any] = [chunk for chunk in chunks if chunk.source.margins is not None]
+    if cut is not None and shared.margins is not None:
+        for (*rows, inputs), source in cut_chunks:
+            before, _, padding = source._format.cut
+            if inputs.start == 0:
+                shared.margins[*rows, : cut.before] = source.margins[..., :before]
+            if inputs.start < inputs.stop - padding == weight.codes.shape[IN] - cut.padding:
+                shared.margins[*rows, cut.before :] = source.margins[..., before:]
+    return weight.is_meta or all(source.margins.equal(weight._part(region).margins) for region, source in cut_chunks)
 
 
 def _smoothings_agree(weight: Int8Weight, chunks: list[Chunk]) -> bool:

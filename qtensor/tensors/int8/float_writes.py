@@ -6,7 +6,7 @@ New values are rounded to nearest. An update of the present values is dithered, 
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class _Band(NamedTuple):
     """A few whole output channels of one matrix in a base tensor."""
 
     weight: Int8Weight
-    expert: tuple[int, ...]  # empty if there is a single matrix
+    expert: tuple[Any, ...]  # empty if there is a single matrix
     outputs: slice
 
     @property

@@ -71,7 +71,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
             hook()
 
     @property
-    def _format(self) -> WeightFormat:  # type: ignore[override]
+    def _format(self) -> WeightFormat:
         return self._shared.format
 
     @property
@@ -158,9 +158,8 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
         Returns:
             An `Int8Weight` that shares memory with `codes` and `scale`.
         """
-        format = WeightFormat(transposed, rotation, codes.shape[-1] if rotation > 1 else 0)
-        fields = {"codes": codes, "scale": scale, "dtype": str(dtype).removeprefix("torch."), "is_cut": False}
-        fields |= {"transposed": transposed, "rotation": rotation, "rotated_width": format.rotated_width}
+        format = WeightFormat(transposed, rotation, codes.shape[IN] if rotation > 1 else 0)
+        fields = {"codes": codes, "scale": scale} | _stored_settings(format, dtype)
         smoothing = scale.new_ones(codes.shape[IN:]) if smoothing is None else smoothing
         fields["smoothing"] = _for_each_expert(smoothing, codes).clone(memory_format=torch.contiguous_format)
         if input_scale is not None:
@@ -379,12 +378,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
 
     def _stored_fields(self) -> dict[str, Any]:
         self._check_unmixed()
-        transposed, rotation, rotated_width, cut, *_ = self._format
-        settings = {"transposed": transposed, "rotation": rotation, "rotated_width": rotated_width}
-        edges: dict[str, Any] = {"is_cut": cut is not None}
-        if cut is not None and cut != UNPLACED:
-            edges["cut"] = list(cut)
-        return self._inner | settings | edges | {"dtype": str(self.dtype).removeprefix("torch.")}
+        return self._inner | _stored_settings(self._format, self.dtype)
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
@@ -425,6 +419,17 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
 
 def _for_each_expert(smoothing: Tensor, weight: Tensor) -> Tensor:
     return smoothing.expand(len(weight), -1) if weight.ndim == 3 and smoothing.ndim == 1 else smoothing
+
+
+def _stored_settings(format: WeightFormat, dtype: torch.dtype) -> dict[str, Any]:
+    settings = {
+        "transposed": format.transposed,
+        "rotation": format.rotation,
+        "rotated_width": format.rotated_width,
+        "is_cut": format.cut is not None,
+        "dtype": str(dtype).removeprefix("torch."),
+    }
+    return settings if format.cut is None or format.cut == UNPLACED else settings | {"cut": list(format.cut)}
 
 
 def _check_cut(cut: Cut, rotation: int, width: int) -> None:

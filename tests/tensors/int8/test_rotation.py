@@ -158,3 +158,16 @@ def test_experts_and_a_tied_head_load_across_rotations(stored, built, route, tmp
     else:
         model.load_state_dict(source.state_dict())
     assert torch.equal(model(ids).logits, source(ids).logits)
+
+
+@settings(max_examples=40)
+@given(rotations, rotations, st.integers(0, 42), st.integers(1, 20), st.integers(1, 3), st.booleans(), st.randoms())
+def test_tiles_make_an_exact_copy_in_a_shard_that_fsdp2_has_padded(old, new, start, padding, width, merged, random):
+    own, source = make(old)[:, start:], make(new, seed=1)[:, start:]
+    weight = own.new_zeros(SHAPE[0] + 1, own.shape[1] + padding)[: SHAPE[0], : own.shape[1]].copy_(own)
+    if merged:
+        weight.add_(0.1)
+    pairs = list(zip(tiles(weight, 2, width), tiles(source, 2, width), strict=True))
+    for destination, tile in random.sample(pairs, len(pairs)):
+        destination.copy_(tile.clone())
+    assert_identical(weight.clone(), source.clone())
