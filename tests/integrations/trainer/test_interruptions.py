@@ -4,6 +4,7 @@ These run only if QTENSOR_INTERRUPTIONS gives the number of seeded trials of eac
 """
 
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -35,9 +36,7 @@ def interrupt_trainers(how, model, root):
     from qtensor.integrations.transformers.trainer import run
 
     def resume():
-        trainer = session(folder, model)
-        trainer.train(resume_from_checkpoint=True)
-        return trainer
+        session(folder, model).train(resume_from_checkpoint=True)
 
     def resume_with_commits(wrapper):
         with mock.patch.object(run, "_publish", lambda *args: wrapper(functools.partial(publish, *args))):
@@ -52,6 +51,7 @@ def interrupt_trainers(how, model, root):
         first = session(root / "first", model)
         first.args.save_total_limit = None
         first.train()
+        gc.freeze()  # each train() collects garbage, which would take most of a trial's time
         reset()
         if how == "kill in commit":  # which runs on a thread of its own
             resume_with_commits(lambda commit: lines.append(lines_to_try(commit)))
@@ -65,12 +65,10 @@ def interrupt_trainers(how, model, root):
             else:
                 interrupt = stop_at(line, resume, how)
             latest = max(folder.glob("checkpoint-*"))
-            session(folder, model)._load_from_checkpoint(latest)  # which raises if it is damaged
-            if latest.name != "checkpoint-3":
-                assert_equal(weights(resume()), weights(first))
-            finished = session(folder, model)
-            finished._load_from_checkpoint(folder / "checkpoint-3")
-            assert_equal(weights(finished), weights(first))
+            trainer = session(folder, model)
+            trainer.args.save_strategy = "no" if line % 2 else "steps"  # saving needs the folder's lock again
+            trainer.train(resume_from_checkpoint=latest)  # which raises if it is damaged
+            assert_equal(weights(trainer), weights(first))
             del interrupt
 
 

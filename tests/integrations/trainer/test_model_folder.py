@@ -99,6 +99,7 @@ def test_the_models_files_are_those_of_a_stock_checkpoint(tmp_path, model):
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
+@pytest.mark.usefixtures("capsys")
 def test_from_pretrained_and_the_commands_open_a_checkpoint(tmp_path, is_int8):
     model = moe(tie_word_embeddings=True)
     if is_int8:
@@ -109,6 +110,7 @@ def test_from_pretrained_and_the_commands_open_a_checkpoint(tmp_path, is_int8):
     assert_equal(logits(qtensor.from_pretrained(folder)), logits(model))
     assert not stored_in_snapshot(folder)
     assert not main(["inspect", str(folder)])
+    assert is_int8 or not main(["quantize", str(folder), "-o", str(tmp_path / "int8")])
 
 
 def test_peft_opens_a_checkpoint_and_another_base_or_alpha_is_refused(tmp_path):

@@ -64,16 +64,18 @@ class _AroundSubclass(Trainer):
         if self._qtensor_run:  # a subclass's retry
             return super().train(*args, **kwargs)
         check_settings(self)
-        run = self._qtensor_run = CheckpointedRun(self, self._qtensor_defer_on_save)
+        run = CheckpointedRun(self, self._qtensor_defer_on_save)
         try:
+            self._qtensor_run = run
+            run.open()
             if self.args.save_strategy != "no" and self.hp_search_backend is None:  # each trial has its own folder
                 run.lock(Path(self.args.output_dir))
             result = super().train(*args, **kwargs)
             run.finish_save()
+            _end_run(self, run)  # if this call is interrupted, the next finishes it
             return result
         finally:
-            self._qtensor_run = None
-            run.close()
+            _end_run(self, run)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         save = functools.partial(super()._save_checkpoint, model, trial, *args, **kwargs)
@@ -180,6 +182,11 @@ class _BelowSubclass(Trainer):
     def _load_best_model(self) -> None:
         if not _load_weights(self, Path(self.state.best_model_checkpoint), self.model):
             super()._load_best_model()
+
+
+def _end_run(trainer: Trainer, run: CheckpointedRun) -> None:
+    trainer._qtensor_run = None
+    run.close()
 
 
 def _load_weights(trainer: Trainer, folder: Path, model: Any) -> bool:

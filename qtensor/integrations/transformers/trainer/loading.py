@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 
 from ....checkpoint.resuming.restore import restore
 from ....distributed.dtensor import shard_like, wrap_like
+from ....formats.pretrained.reader import config_with_manifest
 from ....formats.pretrained.schema import STEM
 from ....io.dcp_reader import DcpFolder
 from ....io.safetensors_reader import TensorFiles
 from ....models.hf.conversions import from_checkpoint
 from ....models.hf.model import is_pretrained
 from ....optim.base import parameters_of
-from .folders import WEIGHTS, has_files
+from .folders import has_files
 
 _OUTSIDE = "outside_model"  # the prefix of the parameters that only the optimizer holds
 _FROZEN_V1 = ("extra", "frozen")  # where version 1 keeps a PEFT model's frozen parameters
@@ -45,7 +46,8 @@ def load_optimizer(snapshot: Path, model: nn.Module, optimizer: Optimizer) -> No
 
 def load_converted(folder: Path, model: Any) -> bool:
     """Load an ordinary checkpoint if `save_pretrained` renamed or split its tensors, which Trainer would skip."""
-    if not is_pretrained(model) or not has_files(folder, (name for name in WEIGHTS if name.startswith(STEM))):
+    is_float = has_files(folder, [f"{STEM}.safetensors*"]) and not config_with_manifest(folder)
+    if not (is_float and is_pretrained(model)):
         return False
     for module in model.modules():
         if isinstance(module, FSDPModule):

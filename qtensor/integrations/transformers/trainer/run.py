@@ -35,14 +35,17 @@ class CheckpointedRun(TrainerCallback):
         self.verified: dict[Path, Parts] = {}  # the checkpoint that is being loaded
         self.awaited: dict[str, Path | None] = {}  # the checkpoint that each of these methods has yet to read
         self._snapshots: TrainerSnapshots | None = None
+        self._staging: StagedCheckpoint | None = None  # rank 0's, of the last save
         self._locked: set[Path] = set()
         self._locks = contextlib.ExitStack()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "qtensor-commit")
         self._pending: concurrent.futures.Future[None] | None = None
         self._deferred_state: TrainerState | None = None
-        handler = trainer.callback_handler
+        self._on_save = trainer.callback_handler.on_save
+
+    def open(self) -> None:
+        handler = self._trainer.callback_handler
         handler.callbacks.append(self)
-        self._on_save = handler.on_save
         handler.on_save = self._route_on_save
 
     def lock(self, run_dir: Path) -> None:
@@ -85,39 +88,26 @@ class CheckpointedRun(TrainerCallback):
         self.lock(run_dir)
         snapshots = self.snapshots()
         trainer = self._trainer
-        staging = None
         target = run_dir / f"checkpoint-{trainer.state.global_step}"
-
-        def stage() -> str | None:
-            nonlocal staging
-            if not trainer.args.should_save:
-                return None
-            staging = StagedCheckpoint(target)
-            return str(staging.path.relative_to(run_dir))  # ranks may mount the folder differently
-
-        try:
-            small_files = SmallFiles(run_dir / str(on_all_ranks(stage)[0]), target)
-            was_written = on_all_ranks(lambda: self._write(small_files, write_small_files))[0]
-            self._name_best(target, was_written)
-            if was_written:
-                needs_weights = on_all_ranks(lambda: self._complete(small_files, staging))[0]
-                # A deferred callback may replace the model's files with those of a later step.
-                is_at_risk = self._defer_on_save and self._unknown_listener()
-                folder = small_files.folder / SNAPSHOT
-                snapshot = snapshots.save(folder, with_model_files=needs_weights, are_shared=not is_at_risk)
-                limit = trainer.args.save_total_limit
-                best = trainer.state.best_model_checkpoint
-                rotate = functools.partial(rotate_checkpoints, str(run_dir), limit, best, use_mtime=True)
-                self._pending = self._thread.submit(_publish, snapshot, staging, rotate)
-                staging = None  # the thread closes it
-            elif (target / TRAINER_STATE_NAME).exists():
+        small_files = SmallFiles(run_dir / str(on_all_ranks(lambda: self._stage(target))[0]), target)
+        was_written = on_all_ranks(lambda: self._write(small_files, write_small_files))[0]
+        self._name_best(target, was_written)
+        if not was_written:
+            if (target / TRAINER_STATE_NAME).exists():
                 warnings.warn(
                     f"{type(trainer).__name__}._save_checkpoint does not call super(), so its saves block training.",
                     stacklevel=2,
                 )
-        finally:
-            if staging:
-                staging.close()
+            return
+        needs_weights = on_all_ranks(lambda: self._complete(small_files))[0]
+        is_at_risk = self._defer_on_save and self._unknown_listener()  # which may save a later step's weights there
+        snapshot = snapshots.save(
+            small_files.folder / SNAPSHOT, with_model_files=needs_weights, are_shared=not is_at_risk
+        )
+        limit = trainer.args.save_total_limit
+        best = trainer.state.best_model_checkpoint
+        rotate = functools.partial(rotate_checkpoints, str(run_dir), limit, best, use_mtime=True)
+        self._pending = self._thread.submit(_publish, snapshot, self._staging, rotate)
 
     def wait(self) -> None:
         """Wait for this rank's part of the save in flight. Its error is left for `finish_save`."""
@@ -133,18 +123,33 @@ class CheckpointedRun(TrainerCallback):
             self._send_deferred()
 
     def close(self) -> None:
-        """Let the last save finish, with no collective: training may have failed on this rank alone."""
+        """Let the last save finish, with no collective: training may have failed on this rank alone.
+
+        If this is interrupted, another call finishes it.
+        """
         handler = self._trainer.callback_handler
         handler.on_save = self._on_save
         handler.callbacks[:] = [callback for callback in handler.callbacks if callback is not self]
-        with self._locks:
-            self._thread.shutdown()
-            error = self._pending.exception() if self._pending else None
-            if error:
-                logger.error("A checkpoint was not saved: %s", error)
-            if self._snapshots:
-                self._snapshots.close()
-            self._snapshots = None
+        self._thread.shutdown()
+        error = self._pending.exception() if self._pending else None
+        self._pending = None
+        if error:
+            logger.error("A checkpoint was not saved: %s", error)
+        if self._snapshots:
+            self._snapshots.close()
+        self._snapshots = None
+        if self._staging:  # only now that nothing writes to it
+            self._staging.close()
+        self._locks.close()
+
+    def _stage(self, target: Path) -> str | None:
+        """On rank 0, make the hidden folder, and return its path in the run's, which ranks may mount differently."""
+        if not self._trainer.args.should_save:
+            return None
+        if self._staging:
+            self._staging.close()
+        self._staging = StagedCheckpoint(target)
+        return str(self._staging.path.relative_to(target.parent))
 
     def _name_best(self, target: Path, is_coming: bool) -> None:
         """Trainer looks for the best checkpoint on disk, and has looked in the staging folder."""
@@ -166,8 +171,9 @@ class CheckpointedRun(TrainerCallback):
         small_files.raise_error()
         return (small_files.folder / TRAINER_STATE_NAME).exists()
 
-    def _complete(self, small_files: SmallFiles, staging: StagedCheckpoint | None) -> bool:
+    def _complete(self, small_files: SmallFiles) -> bool:
         """On rank 0, record the small files of all ranks, and tell whether the worker is to add the model's."""
+        staging = self._staging
         if not staging:
             return False
         trainer = self._trainer
