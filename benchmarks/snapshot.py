@@ -29,6 +29,7 @@ from qtensor import AdamW8bit, AsyncCheckpointer, fuse_
 from . import common, peers
 from .common import Row, seconds
 
+ROUNDS = 7
 SAVES = 20
 
 
@@ -140,7 +141,7 @@ def iteration_time(model: nn.Module, optimizer: Any, name: str, tokens: int, rou
 
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
-    rounds, tokens = options.rounds or (1 if options.toy else 7), options.tokens
+    rounds, tokens = options.rounds or (1 if options.toy else ROUNDS), options.tokens
     warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     model = common.language_model(options.toy)
     print(f"{'A toy model' if options.toy else common.MODEL} in fp32, {tokens} tokens a step")
@@ -153,9 +154,13 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     yield iteration_time(model, peers.fused_adamw, "torch.optim.AdamW", tokens, 4 * rounds)
 
 
+def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    options = common.parser(description)
+    options.add_argument("--folder", type=Path, help="a folder on the disk to measure (default: the temporary folder)")
+    options.add_argument("--rounds", type=int, help=f"measurements of each side (default: {rounds}, or 1 with --toy)")
+    options.add_argument("--tokens", type=int, default=64, help="per step; a short step adds less noise to time lost")
+    return options
+
+
 if __name__ == "__main__":
-    parser = common.parser(__doc__)
-    parser.add_argument("--folder", type=Path, help="a folder on the disk to measure (default: the temporary folder)")
-    parser.add_argument("--rounds", type=int, help="measurements of each side (default: 7, or 1 with --toy)")
-    parser.add_argument("--tokens", type=int, default=64, help="per step; a short step adds less noise to time lost")
-    common.run(benchmark, parser)
+    common.run(benchmark, parser(__doc__, ROUNDS))

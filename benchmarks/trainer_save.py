@@ -19,9 +19,10 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from qtensor import set_trainer_checkpointer, set_trainer_optimizer
 
-from . import common
+from . import common, snapshot
 from .common import Row
 
+ROUNDS = 2
 USUAL_STEPS = 3
 SAVES = 2  # in each run, after one that warms up
 
@@ -77,7 +78,7 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     print(f"{'A toy model' if options.toy else common.MODEL} in fp32, {options.tokens} tokens a step")
     sides = [(set_trainer_optimizer, set_trainer_checkpointer), (), (set_trainer_optimizer,)]
     measures = [functools.partial(costs_of_saves, model, options, *setups) for setups in sides]
-    runs = common.interleave(measures, options.rounds or (1 if options.toy else 2), warmup=0, flip=True)
+    runs = common.interleave(measures, options.rounds or (1 if options.toy else ROUNDS), warmup=0, flip=True)
     ours, stock, with_8bit = (common.column_medians(itertools.chain(*samples)) for samples in runs)
     yield Row.ratio("Time lost to the end of the next step / stock Trainer's", ours[0], stock[0], "s", 0.25)
     yield Row.ratio("The same / that of stock saves of AdamW8bit", ours[0], with_8bit[0], "s")
@@ -85,8 +86,4 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    parser = common.parser(__doc__)
-    parser.add_argument("--folder", type=Path, help="a folder on the disk to measure (default: the temporary folder)")
-    parser.add_argument("--rounds", type=int, help="runs of each side (default: 2, or 1 with --toy)")
-    parser.add_argument("--tokens", type=int, default=64, help="per step; a short step adds less noise to time lost")
-    common.run(benchmark, parser)
+    common.run(benchmark, snapshot.parser(__doc__, ROUNDS))

@@ -58,7 +58,7 @@ def load_converted(folder: Path, model: Any) -> bool:
     if all(keys == [conversion] for keys, conversion in groups):
         return False
 
-    state = {}
+    state: dict[str, Any] = {}
     for keys, conversion in groups:
         tensors = {key: files.view(key) for key in keys}
         state |= {conversion: tensors[keys[0]]} if isinstance(conversion, str) else conversion(tensors)

@@ -62,8 +62,8 @@ class ModelFolder:
         state = self._state()
         self._trace(state)
         stems: dict[str, dict[str, FileTensor]] = {}
-        for (stem, name), tensor in self._views.items():
-            stems.setdefault(stem, {})[name] = tensor
+        for (stem, name), view in self._views.items():
+            stems.setdefault(stem, {})[name] = view
         computed = {}
         for (stem, name), tensor in self._compute(state).items():
             source = f"{stem}:{name}"

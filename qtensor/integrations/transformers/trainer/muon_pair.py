@@ -32,7 +32,8 @@ class MuonWithAdamW(Optimizer8bit):
     def __init__(
         self, params: ParamsT, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, **options: Any
     ) -> None:
-        muon = Muon8bit([{"params": []}], **{"adjust_lr_fn": "match_rms_adamw"} | options)
+        options.setdefault("adjust_lr_fn", "match_rms_adamw")
+        muon = Muon8bit([{"params": []}], **options)
         adamw = AdamW8bit([{"params": []}], betas=betas, eps=eps)
         defaults = muon.defaults | {name: adamw.defaults[name] for name in _ADAMW_OPTIONS}
         defaults |= {USE_MUON: False, "muon_eps": muon.defaults["eps"]}

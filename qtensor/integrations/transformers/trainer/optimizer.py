@@ -15,7 +15,7 @@ from transformers.training_args import OptimizerNames
 from ....optim.adam import AdamW8bit
 from ....optim.base import Optimizer8bit, unwrap_optimizer
 from ....optim.muon import Muon8bit
-from .groups import matching_parameters, with_overrides
+from .groups import Override, matching_parameters, with_overrides
 from .muon_pair import USE_MUON, MuonWithAdamW
 
 _SET_BY_ARGUMENTS = {
@@ -106,7 +106,7 @@ def _class_and_options(
     groups = {key: given.pop(key) for key in _GROUP_KEYS if key in given}
     options = _options(optimizer_class, options, args, given) | groups
 
-    overrides = []
+    overrides: list[Override] = []
     if optimizer_class is MuonWithAdamW:
         overrides.append(({param for _, param in Muon8bit.split_parameters(trainer.model)[0]}, {USE_MUON: True}))
     if fp32_state:
