@@ -7,7 +7,6 @@ refused those that cannot be interpreted. Extras are copied, and so is each floa
 import functools
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 from ..io.folders import CONFIG, read_json
 from ..io.safetensors_reader import TensorSpec
 from ..io.safetensors_writer import size_of
-from ..models.hf.model import empty_model, source_folder
+from ..models.hf.model import empty_model, source_config, source_folder
 from ..models.meta_model import MetaModel
 from ..tensors.int8.weight import Int8Weight
 from .detection import open_reader
@@ -47,23 +46,32 @@ class Inventory:
     @classmethod
     def behind(cls, model: Any) -> Self:
         """The inventory of the folder that a live model was loaded from, as far as it still belongs to the model."""
-        config = model.config.to_dict()
-        reader = _open_if_readable(source_folder(model.config))
-        if reader is None:
-            if model.config.name_or_path and draft_count(config):
-                warnings.warn(
-                    f"The draft layers of {model.config.name_or_path} are left out, since its weights cannot be read "
-                    "as floats in safetensors files on this machine. The export's config announces no draft.",
-                    stacklevel=1,
-                )
-            return cls(model, None)
+        folder = source_folder(model.config)
+        try:
+            if folder is not None:
+                return cls._of_live_model(model, open_reader(folder))
+        except ForeignCodesError:  # transformers has taken them for weights, unless the decoder's config told it
+            if "quantization_config" not in source_config(model.config).get("text_config", {}):
+                raise
+        except (OSError, ValueError):  # it loads more than we read: pickles, and FP8 weights that it dequantizes
+            pass
+        if model.config.name_or_path and draft_count(model.config.to_dict()):
+            warnings.warn(
+                f"The draft layers of {model.config.name_or_path} are left out, since its weights cannot be read "
+                "as floats in safetensors files on this machine. The export's config announces no draft.",
+                stacklevel=1,
+            )
+        return cls(model, None)
+
+    @classmethod
+    def _of_live_model(cls, model: Any, reader: FolderReader) -> Self:
         source = read_json(reader.folder, CONFIG)
         inventory = cls(model, reader, is_cast=model.dtype != (reader.dtype or _stated_dtype(source)))
         # Whoever loaded another class, or removed some blocks, chose to do without the rest.
         kept = {key for key in inventory.extras if inventory.draft_module(key)}
         if inventory.extras.keys() - kept and source.get("architectures") == [type(model).__name__]:
             kept |= reader.extras(empty_model(reader.folder, model.dtype, kind=type(model))).keys()
-        if not model.can_generate() or block_count(source) != block_count(config):
+        if not model.can_generate() or block_count(source) != block_count(model.config.to_dict()):
             kept = {key for key in kept if not inventory.draft_module(key)}
         inventory.extras = {key: spec for key, spec in inventory.extras.items() if key in kept}
         return inventory
@@ -125,18 +133,6 @@ class Inventory:
             for name in filter(dtypes.__contains__, names):
                 stored |= dict.fromkeys(names, (name, dtypes[name]))
         return stored
-
-
-def _open_if_readable(folder: Path | None) -> FolderReader | None:
-    """transformers loads more than we read: pickles, and FP8 weights that it dequantizes."""
-    if folder is None:
-        return None
-    try:
-        return open_reader(folder)
-    except ForeignCodesError:  # no config describes them, so transformers has taken them for weights
-        raise
-    except (OSError, ValueError):
-        return None
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> torch.dtype | None:

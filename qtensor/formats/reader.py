@@ -1,5 +1,6 @@
 """The interface through which a folder of any format is read."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -59,7 +60,7 @@ class FolderReader(StoredFolder):
     kind = "model"  # or "optimizer"
     dtype: torch.dtype | None = None  # to build the model in. None stands for its config's.
 
-    @property
+    @functools.cached_property
     def is_quantized(self) -> bool:
         return bool(self.scheme_counts()) or any(isinstance(tensor, Int8Weight) for _, tensor in self.stored_tensors())
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ..io.folders import CONFIG, file_in, parsing, read_json, read_json_value
 from ..io.safetensors_reader import INDEX_SUFFIX, TensorFiles
+from ..io.safetensors_writer import write_index
 from .ascend.schema import description_name
 from .detection import reader_class
 from .native.reader import MANIFEST
-from .pretrained.schema import BUFFERS_STEM
+from .pretrained.schema import BUFFERS_STEM, STEM
 
 # Files at the top of the folder that hold the same weights in another format, or the state of a training run.
 OTHER_FILES = (
@@ -57,6 +58,15 @@ def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
         if not (destination / name).exists():
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file_in(source, name), destination / name)
+    _index_single_file(destination)
+
+
+def _index_single_file(folder: Path) -> None:
+    """Without an index, engines take every safetensors file of a folder for the model's."""
+    single = f"{STEM}.safetensors"
+    others = {path.name for path in folder.glob("*.safetensors")} - {single, f"{BUFFERS_STEM}.safetensors"}
+    if others and (folder / single).exists():
+        write_index(folder, STEM, {single: TensorFiles(folder, [single]).specs}, always=True)
 
 
 def _sort_files(folder: Path) -> tuple[list[str], list[str]]:

@@ -116,9 +116,11 @@ def part_name(stem: str, number: int, count: int) -> str:
     return f"{stem}.safetensors" if count == 1 else f"{stem}-{number + 1:05}-of-{count:05}.safetensors"
 
 
-def write_index(folder: Path, stem: str, parts: Mapping[str, Mapping[str, TensorSpec]]) -> None:
-    """Write transformers' index of `PartWriter.parts`, unless there is only one."""
-    if len(parts) > 1:
+def write_index(
+    folder: Path, stem: str, parts: Mapping[str, Mapping[str, TensorSpec]], *, always: bool = False
+) -> None:
+    """Write transformers' index of `PartWriter.parts`, by default only if there are several."""
+    if always or len(parts) > 1:
         files = {key: name for name, keys in parts.items() for key in keys}
         size = sum(map(size_of, parts.values()))
         write_json(folder / (stem + INDEX_SUFFIX), {"metadata": {"total_size": size}, "weight_map": files})

@@ -52,7 +52,9 @@ def saved(tokenizer, tmp_path):
 def t5():
     torch.manual_seed(0)
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": VOCABULARY}
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes))
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes))
+    model.decoder.block[0].layer[0].layer_norm.weight.data *= 2  # or both stacks begin with the same input
+    return model
 
 
 @pytest.mark.parametrize("kind", MODELS)

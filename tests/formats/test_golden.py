@@ -37,6 +37,15 @@ def test_model_v2_loads():
     assert torch.equal(weight.dequantize(), (ramp(8, 8) / 128).half())
 
 
+def test_folder_with_copied_tensors_loads_and_passes_them_on(tmp_path):
+    """Its model is bf16, with a final norm that is stored in fp32, and a value head that has no place in it."""
+    model = qtensor.from_pretrained(GOLDEN / "copied-v1")
+    assert torch.equal(model.model.norm.weight, torch.ones(8, dtype=torch.bfloat16))
+    qtensor.export(model, tmp_path)
+    assert torch.equal(stored(tmp_path)["model.norm.weight"], torch.full((8,), 1 + 2**-12))
+    assert stored(tmp_path)["value_head.weight"].tolist() == [[0, 1, 2]]
+
+
 def test_optimizer_v1_loads():
     """The saved optimizer took one step, on gradients of 2."""
     parameter = nn.Parameter(torch.zeros(16, 256))

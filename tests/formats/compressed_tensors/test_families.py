@@ -70,6 +70,24 @@ def test_experts_are_stored_one_by_one_under_the_names_of_published_checkpoints(
     )
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "granitemoe", "gpt2"])
+def test_transformers_refuses_an_export_whose_weights_it_would_leave_random(name, tmp_path):
+    qtensor.export(model := dynamic(gpt2() if name == "gpt2" else family(name)), tmp_path)
+    with pytest.raises(ValueError, match="Open it with vLLM or qtensor"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_skipped_layers_stay_float_when_an_export_is_opened_with_or_without_its_head(tmp_path):
+    model = dynamic(llama(tie_word_embeddings=True), skip="*0.mlp")
+    qtensor.export(model, tmp_path / "causal")
+    qtensor.export(model.model, tmp_path / "base")
+    ids = tokens(1)[0]
+    assert (
+        relative_error(transformers.AutoModel.from_pretrained(tmp_path / "causal")(ids)[0], model.model(ids)[0]) < 0.05
+    )
+    assert typical_error(logits(type(model).from_pretrained(tmp_path / "base")), logits(model)) < 0.05
+
+
 def test_gpt_oss_experts_stay_interleaved_and_transposed_and_the_user_is_told_who_reads_them(tmp_path):
     fused = (model := family("gpt_oss")).model.layers[0].mlp.experts.gate_up_proj.detach()
     with pytest.warns(UserWarning, match="gate_up_proj, are of a kind that transformers cannot load"):
