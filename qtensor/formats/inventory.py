@@ -23,7 +23,7 @@ from .drafts import block_count, draft_count, draft_module
 from .foreign_codes import ForeignCodesError
 from .hf_checkpoint import SERVED_DTYPES
 from .reader import FolderReader
-from .side_files import side_files
+from .side_files import MODULES, side_files
 
 
 class Inventory:
@@ -83,6 +83,11 @@ class Inventory:
             return 0
         folder = self._reader.folder
         return size_of(self.extras) + sum((folder / name).stat().st_size for name in side_files(folder))
+
+    @property
+    def is_embedder(self) -> bool:
+        """Whether the source is a sentence-transformers folder."""
+        return self._reader is not None and (self._reader.folder / MODULES).exists()
 
     def draft_module(self, key: str) -> str | None:
         return draft_module(key, self._config)

@@ -26,7 +26,7 @@ OTHER_FOLDERS = ("original", "onnx", "openvino", "coreml", "metal", "*.mlpackage
 
 # These names would be taken for the output's weights.
 _STALE_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "quant_model_weight*", "qtensor_state*")
-_MODULES = "modules.json"  # sentence-transformers lists its pooling and dense layers there
+MODULES = "modules.json"  # sentence-transformers lists its pooling and dense layers there
 _IDENTIFYING = ("model_type", "num_hidden_layers", "hidden_size")
 
 
@@ -42,13 +42,13 @@ def left_out(folder: Path) -> list[str]:
 
 def module_folders(folder: Path) -> list[str]:
     """The subfolders that hold a sentence-transformers model's other modules."""
-    if not (folder / _MODULES).exists():
+    if not (folder / MODULES).exists():
         return []
-    with parsing(folder / _MODULES):
-        names = [module["path"] for module in read_json_value(folder, _MODULES) if Path(module["path"]).parts]
+    with parsing(folder / MODULES):
+        names = [module["path"] for module in read_json_value(folder, MODULES) if Path(module["path"]).parts]
     for name in names:
         if Path(name).is_absolute() or folder.resolve() not in (folder / name).resolve().parents:
-            raise ValueError(f"{name!r} in {folder / _MODULES} is not a subfolder. Put the module in the folder.")
+            raise ValueError(f"{name!r} in {folder / MODULES} is not a subfolder. Put the module in the folder.")
     return names
 
 

@@ -28,7 +28,7 @@ class OwnForCausalLM(transformers.LlamaForCausalLM):
 def test_a_hub_name_is_downloaded_with_all_that_is_needed(writer, tmp_path, monkeypatch):
     from huggingface_hub.utils import filter_repo_objects
 
-    WRITERS[writer](model := quantized(llama(), Int8DynamicConfig()), tmp_path / "hub" / "int8")
+    WRITERS[writer](model := quantized(llama(), Int8DynamicConfig(rotate=False)), tmp_path / "hub" / "int8")
     (tmp_path / "hub" / "model.safetensors").write_text("the float model")
     requests = []
 
@@ -95,7 +95,7 @@ def test_a_dtype_gives_the_model_that_transformers_would(tmp_path):
 
 def test_a_folders_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    (model := quantized(llama(), Int8DynamicConfig())).save_pretrained(folder := tmp_path / "own")
+    (model := quantized(llama(), Int8DynamicConfig(rotate=False))).save_pretrained(folder := tmp_path / "own")
     (folder / "own_model.py").write_text(CODE)
     own = {"architectures": ["OwnForCausalLM"], "model_type": "own"}
     own["auto_map"] = {"AutoConfig": "own_model.OwnConfig", "AutoModelForCausalLM": "own_model.OwnForCausalLM"}

@@ -70,8 +70,7 @@ def test_hub_name_brings_what_the_index_names_and_what_a_command_copies(source, 
     assert contents(locate("someone/model")).keys() == contents(source).keys() - set(LEFT_OUT)
 
 
-@pytest.mark.parametrize("format", ["qtensor", "compressed-tensors"])
-def test_sentence_transformers_opens_the_result_as_it_did_the_source(format, tmp_path):
+def test_sentence_transformers_opens_an_export_as_it_did_the_source(tmp_path):
     library = pytest.importorskip("sentence_transformers")
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
@@ -82,7 +81,7 @@ def test_sentence_transformers_opens_the_result_as_it_did_the_source(format, tmp
     original = library.SentenceTransformer(str(tmp_path / "bert"), device="cpu")
     original.append(library.sentence_transformer.modules.Dense(32, 8))
     original.save(str(tmp_path / "source"), create_model_card=False)
-    quantize(tmp_path / "source", tmp_path / "out", "--format", format)
+    quantize(tmp_path / "source", tmp_path / "out", "--format=compressed-tensors")
     written = library.SentenceTransformer(str(tmp_path / "out"), device="cpu")
     actual, expected = (each.encode(["one", "two"], convert_to_tensor=True) for each in (written, original))
     assert actual.shape == (2, 8) and 0 < relative_error(actual, expected) < 0.02

@@ -23,7 +23,7 @@ def test_export_states_rope_theta_and_dtype_as_transformers_4_reads_them(tmp_pat
 
 def test_family_that_runs_as_llama_keeps_the_architecture_that_goes_with_its_tensor_names(tmp_path):
     model = family("exaone", architectures=["ExaoneForCausalLM"])
-    qtensor.quantize_(model, qtensor.Int8DynamicConfig())
+    qtensor.quantize_(model, qtensor.Int8DynamicConfig(rotate=False))
     qtensor.export(model, tmp_path)
     assert read_json(tmp_path / "config.json")["architectures"] == ["ExaoneForCausalLM"]
     assert "transformer.h.0.mlp.c_fc_0.weight_scale" in stored(tmp_path)

@@ -55,6 +55,8 @@ def quantization_config(model: Any, schemes: Mapping[str, str], inventory: Inven
     has_experts = any(parameter.ndim == 3 and ".experts." in name for name, parameter in model.named_parameters())
     if has_experts or converted_keys(model):
         groups = {"experts_for_transformers": EXPERTS_FOR_TRANSFORMERS} | groups
+    # sentence-transformers calls `forward` directly, past the hook that would decompress the weights.
+    loading = {"run_compressed": False} if inventory.is_embedder or not model.can_generate() else {}
     return {
         "quant_method": FORMAT,
         "format": "int-quantized",
@@ -62,7 +64,7 @@ def quantization_config(model: Any, schemes: Mapping[str, str], inventory: Inven
         "config_groups": groups,
         "ignore": ignored,
         "kv_cache_scheme": None,
-    }
+    } | loading
 
 
 def _extra_layers(model: nn.Module, inventory: Inventory) -> list[str]:
@@ -109,7 +111,7 @@ def _targets(model: Any, schemes: Mapping[str, str]) -> dict[str, list[str]]:
                 continue
             stored = stored_name(model, name)
             scheme = dense.get(stored, FLOAT)
-            by_name |= dict.fromkeys([*_spellings(model, name), stored], scheme)
+            by_name |= dict.fromkeys([*(_spellings(model, name) if scheme == FLOAT else [name]), stored], scheme)
             if scheme != FLOAT and module is head:  # vLLM's head is not a Linear, and may have another parent
                 patterns[rf"re:(.*\.)?{name.rpartition('.')[2]}$"] = scheme
     by_name |= dense

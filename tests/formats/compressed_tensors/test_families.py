@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* of the exported weights")
 
 
 def dynamic(model, **options):
-    qtensor.quantize_(model, Int8DynamicConfig(**options))
+    qtensor.quantize_(model, Int8DynamicConfig(rotate=False, **options))
     return model
 
 

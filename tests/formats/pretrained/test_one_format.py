@@ -40,7 +40,7 @@ def other_int8_llama():
 @pytest.mark.parametrize("kind", ["tied", "untied", "marian", "mixtral", "qwen3_vl"])
 def test_all_writers_give_the_same_tensors_and_all_readers_the_same_model(kind, tmp_path):
     open_folder = saved(MODELS[kind](), tmp_path / "float")
-    model = quantized(open_folder(), Int8DynamicConfig())
+    model = quantized(open_folder(), Int8DynamicConfig(calibration="random"))
     qtensor.save(model, tmp_path / "save")
     model.save_pretrained(tmp_path / "save_pretrained")
     assert contents(tmp_path / "save").keys() == contents(tmp_path / "save_pretrained").keys()
@@ -284,7 +284,7 @@ def test_a_sentence_transformers_folder_opens_as_its_source_did(options, tmp_pat
     assert main(["quantize", str(tmp_path / "float"), "-o", str(tmp_path / "int8"), *options]) == 0
     result = sentence_transformers.SentenceTransformer(str(tmp_path / "int8"), device="cpu")
     assert isinstance(result[0].auto_model.encoder.layer[0].output.dense.weight, Int8Weight)
-    qtensor.quantize_(source[0].auto_model, Int8DynamicConfig())
+    qtensor.quantize_(source[0].auto_model, Int8DynamicConfig(calibration="random"))
     texts = ["a b c", "c a"]
     assert (result.encode(texts) == source.encode(texts)).all()
     result.save(str(tmp_path / "again"), create_model_card=False)

@@ -20,7 +20,7 @@ EXPERTS = "model.layers.1.mlp.experts"
 
 
 def export(model, folder, format="compressed-tensors", **options):
-    qtensor.quantize_(model, qtensor.Int8DynamicConfig(**options))
+    qtensor.quantize_(model, qtensor.Int8DynamicConfig(rotate=False, **options))
     qtensor.export(model, folder, format)
     return folder
 
