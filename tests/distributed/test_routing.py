@@ -63,7 +63,7 @@ def sharded(layer):
 
 def assigned(folder):
     layer = float_layer()
-    layer.weight = nn.Parameter(Int8Weight.from_float(layer.weight), requires_grad=False)
+    layer.weight = nn.Parameter(Int8Weight.from_float(layer.weight, rotation=128), requires_grad=False)
     return sharded(layer)
 
 
