@@ -188,7 +188,7 @@ def _traced_batches(
 ) -> tuple[list[TextBatch], Dataflow | None]:
     """The batches to calibrate on, and how the model runs. Random ids go to its largest part that takes them."""
     if not config._is_random:
-        calibration = list(config.calibration or ())
+        calibration: list[Any] = list(config.calibration or ())
         batches = [*held_out, *calibration]
         return calibration, trace_dataflow(model, units, batches[0]) if batches else None
     names = {module: name for name, module in model.named_modules()}

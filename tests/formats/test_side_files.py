@@ -67,6 +67,7 @@ def test_hub_name_brings_what_the_index_names_and_what_a_command_copies(source, 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert torch.equal(logits(qtensor.from_pretrained("someone/model")), logits(llama(num_hidden_layers=1)))
     assert not (tmp_path / "cache" / "sparse_linear.pt").exists()
+    shutil.rmtree(tmp_path / "cache")
     assert contents(locate("someone/model")).keys() == contents(source).keys() - set(LEFT_OUT)
 
 

@@ -56,7 +56,7 @@ def quantization_config(model: Any, schemes: Mapping[str, str], inventory: Inven
     if has_experts or converted_keys(model):
         groups = {"experts_for_transformers": EXPERTS_FOR_TRANSFORMERS} | groups
     # sentence-transformers calls `forward` directly, past the hook that would decompress the weights.
-    loading = {"run_compressed": False} if inventory.is_embedder or not model.can_generate() else {}
+    loading = {"dequantize": True} if inventory.is_embedder or not model.can_generate() else {}
     return {
         "quant_method": FORMAT,
         "format": "int-quantized",
