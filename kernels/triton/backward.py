@@ -185,26 +185,25 @@ def _backward_gemm_kernel(
         tl.store(targets, tl.zeros((HEIGHT, WIDTH), tl.float32).to(output.dtype.element_ty), mask)
         return
 
-    expert, lane = expert.to(tl.int64), tl.arange(0, _BLOCK)
-    code_starts = row_starts(grad_codes, token, end, BLOCKS * _BLOCK)
-    weight_starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
-    means += expert * BLOCKS * K
-    totals = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
-        channel = block * _BLOCK + lane
-        weights = tl.load(weight_starts[None, :] + channel[:, None])
-        sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
-        step, residual = tl.load(steps + token, token < end), tl.load(residuals + token, token < end)
-        levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
-        totals = tl.fma(levels, step[:, None], totals)
-        steps, residuals, means = steps + M, residuals + M, means + K
-
+    expert, totals = expert.to(tl.int64), tl.zeros((HEIGHT, WIDTH), tl.float32)
     starts = codes + expert * expert_stride + column.to(tl.int64)[None, :] * column_stride
     for index in range(_OUTLIERS):
         entry = token.to(tl.int64) * _OUTLIERS + index
         row = tl.load(outlier_channels + entry, token < end, other=0).to(tl.int64)
         gathered = tl.load(starts + row[:, None] * row_stride, (column < K)[None, :], other=0).to(tl.float32)
         totals = tl.fma(gathered, tl.load(outliers + entry, token < end)[:, None], totals)
+
+    code_starts = row_starts(grad_codes, token, end, BLOCKS * _BLOCK)
+    weight_starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
+    means += expert * BLOCKS * K
+    for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
+        channel = block * _BLOCK + tl.arange(0, _BLOCK)
+        weights = tl.load(weight_starts[None, :] + channel[:, None])
+        sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
+        step, residual = tl.load(steps + token, token < end), tl.load(residuals + token, token < end)
+        levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
+        totals = tl.fma(levels, step[:, None], totals)
+        steps, residuals, means = steps + M, residuals + M, means + K
 
     columns = tile_column * WIDTH + tl.arange(0, HEIGHT * WIDTH) % WIDTH
     values = tl.reshape(rotate(tl.reshape(totals, (HEIGHT * WIDTH,)), columns, K, STAGES), (HEIGHT, WIDTH))

@@ -153,7 +153,8 @@ def kernel(tile: RegisterTile) -> Kernel:
     def multiply_block(slots: int, tokens: int, rows: int, k: int, buffer: int, top: int) -> None:
         """Add one tile of tokens times `BLOCK_N` packed columns to the totals."""
         sums, slot, length = scratch(sums_size), slots + top * SLOT_BYTES, rows + -rows % 4
-        ahead, stride = slot + tile_m * SLOT_BYTES, tile_m * SLOT_BYTES // (GRADIENT_BLOCK // 4)  # the next tile's
+        # The first columns bring the next tile's slots into the cache, where the others find them.
+        ahead, stride = slot + tile_m * SLOT_BYTES, 0 if k else tile_m * SLOT_BYTES // (GRADIENT_BLOCK // 4)
         for vector in range(0, BLOCK_N // LANES, tile_vectors):
             packed, tile_sums = buffer + (k // LANES + vector) * _PITCH, sums + 4 * LANES * vector
             multiply_tile(slot + HEADER_BYTES, SLOT_BYTES, length, packed, _PITCH, tile_sums, ahead, stride)
