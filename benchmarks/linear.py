@@ -72,9 +72,8 @@ def onnx_peer(layers: Sequence[Any]) -> Peer:
 
 def openvino_peer(layers: Sequence[Any], rows: int) -> Peer:
     """The same layers as NNCF would leave them, which OpenVINO turns into a quantizer and an int8 matmul."""
-    import openvino
-    from openvino import opset13 as op
-
+    openvino = importlib.import_module("openvino")
+    op = openvino.opset13
     x, outputs = op.parameter([rows, layers[0].in_features], np.float32), []
     for n, layer in enumerate(layers):
         weight = layer.weight

@@ -58,7 +58,7 @@ def matmul_times(options: argparse.Namespace) -> Iterator[Row]:
         weight = Int8Weight.from_float(torch.randn(outputs, inputs), rotation=128)
         x, grad = torch.randn(TOKENS, inputs, requires_grad=True), torch.randn(TOKENS, outputs)
         backward = functools.partial(torch.autograd.grad, F.linear(x, weight), x, grad, retain_graph=True)
-        actions = {
+        actions: dict[str, Callable[[], object]] = {
             "backward": backward,
             "forward": functools.partial(F.linear, x, weight),
             "other": functools.partial(F.linear, -x, weight),  # or the forward pass would reuse its quantized input
@@ -125,8 +125,9 @@ def held_out_losses(options: argparse.Namespace) -> Iterator[Row]:
     def loss(model: Any) -> float:
         return model(held_out, labels=held_out, use_cache=False).loss.item()
 
-    losses = {}
-    for name, mode in {"int8": contextlib.nullcontext, "dequantized": dequantized_backward}.items():
+    losses: dict[str, float] = {}
+    modes: dict[str, Callable[[], Any]] = {"int8": contextlib.nullcontext, "dequantized": dequantized_backward}
+    for name, mode in modes.items():
         model = with_lora(base, Int8DynamicConfig(rotate=True))
         if not losses:
             losses["before"] = loss(model)

@@ -53,9 +53,9 @@ def int8_backward(
     tile_rows = ceil_div(M, tile.block_m) if offsets is None else min(M, M // tile.block_m + E + 1)
     tensors = *quantized, offsets, codes, transposed, means, smoothing.contiguous(), output
     constants = blocks, K, tile.block_m, tile.block_n, tile.unroll, count_stages(rotation), lanes
-    scalars = M, E, tile_rows, *codes.stride(), *constants
+    sizes = M, E, tile_rows, *codes.stride(), *constants
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    launch(_backward_gemm_kernel, tile_rows * ceil_div(K, tile.block_n), device, *tensors, *scalars, **options)
+    launch(_backward_gemm_kernel, tile_rows * ceil_div(K, tile.block_n), device, *tensors, *sizes, **options)
     return output
 
 

@@ -11,12 +11,12 @@ from ...activations import ActivationQuantizer
 from ...blocks import MIN_SCALE
 from ...hadamard import MAX_ROTATION
 from ..simd.memory import DTYPE_IDS, address_of, load, load_float, read, scratch, store, write
-from ..simd.runtime import Kernel, claim_task, inline, job_type
+from ..simd.runtime import inline, job_type
 from ..simd.target import LANES
 from ..simd.vectors import absolute, bits_of, maximum, minimum, reduce_absmax, round_even, splat, to_int
 from .rotation import rotate_lanes, rotate_vectors
+from .rows import TASK_ELEMENTS, row_kernel
 
-_TASK_ELEMENTS = 1 << 14
 _CHUNK = 64 * MAX_ROTATION  # elements of a row that are buffered on the stack. A longer row is smoothed twice.
 
 QUANTIZER_FIELDS = ("x", "dtype_id", "K", "smoothing", "rotation", "input_scale", "zero_point", "scale_per_row")
@@ -28,7 +28,7 @@ def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Ten
     per_row = quantizer.input_scale is not None and len(quantizer.input_scale) > 1
     codes, scales = x.new_empty((rows, K), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
     _kernel(
-        rows * K // _TASK_ELEMENTS, *quantizer_fields(x, quantizer), per_row, rows, codes.data_ptr(), scales.data_ptr()
+        rows * K // TASK_ELEMENTS, *quantizer_fields(x, quantizer), per_row, rows, codes.data_ptr(), scales.data_ptr()
     )
     return codes, scales
 
@@ -81,14 +81,9 @@ def quantize_row(job: Any, row: int, codes: int) -> float:
     return scale
 
 
-def _quantize_rows(job: Any) -> None:
-    height = _TASK_ELEMENTS // job.K + 1
-    while True:
-        first_row = claim_task(job) * height
-        if first_row >= job.rows:
-            return
-        for row in range(first_row, min(first_row + height, job.rows)):
-            write(float32, job.scales, row, quantize_row(job, row, job.codes + row * job.K))
+@inline
+def _store_row(job: Any, row: int) -> None:
+    write(float32, job.scales, row, quantize_row(job, row, job.codes + row * job.K))
 
 
-_kernel = Kernel(_quantize_rows, _QuantizeJob)
+_kernel = row_kernel("quantize", _store_row, _QuantizeJob)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ...hadamard import MAX_ROTATION
 from ..simd.memory import DTYPE_IDS, float_size, load, read, scratch, store
-from ..simd.runtime import Kernel, claim_task, inline, job_type
+from ..simd.runtime import inline, job_type
 from ..simd.target import LANES
 from ..simd.vectors import to_float
 from .rotation import store_unrotated
+from .rows import TASK_ELEMENTS, row_kernel
 
-_TASK_ELEMENTS = 1 << 15
 _CHUNK = 8 * MAX_ROTATION
 
 # A stack of `[N, K]` matrices, of which only the codes have strides, and the float output that is computed from it.
@@ -35,7 +35,7 @@ _DequantizeJob = job_type(*WEIGHT_FIELDS, "rows")
 def dequantize_weight(codes: Tensor, scale: Tensor, smoothing: Tensor, rotation: int, dtype: torch.dtype) -> Tensor:
     weight, values = addressable(codes, scale, smoothing), codes.new_empty(codes.shape, dtype=dtype)
     if values.numel():
-        _kernel(values.numel() // _TASK_ELEMENTS, *weight_fields(*weight, rotation, values), scale.numel())
+        _kernel(values.numel() // TASK_ELEMENTS, *weight_fields(*weight, rotation, values), scale.numel())
     return values
 
 
@@ -69,14 +69,4 @@ def _dequantize_row(job: Any, row: int) -> None:
         store_chunk(job, expert, row, start, width, chunk)
 
 
-def _dequantize_rows(job: Any) -> None:
-    height = _TASK_ELEMENTS // job.K + 1
-    while True:
-        first_row = claim_task(job) * height
-        if first_row >= job.rows:
-            return
-        for row in range(first_row, min(first_row + height, job.rows)):
-            _dequantize_row(job, row)
-
-
-_kernel = Kernel(_dequantize_rows, _DequantizeJob)
+_kernel = row_kernel("dequantize", _dequantize_row, _DequantizeJob)
