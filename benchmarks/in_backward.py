@@ -6,7 +6,8 @@ The peak is the parameters, the state and the most that PyTorch's allocator hold
 tokens, whose activations are negligible. The largest gradient counts toward it, so the targets are for Llama-3-8B's
 proportions: its 32 layers, at an eighth of every width.
 
-Clipping is judged on the small Llama of benchmarks.convergence. One batch in 50 is random bytes at 100 times the loss.
+Clipping is judged on the small Llama of benchmarks.convergence. One batch in 50 has 100 times the loss. It is
+ordinary text, or random bytes, which also shift the norm between the parameters.
 """
 
 import argparse
@@ -25,8 +26,9 @@ from qtensor import AdamW8bit, Muon8bit, step_in_backward
 
 from . import common
 from .common import Row
-from .convergence import BATCH, LENGTH, LR
+from .convergence import BATCH, LENGTH
 
+PARTS = "memory", "time", "clipping"
 MAX_GRAD_NORM = 1.0
 SPIKE_INTERVAL, SPIKE_FACTOR = 50, 100
 
@@ -125,19 +127,21 @@ def time_rows(toy: bool) -> Iterator[Row]:
         )
 
 
-def final_loss(clipping: str, seed: int, steps: int) -> float:
+def final_loss(clipping: str, spikes: str, seed: int, steps: int, lr: float, nudge: float) -> float:
     """Train through spikes, clipping "in backward", with "clip_grad_norm_" or "never", and return the held-out loss."""
     data = torch.tensor(list(common.python_manual().encode()))
     training, held_out = data[:-32768], data[-32768:].view(-1, LENGTH)
     model, order = common.tiny_llama(seed=seed), torch.Generator().manual_seed(seed)
-    optimizer = AdamW8bit(model.parameters(), lr=LR)
-    schedule = OneCycleLR(optimizer, LR, steps, cycle_momentum=False)
+    for param in model.parameters():
+        param.detach().mul_(1 + nudge * torch.randn_like(param))
+    optimizer = AdamW8bit(model.parameters(), lr=lr)
+    schedule = OneCycleLR(optimizer, lr, steps, cycle_momentum=False)
     if clipping == "in backward":
         step_in_backward(optimizer, MAX_GRAD_NORM)
     for step in range(steps):
         batch = training[torch.randint(len(training) - LENGTH, (BATCH, 1), generator=order) + torch.arange(LENGTH)]
         is_spike = step % SPIKE_INTERVAL == SPIKE_INTERVAL // 2
-        if is_spike:
+        if is_spike and spikes == "noise":
             batch = torch.randint(256, batch.shape, generator=order)
         (model(batch, labels=batch).loss * (SPIKE_FACTOR if is_spike else 1)).backward()
         if clipping == "clip_grad_norm_":
@@ -149,29 +153,35 @@ def final_loss(clipping: str, seed: int, steps: int) -> float:
         return model(held_out, labels=held_out).loss.item()
 
 
-def clipping_rows(toy: bool) -> Iterator[Row]:
-    steps, seeds = (10, [0]) if toy else (1000, [0, 1, 2])
-    ours, theirs = ([final_loss(way, seed, steps) for seed in seeds] for way in ("in backward", "clip_grad_norm_"))
-    gaps = {f"seed {seed}": 100 * (mine / other - 1) for seed, mine, other in zip(seeds, ours, theirs, strict=True)}
-    gaps["seed 0 with no clipping"] = 100 * (final_loss("never", 0, steps) / theirs[0] - 1)
-    gap = 100 * abs(sum(ours) / sum(theirs) - 1)
-    yield Row(
-        "Final loss with clipping in backward, % from clip_grad_norm_'s",
-        gap,
-        0.5,
-        gaps | {"its loss": statistics.mean(theirs)},
-    )
+def clipping_rows(options: argparse.Namespace) -> Iterator[Row]:
+    steps, seeds = (10, [0]) if options.toy else (options.steps, [0, 1, 2])
 
+    @functools.cache
+    def losses(clipping: str, spikes: str, nudge: float = 0) -> list[float]:
+        return [final_loss(clipping, spikes, seed, steps, options.lr, nudge) for seed in seeds]
 
-PARTS = {"memory": memory_rows, "time": time_rows, "clipping": clipping_rows}
+    for label, clipping, spikes, nudge, target in (
+        ("in backward", "in backward", "text", 0, 0.5),
+        ("in backward", "in backward", "noise", 0, 0.5),
+        ("nudged", "clip_grad_norm_", "noise", 1e-6, None),  # how far chance alone moves it
+        ("unclipped", "never", "text", 0, None),
+    ):
+        finals, expected = losses(clipping, spikes, nudge), losses("clip_grad_norm_", spikes)
+        gaps = {f"seed {seed}": 100 * (finals[seed] / expected[seed] - 1) for seed in seeds}
+        gap = 100 * abs(sum(finals) / sum(expected) - 1)
+        measure = f"Final loss {label}, spikes of {spikes}, % from clip_grad_norm_'s"
+        yield Row(measure, gap, target, gaps | {"its loss": statistics.mean(expected)})
 
 
 def benchmark(options: argparse.Namespace) -> Iterator[Row]:
-    for part in options.parts:
-        yield from PARTS[part](options.toy)
+    parts = {"memory": memory_rows(options.toy), "time": time_rows(options.toy), "clipping": clipping_rows(options)}
+    for name in options.parts:
+        yield from parts[name]
 
 
 if __name__ == "__main__":
     arguments = common.parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
+    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    arguments.add_argument("--steps", type=int, default=300, help="of each run that judges clipping")
+    arguments.add_argument("--lr", type=float, default=1e-3, help="their peak learning rate")
     common.run(benchmark, arguments)
