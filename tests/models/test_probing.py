@@ -83,6 +83,32 @@ def test_watching_attention_changes_no_result_and_no_other_model(implementation)
     assert all(layer.config is model.config for layer in attention_layers(model).values())
 
 
+def eager_attention_forward(module, query, key, value):
+    return query, None
+
+
+class RemoteAttention(torch.nn.Module):
+    """It finds its function as models did before `get_interface`, which remote code has copied."""
+
+    def forward(self, states, interface, implementation):
+        if implementation == "eager":
+            return eager_attention_forward(self, query=states, key=states, value=states)
+        return interface[implementation](self, states, states, states, None)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_a_layer_that_finds_its_attention_function_itself_is_watched_once(implementation):
+    from transformers import AttentionInterface
+
+    def functions():
+        return eager_attention_forward, AttentionInterface()["sdpa"], AttentionInterface.get_interface
+
+    layer, seen, before = RemoteAttention(), [], functions()
+    with watch_attention({"remote": layer}, lambda name, *states: seen.append((name, len(states)))):
+        layer(torch.ones(1, 2, 3, 4), AttentionInterface(), implementation)
+    assert seen == [("remote", 3)] and functions() == before
+
+
 def test_a_watch_outlives_one_that_another_thread_began_earlier():
     first, second, seen = llama(), llama(), []
     began, may_end = threading.Event(), threading.Event()

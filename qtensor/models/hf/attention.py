@@ -4,10 +4,16 @@ import contextlib
 import copy
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+
+_EAGER = "eager_attention_forward"  # each model defines it in its own file
+_watches: dict[object, Mapping[nn.Module, Callable[..., None]]] = {}  # the callbacks of each watch, in any thread
+_originals: dict[tuple[Any, str], Any] = {}  # what is wrapped until the last watch ends, by owner and name
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -16,31 +22,54 @@ def watch_attention(
 ) -> Iterator[None]:
     """Call `callback(name, query, key, value)` whenever one of these named layers calls its attention function.
 
-    The layers keep their implementation, since some build a sparse mask only under the names that they know.
-    Meanwhile the function that transformers resolves is wrapped, and the calls of other layers pass through.
+    The layers keep their implementation, since some build a sparse mask only under the names that they know. So each
+    way to that function is wrapped: remote code often indexes the interface, and calls its eager function directly.
     """
     if not layers:  # this needs no transformers
         yield
         return
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers import AttentionInterface
 
-    names = {layer: name for name, layer in layers.items()}
-    resolve = ALL_ATTENTION_FUNCTIONS.get_interface
-
-    def attend(function: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if layer in names:
-            states = [*args, *(kwargs[name] for name in ("query", "key", "value") if name in kwargs)]
-            callback(names[layer], *states[:3])
-        return function(layer, *args, **kwargs)
-
-    def resolve_watched(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-        return functools.partial(attend, resolve(*args, **kwargs))
-
+    wrappers: dict[tuple[Any, str], Callable[..., Any]]
+    wrappers = {(AttentionInterface, name): _watched_lookup for name in ("get_interface", "__getitem__")}
+    wrappers |= {(file, _EAGER): _watched for layer in layers.values() for file in _files_with_eager(layer)}
+    watch = object()
     try:
-        vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = resolve_watched
+        with _lock:
+            _watches[watch] = {layer: functools.partial(callback, name) for name, layer in layers.items()}
+            for owner, name in wrappers.keys() - _originals.keys():
+                _originals[owner, name] = original = getattr(owner, name)
+                setattr(owner, name, wrappers[owner, name](original))
         yield
     finally:
-        vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = resolve
+        with _lock:
+            _watches.pop(watch, None)
+            while _originals and not _watches:
+                (owner, name), original = _originals.popitem()
+                setattr(owner, name, original)
+
+
+def _watched_lookup(lookup: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _watched(lookup(*args, **kwargs))
+
+
+def _watched(function: Any) -> Any:
+    if function is None or getattr(function, "func", None) is _attend:
+        return function
+    return functools.partial(_attend, function)
+
+
+def _attend(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    layer, *states = *args, *(kwargs[name] for name in ("module", "query", "key", "value") if name in kwargs)
+    for callbacks in list(_watches.values()):
+        if layer in callbacks:
+            callbacks[layer](*states[:3])
+    return function(*args, **kwargs)
+
+
+def _files_with_eager(layer: nn.Module) -> list[Any]:
+    files = (sys.modules.get(cls.__module__) for cls in type(layer).__mro__)
+    return [file for file in files if hasattr(file, _EAGER)]
 
 
 def attention_implementation(layer: Any) -> str:
@@ -48,9 +77,7 @@ def attention_implementation(layer: Any) -> str:
 
 
 def eager_attention(layer: nn.Module) -> Any:
-    """The eager attention function, which each model defines in its own file."""
-    files = (sys.modules[cls.__module__] for cls in type(layer).__mro__)
-    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
+    return getattr(_files_with_eager(layer)[0], _EAGER)
 
 
 def is_config(value: Any) -> bool:
