@@ -1,5 +1,6 @@
 """qtensor's configs in `torchao.quantize_`, which hands a handler one module at a time, without its name."""
 
+import warnings
 from collections.abc import Callable
 from operator import attrgetter
 from types import ModuleType
@@ -22,20 +23,23 @@ from ..quantization.selection import is_int8, unsupported_reason
 from ..tensors.int8.weight import Int8Weight
 from .wrapping import for_each_subclass
 
+_WAY_OUT = "Use qtensor.quantize_, or give torchao what qtensor.calibrate(model, config) returns, with filter_fn=None."
 _last_results = WeakIdKeyDictionary()  # by float weight
 
 
 def needs_whole_model(config: Int8Config) -> bool:
-    return bool(config.skip) or config.calibration is not None
+    """Whether the config asks for what one layer alone cannot give. A default, as of `exportable`, may go without."""
+    return bool(config.skip) or config.recalibrate or config.calibration is not None
 
 
 def _apply_config(module: nn.Module, config: Int8Config) -> nn.Module:
     if needs_whole_model(config):
         raise ValueError(
-            f"torchao.quantize_ cannot apply this {type(config).__name__}, since skip=, calibration= and exportable= "
-            "mean that it needs to see the whole model. Use qtensor.quantize_, or give torchao what "
-            "qtensor.calibrate(model, config) returns, with filter_fn=None."
+            f"torchao.quantize_ cannot apply this {type(config).__name__}, since skip=, calibration= and recalibrate= "
+            f"need to see the whole model. {_WAY_OUT}"
         )
+    if config._is_random:
+        warnings.warn(f"torchao cannot run the model, so exportable=True does not smooth it. {_WAY_OUT}", stacklevel=1)
     return _apply_layer_scales(module, LayerScales(None, config._rotation))
 
 

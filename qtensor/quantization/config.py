@@ -52,7 +52,14 @@ class _Int8Config:
 
     @property
     def _is_random(self: Any) -> bool:
-        return isinstance(self.calibration, str)
+        """Whether to smooth on random tokens, as asked for or by default."""
+        if self.calibration is None:
+            return self.exportable and self.smooth is not False
+        return _says_random(self.calibration)
+
+    @property
+    def _runs_model(self: Any) -> bool:
+        return self.calibration is not None or self._is_random
 
 
 @dataclass(kw_only=True)
@@ -62,7 +69,7 @@ class Int8DynamicConfig(_Int8Config):
     Args:
         calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with, or
             "random" for a few hundred seeded token ids, which is the default with `exportable`. They choose the
-            smoothing, which makes the result far more accurate. With None the model is never run.
+            smoothing, which makes the result far more accurate. With neither, the model is never run.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
         quantize_head: Whether to include the task's head, and an embedding that is tied to it.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
@@ -83,13 +90,13 @@ class Int8DynamicConfig(_Int8Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.calibration is not None and not (self._is_random and self.calibration == RANDOM):
+        if self.calibration is not None and not _says_random(self.calibration):
             _check_batches(self.calibration)
             return
         if self.kv_cache:
             raise ValueError("kv_cache=True needs batches of real data. Pass them as calibration=, or leave it out.")
-        wants_random = self._is_random or self.exportable
-        self.calibration = RANDOM if wants_random and self.smooth is not False else None
+        if self.smooth is False:
+            self.calibration = None  # random tokens would have nothing to choose
         if self._is_random:
             return
         needs_batches = {"smooth": not isinstance(self.smooth, bool), "recalibrate": self.recalibrate}
@@ -126,7 +133,7 @@ class Int8StaticConfig(_Int8Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._is_random and self.calibration == RANDOM:
+        if _says_random(self.calibration):
             raise ValueError("Static scales need real data. Pass batches, or use Int8DynamicConfig.")
         _check_batches(self.calibration)
         if not isinstance(self.dynamic_fraction, int | float) or not 0 <= self.dynamic_fraction <= 1:
@@ -134,6 +141,10 @@ class Int8StaticConfig(_Int8Config):
 
 
 Int8Config = Int8StaticConfig | Int8DynamicConfig
+
+
+def _says_random(calibration: Any) -> bool:
+    return isinstance(calibration, str) and calibration == RANDOM  # an array would compare by element
 
 
 def _check_batches(batches: Any) -> None:

@@ -149,13 +149,12 @@ class BlockQuantizer:
             state = self._source.state(step.writes)
         for name, own in measurement.attention.items():
             state |= {f"{name}.{field}": scale for field, scale in vars(own).items()}
-        is_calibrated = bool(self._config.calibration)
         return {
             "piece": writer.write_piece(state) if state else None,
             "perplexity": perplexity,
             "rows": [tuple(row) for row in layer_reports(layers, scales, metrics)],
             "skipped": skipped,
-            "unreached": [name for name in scales if is_calibrated and name not in measurement.scales],
+            "unreached": [name for name in scales if self._config._runs_model and name not in measurement.scales],
             "sizes": (float_bytes, int8_bytes),
             "rare_experts": dict(measurement.rare_experts),
             "unfolded": list(measurement.unfolded),

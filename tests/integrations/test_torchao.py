@@ -36,6 +36,16 @@ def test_torchao_applies_a_subclass_of_a_config():
     assert torch.equal(theirs(activations()[0]), ours(activations()[0]))
 
 
+def test_torchao_applies_an_exportable_config_without_smoothing():
+    ours, theirs = mlp(), mlp()
+    quantize_(ours, Int8DynamicConfig(rotate=False))
+    with pytest.warns(UserWarning, match="does not smooth"):
+        torchao.quantize_(theirs, Int8DynamicConfig(exportable=True))
+    assert torch.equal(theirs(activations()[0]), ours(activations()[0]))
+    with pytest.raises(ValueError, match="whole model"):
+        torchao.quantize_(mlp(), Int8DynamicConfig(exportable=True, calibration="random"))
+
+
 def test_torchao_is_told_to_calibrate_first():
     config = Int8StaticConfig(activations())
     assert isinstance(config, torchao.core.config.AOBaseConfig)

@@ -15,6 +15,7 @@ from ...models.offloading import replace_weight, stored_value, unshare_offloaded
 from ...models.packed_state import add_unpack_hooks
 from ...quantization.config import Int8DynamicConfig
 from ...quantization.layer_scales import float_parameter
+from ...quantization.measured import Int8MeasuredConfig
 from ...quantization.selection import is_int8
 from ..wrapping import wraps
 from .config import QTensorConfig
@@ -67,7 +68,7 @@ class QTensorQuantizer(HfQuantizer):
             if self.pre_quantized:
                 self._loader = UnpackingLoader(model, files, self._requested)
                 self._requested = None
-            elif getattr(config, "calibration", None) is None:
+            elif isinstance(config, Int8MeasuredConfig) or not config._runs_model:
                 self._loader = QuantizingLoader(model, config, files)
             else:
                 self._loader = CalibratingLoader(config)

@@ -97,7 +97,7 @@ def run_calibration(
 
 def _runner(model: nn.Module, config: Int8Config) -> ModelRunner | None:
     """None if there are no batches, or if they are to be random and the model cannot run on token ids."""
-    if config.calibration is None:
+    if not config._runs_model:
         return None
     check_resident(model, model.modules())
     if config._is_random:
@@ -118,7 +118,7 @@ def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> s
 
     On request, that is all. Otherwise it is the static ones if any has changed, since that moves the others' inputs.
     """
-    if isinstance(config, Int8Config) and config.calibration is None:
+    if isinstance(config, Int8Config) and not config._runs_model:
         return set()
     is_requested = isinstance(config, Int8Config) and config.recalibrate
     owners = (module for module in model.modules() if not isinstance(module, nn.Embedding))
