@@ -51,7 +51,7 @@ class Report:
         bytes_after: Their size after it.
         rare_experts: The number of tokens of each expert that had few, and so was also calibrated on those of others.
         unfolded: The layers that `exportable=True` left unsmoothed and scaled per token.
-        unsmoothed: The layers that `calibration="random"` could not smooth, since token ids do not reach them.
+        unsmoothed: The layers that `calibration="random"` could not smooth: its ids did not reach them, or overflowed.
     """
 
     layers: list[LayerReport]
@@ -175,7 +175,7 @@ class Report:
             lines.append(f"Unsmoothed and scaled per token, since smoothing cannot be folded there: {names}")
         if self.unsmoothed:
             lines.append(
-                f"Left unsmoothed, since the model cannot run them on token ids alone: {_some(self.unsmoothed)}. "
+                f"Left unsmoothed, since the model cannot run them on random token ids: {_some(self.unsmoothed)}. "
                 "Calibrate on batches that reach them."
             )
         return "\n".join(lines + self.advice)

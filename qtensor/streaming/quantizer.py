@@ -149,12 +149,13 @@ class BlockQuantizer:
             state = self._source.state(step.writes)
         for name, own in measurement.attention.items():
             state |= {f"{name}.{field}": scale for field, scale in vars(own).items()}
+        unmeasured = [name for name in scales if self._config._runs_model and name not in measurement.scales]
         return {
             "piece": writer.write_piece(state) if state else None,
             "perplexity": perplexity,
             "rows": [tuple(row) for row in layer_reports(layers, scales, metrics)],
             "skipped": skipped,
-            "unreached": [name for name in scales if self._config._runs_model and name not in measurement.scales],
+            "unreached": [*unmeasured, *measurement.unreached],
             "sizes": (float_bytes, int8_bytes),
             "rare_experts": dict(measurement.rare_experts),
             "unfolded": list(measurement.unfolded),

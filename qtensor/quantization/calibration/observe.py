@@ -32,6 +32,7 @@ class Observation(NamedTuple):
     attention: dict[str, tuple[list[Tensor], Tensor]]  # each layer's peaks and rotary partners
     rare_experts: dict[str, int]  # the number of tokens, by name
     before_held_out: list[ObservedInput]  # without the batches `runner.held_out`; empty if no rank has any
+    overflowed: list[str]  # the layers that were given inf or NaN, in the order that they ran
 
 
 class _Update(NamedTuple):
@@ -119,12 +120,14 @@ def observe(
     transforms: Mapping[str, LayerScales] = {},
     hold_out: bool = False,
     must_reach: bool = True,
+    must_be_finite: bool = True,
 ) -> Observation:
     """Make one pass over the batches on every rank, and merge the ranks' statistics.
 
     Layers whose weight the model reads without calling them are left out, and so are all unreached ones unless
-    `must_reach`. With `transforms`, inputs are observed after their smoothing and rotation. With `hold_out`, the
-    result also has the statistics as they were before the runner's held-out batches.
+    `must_reach`, and those that see inf or NaN unless `must_be_finite`. With `transforms`, inputs are observed after
+    their smoothing and rotation. With `hold_out`, the result also has the statistics as they were before the runner's
+    held-out batches.
     """
     attention = AttentionObserver(runner, attention_layers)
 
@@ -138,15 +141,22 @@ def observe(
     counts, by_rank, earlier, peaks = zip(*runner.on_every_rank(run), strict=True)
     if not any(counts):
         raise ValueError("calibration gave no batches. If it is an exhausted generator, pass a new one, or a list.")
+    overflowed = _overflowed(by_rank)
+    if overflowed and must_be_finite:
+        first = next(layer for layer in layers if layer.name == overflowed[0])
+        raise ValueError(
+            f"{first.label} was given inf or NaN during calibration.\n"
+            "Remove the batch that holds or causes it, or run the model in bf16 or fp32."
+        )
+    layers = [layer for layer in layers if layer.name not in overflowed]
     inputs, rare_experts = _merge_ranks(runner, layers, by_rank)
     reached = {layer.name for _, readers in inputs for layer in readers}
     uncalled = [layer for layer in layers if layer.name not in reached]
     if must_reach and uncalled:
         _check_read(runner, uncalled)
-    _check_finite(layers, by_rank)
     kept = [part or whole for part, whole in zip(earlier, by_rank, strict=True)]
     before_held_out = _merge_ranks(runner, layers, kept)[0] if any(earlier) else []
-    return Observation(inputs, attention.merge(peaks), rare_experts, before_held_out)
+    return Observation(inputs, attention.merge(peaks), rare_experts, before_held_out, overflowed)
 
 
 def unused_layers(runner: ModelRunner, uncalled: Sequence[LinearLayer]) -> list[LinearLayer]:
@@ -171,15 +181,9 @@ def _check_read(runner: ModelRunner, uncalled: Sequence[LinearLayer]) -> None:
         )
 
 
-def _check_finite(layers: Sequence[LinearLayer], by_rank: Sequence[Any]) -> None:
-    labels = {layer.name: layer.label for layer in layers}
-    for (name, *_), fields in (item for statistics, *_ in by_rank for item in statistics.items()):
-        if not all(field.isfinite().all() for field in fields):  # the first to run is the cause
-            raise ValueError(
-                f"{labels[name]} was given inf or NaN during calibration.\n"
-                "Remove the batch that holds or causes it, or run the model in bf16 or fp32. "
-                "If the tokens were random, smooth=False does without them."
-            )
+def _overflowed(by_rank: Sequence[Any]) -> list[str]:
+    seen = (item for statistics, *_ in by_rank for item in statistics.items())
+    return list(dict.fromkeys(key[0] for key, fields in seen if not all(field.isfinite().all() for field in fields)))
 
 
 def _merge_ranks(

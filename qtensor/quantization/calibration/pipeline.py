@@ -80,7 +80,7 @@ def run_calibration(
     layers = selection.layers
     runner = _runner(model, config) if layers or config.kv_cache else None
     if runner is None:
-        result = _with_unsmoothed(Measurement({}), layers, config)
+        result = _with_unsmoothed(Measurement({}), [layer.name for layer in layers], config)
         return Calibration(_measured_config(model, selection, result), unreached=result.unreached)
 
     with dequantize(layers):  # stale scales would clip what later layers see
@@ -91,7 +91,7 @@ def run_calibration(
         check = HeldOutCheck(runner, layers, config, folds, result.scales, in_turn)
         held_out = check.run(result.before_held_out) if validate and layers else HeldOutResult()
         if config._is_random:
-            result = _with_unsmoothed(result, unused_layers(runner, uncalled), config)
+            result = _with_unsmoothed(result, [layer.name for layer in unused_layers(runner, uncalled)], config)
     return Calibration(_measured_config(model, selection, result), runner, held_out, result.unreached)
 
 
@@ -108,9 +108,10 @@ def _runner(model: nn.Module, config: Int8Config) -> ModelRunner | None:
     return ModelRunner(model, config.calibration, group=config.process_group, replay=replay, spread=True)
 
 
-def _with_unsmoothed(measurement: Measurement, layers: Sequence[LinearLayer], config: Int8Config) -> Measurement:
-    scales = {layer.name: LayerScales(None, config._rotation) for layer in layers}
-    return measurement._replace(scales=measurement.scales | scales, unreached=list(scales) if config._is_random else ())
+def _with_unsmoothed(measurement: Measurement, names: Sequence[str], config: Int8Config) -> Measurement:
+    scales = {name: LayerScales(None, config._rotation) for name in names}
+    unreached = [*measurement.unreached, *names] if config._is_random else []
+    return measurement._replace(scales=measurement.scales | scales, unreached=unreached)
 
 
 def recalibrated(model: nn.Module, config: Int8Config | Int8MeasuredConfig) -> set[nn.Module]:
@@ -142,8 +143,9 @@ def measure(
     The result is the same for a block's layers alone as among all of the model's. No other weight is read, and the
     model's output is used only for a `dynamic_fraction` between 0 and 1.
     """
+    is_real = not config._is_random  # made-up tokens may overflow fp16 where text does not
     observation = observe(
-        runner, layers, attention_layers=attention, hold_out=hold_out, must_reach=not config._is_random
+        runner, layers, attention_layers=attention, hold_out=hold_out, must_reach=is_real, must_be_finite=is_real
     )
     inputs = group_by_fold(observation.inputs, folds)
     layers = [layer for _, readers in inputs for layer in readers]
@@ -159,7 +161,8 @@ def measure(
 
     attended = {name: solve_attention(*observed) for name, observed in observation.attention.items()}
     unfolded = [layer.name for layer in unfolded_layers(layers, config, folds)]
-    return Measurement(scales, attended, observation.rare_experts, unfolded, observation.before_held_out)
+    measurement = Measurement(scales, attended, observation.rare_experts, unfolded, observation.before_held_out)
+    return _with_unsmoothed(measurement, observation.overflowed, config)
 
 
 def uncalled_layers(layers: Sequence[LinearLayer], measurement: Measurement) -> dict[str, str]:

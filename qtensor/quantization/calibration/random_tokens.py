@@ -13,7 +13,7 @@ from ...models.probing import watch_calls
 from .runner import ModelRunner
 
 _SEQUENCES, _LENGTH = 4, 128
-_POSITION_OFFSET = 2  # RoBERTa's and BART's positions start here
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "max_decoder_position_embeddings")
 
 
 def random_ids(model: Any, *, seed: int = 0) -> list[Tensor]:
@@ -21,14 +21,12 @@ def random_ids(model: Any, *, seed: int = 0) -> list[Tensor]:
     config = model.config.get_text_config()
     vocabulary = model.get_input_embeddings().weight.shape[0]
     vocabulary = min(vocabulary, getattr(config, "vocab_size", None) or vocabulary)
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    length = min(_LENGTH, positions - _POSITION_OFFSET) if positions > _POSITION_OFFSET else _LENGTH
     # Padding is masked, and the placeholder of an image needs that image.
     settings = vars(model.config) | vars(config)
     special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
     special = [token for value in special for token in (value if isinstance(value, list) else [value])]
     ordinary = sorted(set(range(vocabulary)).difference(special))
-    sequences = _draw(torch.tensor(ordinary, device="cpu"), length, seed)
+    sequences = _draw(torch.tensor(ordinary, device="cpu"), _length(model.config), seed)
     # A first token gets huge activations. The config does not say whether the tokenizer makes that a BOS token.
     bos = getattr(config, "bos_token_id", None)
     if isinstance(bos, int) and 0 <= bos < vocabulary:
@@ -77,6 +75,18 @@ def _pretrained_parts(module: Any) -> Iterator[Any]:
             return
     for child in module.children():
         yield from _pretrained_parts(child)
+
+
+def _length(config: Any) -> int:
+    """At most half of the positions, since some models' start at an offset, as RoBERTa's do after the padding id."""
+    sides = [config.get_text_config(), *(getattr(config, side, None) for side in ("encoder", "decoder"))]
+    limits = (getattr(side, name, None) for side in sides for name in _POSITION_LIMITS)
+    length = _LENGTH
+    if (
+        getattr(config, "attention_type", None) == "block_sparse"
+    ):  # less would switch BigBird to full attention for good
+        length = max(length, (6 + 2 * config.num_random_blocks) * config.block_size)
+    return min([length, *(limit // 2 for limit in limits if isinstance(limit, int) and limit > 1)])
 
 
 def _decoder_ids(model: Any, ids: Tensor) -> Tensor:

@@ -55,6 +55,10 @@ MODELS = {
     "experts": lambda: family("mixtral", num_hidden_layers=1),
     "multimodal": lambda: family("qwen3_vl", num_hidden_layers=1),
     "encoder": lambda: transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**TEXT)),
+    "late positions": lambda: transformers.RobertaModel(transformers.RobertaConfig(**TEXT, pad_token_id=5)),
+    "max_seq_len": lambda: transformers.MptForCausalLM(
+        transformers.MptConfig(d_model=32, n_heads=2, n_layers=1, vocab_size=VOCABULARY, max_seq_len=16)
+    ),
     "encoder-decoder": t5,
     "adapted": with_lora,
     "one dict": Features,
@@ -101,6 +105,30 @@ def test_what_token_ids_do_not_reach_is_quantized_unsmoothed_and_named():
         report = quantize_(model, Int8DynamicConfig(exportable=True))
         assert sorted(report.unsmoothed) == sorted(layer.name for layer in report.layers) != []
         assert "Left unsmoothed" in str(report)
+
+
+def overflowing():
+    """Some tokens overflow fp16 from the second block on."""
+    model = llama().half()
+    model.model.embed_tokens.weight.data[:, 7] = 0
+    model.model.embed_tokens.weight.data[100:, 7] = 10
+    model.model.layers[0].post_attention_layernorm.weight.data[7] = 3000
+    return model
+
+
+def test_layers_that_random_tokens_overflow_go_unsmoothed_and_still_export(tmp_path):
+    report = quantize_(model := overflowing(), random())
+    assert "model.layers.1.mlp.up_proj" in report.unsmoothed and len(report.layers) == 14
+    assert is_smoothed(model.model.layers[0].self_attn.q_proj.weight)
+    assert not is_smoothed(model.model.layers[1].mlp.up_proj.weight)
+    with pytest.warns(UserWarning, match="14 rotated layers"):
+        qtensor.export(model, tmp_path)
+
+
+def test_random_tokens_leave_block_sparse_attention_sparse():
+    config = transformers.BigBirdConfig(**SIZES, vocab_size=VOCABULARY, block_size=16)
+    quantize_(model := transformers.BigBirdModel(config), random())
+    assert model.attention_type == "block_sparse"
 
 
 @pytest.mark.parametrize(
