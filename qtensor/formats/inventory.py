@@ -133,7 +133,7 @@ class Inventory:
     def _stored(self) -> dict[str, tuple[str, torch.dtype]]:
         """The name that each float tensor is read by, and its stored dtype. Tied names may share one."""
         dtypes = self._reader.float_dtypes(self._model) if self._reader else {}
-        stored = {}
+        stored: dict[str, tuple[str, torch.dtype]] = {}
         for names in MetaModel(self._model).names.values():
             for name in filter(dtypes.__contains__, names):
                 stored |= dict.fromkeys(names, (name, dtypes[name]))
