@@ -31,7 +31,7 @@ class AppliedGradient(TensorSubclass):
     is_zeroed = False  # by zero_grad(set_to_none=False)
 
     @staticmethod
-    def __new__(cls: type[Self], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:  # type: ignore[misc]
+    def __new__(cls: type[Self], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
         return make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def dense(self) -> NoReturn:
@@ -40,7 +40,7 @@ class AppliedGradient(TensorSubclass):
     def _apply_view(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(NO_GRADIENT)
 
-    def __iadd__(self, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def __iadd__(self, gradient: Tensor) -> Tensor:  # type: ignore[override, misc]
         """FSDP2 adds each new gradient to the last, and runs no hook beforehand that could clear it."""
         if not self.is_step_over:
             raise RuntimeError(SECOND_GRADIENT)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 _NO_MATMUL = nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.ConvTranspose1d, nn.Bilinear
 
 
-def hidden_matrices(model: nn.Module) -> set[Tensor]:
+def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Return the matrices and stacks of matrices that a model's numbered layers multiply their inputs by."""
     left_out = [module for module in model.modules() if isinstance(module, _NO_MATMUL)] + _heads(model)
     in_layers = {param for name, param in model.named_parameters() if _is_layer_matrix(name, param)}
@@ -22,7 +22,8 @@ def _is_layer_matrix(name: str, param: Tensor) -> bool:
 
 def _heads(model: nn.Module) -> list[nn.Module]:
     """The output layers that may have a number: transformers' own, and the last linear layer of a `Sequential`."""
-    heads = [module.get_output_embeddings() for module in model.modules() if hasattr(module, "get_output_embeddings")]
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    heads = [getter() for getter in getters if getter is not None]
     if isinstance(model, nn.Sequential):
         heads += [layer for layer in model if isinstance(layer, nn.Linear)][-1:]
     return [head for head in heads if isinstance(head, nn.Module)]
