@@ -16,13 +16,16 @@ from tests.integrations.trainer.helpers import (
     async_trainer,
     callback,
     launched,
+    lora,
     make_trainer,
     names,
+    tiny,
     transformers,
     weights,
 )
 
 run = pytest.importorskip("qtensor.integrations.transformers.trainer.run")
+snapshots = pytest.importorskip("qtensor.integrations.transformers.trainer.snapshots")
 
 pytestmark = pytest.mark.usefixtures("disk")
 
@@ -142,15 +145,36 @@ def test_a_second_trainer_on_the_same_folder_is_refused(tmp_path):
     second.train()
 
 
-def test_views_of_the_weights_stay_live(tmp_path):
+@pytest.mark.parametrize("is_on_accelerator", [False, True])
+def test_views_of_the_weights_stay_live(tmp_path, monkeypatch, is_on_accelerator):
     def keep_views(*_, **__):
         views.append({name: param.detach() for name, param in trainer.model.named_parameters()})
 
+    monkeypatch.setattr(snapshots, "_is_on_accelerator", lambda _: is_on_accelerator)
     trainer, views = async_trainer(tmp_path, max_steps=3, optim="adafactor"), []  # whose state appears later
     keep_views()
     trainer.add_callback(callback(on_train_begin=keep_views))
     trainer.train()
     assert_equal(views, [weights(trainer)] * 2)
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="views would not follow the weights")
+@pytest.mark.parametrize(("event", "is_fused"), [("on_log", True), ("on_step_begin", False)])
+@pytest.mark.parametrize("model", [tiny, lora])
+def test_an_accelerators_weights_are_fused_unless_a_callback_may_write_them_during_the_copy(
+    tmp_path, monkeypatch, model, event, is_fused
+):
+    def record(*_, **__):
+        tables.append(first._qtensor_run.snapshots()._buffer.table())
+
+    monkeypatch.setattr(snapshots, "_is_on_accelerator", lambda _: True)
+    first, second = (async_trainer(tmp_path, model(), max_steps=3) for _ in range(2))
+    tables = []
+    first.add_callback(callback(**{event: record}))
+    first.train()
+    assert any(entry["name"].startswith("model.") for entry in tables[-1]["entries"]) == is_fused
+    second.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    assert_equal(weights(second), weights(first))
 
 
 def test_an_interrupted_train_finishes_its_last_save(tmp_path, disk):

@@ -3,15 +3,23 @@
 import concurrent.futures
 from pathlib import Path
 
+from torch import UntypedStorage
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
 from ....checkpoint.async_save.checkpointer import AsyncCheckpointer
 from ....checkpoint.buffer.flat_buffer import fuse_
+from ....optim.base import unwrap_optimizer
 from . import adapters
 from .loading import with_outside_parameters
 from .model_folder import ModelFolder
 from .support import check_optimizer
+
+# What a callback may get between a save and the next step of the optimizer, other than on_save and on_log.
+_DURING_COPY = (
+    *("on_epoch_end", "on_evaluate", "on_prediction_step", "on_epoch_begin"),
+    *("on_step_begin", "on_substep_end", "on_pre_optimizer_step"),
+)
 
 
 class TrainerSnapshots:
@@ -28,8 +36,9 @@ class TrainerSnapshots:
             check_optimizer(trainer.optimizer)
             parts = with_outside_parameters(parts, trainer.optimizer)
             optimizers = [trainer.optimizer]
-        # The weights stay where they are, since callbacks may hold views of them, or write them at any time.
-        self._buffer = fuse_(parts, *optimizers, include_model=False, trainable_only=adapters.is_adapted(self._model))
+        is_fused = _is_on_accelerator(trainer) and _may_copy_later(trainer)  # a CPU's copy blocks either way
+        is_adapted = adapters.is_adapted(self._model)
+        self._buffer = fuse_(parts, *optimizers, include_model=is_fused, trainable_only=is_adapted)
         self._choose_frozen()
         self._checkpointer = AsyncCheckpointer(self._buffer)
 
@@ -49,6 +58,27 @@ class TrainerSnapshots:
         sources = self.model_folder.sources()
         if adapters.is_adapted(self._model):
             self._buffer._state.always_save(adapters.frozen_names(self._model, sources))
+
+
+def _is_on_accelerator(trainer: Trainer) -> bool:
+    return any(not param.is_cpu for param in trainer.model.parameters())
+
+
+def _may_copy_later(trainer: Trainer) -> bool:
+    """Whether the weights may move to the buffer, and be copied from it while the next step runs."""
+    callbacks = trainer.callback_handler.callbacks
+    methods = (getattr(callback, event, None) for callback in callbacks for event in _DURING_COPY)
+    return (
+        hasattr(UntypedStorage, "_swap_data_ptr_")  # by which earlier views follow them, since torch 2.12
+        and not trainer.args.save_only_model  # the optimizer would not wait for the copy
+        and not hasattr(unwrap_optimizer(trainer.optimizer), "train")  # a schedule-free one swaps them
+        and not any(map(is_users_method, filter(None, methods)))  # which may write them
+    )
+
+
+def is_users_method(method: object) -> bool:
+    """Whether a callback's method comes from outside transformers, whose own never touch the weights."""
+    return not getattr(method, "__module__", "").startswith("transformers.")
 
 
 def _owners(trainer: Trainer) -> tuple[object, ...]:
