@@ -15,7 +15,7 @@ from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from ....checkpoint.async_save.history import SNAPSHOT
-from . import adapters, folders, loading
+from . import adapters, folders, loading, retention
 from .optimizer import check_trainer
 from .run import CheckpointedRun
 from .staging import SmallFiles
@@ -86,7 +86,10 @@ class _AroundSubclass(Trainer):
             run.save(Path(self._get_output_dir(trial)), save)
         else:  # a direct call, as on SIGTERM: the caller expects a folder, and other ranks may not be with it
             run.wait()
-            save()
+            run_dir = Path(self._get_output_dir(trial))
+            run.make_room(run_dir / f"checkpoint-{self.state.global_step}")
+            with retention.sparing_earlier(self.args, run_dir):
+                save()
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with _postponing_errors(self):
@@ -96,10 +99,16 @@ class _AroundSubclass(Trainer):
         small_files = _small_files(self)
         return str(small_files.folder.parent) if small_files else super()._get_output_dir(trial)
 
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         if self._qtensor_run:  # before the best checkpoint is loaded, and the others are deleted
             self._qtensor_run.finish_save()
-        return super()._finalize_training(*args, **kwargs)
+        run_dir = Path(self._get_output_dir(trial))
+        with retention.sparing_earlier(self.args, run_dir):
+            result = super()._finalize_training(trial, *args, **kwargs)
+        best = self.state.best_model_checkpoint
+        if best and self.args.should_save and self.args.save_total_limit == 1:
+            retention.keep_only(Path(best), run_dir)
+        return result
 
     def _load_best_model(self) -> None:
         run = self._qtensor_run
@@ -124,6 +133,7 @@ class _BelowSubclass(Trainer):
             folder = Path(resume_from_checkpoint)
             parts = folders.verify(folder)
         if run := self._qtensor_run:
+            run.resumed = folder
             run.verified = {folder: parts}
             run.awaited["_load_from_checkpoint"] = folder if parts.weights else None
             run.awaited["_load_optimizer_and_scheduler"] = folder if parts.optimizer else None

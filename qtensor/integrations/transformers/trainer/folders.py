@@ -21,6 +21,7 @@ from ....io.dcp_reader import MODEL_FILES
 from ....io.folders import parsing
 from ....io.safetensors_reader import TensorFiles
 from . import adapters
+from .retention import is_earlier
 
 RECORD = "qtensor_trainer.json"
 RECORD_VERSION = 2
@@ -79,11 +80,12 @@ def lacks_optimizer(folder: Path) -> bool:
 
 
 def last_complete(output_dir: Path) -> tuple[Path, Parts]:
-    """Find the intact checkpoint of the highest step. This is a collective."""
+    """Find the intact checkpoint of the highest step, in the latest run if it has one. This is a collective."""
 
     def names() -> list[str]:
         matches = (_NAME.fullmatch(path.name) for path in output_dir.glob("checkpoint-*") if path.is_dir())
-        return [match[0] for match in sorted(filter(None, matches), key=lambda match: -int(match[1]))]
+        steps = {match[0]: int(match[1]) for match in matches if match}
+        return sorted(steps, key=lambda name: (is_earlier(output_dir / name), -steps[name]))
 
     for name in on_all_ranks(names)[0]:
         try:

@@ -12,14 +12,14 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import rotate_checkpoints
 
 from ....checkpoint.async_save.history import SNAPSHOT
 from ....checkpoint.async_save.locks import RunLock
 from ....io.full_disk import naming_full_disk
+from . import retention
 from .folders import Parts, on_all_ranks, write_record
 from .model_folder import complete_manifest
-from .snapshots import TrainerSnapshots
+from .snapshots import TrainerSnapshots, is_users_method
 from .staging import SmallFiles, StagedCheckpoint
 
 logger = logging.getLogger("qtensor")
@@ -34,9 +34,11 @@ class CheckpointedRun(TrainerCallback):
         self.small_files: SmallFiles | None = None  # while Trainer writes them
         self.verified: dict[Path, Parts] = {}  # the checkpoint that is being loaded
         self.awaited: dict[str, Path | None] = {}  # the checkpoint that each of these methods has yet to read
+        self.resumed: Path | None = None
         self._snapshots: TrainerSnapshots | None = None
         self._staging: StagedCheckpoint | None = None  # rank 0's, of the last save
         self._locked: set[Path] = set()
+        self._saved_to: set[Path] = set()
         self._locks = contextlib.ExitStack()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "qtensor-commit")
         self._pending: concurrent.futures.Future[None] | None = None
@@ -54,6 +56,15 @@ class CheckpointedRun(TrainerCallback):
             should_save = self._trainer.args.should_save
             on_all_ranks(lambda: should_save and bool(self._locks.enter_context(RunLock(run_dir))))
             self._locked.add(run_dir)
+
+    def make_room(self, target: Path) -> None:
+        """On rank 0, see to it that saving `target` costs an earlier run nothing."""
+        if not self._trainer.args.should_save:
+            return
+        if target.parent not in self._saved_to:
+            retention.mark_earlier(target.parent, self.resumed)
+            self._saved_to.add(target.parent)
+        retention.vacate(target)
 
     def check_loaded(self) -> None:
         """Raise if a subclass has replaced the loading, and so has not seen the snapshot."""
@@ -106,7 +117,7 @@ class CheckpointedRun(TrainerCallback):
         )
         limit = trainer.args.save_total_limit
         best = trainer.state.best_model_checkpoint
-        rotate = functools.partial(rotate_checkpoints, str(run_dir), limit, best, use_mtime=True)
+        rotate = functools.partial(retention.rotate, run_dir, limit, best)
         self._pending = self._thread.submit(_publish, snapshot, self._staging, rotate)
 
     def wait(self) -> None:
@@ -148,15 +159,17 @@ class CheckpointedRun(TrainerCallback):
             return None
         if self._staging:
             self._staging.close()
+        self.make_room(target)
         self._staging = StagedCheckpoint(target)
         return str(self._staging.path.relative_to(target.parent))
 
     def _name_best(self, target: Path, is_coming: bool) -> None:
         """Trainer looks for the best checkpoint on disk, and has looked in the staging folder."""
         state = self._trainer.state
-        best = f"checkpoint-{state.best_global_step}"
-        if state.best_global_step and ((is_coming and best == target.name) or target.with_name(best).exists()):
-            state.best_model_checkpoint = str(target.with_name(best))
+        best = target.with_name(f"checkpoint-{state.best_global_step}")
+        is_saved = best.exists() and not retention.is_earlier(best)
+        if state.best_global_step and (is_saved or (is_coming and best == target)):
+            state.best_model_checkpoint = str(best)
 
     def _write(self, small_files: SmallFiles, write: Callable[[], None]) -> bool:
         """Run Trainer's save, and tell whether it went to the staging folder."""
@@ -191,11 +204,7 @@ class CheckpointedRun(TrainerCallback):
 
     def _unknown_listener(self) -> str | None:
         """Name a callback whose `on_save` may read the model. transformers' own only upload the folder."""
-        names = [
-            type(callback).__name__
-            for callback in self._listeners()
-            if not getattr(callback.on_save, "__module__", "").startswith("transformers.")
-        ]
+        names = [type(callback).__name__ for callback in self._listeners() if is_users_method(callback.on_save)]
         return next((name for each in on_all_ranks(lambda: names) for name in each), None)  # some ranks may lack it
 
     def _route_on_save(self, args: Any, state: TrainerState, control: TrainerControl) -> TrainerControl:
