@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,17 +12,23 @@ from typing import Any, TextIO
 from .documents import Record, find_columns, folded, has_document, is_message
 from .limits import MAX_RECORD_BYTES, check_record_size
 
+SAVE_AS_TEXT = "Save it as UTF-8 text, JSON Lines or CSV, or give it its true suffix."
+
 _CHUNK_CHARS = 2**20
+_FILE_MARKS = "\ufeff\x1a\0"  # a joined file's byte order marks, DOS's end mark, and padding
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # how many may stand above a table's header
 _QUOTED_CELL = re.compile(r' *"((?:[^"]|"")*+)" *')
-_BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff]|\[\s*\])*+")  # joined files have byte order marks in the middle
+_BETWEEN_VALUES = re.compile(rf"(?:[\s{_FILE_MARKS}]|\[\s*\])*+")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
 def text_records(path: Path, file: TextIO) -> Iterator[Record]:
     while text := file.read(_CHUNK_CHARS) + file.readline(_CHUNK_CHARS):
-        yield Record(str(path), "\n".join(filter(str.strip, text.split("\n"))))
+        if "\0" in text.rstrip("\0"):
+            raise ValueError(f"{path} is not plain text: it may be an archive. {SAVE_AS_TEXT}")
+        lines = (line.strip(_FILE_MARKS) for line in text.split("\n"))
+        yield Record(str(path), "\n".join(filter(str.strip, lines)))
 
 
 def json_records(path: Path, file: TextIO) -> Iterator[Record]:
@@ -71,18 +78,26 @@ def table_records(path: Path, file: TextIO, column: str) -> Iterator[Record]:
         file.seek(0)
         for line in itertools.islice(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), start, None):
             check_record_size(f"A line of {path}", len(line))
-            yield line
+            yield line.strip(_FILE_MARKS)
 
     delimiter, header, skipped = _find_header(list(itertools.islice(lines(0), _TITLE_ROWS + 1)), column)
-    columns = find_columns(path, header, column)
+    columns, headings = find_columns(path, header, column), list(map(folded, header))
     rows: Iterator[tuple[int, list[str]]]
     # Tab-separated files often quote nothing. If each line is a full row, a quotation mark must not join lines.
     if delimiter == "\t" and all(line.count("\t") == len(header) - 1 for line in lines(skipped) if line.strip()):
         rows = enumerate(map(_tab_separated_row, lines(skipped)), skipped + 1)
     else:
         rows = _quoted_rows(path, lines(skipped), skipped, delimiter=delimiter, skipinitialspace=len(header) > 1)
+    may_merge = delimiter == "\t" or ".tsv" in map(str.lower, path.suffixes)
     for number, row in rows:
         place = f"Line {number} of {path}"
+        if may_merge and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in row):
+            may_merge = False
+            warnings.warn(
+                f"{place} has a quotation mark that joins the next lines into one cell. If they are rows of their own, "
+                "save the file as JSON Lines.",
+                stacklevel=1,
+            )
         if len(header) == 1:  # typed by hand, with commas unquoted
             row = [delimiter.join(row)]
         if _width(row) > len(header):
@@ -90,7 +105,7 @@ def table_records(path: Path, file: TextIO, column: str) -> Iterator[Record]:
                 f"{place} has {len(row)} cells under {len(header)} headings. "
                 f"Put text that holds {delimiter!r} in quotation marks."
             )
-        if _width(row) and row != header:  # joined files repeat the header
+        if _width(row) and list(map(folded, row)) != headings:  # joined files repeat the header
             yield Record(place, {name: row[index] if index < len(row) else "" for index, name in columns.items()})
 
 
@@ -100,7 +115,7 @@ def _find_header(lines: list[str], column: str) -> tuple[str, list[str], int]:
     Rows above a header are titles: narrower than it, or set off by a blank line. Of the rows that could be the header,
     the first that names a document's column is, or else the very first.
     """
-    candidates = []
+    candidates, in_tables = [], set()
     for delimiter in _DELIMITERS:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         rows = [(row, reader.line_num) for row in reader]
@@ -111,7 +126,10 @@ def _find_header(lines: list[str], column: str) -> tuple[str, list[str], int]:
             if is_widest or is_set_off:
                 rank = not has_document(set(map(folded, row)), column), end, -len(row)
                 candidates.append((rank, (delimiter, row, end)))
-    return min(candidates, key=lambda candidate: candidate[0])[1] if candidates else (",", [], 0)
+            elif widths[index] > 1:  # so another delimiter on this line is a cell's punctuation
+                in_tables.add(end)
+    headers = (header for _, header in sorted(candidates, key=lambda candidate: candidate[0]))
+    return next(((delimiter, row, end) for delimiter, row, end in headers if end not in in_tables), (",", [], 0))
 
 
 def _width(row: list[str]) -> int:
@@ -126,11 +144,12 @@ def _tab_separated_row(line: str) -> list[str]:
 
 def _quoted_rows(path: Path, lines: Iterable[str], skipped: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     # Only a strict reader notices a stray quotation mark, but it also refuses spaces after a closing one.
-    padding = re.compile(f'" +(?=[{dialect["delimiter"]}]|$)')
-    rows = csv.reader((padding.sub('"', line) for line in lines), strict=True, **dialect)
+    lines, copies = itertools.tee(lines)
+    rows = csv.reader(lines, **dialect)
+    checked = csv.reader((re.sub('" +', '"', line) for line in copies), strict=True, **dialect)
     number = skipped + 1
     try:
-        for row in rows:
+        for _, row in zip(checked, rows, strict=False):
             yield number, row
             number = skipped + rows.line_num + 1
     except csv.Error as error:

@@ -13,13 +13,11 @@ from typing import Any
 from .data_sets import SAVED_MARKERS, dataset_records, parquet_records
 from .documents import Document, Record, documents_in, size_of
 from .limits import MAX_BYTES, check_size
-from .records import json_records, table_records, text_records
+from .records import SAVE_AS_TEXT, json_records, table_records, text_records
 
 _JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".pq")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]*){0,2}")
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_ENCODINGS = ("ascii", *_UNICODE, "cp1252", "cp1251", "gb18030", "big5", "cp932", "euc-jp", "cp949")
 _DETECTED_BYTES = 32 * 2**20
 
 
@@ -104,19 +102,15 @@ def _check_unpacked_size(path: Path) -> None:
 def _decoded_records(path: Path, file: io.BufferedReader, suffix: str, column: str) -> Iterator[Record]:
     import chardet
 
-    advice = "Save it as UTF-8 text, JSON Lines or CSV, or give it its true suffix."
-    guess = chardet.detect(file.peek(), max_bytes=_DETECTED_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
-    encoding = "utf-8" if guess["encoding"] == "ascii" else guess["encoding"]  # only the start was seen
-    if encoding is None:
-        raise ValueError(f"{path} is not text: it is damaged, or {guess['mime_type']}. {advice}")
-    if not encoding.lower().startswith("utf"):
-        warnings.warn(f"{path} is not Unicode, so it is read as {encoding}. Check the first sample.", stacklevel=1)
-    is_json = suffix in _JSON or _JSON_START.match(file.peek()[:4096].decode(encoding, "ignore"))
-    text = io.TextIOWrapper(file, encoding)
+    start = file.peek()
+    guess = chardet.detect(start, max_bytes=_DETECTED_BYTES, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    text = io.TextIOWrapper(file, "utf-8" if guess in (None, "ascii") else guess)  # chardet saw only the start
     try:
         if suffix in _TABLES:
             yield from table_records(path, text, column)
+        elif suffix in _JSON or _JSON_START.match(start[:4096].decode(text.encoding, "ignore")):
+            yield from json_records(path, text)
         else:
-            yield from (json_records if is_json else text_records)(path, text)
+            yield from text_records(path, text)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not all {encoding} text ({error.reason}). {advice}") from None
+        raise ValueError(f"{path} is not all {text.encoding} text ({error.reason}). {SAVE_AS_TEXT}") from None

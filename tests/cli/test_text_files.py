@@ -3,6 +3,8 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -37,10 +39,38 @@ def test_file_gives_the_same_texts_however_it_was_saved(name, encoding, newline,
     assert read(tmp_path / name) == TEXTS
 
 
-def test_plain_text_is_one_document_and_windows_1252_is_announced(tmp_path):
+def test_plain_text_is_one_document(tmp_path):
     (tmp_path / "a.txt").write_bytes("{A} café for two\r\n\r\n  and more\r\n".encode("cp1252"))
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert read(tmp_path / "a.txt") == ["{A} café for two\n  and more"]
+    assert read(tmp_path / "a.txt") == ["{A} café for two\n  and more"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Some words of plain English. " * 20_000 + "A crème brûlée costs £5."),
+        ("cp1250", "Człowiek, który często się śmiał, mieszkał w Łodzi."),
+        ("cp1251", "Человек, который часто смеялся, жил в Москве."),
+        ("gbk", "你好，世界"),  # noqa: RUF001
+    ],
+    ids=lambda value: value[:6],
+)
+def test_older_encodings_are_read(encoding, text, tmp_path):
+    (tmp_path / "a.txt").write_text(text, encoding)
+    assert read(tmp_path / "a.txt") == [text]
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", "a\n"), ("a.jsonl", '"a"\n'), ("a.csv", "text\na\n")])
+def test_marks_of_joined_files_are_not_text(name, text, tmp_path):
+    (tmp_path / name).write_bytes(2 * text.encode("utf-8-sig") + b"\x1a")
+    assert "\n".join(read(tmp_path / name)) == "a\na"
+
+
+def test_archive_of_text_is_not_taken_for_text(tmp_path):
+    (tmp_path / "a.txt").write_text("Some words of text. " * 9999)
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "a.txt")
+    with pytest.raises(ValueError, match="may be an archive"):
+        read(tmp_path / "a.tar.gz")
 
 
 def test_chat_messages_and_other_columns(tmp_path):
@@ -61,7 +91,7 @@ def test_chat_messages_and_other_columns(tmp_path):
         ("a.json", b'[{"text": "a"}, ', "is not JSON"),
         ("a.jsonl", b'{"input_ids": ["1", "2"]}', "not whole numbers from 0 up"),
         ("a.jsonl", b'{"input_ids": [1, -100]}', "not whole numbers from 0 up"),
-        ("a.txt", gzip.compress(str([*range(99)]).encode(), mtime=0), "is not .*text.*gzip"),
+        ("a.txt", gzip.compress(str([*range(99)]).encode(), mtime=0), "is not all utf-8 text.*true suffix"),
         ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-12], "cannot be read or unpacked"),
         ("a.parquet", b"words", "cannot be read as Parquet"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": " "}]}\n{"messages": []}', "holds no text"),
@@ -91,7 +121,9 @@ def test_compressed_file_gives_the_same_texts(name, suffix, module, tmp_path):
     assert read(path) == TEXTS
 
 
-@pytest.mark.parametrize("text", ["BMI is a ratio", "a +AGE- b", "# coding: latin-1\ncafé", "∑ ½ ░▒▓"])
+@pytest.mark.parametrize(
+    "text", ["BMI is a ratio", "a +AGE- b", "\x1b[31mred\x1b(B\x1b[0m +AGE-", "# coding: latin-1\ncafé", "∑ ½ ░▒▓"]
+)
 def test_utf_8_is_not_taken_for_something_else(text, tmp_path):
     (tmp_path / "a.txt").write_text(text, "utf-8")
     assert read(tmp_path / "a.txt") == [text]
@@ -101,6 +133,18 @@ def test_unquoted_tsv_keeps_its_rows_and_its_quotation_marks(tmp_path):
     texts = ['"It was late', 'and dark."', '"Hi" she said', 'a 5" nail']
     (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
     assert read(tmp_path / "a.tsv") == texts
+
+
+@pytest.mark.parametrize("text", ['id\ttext\tlabel\n1\t"One\ta\n2\tTwo"\n', 'text\n"One\nTwo"\n'])
+def test_quotation_marks_that_may_have_merged_tab_separated_rows_are_announced(text, tmp_path):
+    (tmp_path / "a.tsv").write_text(text)
+    with pytest.warns(UserWarning, match="Line 2 .* joins the next lines"):
+        read(tmp_path / "a.tsv")
+
+
+def test_spaces_after_a_quotation_mark_within_a_cell_are_kept(tmp_path):
+    (tmp_path / "a.csv").write_text('id,text\n"1" ,"""Oui"" , dit-il"\n')
+    assert read(tmp_path / "a.csv") == ['"Oui" , dit-il']
 
 
 def test_mostly_empty_records_are_announced(tmp_path):
@@ -232,6 +276,8 @@ def test_lists_of_prompts_are_read_at_any_depth(text, tmp_path):
         (";kind\n0;Text\n1;image\n", "'', 'kind'"),
         ("kind\ntext\nimage\n", "'kind'"),
         ('id,body\n1,"a\ntext\nb"\n2,c\n', "'id', 'body'"),
+        ("id,tags\n1,image|text\n2,a|b\n", "'id', 'tags'"),
+        ("id;body\n1;Sound, text, and more\n2;a, b\n", "'id', 'body'"),
         ("a,b\ninstruction,output\nc,d\n", "'a', 'b'"),
     ],
 )
@@ -243,7 +289,7 @@ def test_row_that_says_text_is_not_taken_for_the_header(text, columns, tmp_path)
 
 def test_records_hold_only_the_columns_that_are_read():
     table = io.StringIO("text," + ",".join(f"c{number}" for number in range(20_000)) + "\na\n")
-    assert [record.value for record in records.table_records("a.csv", table, "text")] == [{"text": "a"}]
+    assert [record.value for record in records.table_records(Path("a.csv"), table, "text")] == [{"text": "a"}]
 
 
 def test_folder_gives_all_its_files_but_hidden_ones(tmp_path):
