@@ -46,12 +46,14 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def find_columns(source: Path, names: Sequence[str], column: str) -> dict[int, str]:
+def find_columns(source: Path, names: Sequence[str], column: str, advice: str = "") -> dict[int, str]:
     """Return a table's columns that documents are made of, by their index. Of two with one name, the first counts."""
     indices = {folded(name): index for index, name in reversed(list(enumerate(names)))}
     if not has_document(indices, column):
         found = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-        raise ValueError(f"{source} has no column {column!r} (its columns: {found}). Name one with --text-column.")
+        raise ValueError(
+            f"{source} has no column {column!r} (its columns: {found}). Name one with --text-column{advice}."
+        )
     others = (_IDS_KEY, _MASK_KEY, "input", "system", "history", "functions", "chat_template_kwargs")
     read = {folded(column), *_CHAT_KEYS, *_ALPACA_KEYS, *_COMPLETION_KEYS, *_TEMPLATE_KEYS, *others}
     return {index: names[index] for name, index in indices.items() if name in read}

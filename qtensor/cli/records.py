@@ -16,6 +16,7 @@ SAVE_AS_TEXT = "Save it as UTF-8 text, JSON Lines or CSV, or give it its true su
 
 _CHUNK_CHARS = 2**20
 _FILE_MARKS = "\ufeff\x1a\0"  # a joined file's byte order marks, DOS's end mark, and padding
+_ARCHIVE_PADDING = "\0" * 16
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20  # how many may stand above a table's header
 _QUOTED_CELL = re.compile(r' *"((?:[^"]|"")*+)" *')
@@ -25,7 +26,7 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 def text_records(path: Path, file: TextIO) -> Iterator[Record]:
     while text := file.read(_CHUNK_CHARS) + file.readline(_CHUNK_CHARS):
-        if "\0" in text.rstrip("\0"):
+        if _ARCHIVE_PADDING in text.rstrip("\0"):
             raise ValueError(f"{path} is not plain text: it may be an archive. {SAVE_AS_TEXT}")
         lines = (line.strip(_FILE_MARKS) for line in text.split("\n"))
         yield Record(str(path), "\n".join(filter(str.strip, lines)))
@@ -81,7 +82,8 @@ def table_records(path: Path, file: TextIO, column: str) -> Iterator[Record]:
             yield line.strip(_FILE_MARKS)
 
     delimiter, header, skipped = _find_header(list(itertools.islice(lines(0), _TITLE_ROWS + 1)), column)
-    columns, headings = find_columns(path, header, column), list(map(folded, header))
+    columns = find_columns(path, header, column, ", or remove any titles above the header")
+    headings = list(map(folded, header))
     rows: Iterator[tuple[int, list[str]]]
     # Tab-separated files often quote nothing. If each line is a full row, a quotation mark must not join lines.
     if delimiter == "\t" and all(line.count("\t") == len(header) - 1 for line in lines(skipped) if line.strip()):

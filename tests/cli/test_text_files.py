@@ -103,6 +103,7 @@ def test_chat_messages_and_other_columns(tmp_path):
         ("a.jsonl", b'{"messages": ["hi"]}', "Line 1 of .* has a message without"),
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.csv", b"question,answer\na,b", "no column 'text' .*'question', 'answer'"),
+        ("a.csv", b"Details,,Values\nid,text,score\n1,a,2", "remove any titles above the header"),
         ("a.csv", b"id,text\n1,a, b", "Line 2 of .* has 3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "never closed"),
     ],
@@ -122,7 +123,7 @@ def test_compressed_file_gives_the_same_texts(name, suffix, module, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["BMI is a ratio", "a +AGE- b", "\x1b[31mred\x1b(B\x1b[0m +AGE-", "# coding: latin-1\ncafé", "∑ ½ ░▒▓"]
+    "text", ["BMI is a ratio", "a\0b +AGE- c", "\x1b[31mred\x1b(B\x1b[0m +AGE-", "# coding: latin-1\ncafé", "∑ ½ ░▒▓"]
 )
 def test_utf_8_is_not_taken_for_something_else(text, tmp_path):
     (tmp_path / "a.txt").write_text(text, "utf-8")
