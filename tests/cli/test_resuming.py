@@ -1,11 +1,12 @@
 import itertools
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import qtensor
-from qtensor.cli import main
+from qtensor.cli import main, resuming
 from qtensor.io import atomic
 from qtensor.streaming.journal import Journal
 from qtensor.streaming.streamed_model import StreamedModel
@@ -111,11 +112,15 @@ def test_smoothing_strength_of_zero_is_not_taken_for_false(command, succeeds, tm
 
 
 @pytest.mark.parametrize("is_killed", [False, True], ids=["Ctrl-C", "kill"])
-@pytest.mark.parametrize("destination", ["new", "old", "out"])
+@pytest.mark.parametrize(
+    ("destination", "options"),
+    [("new", []), ("old", []), ("out", []), ("out", ["--in-memory", "--format", "compressed-tensors"])],
+    ids=["new", "old", "out", "in memory"],
+)
 def test_stop_at_each_of_the_last_renames_loses_no_work(
-    destination, is_killed, model_folder, succeeds, tmp_path, monkeypatch
+    destination, options, is_killed, model_folder, succeeds, tmp_path, monkeypatch
 ):
-    command = ["quantize", model_folder, "--smooth", "false", "--overwrite", "-o", tmp_path / "out"]
+    command = ["quantize", model_folder, "--smooth", "false", *options, "--overwrite", "-o", tmp_path / "out"]
     succeeds(*command)
     expected, rename = contents(tmp_path / "out"), Path.rename
 
@@ -133,6 +138,17 @@ def test_stop_at_each_of_the_last_renames_loses_no_work(
     monkeypatch.setattr(StreamedModel, "read", None)
     assert "Resuming" in succeeds(*command)
     assert contents(tmp_path / "out") == expected and [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_run_in_memory_resumes_with_its_report_once_it_is_written(command, succeeds, tmp_path, monkeypatch):
+    printed = succeeds(*command, "--in-memory", "-o", tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(resuming, "copy_files", Mock(side_effect=KeyboardInterrupt))
+        assert main([*map(str, command), "--in-memory"]) == 130
+    monkeypatch.setattr(StreamedModel, "loaded", None)
+    resumed = succeeds(*command, "--in-memory")
+    assert resumed.splitlines()[2:] == printed.replace("whole", "out").splitlines()[2:] and "Perplexity" in resumed
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
 def test_output_may_have_the_longest_name(model_folder, stops, succeeds, tmp_path):
