@@ -118,8 +118,11 @@ def _quantize(
     except MemoryError:
         if arguments.calibration or arguments.in_memory or arguments.smooth is not None:
             raise
-        warnings.warn(f"The model is not smoothed: it must run whole, since {reason}, and does not fit.", stacklevel=1)
-        return _quantize(source, selection, encoder, [], [], argparse.Namespace(**vars(arguments) | {"smooth": False}))
+        note = f"Not smoothed, so less accurate: that needs the whole model in memory, since {reason}. It does not fit."
+        warnings.warn(note, stacklevel=1)
+        unsmoothed = argparse.Namespace(**vars(arguments) | {"smooth": False})
+        report, _ = _quantize(source, selection, encoder, [], [], unsmoothed)
+        return f"{report}\n{printable(note)}", None
     return _quantize_in_memory(source, selection, encoder, config, calibration, held_out, reason, arguments)
 
 
@@ -135,7 +138,7 @@ def _check_whole_model_fits(
 
 def _quantize_by_block(source: StreamedModel, quantizer: BlockQuantizer, arguments: argparse.Namespace) -> _Result:
     footprint = quantizer.footprint(arguments.max_part_size)
-    check_steps_fit(footprint, source.device, has_text=bool(arguments.calibration))
+    check_steps_fit(footprint, source.device, has_text=bool(arguments.calibration), smooths=bool(quantizer.batches))
     with resumable(arguments, source, footprint.disk, _tokens(quantizer.batches)) as journal:
         outcome = quantizer.run(journal, arguments.max_part_size)
     if outcome.report._held_out.is_bad:

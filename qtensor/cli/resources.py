@@ -22,8 +22,10 @@ def check_memory(needed: int, device: torch.device, purpose: str, way_out: str) 
         )
 
 
-def check_steps_fit(footprint: RunFootprint, device: torch.device, *, has_text: bool) -> None:
-    way_out = "Free some, lower --sequence-length, or" if has_text else "Free some, or"
+def check_steps_fit(footprint: RunFootprint, device: torch.device, *, has_text: bool, smooths: bool = False) -> None:
+    way_out = "Free some, or"
+    if has_text or smooths:
+        way_out = f"Free some, {'lower --sequence-length' if has_text else 'add --smooth false'}, or"
     for each in dict.fromkeys([device, torch.device("cpu")]):  # weights pass through the host
         check_memory(
             footprint.memory, each, f"The largest step, {footprint.largest_step},", f"{way_out} use a larger machine."

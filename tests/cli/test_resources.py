@@ -20,7 +20,7 @@ BLOCK_BYTES = 4 * sum(weight.numel() for weight in llama().model.layers[0].param
 def refusal(model_folder, flags, capsys, monkeypatch, tmp_path):
     """Run the command, which must fail before it reads a weight, and return the kilobytes that it asks for."""
 
-    def run(*options):
+    def run(*options, flags=flags):
         monkeypatch.setattr(StreamedModel, "read", None)
         assert main(list(map(str, ["quantize", model_folder, *flags, *options]))) == 1
         assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
@@ -30,11 +30,15 @@ def refusal(model_folder, flags, capsys, monkeypatch, tmp_path):
     return run
 
 
-def test_too_little_memory_for_a_block_is_refused_with_the_amount(refusal, monkeypatch):
+def test_too_little_memory_for_a_block_is_refused_with_the_amount(refusal, monkeypatch, tmp_path):
     monkeypatch.setattr(resources, "available_memory", lambda: BLOCK_BYTES)
     monkeypatch.setattr(footprint, "_OVERHEAD", 0)
-    size, message = refusal()
-    assert 1.25 * BLOCK_BYTES < size < 5e6 and "model.layers.0" in message
+    size, message = refusal("--smooth", "false", flags=["-o", tmp_path / "out"])
+    assert 1.25 * BLOCK_BYTES < size < 2 * BLOCK_BYTES and "model.layers.0" in message
+
+    smoothed, message = refusal(flags=["-o", tmp_path / "out"])
+    solver = 3 * 8 * 1024 * 160  # three fp64 copies of 1,024 rows of the widest input
+    assert solver < smoothed < solver + 3 * BLOCK_BYTES and "add --smooth false" in message
 
 
 def test_option_that_needs_the_whole_model_says_so(refusal, monkeypatch):
@@ -44,13 +48,12 @@ def test_option_that_needs_the_whole_model_says_so(refusal, monkeypatch):
 
 
 def test_default_leaves_a_model_unsmoothed_if_that_needs_all_of_it_and_it_does_not_fit(succeeds, tmp_path, monkeypatch):
-    config = transformers.RwkvConfig(
-        vocab_size=128, hidden_size=32, num_hidden_layers=4
-    )  # its blocks have side effects
+    config = transformers.RwkvConfig(vocab_size=128, hidden_size=32, num_hidden_layers=4)  # blocks with side effects
     transformers.RwkvForCausalLM(config).save_pretrained(tmp_path / "model")
     monkeypatch.setattr(footprint, "_OVERHEAD", 0)
     monkeypatch.setattr(resources, "available_memory", lambda: (tmp_path / "model/model.safetensors").stat().st_size)
-    assert "in memory" not in succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out")
+    printed = succeeds("quantize", tmp_path / "model", "-o", tmp_path / "out")
+    assert "quantized in memory" not in printed and "Not smoothed, so less accurate" in printed
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
