@@ -25,6 +25,13 @@ def llama(kind="Llama", **options):
     return model.eval()
 
 
+def overflowing():
+    """An fp16 decoder whose first MLP overflows."""
+    model = llama().half()
+    model.model.layers[0].mlp.up_proj.weight.data *= 3e4
+    return model
+
+
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..formats.detection import reader_class
+from ..formats.detection import open_model, reader_class
 from ..formats.encoder import FORMATS
 from ..formats.engines.config_view import DecoderSpec
 from ..formats.vllm_shards.partition import check_divisible
@@ -13,6 +13,7 @@ from ..formats.vllm_shards.writer import shard
 from ..io.atomic import check_output_folder, staging_folder
 from ..io.folders import CONFIG, existing_folder, read_json
 from ..io.safetensors_writer import MAX_PART_SIZE
+from ..quantization.attention_scales import KEY_SCALE
 from . import options
 from .export import export_folder
 from .terminal import printable, readable_size
@@ -66,6 +67,11 @@ def _servable(arguments: argparse.Namespace) -> Iterator[Path]:
     decoder = DecoderSpec(read_json(folder, CONFIG), folder / CONFIG)
     decoder.check_servable()
     check_divisible(decoder.modules(), arguments.tensor_parallel_size, folder)
+    if any(KEY_SCALE in name for name in open_model(folder).attention_scales()):
+        raise ValueError(
+            f"{folder} has scales for an int8 cache, which shards cannot carry. "
+            "Serve the result of qtensor export --format ascend unsharded, or quantize without --kv-cache."
+        )
     with staging_folder(arguments.output.resolve(), exclusive=False) as scratch:
         exported = scratch / "export"
         options = {"output": exported, "format": arguments.format or FORMATS[0], "trust_remote_code": False}

@@ -43,8 +43,8 @@ def unrotated_scales(model: nn.Module, layers: Sequence[LinearLayer]) -> tuple[d
     scales |= measure(runner, layers, ENGINE_CONFIG, layer_folds(model, layers, ENGINE_CONFIG), {}).scales
     before = _last_output(runner)
     with apply_in_turn(layers, scales):
-        after = _last_output(runner)
-    return scales, max(0.0, float(after.distances(before).mean())) if before.are_logits else None
+        distances = _last_output(runner).distances(before)
+    return scales, max(0.0, float(distances.mean())) if before.are_logits and len(distances) else None
 
 
 def describe_cost(layers: int, kl: float | None) -> str:

@@ -74,17 +74,20 @@ class HeldOutText:
         batches: The text.
         path: A file for the first model's logits.
         device: Where the models run.
+        is_random: Whether the tokens are made up. Those have no perplexity, and may overflow where text does not.
     """
 
-    def __init__(self, batches: Sequence[TextBatch], path: Path, device: torch.device) -> None:
-        self._batches, self._path, self._device = batches, path, device
+    def __init__(
+        self, batches: Sequence[TextBatch], path: Path, device: torch.device, *, is_random: bool = False
+    ) -> None:
+        self._batches, self._path, self._device, self._is_random = batches, path, device, is_random
         self._stride = math.ceil(sum(len(predicted_ids(batch)) for batch in batches) / COMPARED_TOKENS)
 
     def measure_original(self, model: Any) -> float | None:
         """Return the perplexity, if the model predicts the next token."""
         losses = []
         for number, output in self._outputs(model):
-            if model.can_generate():
+            if model.can_generate() and not self._is_random:
                 losses.append(self._loss(number, output.logits[0]))
             with BatchArchive(self._path, "a" if number else "w") as archive:
                 archive.put(str(number), self._compared(model, number, output).matrices)
@@ -94,7 +97,7 @@ class HeldOutText:
         """Return that perplexity, and the mean distance from the original's outputs."""
         losses, distances = [], []
         for number, output in self._outputs(model):
-            if model.can_generate():
+            if model.can_generate() and not self._is_random:
                 losses.append(self._loss(number, output.logits[0]))
             ours, are_logits = self._compared(model, number, output)
             with BatchArchive(self._path) as archive:
@@ -103,6 +106,8 @@ class HeldOutText:
             distances.append(actual.distances(expected))
         if not distances:
             return None
+        if not any(map(len, distances)):
+            return None, HeldOutResult()
         distance = max(0.0, float(torch.cat(distances).double().mean()))
         if math.isinf(distance):
             raise ValueError(f"{_BROKEN}. {_WIDER_DTYPE}")

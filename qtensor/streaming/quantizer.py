@@ -95,7 +95,9 @@ class BlockQuantizer:
         """Do what the journal does not have yet, and leave the result in `journal.output`."""
         encoder = self._encoder or OwnEncoder(self._source.model, self._source.inventory)
         writer = OutputWriter(encoder, journal, max_part_size)
-        text = HeldOutText(self._held_out, journal.folder / "logits.zip", self._source.device)
+        text = HeldOutText(
+            self._held_out, journal.folder / "logits.zip", self._source.device, is_random=self._config._is_random
+        )
         work = functools.partial(self._quantize_step, writer, text)
         steps = self._source.for_each_step(self._schedule, journal, "quantizing", work)
         writer.finish([step["piece"] for step in steps if step["piece"]])

@@ -9,7 +9,7 @@ from qtensor.cli import main
 from qtensor.streaming.units import NotStreamableError
 from tests.cli.helpers import assert_same_export
 from tests.formats.helpers import contents, quantized
-from tests.tiny_models import family, llama
+from tests.tiny_models import family, llama, overflowing
 
 pytestmark = pytest.mark.filterwarnings("default:Engines cannot rotate")
 
@@ -57,6 +57,20 @@ def test_rotated_tied_head_is_exported_block_by_block_or_whole(is_streamable, su
     succeeds("export", tmp_path / "own", "-o", tmp_path / "out")
     qtensor.export(qtensor.from_pretrained(tmp_path / "own"), tmp_path / "expected")
     assert_same_export(tmp_path / "out", tmp_path / "expected")
+
+
+def test_rotated_model_that_random_tokens_overflow_is_exported(succeeds, tmp_path):
+    qtensor.quantize_(model := overflowing(), qtensor.Int8DynamicConfig())
+    qtensor.save(model, tmp_path / "own")
+    succeeds("export", tmp_path / "own", "-o", tmp_path / "out")
+    qtensor.export(qtensor.from_pretrained(tmp_path / "own"), tmp_path / "expected")
+    assert_same_export(tmp_path / "out", tmp_path / "expected")
+
+
+def test_cache_scales_are_refused_for_shards_before_the_export(fails, tmp_path):
+    qtensor.save(quantized(kv_cache=True), tmp_path / "own")
+    flags = "--format", "ascend", "--tensor-parallel-size", 2, "-o", tmp_path / "out"
+    assert "own has scales for an int8 cache, which shards" in fails("shard", tmp_path / "own", *flags)
 
 
 @pytest.mark.parametrize(

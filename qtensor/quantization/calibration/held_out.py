@@ -116,7 +116,7 @@ class HeldOutCheck:
         exact = self._outputs(batches)
         distance = distance_with(self.layers, scales)
         if distance is None:
-            return HeldOutResult(why_unmeasured="the model's output has no floats to compare")
+            return HeldOutResult(why_unmeasured="the model's output has no finite floats to compare")
         has_logits = any(self.runner.on_every_rank(lambda: any(each.are_logits for each in exact)))
         result = HeldOutResult(kl=distance) if has_logits else HeldOutResult(output_error=distance)
         result = result._replace(is_random=self.config._is_random)

@@ -29,7 +29,7 @@ class Outputs(NamedTuple):
         return Outputs([rows.clone() for rows in matrices], are_logits)
 
     def distances(self, exact: "Outputs") -> Tensor:
-        """The distance of each token from its `exact` self. It is inf where only this one is not finite."""
+        """Each token's distance from its `exact` self, unless that is NaN. It is inf where only ours is not finite."""
         parts = [torch.empty(0)]
         for ours, theirs in zip(self.matrices, exact.matrices, strict=False):
             if ours.shape != theirs.shape:  # the shape depends on the values, as a list of detections does
@@ -37,7 +37,8 @@ class Outputs(NamedTuple):
             distance = kl_divergences if self.are_logits else relative_errors
             own = distance(ours.float(), theirs.float())
             is_broken = (theirs.isfinite() & ~ours.isfinite()).any(dim=1)
-            parts.append(own.nan_to_num(0.0, torch.inf).masked_fill(is_broken, torch.inf).cpu())
+            own = own.nan_to_num(0.0, torch.inf).masked_fill(is_broken, torch.inf)
+            parts.append(own[~theirs.isnan().all(dim=1)].cpu())
         return torch.cat(parts)
 
     def cotangents(self, generator: torch.Generator) -> list[Tensor]:

@@ -11,7 +11,7 @@ from qtensor import Int8DynamicConfig, Int8StaticConfig, quantize_
 from qtensor.quantization.algorithms.folding import is_smoothed
 from qtensor.quantization.calibration.random_tokens import random_ids
 from tests.formats.pretrained.helpers import t5
-from tests.tiny_models import VOCABULARY, family, llama, mlp, relative_error, tokens
+from tests.tiny_models import VOCABULARY, family, llama, mlp, overflowing, relative_error, tokens
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": VOCABULARY, "max_position_embeddings": 20}
@@ -107,21 +107,12 @@ def test_what_token_ids_do_not_reach_is_quantized_unsmoothed_and_named():
         assert "Left unsmoothed" in str(report)
 
 
-def overflowing():
-    """Some tokens overflow fp16 from the second block on."""
-    model = llama().half()
-    model.model.embed_tokens.weight.data[:, 7] = 0
-    model.model.embed_tokens.weight.data[100:, 7] = 10
-    model.model.layers[0].post_attention_layernorm.weight.data[7] = 3000
-    return model
-
-
 def test_layers_that_random_tokens_overflow_go_unsmoothed_and_still_export(tmp_path):
     report = quantize_(model := overflowing(), random())
-    assert "model.layers.1.mlp.up_proj" in report.unsmoothed and len(report.layers) == 14
+    assert "model.layers.1.mlp.up_proj" in report.unsmoothed and len(report.layers) == 14 and report.kl is None
     assert is_smoothed(model.model.layers[0].self_attn.q_proj.weight)
     assert not is_smoothed(model.model.layers[1].mlp.up_proj.weight)
-    with pytest.warns(UserWarning, match="14 rotated layers"):
+    with pytest.warns(UserWarning, match="14 rotated layers .* scales. Quantizing"):
         qtensor.export(model, tmp_path)
 
 
