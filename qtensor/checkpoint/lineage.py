@@ -1,7 +1,7 @@
 """What `resume` tells later saves: which run they continue, and which parameters came from a checkpoint.
 
-A run is the list of its launches' ids. A checkpoint belongs to it if one of those launches wrote it, so two runs that
-branch from one checkpoint do not own each other's.
+A run is the list of its launches' ids. Each earlier one ends in `@N`, the sequence number of the checkpoint that the
+next went on from. So a run owns only its ancestors, and not what another branch of it has saved.
 """
 
 import uuid
@@ -19,10 +19,11 @@ _restored: weakref.WeakKeyDictionary[nn.Module, frozenset[str]] = weakref.WeakKe
 
 def run_of(parts: ModelParts, optimizers: Sequence[Optimizer]) -> list[str]:
     """Return the run that these optimizers, or else this model, are in. The last id is this launch's."""
-    for owner in optimizers or parts.modules():
-        if owner in _runs:
-            return _runs[owner]
-    return continue_run(parts, optimizers, [])
+    return known_run(parts, optimizers) or continue_run(parts, optimizers, [])
+
+
+def known_run(parts: ModelParts, optimizers: Sequence[Optimizer]) -> list[str] | None:
+    return next((_runs[owner] for owner in optimizers or parts.modules() if owner in _runs), None)
 
 
 def continue_run(parts: ModelParts, optimizers: Sequence[Optimizer], launches: Sequence[str]) -> list[str]:

@@ -1,9 +1,12 @@
 """Pickling the values of a checkpoint that are not tensors, so that `weights_only=True` can read them back."""
 
+import argparse
 import collections
+import datetime
 import io
 import pathlib
 import pickle
+import random
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -11,10 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
+_NUMPY_RANDOM = np.random.default_rng, np.random.RandomState, np.random.SeedSequence, np.random.PCG64, np.random.MT19937
+
 # Data that training state is commonly made of, and whose constructors run no other code.
 _PLAIN_DATA: list[Any] = [
     *(bytes, dict, float, frozenset, int, list, range, slice),
     *(collections.defaultdict, collections.deque, pathlib.PosixPath, pathlib.PurePosixPath, torch.Generator),
+    *(argparse.Namespace, types.SimpleNamespace, random.Random),
+    *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(type(make(0)) for make in _NUMPY_RANDOM),
+    *(make(0).__reduce__()[0] for make in _NUMPY_RANDOM),
     *(np.dtype, np.ndarray, np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0]),
     *{type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"},
 ]

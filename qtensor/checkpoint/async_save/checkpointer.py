@@ -16,6 +16,7 @@ from ..buffer.flat_buffer import FlatBuffer
 from .layout import Layout, check_layout
 from .locks import RunLock
 from .model_files import ModelFiles
+from .origin import Origin
 from .snapshot import AbandonedSave, SaveJob, Snapshotter
 from .worker import Rendezvous, Worker
 
@@ -69,7 +70,7 @@ class AsyncCheckpointer:
     Args:
         buffer: The result of `fuse_`.
         keep: After each save, delete all but this many of this run's checkpoints from the folder's parent. The run
-            includes what it was continued from with `resume`. None keeps all.
+            includes the checkpoints that led to the one that it was loaded from. None keeps all.
         layout: "default" saves "model", "optim" and "extra". "torchtitan" saves what its checkpoint manager loads:
             the model's tensors and the entries of `extra` as top-level keys, and flattened keys under "optimizer".
     """
@@ -94,6 +95,8 @@ class AsyncCheckpointer:
         except BaseException:
             self._shut_down()
             raise
+        deletes = keep and (self._rendezvous is None or self._rendezvous.rank == 0)
+        self._origin = Origin(buffer._state) if deletes else None
 
     def save(
         self, folder: str | os.PathLike[str], *, extra: Any = None, pin: bool = False
@@ -115,7 +118,7 @@ class AsyncCheckpointer:
             A future whose result is the folder's absolute path, once the checkpoint is complete and synced to disk.
 
         Raises:
-            FileExistsError: If another process is saving its checkpoints into the folder's parent.
+            FileExistsError: If `keep` is set, here and in another process that is saving into the folder's parent.
         """
         return self._save(folder, extra, None, pin=pin)
 
@@ -133,7 +136,9 @@ class AsyncCheckpointer:
             _wait_for(self._saves)  # again, since a signal handler may have started a save
             self._saves[:] = [earlier for earlier in self._saves if earlier.has_unreported_error]
             check_local(folder)
-            self._lock_parent(path.parent)
+            if self._origin:
+                self._lock_parent(path.parent)
+                self._origin.continue_run(path.parent)
             job = self._snapshotter.take(path, self._keep, extra)
             self._submit(job._replace(pin=pin, model_files=model_files), save)
 
@@ -159,6 +164,8 @@ class AsyncCheckpointer:
             self._shut_down()
             self._snapshotter.close()
             self._lock = None
+            if self._origin:
+                self._origin.close()
 
     def __enter__(self) -> Self:
         return self
@@ -167,10 +174,9 @@ class AsyncCheckpointer:
         self.close()
 
     def _lock_parent(self, parent: Path) -> None:
-        if self._rendezvous is None or self._rendezvous.rank == 0:
-            with contextlib.suppress(OSError):  # the worker meets the same error, and reports it to all ranks
-                parent.mkdir(parents=True, exist_ok=True)
-            self._lock = RunLock.shared(parent) if os.access(parent, os.R_OK) and parent.is_dir() else None
+        with contextlib.suppress(OSError):  # the worker meets the same error, and reports it to all ranks
+            parent.mkdir(parents=True, exist_ok=True)
+        self._lock = RunLock.shared(parent) if os.access(parent, os.R_OK) and parent.is_dir() else None
 
     def _submit(self, job: SaveJob | AbandonedSave, save: _SaveFuture) -> None:
         earlier = list(self._saves)

@@ -4,7 +4,7 @@ import heapq
 import os
 import re
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,11 +74,11 @@ def is_checkpoint(folder: Path) -> bool:
     return os.path.exists(folder / MANIFEST) or os.path.exists(folder / METADATA) or any(folder.glob("*.distcp"))
 
 
-def prune(parent: Path, keep: int, run: Collection[str], group: dist.ProcessGroup | None = None) -> None:
+def prune(parent: Path, keep: int, run: Sequence[str], group: dist.ProcessGroup | None = None) -> None:
     """Delete a run's checkpoints before its last `keep` intact ones, but none that is pinned, copied or renamed."""
 
     def candidates() -> list[str]:
-        own = [info.folder for info in list_checkpoints(parent)[0] if info.is_original and info.contents.run[-1] in run]
+        own = [info.folder for info in list_checkpoints(parent)[0] if info.is_original and info.belongs_to(run)]
         return [folder.name for folder in own if not (folder / PIN).exists()]
 
     names = _from_rank_0(candidates, group)

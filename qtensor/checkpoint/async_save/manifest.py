@@ -1,6 +1,7 @@
 """The manifest that marks a folder as a checkpoint, and verifying a folder against it."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,17 @@ class CheckpointInfo(NamedTuple):
     version: int
     files: FileRecords
     contents: Contents
+
+    @property
+    def ancestry(self) -> list[str]:
+        """The earlier launches of a run that goes on from this checkpoint."""
+        *earlier, launch = self.contents.run
+        return [*earlier, f"{launch}@{self.sequence}"]
+
+    def belongs_to(self, run: Sequence[str]) -> bool:
+        launches = (launch.partition("@") for launch in run)
+        writer = self.contents.run[-1]
+        return any(name == writer and (not last or self.sequence <= int(last)) for name, _, last in launches)
 
     def check_sizes(self) -> None:
         with parsing(self.folder / MANIFEST):
@@ -84,7 +96,7 @@ def _contents(manifest: dict[str, Any]) -> Contents:
         return Contents([checksums.json_checksum(manifest)])
     *earlier, launch = manifest["run"] or [None]
     base, extra = (None if manifest[key] is None else {**manifest[key]} for key in ("base", "extra"))
-    return Contents([*earlier, str(launch)], manifest["world_size"], base, extra)
+    return Contents([*map(str, earlier), str(launch)], manifest["world_size"], base, extra)
 
 
 def verify_folder(folder: Path) -> None:

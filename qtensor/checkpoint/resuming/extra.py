@@ -1,12 +1,17 @@
 """Bringing `extra` back whole, into the caller's own dict and objects."""
 
+import contextlib
 import functools
+import random
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.utils import data
 
 from ...kernels.commands import Command
 from .. import pickles
@@ -19,6 +24,9 @@ from .stored import StoredCheckpoint, is_empty, outline_of
 
 Entries = dict[Any, tuple[str, Any]]  # by each top-level key of `extra`: DCP's name for it, and its outline
 
+_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_OTHER_RANKS_REMEDY = "Use as many ranks, or leave that out of extra and set it yourself"
+
 
 class ExtraLoad:
     """The load of `extra`. The constructor reads all of it, and changes nothing."""
@@ -26,6 +34,8 @@ class ExtraLoad:
     def __init__(self, stored: StoredCheckpoint, sections: Sections, extra: dict[Any, Any] | Stateful) -> None:
         self._stored = stored
         self._commands: list[Command] = []
+        self._objects: list[tuple[str, Stateful, Any]] = []  # each with its name and its saved state
+        self._undo: list[Command] = []
         own = extra if isinstance(extra, dict) else extra.state_dict()
         is_exact = stored.manifest is not None and stored.manifest.contents.extra is not None
         entries = _recorded_entries(stored, own) if is_exact else _flattened_entries(sections, own)
@@ -41,10 +51,28 @@ class ExtraLoad:
             elif own is extra:
                 values[key] = self._merge(name, target, values[key])
         self._check_absent({key: value for key, value in own.items() if key not in entries})
-        finish = extra.update if isinstance(extra, dict) else extra.load_state_dict
-        self._commands.append(functools.partial(finish, values))
+        if isinstance(extra, dict):
+            self._commands.append(functools.partial(extra.update, values))
+        else:
+            self._load_later("extra", extra, values)
+
+    def load_objects(self) -> None:
+        """Load the `Stateful` objects. Only trying shows whether one takes its state, so this can be undone."""
+        for name, own, state in self._objects:
+            self._undo.append(functools.partial(own.load_state_dict, own.state_dict()))
+            try:
+                own.load_state_dict(state)
+            except Exception as error:
+                reason = f"the {type(own).__name__} in {name} refuses its saved state, with {error!r}"
+                raise self._stored.mismatch(reason, "Build it as the saved run did, or leave it out") from error
+
+    def undo_objects(self) -> None:
+        for command in reversed(self._undo):
+            with contextlib.suppress(Exception):  # the error that led here is the one to report
+                command()
 
     def apply(self) -> None:
+        """Load all the rest."""
         for command in self._commands:
             command()
 
@@ -68,6 +96,9 @@ class ExtraLoad:
                 return saved.to(own.device)
             self._commands.append(functools.partial(own.detach().copy_, saved))
             return own
+        if isinstance(own, _GENERATORS) and type(saved) is type(own):
+            self._commands.append(functools.partial(_copy_random_state, own, saved))
+            return own
         return self._load_later(name, own, saved) if is_stateful(own) else saved
 
     def _load_later(self, name: str, own: Stateful, state: Any) -> Stateful:
@@ -76,8 +107,22 @@ class ExtraLoad:
             different = {f"{name}.{key}" for key, _ in shapes[0].items() ^ shapes[1].items()}
             if different:
                 raise self._stored.mismatch(f"{some(different)} is missing on one side, or has another shape")
-        self._commands.append(functools.partial(own.load_state_dict, state))
+            self._commands.append(functools.partial(own.load_state_dict, state))
+            return own
+        if isinstance(own, data.IterableDataset | data.DataLoader | data.Sampler):
+            self._check_position(name, own)
+        self._objects.append((name, own, state))
         return own
+
+    def _check_position(self, name: str, source: Any) -> None:
+        """Ranks that are equally far into their shares of the data save equal positions, which fit no other shares."""
+        saved = self._stored.manifest.contents.world_size if self._stored.manifest else None
+        if saved is None or self._stored.has_same_ranks:
+            return
+        cause = f"{name} is a position in the data of {saved} ranks, and this job has {rank_and_world_size()[1]}"
+        if getattr(getattr(source, "dataset", source), "_distributed", None):  # set by datasets' split_dataset_by_node
+            raise self._stored.mismatch(cause, _OTHER_RANKS_REMEDY)
+        warnings.warn(f"{cause}. It is loaded, which is right only if it counts the whole job's data.", stacklevel=2)
 
     def _check_absent(self, absent: dict[Any, Any]) -> None:
         absent = {str(key): value for key, value in absent.items() if not is_empty(expand_stateful(value, str(key)))}
@@ -92,6 +137,15 @@ class ExtraLoad:
             raise self._stored.mismatch(
                 f"it has no state for {some(names)}", "To start that anew, add it to extra later"
             )
+
+
+def _copy_random_state(own: Any, saved: Any) -> None:
+    if isinstance(own, np.random.Generator):
+        own.bit_generator.state = saved.bit_generator.state
+    elif isinstance(own, random.Random):
+        own.setstate(saved.getstate())
+    else:
+        own.set_state(saved.get_state())
 
 
 def _recorded_entries(stored: StoredCheckpoint, wanted: Mapping[Any, Any]) -> Entries:
@@ -109,7 +163,7 @@ def _recorded_entries(stored: StoredCheckpoint, wanted: Mapping[Any, Any]) -> En
     if lost and not stored.has_same_ranks:
         cause = f"each of its {contents.world_size} ranks had its own {some(lost)}, and this job has {world_size}"
         if lost & set(map(str, wanted)):
-            raise stored.mismatch(cause, "Use as many ranks, or leave that out of extra and set it yourself")
+            raise stored.mismatch(cause, _OTHER_RANKS_REMEDY)
         warnings.warn(f"Part of extra is not restored from {stored.folder}: {cause}.", stacklevel=2)
 
     entries = {}

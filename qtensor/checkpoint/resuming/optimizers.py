@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...distributed.dtensor import local, wrap_like
+from ...optim import loading
 from ...optim.base import Optimizer8bit, parameters_of
+from ...optim.clipping import split_shares
 from ...optim.state import CORRECTIONS
 from ...tensors.base import as_dense
 from ..async_save.conflicts import fingerprint
@@ -19,7 +21,8 @@ from .sections import Sections
 from .stored import StoredCheckpoint, outline_of
 
 _MEMBERS = ("params", "param_names")
-_TELLING_OPTIONS = {"betas", "eps", "momentum", "dampening", "alpha", "ns_steps"}  # which algorithm a group is of
+# The options that tell which algorithm a group is of.
+_TELLING_OPTIONS = {"alpha", "betas", "dampening", "eps", "lr_decay", "momentum", "momentum_decay", "ns_steps", "rho"}
 
 Source = tuple[str, Any]  # DCP's name for a value, and its outline
 
@@ -65,6 +68,10 @@ class OptimizerLoad:
         for root, paths in sections.optimizers.items() if optimizers else ():
             self._add(root, paths)
         self._state_dicts = [self._state_dict(optimizer) for optimizer in optimizers]
+        for optimizer, state_dict in zip(optimizers, self._state_dicts, strict=True):
+            if isinstance(optimizer, Optimizer8bit):  # or a later one could refuse after an earlier one has loaded
+                needs_step = optimizer._fused_step.needs_steps
+                loading.check(split_shares(state_dict)[0], optimizer.param_groups, (), optimizer._slots, needs_step)
 
     @property
     def saved(self) -> Collection[str]:

@@ -1,5 +1,6 @@
 """`resume`: one call that finds a checkpoint, verifies it, and restores a training run from it."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -119,14 +120,21 @@ def restore(
     extra_load = _all_succeed(lambda: None if extra is None else ExtraLoad(stored, sections, extra))
 
     def record() -> None:
-        if contents and (optimizers or not sections.optimizers):  # the weights alone start another run
-            lineage.continue_run(parts, optimizers, contents.run)
+        if stored.manifest and (optimizers or not sections.optimizers):  # the weights alone start another run
+            lineage.continue_run(parts, optimizers, stored.manifest.ancestry)
         if weight_load and weight_load.is_partial:
             lineage.record_restored(parts, weight_load.names)
 
-    # The optimizers first, since they make checks of their own. A signal's handler may save, so it waits for the end.
-    loads = [load.apply for load in (optimizer_load, weight_load, extra_load) if load]
-    _all_succeed(lambda: run_whole([BufferStorage.wait_for_all_copies, *loads, record]))
+    def apply() -> None:
+        with contextlib.ExitStack() as on_error:
+            if extra_load:
+                on_error.callback(extra_load.undo_objects)
+            _all_succeed(lambda: extra_load and extra_load.load_objects())  # some ranks may have no extra
+            on_error.pop_all()
+        loads = [load.apply for load in (optimizer_load, weight_load, extra_load) if load]
+        _all_succeed(lambda: [load() for load in (*loads, record)])
+
+    run_whole([BufferStorage.wait_for_all_copies, apply])  # a signal's handler may save, so it waits for the end
 
 
 def _check_arguments(model: Any, optimizers: Sequence[Optimizer], extra: Any) -> tuple[ModelParts, list[Optimizer]]:

@@ -1,12 +1,15 @@
 """Checking a model against a checkpoint, and filling its tensors in place."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..async_save.conflicts import some
+from ...distributed.dtensor import local
+from ...tensors.int8.weight import Int8Weight
+from ..async_save.conflicts import fingerprint, some
 from ..buffer.digests import ShardDigests, shard_digests, whole_digest
 from ..buffer.model_parts import ModelParts
 from ..buffer.tensor_metadata import StateKey, fqn
@@ -53,6 +56,8 @@ class WeightLoad:
             else:
                 outline = outline_of(("", *path[sections.model_depth + 1 :]) for path in sections.model[name])
                 self._extra_state[name] = stored.read_outlined(self._sources[name], outline[""], own)
+        self._tensors = {name: self._state[name] for name in sorted(self.names - self._extra_state.keys())}
+        self._check_ties()
 
     def base_digests(self) -> dict[str, ShardDigests]:
         return {name: shard_digests(self._state[name]) for name in self._base if name in self._state}
@@ -71,6 +76,12 @@ class WeightLoad:
                 "Load the same base first, in the same dtype and quantized in the same way. If it differs only by "
                 "rounding, as when it is quantized on other hardware, pass check_base=False",
             )
+        has_frozen = any(map(_is_frozen, self._tensors.values()))
+        if self._unchecked and has_frozen and not self._stored.manifest:  # so not saved with ignore_frozen_params
+            raise self._stored.mismatch(
+                f"it holds frozen parameters, but lacks {some(self._unchecked)}",
+                "If those were left out on purpose, pass check_base=False",
+            )
         if self._unchecked:
             warnings.warn(
                 f"{self._stored.folder} has neither values nor digests for the frozen {some(self._unchecked)}. "
@@ -79,12 +90,9 @@ class WeightLoad:
             )
 
     def apply(self) -> None:
-        tensors = {
-            name: own for name, own in self._state.items() if name in self.names and name not in self._extra_state
-        }
-        for name, tensor in tensors.items():
+        for name, tensor in self._tensors.items():
             self._stored.fill(self._sources[name], tensor)
-        self._parts.load_state_dict(tensors | self._extra_state)  # a hook may have handed out copies
+        self._parts.load_state_dict(self._tensors | self._extra_state)  # a hook may have handed out copies
 
     def _check_missing(self) -> list[str]:
         """Return the frozen parameters that are absent from a checkpoint that does not say what it left out."""
@@ -106,6 +114,22 @@ class WeightLoad:
         if shape != own.shape:
             found = "is not a tensor" if shape is None else f"has the shape {list(shape)}"
             raise stored.mismatch(f"its {name} {found}, and the model's has the shape {list(own.shape)}")
+        if isinstance(local(own), Int8Weight):  # only the stored chunks tell how they are quantized
+            try:
+                stored.fill(source, own.detach().clone())
+            except ValueError as error:
+                reason = f"its {name} does not fit the model's: {str(error).partition('. ')[0]}"
+                raise stored.mismatch(reason, "Quantize the model as the saved run did") from error
+
+    def _check_ties(self) -> None:
+        """Raise if one tensor of the model would be given two values, of which it could keep only the last."""
+        aliases = defaultdict(list)
+        for name, tensor in self._tensors.items():
+            aliases[id(tensor)].append(name)
+        for names in aliases.values():
+            values = (self._stored.read(self._sources[name], self._tensors[name]) for name in names)
+            if len(names) > 1 and len({fingerprint(local(value)) for value in values}) > 1:
+                raise self._stored.mismatch(f"{some(names)} are tied in the model, and were saved with other values")
 
 
 def _is_frozen(value: Any) -> bool:

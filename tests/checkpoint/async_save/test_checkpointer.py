@@ -20,6 +20,7 @@ from tests.checkpoint.helpers import (
     is_running,
     memory_bytes,
     names_in,
+    save_in_process,
     saved_state,
     shared_files,
     state_of,
@@ -89,17 +90,21 @@ def test_an_error_that_was_never_retrieved_is_raised_once_by_the_next_save(share
     assert names_in(tmp_path) == ["a", "b", "taken"]
 
 
-def test_a_folder_that_another_process_saves_into_is_refused_until_that_has_ended(shared, tmp_path):
+def test_keep_alone_refuses_a_busy_folder_and_goes_on_after_a_stock_load(tmp_path):
     program = "import fcntl, os, sys; fcntl.flock(os.open(sys.argv[1], 0), fcntl.LOCK_EX); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", program, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        other.stdout.readline()
-        with pytest.raises(FileExistsError, match="Another run is saving"):
-            shared[1].save(tmp_path / "a")
-        other.kill()
-    shared[1].save(tmp_path / "b", pin=True).result()
-    assert names_in(tmp_path) == ["b"] and "pinned" in names_in(tmp_path / "b")
+    earlier = build(seed=1)
+    train(*earlier, range(1))
+    run = stock_load(save_in_process(fuse_(*earlier), tmp_path / "earlier"), *build())
+    with AsyncCheckpointer(fuse_(*run), keep=1) as keeping, AsyncCheckpointer(fuse_(*earlier)) as hoarding:
+        command = [sys.executable, "-c", program, tmp_path]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
+            with pytest.raises(FileExistsError, match="Another run is saving"):
+                keeping.save(tmp_path / "a")
+            hoarding.save(tmp_path / "b", pin=True).result()
+            other.kill()
+        keeping.save(tmp_path / "c")
+    assert names_in(tmp_path) == ["b", "c"] and "pinned" in names_in(tmp_path / "b")
 
 
 def test_signals_to_the_whole_job_leave_the_worker_for_a_last_save(shared, tmp_path):

@@ -11,8 +11,9 @@ from torch import nn
 from qtensor import AdamW8bit, HostMirror, fuse_, latest_checkpoint, resume
 from qtensor.checkpoint.async_save import writer
 from qtensor.checkpoint.async_save.locks import RunLock
+from qtensor.checkpoint.async_save.origin import Origin
 from qtensor.checkpoint.async_save.snapshot import Snapshotter
-from tests.checkpoint.helpers import names_in, save_in_process
+from tests.checkpoint.helpers import build, names_in, save_in_process, shard, stock_load, train
 
 
 def launch(parent, names, *, start=None, weights_only=False, keep=2):
@@ -38,6 +39,39 @@ def test_branches_and_fine_tunes_are_runs_of_their_own(tmp_path):
     launch(tmp_path, "a1", start=tmp_path / "best")
     assert launch(tmp_path, "b1 b2", start=tmp_path / "best", keep=1) == "a1 b2 best"
     assert launch(tmp_path, "c1 c2", start=tmp_path / "a1", weights_only=True, keep=1) == "a1 b2 best c2"
+
+
+def test_a_branch_spares_what_its_trunk_saved_later(tmp_path):
+    launch(tmp_path, "a1 a2 a3", keep=3)
+    assert launch(tmp_path, "b1", start=tmp_path / "a2", keep=1) == "a3 b1"
+    assert launch(tmp_path, "b2", start=tmp_path, keep=1) == "a3 b2"
+
+
+def save_two_runs(parent):
+    for seed, name in enumerate(["own", "other"]):
+        run = build(seed=seed)
+        train(*run, range(1))
+        save_in_process(fuse_(*run), parent / name)
+
+
+def go_on_after_a_stock_load(parent, wrap=None, *, loads=True):
+    run = build(wrap=wrap)
+    buffer = fuse_(*run)
+    origin = Origin(buffer._state)  # before the load, as under torchtitan
+    if loads:
+        stock_load(parent / "own", *run)
+    train(*run, range(1))
+    origin.continue_run(parent)
+    save_in_process(buffer, parent / ("next" if loads else "fresh"), keep=1)
+
+
+def test_keep_goes_on_after_a_stock_load_at_another_world_size_but_not_in_a_repeat_of_the_run(ranks, tmp_path):
+    save_two_runs(tmp_path)
+    go_on_after_a_stock_load(tmp_path, loads=False)
+    assert names_in(tmp_path) == ["fresh", "other", "own"]
+    shutil.rmtree(tmp_path / "fresh")
+    ranks.run(2, go_on_after_a_stock_load, tmp_path, shard)
+    assert names_in(tmp_path) == ["next", "other"]
 
 
 def test_a_checkpoint_can_be_pinned_and_unpinned_afterwards(tmp_path):

@@ -1,7 +1,11 @@
 """`extra` comes back whole."""
 
+import argparse
 import collections
+import copy
 import dataclasses
+import datetime
+import itertools
 import random
 
 import numpy as np
@@ -15,7 +19,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from qtensor import fuse_, resume
-from tests.checkpoint.helpers import assert_same, build, save_in_process, shard, values_in
+from tests.checkpoint.helpers import assert_same, build, save_in_process, shard, state_of, values_in
 
 
 def tiny():
@@ -90,6 +94,25 @@ def test_a_streaming_dataset_goes_on_from_its_position(tmp_path):
     assert [row["n"] for row in resumed] == list(range(7, 20))
 
 
+def resume_stream_of_one_rank(folder):
+    import datasets.distributed
+
+    whole = datasets.Dataset.from_dict({"n": range(20)}).to_iterable_dataset(4)
+    share = datasets.distributed.split_dataset_by_node(whole, dist.get_rank(), 2)
+    with pytest.raises(ValueError, match=r"extra\.data is a position in the data of 1 ranks, and this job has 2"):
+        resume(folder, tiny(), extra={"data": share})
+    with pytest.warns(UserWarning, match="right only if it counts the whole job's data"):
+        resume(folder, tiny(), extra={"data": whole})
+    assert next(iter(whole)) == {"n": 7}
+
+
+def test_a_position_is_not_applied_to_another_share_of_a_stream(ranks, tmp_path):
+    stream = pytest.importorskip("datasets").Dataset.from_dict({"n": range(20)}).to_iterable_dataset(4)
+    assert len(list(itertools.islice(stream, 7))) == 7
+    save_in_process(fuse_(tiny()), tmp_path / "a", extra={"data": stream})
+    ranks.run(2, resume_stream_of_one_rank, tmp_path)
+
+
 def test_objects_and_tensors_that_the_caller_holds_are_filled_in_place(tmp_path):
     box, tensor, losses = Box(0), torch.zeros(2), []
     extra = {"deep": ({"box": box},), "tensor": tensor, "losses": losses, "grows": torch.zeros(0)}
@@ -112,11 +135,41 @@ def test_random_states_and_the_usual_containers_are_read_without_unsafe_unpickli
         "recent": collections.deque([1, 2], maxlen=2),
         "lists": collections.defaultdict(list, a=[1]),
         "progress": Progress(3),
+        "options": argparse.Namespace(lr=0.1),
+        "started": datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
     }
     extra = round_trip(tmp_path, saved, {"progress": Progress()})
     assert torch.equal(extra.pop("torch").get_state(), saved.pop("torch").get_state())
     np.testing.assert_equal(extra, saved)
     assert extra["recent"].maxlen == 2 and extra["lists"]["b"] == []
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (torch.Generator().manual_seed, lambda generator: torch.rand((), generator=generator)),
+        (random.Random, random.Random.random),
+        (np.random.default_rng, np.random.Generator.random),
+        (np.random.RandomState, np.random.RandomState.rand),
+    ],
+)
+def test_a_generator_that_a_sampler_may_hold_is_filled_in_place(make, draw, tmp_path):
+    saved = copy.deepcopy(make(1))
+    own = copy.deepcopy(make(2))
+    round_trip(tmp_path, {"rng": saved}, {"rng": own})
+    assert draw(own) == draw(saved)
+
+
+def test_an_object_that_refuses_its_state_leaves_everything_as_it_was(tmp_path):
+    save_in_process(fuse_(*build()), tmp_path / "a", extra={"step": 3, "box": Box(1), "scheduler": schedule(3)})
+    run = build(seed=1)
+    scheduler = lr_scheduler.LambdaLR(run[1], lambda step: 1.0)
+    extra = {"step": 0, "box": Box(0), "scheduler": scheduler}
+    before = state_of(*run)
+    with pytest.raises(ValueError, match=r"the LambdaLR in extra\.scheduler refuses its saved state"):
+        resume(tmp_path, *run, extra=extra)
+    assert_same(state_of(*run), before)
+    assert (extra["step"], extra["box"].state, scheduler.last_epoch) == (0, 0, 0)
 
 
 def test_a_class_that_the_caller_has_not_shown_is_named_and_can_be_allowed(tmp_path):

@@ -14,7 +14,17 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
-from qtensor import AdamW8bit, Int8DynamicConfig, Lion8bit, SGD8bit, fuse_, latest_checkpoint, quantize_, resume
+from qtensor import (
+    AdamW8bit,
+    Int8DynamicConfig,
+    Int8Weight,
+    Lion8bit,
+    SGD8bit,
+    fuse_,
+    latest_checkpoint,
+    quantize_,
+    resume,
+)
 from tests.checkpoint.helpers import (
     Lora,
     Net,
@@ -213,6 +223,7 @@ MISMATCHES = {
     r"optimizer state for gate\.bias, which no optimizer here steps": {"optimizer": without_bias},
     "was not stepped by a Lion8bit": {"optimizer": Lion8bit},
     "was not stepped by a SGD8bit": {"optimizer": SGD8bit},
+    "was not stepped by a NAdam": {"optimizer": torch.optim.NAdam},
 }
 
 
@@ -230,6 +241,46 @@ def test_a_mismatch_is_named_before_anything_changes(message, saved):
         resume(saved, *run, extra=extra)
     assert_same(state_of(*run), before)
     assert extra == {"step": 0}
+
+
+def dynamic_lora():
+    model = Lora()
+    model.base.weight = nn.Parameter(Int8Weight.from_float(torch.randn(67, 64)), requires_grad=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("saved_model", "model", "message"),
+    [
+        (Lora, dynamic_lora, r"its base\.weight does not fit the model's: .* static input scale"),
+        (lambda: with_layer("head", nn.Linear(64, 67, bias=False)), Net, r"embedding\.weight, head\.weight are tied"),
+    ],
+)
+def test_weights_of_the_right_shapes_that_cannot_be_loaded_change_nothing(saved_model, model, message, tmp_path):
+    save_in_process(fuse_(*trained(model=saved_model)), tmp_path / "a")
+    run = build(seed=1, model=model)
+    before = state_of(*run)
+    with pytest.raises(ValueError, match=message):
+        resume(tmp_path, *run)
+    assert_same(state_of(*run), before)
+
+
+def test_the_first_optimizer_is_not_loaded_if_the_second_refuses(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizers = AdamW8bit([model.weight], lr=0.5), torch.optim.Adamax([model.bias])
+    model(torch.ones(2)).sum().backward()
+    optimizers[1].step()
+    save_in_process(fuse_(model, *optimizers), tmp_path / "a")
+    first = AdamW8bit([model.weight], lr=0.25)
+    with pytest.raises(ValueError, match="it has no exp_avg_sq"):
+        resume(tmp_path, model, first, AdamW8bit([model.bias]))
+    assert first.param_groups[0]["lr"] == 0.25
+
+
+def test_a_stock_checkpoint_with_frozen_parameters_must_have_them_all(tmp_path):
+    dcp.save({"model": Net()}, checkpoint_id=tmp_path / "a")
+    with pytest.raises(ValueError, match=r"lacks late\.bias, late\.weight"):
+        resume(tmp_path, with_layer("late", nn.Linear(2, 2)).requires_grad_(False))
 
 
 def test_groups_that_were_saved_apart_are_not_given_one_rate(tmp_path):
