@@ -18,6 +18,7 @@ from tests.integrations.trainer.helpers import (
     callback,
     lora,
     make_trainer,
+    moe,
     names,
     tiny,
     weights,
@@ -60,7 +61,7 @@ def test_a_save_of_the_model_alone_does_not_get_an_older_runs_optimizer(tmp_path
     assert_equal(weights(ours), weights(stock))
 
 
-@pytest.mark.parametrize("model", [tiny, lora])
+@pytest.mark.parametrize("model", [tiny, lora, moe])
 def test_stock_dcp_reads_a_checkpoints_weights(tmp_path, model):
     (trainer := async_trainer(tmp_path, model(), max_steps=2)).train()
     snapshot, trainer.model, expected = tmp_path / "checkpoint-2/snapshot", model(), weights(trainer)
