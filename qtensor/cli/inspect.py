@@ -23,7 +23,7 @@ from ..io.safetensors_reader import TensorFiles, dtype_name
 from ..quantization.measured import Int8MeasuredConfig
 from ..tensors.int8.weight import Int8Weight
 from ..tensors.quantized import QuantizedTensor
-from . import options
+from . import adapters, options
 from .terminal import print_table, readable_size
 
 
@@ -90,6 +90,8 @@ def inspect(path: Path) -> Inspection:
     if path.is_file():
         return _safetensors_file(path) if path.suffix.lower() == ".safetensors" else _torch_file(path)
     folder = existing_folder(path)
+    if adapters.is_adapter(folder):
+        return _adapter(folder)
     is_dcp = (folder / dcp_reader.METADATA).exists() or any(folder.glob("*.distcp"))
     summary = _dcp(folder) if is_dcp else _model_folder(reader_class(folder)(folder))
     if (folder / CONFIG).exists() or summary.tensor_parallel_size:
@@ -104,6 +106,15 @@ def _model_folder(stored: StoredFolder) -> Inspection:
     summary.add_files(stored.weight_paths())
     summary.add_tensors(stored.stored_tensors())
     summary.int8_layers |= sorted(stored.scheme_counts().items())
+    return summary
+
+
+def _adapter(folder: Path) -> Inspection:
+    kind = read_json(folder, adapters.ADAPTER_CONFIG).get("peft_type")
+    summary = Inspection(str(folder), f"PEFT adapter ({kind})", verified=["headers"])
+    files = adapters.adapter_files(folder)
+    summary.add_files(files.paths)
+    summary.tensors = _counts(dtype_name(spec.dtype) for spec in files.specs.values())
     return summary
 
 

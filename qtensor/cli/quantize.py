@@ -25,7 +25,7 @@ from ..streaming.quantizer import BlockQuantizer
 from ..streaming.source import open_source
 from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
-from . import options, recipe
+from . import adapters, options, recipe
 from .documents import Document
 from .drawing import draw_evenly
 from .half_precision import fast_matmuls
@@ -43,6 +43,7 @@ _Result = tuple[str, tuple[float, float] | None]  # the report, and the perplexi
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
+    add("--base", metavar="MODEL", help="if MODEL is an adapter, the model to merge it into")
     add("--calibration", type=options.path, metavar="FILE", help="a file, a folder, or a data set on the hub")
     add("--format", choices=(OWN_FORMAT, *FORMATS), default=OWN_FORMAT, help="(default: qtensor)")
     options.add_output_arguments(parser)
@@ -69,8 +70,14 @@ def run(arguments: argparse.Namespace) -> None:
     output, inputs = arguments.output, filter(None, [arguments.calibration, Path(os.path.expanduser(arguments.model))])
     check_output_folder(output, overwrite=arguments.overwrite, inputs=inputs)
     documents = _draw_documents(arguments) if arguments.calibration else None
+    with adapters.float_model(arguments) as name:
+        _run_on(name, documents, arguments)
+
+
+def _run_on(name: str, documents: list[Document] | None, arguments: argparse.Namespace) -> None:
+    output = arguments.output
     source = open_source(
-        arguments.model,
+        name,
         format=arguments.format,
         dtype=arguments.dtype,
         device=arguments.device,

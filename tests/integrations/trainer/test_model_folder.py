@@ -16,11 +16,12 @@ from tests.integrations.trainer.helpers import (
     lora,
     make_trainer,
     moe,
+    names,
     tiny,
     transformers,
     weights,
 )
-from tests.tiny_models import family, gpt2
+from tests.tiny_models import family, gpt2, llama
 
 peft = pytest.importorskip("peft")
 
@@ -110,7 +111,32 @@ def test_from_pretrained_and_the_commands_open_a_checkpoint(tmp_path, is_int8):
     assert_equal(logits(qtensor.from_pretrained(folder)), logits(model))
     assert not stored_in_snapshot(folder)
     assert not main(["inspect", str(folder)])
-    assert is_int8 or not main(["quantize", str(folder), "-o", str(tmp_path / "int8")])
+    if not is_int8:
+        assert not main(["quantize", str(folder), "-o", str(tmp_path / "int8")])
+
+
+@pytest.mark.parametrize("has_new_tokens", [False, True])
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_the_commands_open_an_adapters_checkpoint(tmp_path, capsys, has_new_tokens):
+    def quantize(folder, name, *flags):
+        return main(["quantize", str(folder), "-o", str(tmp_path / name), "--smooth", "false", *flags])
+
+    tiny().save_pretrained(base := tmp_path / "base")
+    llama(num_hidden_layers=2).save_pretrained(tmp_path / "deeper")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    if has_new_tokens:
+        model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    async_trainer(tmp_path / "run", model, max_steps=1).train()
+    folder = tmp_path / "run/checkpoint-1"
+    assert not main(["inspect", str(folder)])
+    assert quantize(folder, "ours") and f"--base {base}" in capsys.readouterr().err
+    assert quantize(folder, "ours", "--base", str(tmp_path / "deeper")) and "not fit" in capsys.readouterr().err
+    assert not quantize(folder, "ours", "--base", str(base))
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert not quantize(tmp_path / "merged", "expected")
+    assert_equal(*(load_file(tmp_path / name / "model.safetensors") for name in ("ours", "expected")))
+    assert names(tmp_path) == ["base", "deeper", "expected", "merged", "ours", "run"]
 
 
 def test_peft_opens_a_checkpoint_and_another_base_or_alpha_is_refused(tmp_path):
