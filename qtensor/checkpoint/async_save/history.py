@@ -19,6 +19,7 @@ from .locks import wait_for_commits
 from .manifest import MANIFEST, list_checkpoints, read_manifest
 
 PIN = "pinned"  # a file of this name protects the checkpoint that it is in from `keep`
+EARLIER = ".earlier_run"  # an empty file, by which a Trainer marks the checkpoints of an earlier run in its folder
 SNAPSHOT = "snapshot"  # the checkpoint inside one of Trainer's folders
 
 _MODEL_WEIGHTS = "model*.safetensors", "adapter_model.*", "qtensor_state.json"
@@ -154,7 +155,8 @@ def _candidates(parent: Path) -> list[str]:
     if ours or damaged:
         return [*damaged, *(folder.name for folder in ours)]
     trainers = [folder for folder in folders if os.path.exists(folder / "trainer_state.json")]
-    return [f"{folder.name}/{SNAPSHOT}" for folder in sorted(trainers, key=_numbers, reverse=True)]
+    trainers.sort(key=lambda folder: (not (folder / EARLIER).exists(), _numbers(folder)), reverse=True)
+    return [f"{folder.name}/{SNAPSHOT}" for folder in trainers]
 
 
 def _age_among(folders: Sequence[Path]) -> Callable[[Path], tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import qtensor
 from tests.integrations.trainer.helpers import assert_equal, async_trainer, callback, make_trainer, names, weights
 
 pytestmark = pytest.mark.usefixtures("disk")
@@ -26,6 +27,7 @@ def test_a_later_run_keeps_an_earlier_runs_checkpoints_and_resumes_its_own(tmp_p
     assert names(tmp_path) == ["checkpoint-3", "checkpoint-6", "earlier-1"]
     (resumed := later()).train(resume_from_checkpoint=True)
     assert names(tmp_path) == ["checkpoint-4", "checkpoint-6", "earlier-1"]
+    assert qtensor.resume(tmp_path, resumed.model).parent.name == "checkpoint-4"
     assert earlier < weight_files(tmp_path)
     (unstopped := make_trainer(tmp_path / "stock", max_steps=4, save_strategy="no")).train()
     assert_equal(weights(resumed), weights(unstopped))

@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers import TrainingArguments
 from transformers.trainer_utils import sort_checkpoints
 
-EARLIER = ".earlier_run"  # an empty file
+from ....checkpoint.async_save.history import EARLIER
 
 
 def is_earlier(checkpoint: Path) -> bool:
