@@ -30,16 +30,15 @@ def watch_attention(
         return
     from transformers import AttentionInterface
 
-    wrappers: dict[tuple[Any, str], Callable[..., Any]]
-    wrappers = {(AttentionInterface, name): _watched_lookup for name in ("get_interface", "__getitem__")}
-    wrappers |= {(file, _EAGER): _watched for layer in layers.values() for file in _files_with_eager(layer)}
+    places = {(file, _EAGER) for layer in layers.values() for file in _files_with_eager(layer)}
+    places |= {(AttentionInterface, "get_interface"), (AttentionInterface, "__getitem__")}
     watch = object()
     try:
         with _lock:
             _watches[watch] = {layer: functools.partial(callback, name) for name, layer in layers.items()}
-            for owner, name in wrappers.keys() - _originals.keys():
+            for owner, name in places - _originals.keys():
                 _originals[owner, name] = original = getattr(owner, name)
-                setattr(owner, name, wrappers[owner, name](original))
+                setattr(owner, name, _watched(original) if name == _EAGER else _watched_lookup(original))
         yield
     finally:
         with _lock:

@@ -97,11 +97,12 @@ def run_calibration(
 
 def _runner(model: nn.Module, config: Int8Config) -> ModelRunner | None:
     """None if there are no batches, or if they are to be random and the model cannot run on token ids."""
-    if not config._runs_model:
-        return None
-    check_resident(model, model.modules())
+    if config._runs_model:
+        check_resident(model, model.modules())
     if config._is_random:
         return None if is_empty(model) else random_runner(model, config.process_group)
+    if config.calibration is None:
+        return None
     if is_empty(model):
         raise ValueError("The model has weights on the meta device, so it cannot be calibrated. Load them first.")
     replay = config._rotation > 1 and config.dynamic_fraction < 1
