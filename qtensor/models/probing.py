@@ -47,13 +47,15 @@ def copy_module(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Mo
 def evaluating(module: nn.Module, *, grad: bool = False) -> Iterator[None]:
     """Make calls of a module run eagerly and in eval mode, and then restore each submodule's mode."""
     modes = {each: each.training for each in module.modules()}
-    module.eval()
+    if any(modes.values()):
+        module.eval()
     try:
         with torch.set_grad_enabled(grad), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for each, training in modes.items():
-            each.training = training
+            if each.training != training:  # setting a module's attribute is slow
+                each.training = training
 
 
 @contextlib.contextmanager

@@ -61,6 +61,7 @@ class Replay:
         self._names = {model.get_submodule(unit.name): unit.name for unit in schedule.units}
         self._order = [model.get_submodule(name) for name in schedule.calls]
         self._placeholders: dict[TensorSpec, Tensor] = {}
+        self._stand_ins: dict[tuple[int, str], CallResult] = {}  # `meta_results`, of placeholders
         self._archives: dict[int, BatchArchive] = {}
         self._calls = range(0)  # of the running step
         self._batch = self._shapes = ""
@@ -121,7 +122,11 @@ class Replay:
     def _earlier_result(self, number: int) -> CallResult:
         if number in self._archives:
             return self._archives[number].get(self._batch, self._device)
-        return tree_map_only(Tensor, self._placeholder, self.meta_results[number, self._shapes])
+        key = number, self._shapes
+        result = self._stand_ins.get(key) or tree_map_only(Tensor, self._placeholder, self.meta_results[key])
+        if isinstance(result[0], Tensor):  # the model may change a container
+            self._stand_ins[key] = result
+        return result
 
     def _placeholder(self, like: Tensor) -> Tensor:
         spec = TensorSpec.of(like)
