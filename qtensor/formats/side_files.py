@@ -8,10 +8,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..io.folders import CONFIG, file_in, parsing, read_json, read_json_value
-from ..io.safetensors_reader import INDEX_SUFFIX, TensorFiles
+from ..io.safetensors_reader import INDEX_SUFFIX, TensorFiles, read_weight_map
 from ..io.safetensors_writer import write_index
 from .ascend.schema import description_name
 from .detection import reader_class
+from .hf_checkpoint import HFCheckpoint
 from .native.reader import MANIFEST
 from .pretrained.schema import BUFFERS_STEM, STEM
 
@@ -19,10 +20,14 @@ from .pretrained.schema import BUFFERS_STEM, STEM
 OTHER_FILES = (
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "openvino_*", "consolidated*"),
     *("model.*.safetensors", "model.bin", "model.pt", "model.pth", "model.ckpt*"),
-    *("*.gguf", "*.onnx", "*.onnx?data", "*.tflite", "*.nemo", "*.distcp"),
+    *("model*.onnx*", "??coder*model*.onnx*", "*.gguf", "*.tflite", "*.nemo", "*.distcp"),
     *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*.pth"),
+    *("qtensor_trainer.json", "qtensor_weights.json"),
 )
-OTHER_FOLDERS = ("original", "onnx", "openvino", "coreml", "metal", "*.mlpackage", "checkpoint-*", "global_step*")
+OTHER_FOLDERS = (
+    *("original", "onnx", "openvino", "coreml", "metal", "*.mlpackage"),
+    *("checkpoint-*", "global_step*", "snapshot"),
+)
 
 # These names would be taken for the output's weights.
 _STALE_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "quant_model_weight*", "qtensor_state*")
@@ -72,7 +77,8 @@ def _index_single_file(folder: Path) -> None:
 def _sort_files(folder: Path) -> tuple[list[str], list[str]]:
     weights = reader_class(folder).find_files(folder)
     descriptions = (CONFIG, MANIFEST, description_name(folder), f"{BUFFERS_STEM}.safetensors")
-    converted = {*weights.paths, *folder.glob(f"*{INDEX_SUFFIX}"), *(folder / name for name in descriptions if name)}
+    indexes = (path for path in folder.glob(f"*{INDEX_SUFFIX}") if _lists_any(path, weights.paths))
+    converted = {*weights.paths, *indexes, *(folder / name for name in descriptions if name)}
     modules = [folder / name for name in module_folders(folder)]
 
     def is_left_out(path: Path) -> bool:
@@ -81,7 +87,7 @@ def _sort_files(folder: Path) -> tuple[list[str], list[str]]:
         if any(path.is_relative_to(module) or module.is_relative_to(path) for module in modules):
             return False
         if path.is_dir():
-            return _matches(path, OTHER_FOLDERS) or _holds_same_model(path, folder)
+            return _matches(path, OTHER_FOLDERS) or _is_earlier_output(path, folder)
         if path.parent != folder:
             return False
         return _matches(path, OTHER_FILES + _STALE_FILES) or _shares_tensors(path, weights.specs)
@@ -106,11 +112,18 @@ def _matches(path: Path, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(path.name.lower(), pattern) for pattern in patterns)
 
 
-def _holds_same_model(subfolder: Path, folder: Path) -> bool:
-    """Whether it is another save of this model, such as an earlier output, rather than a second model."""
+def _lists_any(index: Path, paths: Collection[Path]) -> bool:
+    with contextlib.suppress(ValueError):
+        return any(index.parent / name in paths for name in set(read_weight_map(index).values()))
+    return False
+
+
+def _is_earlier_output(subfolder: Path, folder: Path) -> bool:
+    """Whether it holds this model, converted. A float one of the same shape may be another, such as a reward model."""
     with contextlib.suppress(OSError, ValueError):
         ours, theirs = read_json(folder, CONFIG), read_json(subfolder, CONFIG)
-        return all(ours.get(key) == theirs.get(key) for key in _IDENTIFYING)
+        is_alike = all(ours.get(key) == theirs.get(key) for key in _IDENTIFYING)
+        return is_alike and reader_class(subfolder) is not HFCheckpoint
     return False
 
 
