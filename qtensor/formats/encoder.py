@@ -188,7 +188,7 @@ class Encoder:
         """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
         copy_remote_code(self._model, folder, self._config)
         content = config_with_source_keys(self._config)
-        if not self.inventory.extras:
+        if not self.inventory.may_have_draft:
             content = without_drafts(content)
         if self._format == ascend.FORMAT:
             write_json(folder / ascend.DESCRIPTION, ascend_description(labels, self.inventory.extras))

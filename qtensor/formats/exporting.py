@@ -62,6 +62,13 @@ def export(
         encoder.finish(staged, labels, notes)
 
     write_folder(Path(folder), write, overwrite=overwrite, size=size_of(tensors))
+    companions = encoder.inventory.companions
+    if companions:  # like the tokenizer, they may have been changed in memory, so a copy could be stale
+        warnings.warn(
+            f"export writes only the model, and left out {', '.join(companions)} of {model.config.name_or_path}. "
+            f"Save or copy what you need into {folder}, or use the qtensor command, which copies every file.",
+            stacklevel=2,
+        )
 
 
 def _unrotated_state(model: nn.Module, folder: Path) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ A tensor either has a place in the model, or is an *extra*, such as a draft laye
 refused those that cannot be interpreted. Extras are copied, and so is each float tensor that the work left unchanged.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Mapping
@@ -18,12 +19,14 @@ from ..io.safetensors_writer import size_of
 from ..models.hf.model import empty_model, source_config, source_folder
 from ..models.meta_model import MetaModel
 from ..tensors.int8.weight import Int8Weight
-from .detection import open_reader
+from .detection import open_reader, reader_class
 from .drafts import block_count, draft_count, draft_module
 from .foreign_codes import ForeignCodesError
 from .hf_checkpoint import SERVED_DTYPES
 from .reader import FolderReader
 from .side_files import MODULES, side_files
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".onnx", ".npy", ".npz")
 
 
 class Inventory:
@@ -58,7 +61,7 @@ class Inventory:
         if model.config.name_or_path and draft_count(model.config.to_dict()):
             warnings.warn(
                 f"The draft layers of {model.config.name_or_path} are left out, since its weights cannot be read "
-                "as floats in safetensors files on this machine. The export's config announces no draft.",
+                "as floats in safetensors files on this machine. An export will announce no draft.",
                 stacklevel=1,
             )
         return cls(model, None)
@@ -85,9 +88,23 @@ class Inventory:
         return size_of(self.extras) + sum((folder / name).stat().st_size for name in side_files(folder))
 
     @property
+    def companions(self) -> list[str]:
+        """The files of what runs beside the model: a second model, or sentence-transformers' modules."""
+        with contextlib.suppress(OSError, ValueError):
+            names = set(side_files(self._reader.folder) if self._reader else ()) - {"training_args.bin"}
+            return sorted(name for name in names if name == MODULES or name.endswith(_WEIGHT_SUFFIXES))
+        return []
+
+    @property
     def is_embedder(self) -> bool:
         """Whether the source is a sentence-transformers folder."""
         return self._reader is not None and (self._reader.folder / MODULES).exists()
+
+    @property
+    def may_have_draft(self) -> bool:
+        """Whether an output may hold a draft: among the extras, under whatever name, or in the model itself."""
+        config = self._model.config.to_dict()
+        return bool(self.extras) or any(draft_module(key, config) for key in self._model.state_dict(keep_vars=True))
 
     def draft_module(self, key: str) -> str | None:
         return draft_module(key, self._config)
@@ -138,6 +155,22 @@ class Inventory:
             for name in filter(dtypes.__contains__, names):
                 stored |= dict.fromkeys(names, (name, dtypes[name]))
         return stored
+
+
+def drafts_behind(model: Any) -> dict[str, Tensor]:
+    """View the draft layers in the folder that a live model was loaded from. No fault of that folder stops a save."""
+    folder = source_folder(model.config)
+    if folder is not None:
+        with contextlib.suppress(OSError, ValueError):  # by the headers, since opening it may verify all its bytes
+            config = read_json(folder, CONFIG)
+            if not any(draft_module(key, config) for key in reader_class(folder).find_files(folder).specs):
+                return {}
+    try:
+        inventory = Inventory.behind(model)
+        return {key: inventory.view_extra(key) for key in inventory.extras if inventory.draft_module(key)}
+    except (OSError, ValueError) as error:
+        warnings.warn(f"Any draft layers of {folder} are left out. {error}", stacklevel=1)
+        return {}
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> torch.dtype | None:

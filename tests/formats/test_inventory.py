@@ -177,6 +177,35 @@ def test_config_announces_no_draft_that_the_output_lacks(with_draft, tmp_path):
         assert transformers.AutoConfig.from_pretrained(tmp_path / output).num_nextn_predict_layers == 0
 
 
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5"])
+def test_draft_survives_quantizing_on_load_and_every_later_save(name, with_draft, tmp_path):
+    source, draft = with_draft
+    if name == "qwen3_5":  # its config does not announce the draft
+        DECODERS[name]().save_pretrained(source := tmp_path / "source")
+        draft = {key: tensor for key, tensor in EXTRAS.items() if "mtp" in key}
+        edit_tensors(source, lambda tensors: tensors.update(draft))
+    auto, saved = transformers.AutoModelForCausalLM, tmp_path / "saved"
+    model = auto.from_pretrained(source, quantization_config=qtensor.QTensorConfig(FAST))
+    model.save_pretrained(saved)
+    auto.from_pretrained(saved).save_pretrained(saved)
+    qtensor.save(again := qtensor.from_pretrained(saved), tmp_path / "again")
+    assert torch.equal(logits(again), logits(model))
+    assert command("export", tmp_path / "again", "-o", tmp_path / "export") == 0
+    tensors = stored(tmp_path / "export")
+    assert all(fingerprint(tensors[key]) == fingerprint(draft[key]) for key in draft)
+
+
+def test_config_still_announces_a_draft_that_is_part_of_the_model(tmp_path):
+    class WithDraft(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.mtp_layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(config.num_mtp_modules))
+
+    qtensor.quantize_(model := WithDraft(llama(num_mtp_modules=1).config), FAST)
+    qtensor.export(model, tmp_path)
+    assert read_json(tmp_path / "config.json")["num_mtp_modules"] == 1
+
+
 UP = "model.layers.0.mlp.up_proj"
 CODES = {
     "block FP8": lambda w: {f"{UP}.weight": w.to(torch.float8_e4m3fn), f"{UP}.weight_scale_inv": torch.ones(2, 1)},

@@ -15,7 +15,9 @@ from tests.formats.helpers import contents, edit_json, logits, stored, task
 from tests.tiny_models import llama, relative_error
 
 COPIED = ["LICENSE", "sparse_linear.pt", "model_head.pkl", "codec/config.json", "codec/pytorch_model.bin"]
+COPIED += ["speaker.onnx", "codec/vocoder.onnx"]
 LEFT_OUT = ["pytorch_model.bin", "model.fp16.safetensors", "model.gguf", "optimizer.pt", ".env", "onnx/model.onnx"]
+LEFT_OUT += ["snapshot/__0_0.distcp", "qtensor_trainer.json"]
 DRAFT = {"mtp.fc.weight": torch.ones(2, 2)}
 
 
@@ -34,18 +36,28 @@ def source(tmp_path):
 
 
 def test_other_models_are_copied_and_other_copies_of_this_one_are_named(source, tmp_path, capsys):
-    llama(num_hidden_layers=1).save_pretrained(source / "earlier")
-    shutil.copy(source / "earlier/model.safetensors", source / "ema.safetensors")
+    (model := llama(num_hidden_layers=1)).save_pretrained(source / "reward")
+    qtensor.save(model, source / "earlier")
+    (source / "voices.safetensors.index.json").write_text('{"weight_map": {"voice": "voices.safetensors"}}')
+    shutil.copy(source / "reward/model.safetensors", source / "ema.safetensors")
     save_file({"voice": torch.ones(2)}, source / "voices.safetensors")
     quantize(source, tmp_path / "out", "--smooth=false", "--format=compressed-tensors")
     before, after = contents(source), contents(tmp_path / "out")
-    assert all(after.pop(name) == before[name] for name in [*COPIED, "voices.safetensors"])
+    others = [name for name in before if name.startswith(("voices.", "reward/"))]
+    assert all(after.pop(name) == before[name] for name in COPIED + others)
+    assert relative_error(logits(qtensor.from_pretrained(tmp_path / "out")), logits(model)) < 0.1
     assert set(json.loads(after.pop("model.safetensors.index.json"))["weight_map"].values()) == {"model.safetensors"}
     assert after.keys() == {"config.json", "generation_config.json", "model.safetensors"}
     assert torch.equal(stored(tmp_path / "out")["mtp.fc.weight"], DRAFT["mtp.fc.weight"])  # though no index listed it
     [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Left out")]
     named = {"earlier", "ema.safetensors", *(name.partition("/")[0] for name in LEFT_OUT)}
     assert set(line.partition(": ")[2].split(", ")) == named
+
+
+def test_export_names_the_weights_that_it_leaves_beside_the_source(source, tmp_path):
+    qtensor.quantize_(model := qtensor.from_pretrained(source), qtensor.Int8DynamicConfig(rotate=False))
+    with pytest.warns(UserWarning, match=r"left out codec/pytorch_model\.bin, .*sparse_linear\.pt"):
+        qtensor.export(model, tmp_path / "out")
 
 
 def test_linked_folder_is_refused_rather_than_skipped(source, tmp_path, capsys):

@@ -11,7 +11,7 @@ from ...io.safetensors_reader import dtype_name
 from ..encoder import Encoded
 from ..inventory import Inventory
 from ..weights import check_scales
-from .schema import COPIED_VERSION, STEM
+from .schema import STEM
 from .writer import split_ties, write_description
 
 
@@ -42,6 +42,4 @@ class OwnEncoder:
     def finish(self, folder: Path, labels: Mapping[str, Any], notes: Mapping[str, Any], files: FileRecords) -> None:
         ties = {name: label["tie"] for name, label in labels.items() if "tie" in label}
         dtypes = {name: label["dtype"] for name, label in sorted(labels.items()) if "dtype" in label}
-        extras = sorted(self.inventory.extras)
-        copied = {"version": COPIED_VERSION, "extras": extras, "dtypes": dtypes} if extras or dtypes else None
-        write_description(self._model, folder, files, ties, copied=copied)
+        write_description(self._model, folder, files, ties, extras=self.inventory.extras, dtypes=dtypes)

@@ -12,7 +12,7 @@ SETTINGS_KEY = "quantization_config"
 STEM = "model"
 BUFFERS_STEM = "qtensor_buffers"  # a file of their own, since transformers would report them as unexpected
 
-# An optional entry of the manifest, for what a command copied from its source: the `extras`, which are no part of the
+# An optional entry of the manifest, for what was copied from the source: the `extras`, which are no part of the
 # model, and the `dtypes` in which the model runs the tensors that kept another.
 COPIED_KEY, COPIED_VERSION = "copied", 1
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,18 @@ from ...models.hf.loading import QUANT_METHOD, locate_tensor
 from ...models.hf.model import GENERATION_CONFIG, write_configs
 from ...models.offloading import stored_value
 from ...tensors.int8.weight import Int8Weight
+from ..inventory import drafts_behind
 from ..weights import VERSION, check_dense, check_materialized, check_scales, memory_of, stored_specs, write_weights
-from .schema import BUFFERS_STEM, COPIED_KEY, GUARD, SETTINGS_KEY, STEM, add_guard
+from .schema import BUFFERS_STEM, COPIED_KEY, COPIED_VERSION, GUARD, SETTINGS_KEY, STEM, add_guard
 
 CONFIGS = (CONFIG, GENERATION_CONFIG)
 
 
 class PretrainedWriter:
-    """Writes a whole model. The constructor validates its state dict, or `state`, and sets `size` to its bytes."""
+    """Writes a whole model, with its source's draft layers.
+
+    The constructor validates its state dict, or `state`, and sets `size` to the bytes to write.
+    """
 
     def __init__(self, model: Any, state: Mapping[str, Tensor] | None = None) -> None:
         self._model = model
@@ -37,12 +41,14 @@ class PretrainedWriter:
             if isinstance(tensor, Int8Weight):
                 self._tensors[key] = self._read_offloaded(key) if tensor.is_meta else tensor
                 check_scales(key, self._tensors[key])
+        self._drafts = drafts_behind(model)
+        self._tensors = self._drafts | self._tensors
         self.size = size_of(stored_specs(self._tensors))
 
     def write(self, folder: Path, max_part_size: int, checked: Sequence[str] = CONFIGS) -> None:
         """`checked` names the config files that get a checksum."""
         files = write_weights(folder, STEM, self._tensors, max_part_size, self._read_offloaded)
-        write_description(self._model, folder, files, self._ties, checked)
+        write_description(self._model, folder, files, self._ties, checked, extras=self._drafts)
 
     def _read_offloaded(self, key: str) -> Tensor:
         return stored_value(*locate_tensor(self._model, key))
@@ -71,7 +77,9 @@ def write_description(
     files: FileRecords,
     ties: Mapping[str, str],
     checked: Sequence[str] = CONFIGS,
-    copied: Mapping[str, Any] | None = None,
+    *,
+    extras: Collection[str] = (),
+    dtypes: Mapping[str, str] | None = None,
 ) -> None:
     """Complete a folder whose weights are written: the non-persistent buffers, the configs and the manifest."""
     buffers = {
@@ -86,8 +94,8 @@ def write_description(
         "buffers": write_weights(folder, BUFFERS_STEM, buffers, sys.maxsize) if buffers else {},
         "ties": dict(sorted(ties.items())),
     }
-    if copied:
-        manifest[COPIED_KEY] = copied
+    if extras or dtypes:
+        manifest[COPIED_KEY] = {"version": COPIED_VERSION, "extras": sorted(extras), "dtypes": dtypes or {}}
     write_configs(model, folder)
     manifest["configs"] = config_checksums(folder, checked)
     write_config(folder, read_json(folder, CONFIG), manifest)
