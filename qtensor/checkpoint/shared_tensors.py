@@ -22,7 +22,9 @@ from ..io.folders import DAMAGE_HINT, file_in, parsing
 from ..io.safetensors_reader import DTYPES
 from ..tensors.int8.packed import unpack_weight
 
-StreamTransformExtension: Any = private("torch.distributed.checkpoint._extension:StreamTransformExtension")
+StreamTransformExtension: Any = private(
+    "torch.distributed.checkpoint._extension:StreamTransformExtension", fallback=object
+)
 
 PACKED = "packed"  # in place of a dtype, for an int8 weight
 
