@@ -42,6 +42,16 @@ def test_small_singular_values_that_stand_above_the_noise_are_still_lifted():
     assert distance(*([moved(kind, grads)] for kind in (Muon8bit, torch.optim.Muon)), [torch.zeros(64, 128)]) < 0.08
 
 
+@pytest.mark.parametrize("shape", [(32, 128), (128, 32)])
+@pytest.mark.parametrize("outlier", [(3, ...), (..., 3)], ids=["row", "column"])
+def test_a_huge_row_or_column_does_not_make_the_rest_pass_for_noise(shape, outlier):
+    torch.manual_seed(0)
+    grads = torch.randn(shape) + torch.randn(5, *shape)
+    grads[(slice(None), *outlier)] *= 500
+    ours, theirs = moved(Muon8bit, grads), moved(torch.optim.Muon, grads)
+    assert (ours - theirs).norm() < 0.2 * theirs.norm()
+
+
 def test_lion_takes_no_sign_of_rounding_noise():
     grads = low_rank_gradients("idle", 64, 64)
     grads[0][:, ::2] = 0
