@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from qtensor import AdamW8bit, fuse_
+from qtensor import AdamW8bit, fuse_, step_in_backward
 from qtensor.kernels import reference
+from qtensor.kernels.reference.optim import load_grad, step_chunks
 from qtensor.ops.fused_step import FusedStep
 from qtensor.optim.base import Optimizer8bit
 from qtensor.optim.state import Slot
@@ -21,16 +22,22 @@ class AdagradOptions(NamedTuple):
     lr: Tensor
     stochastic_round: bool
     block_size: int
+    grad_scale: Tensor | None = None  # divides the gradient
+    found_inf: Tensor | None = None  # skips the step
 
 
 def adagrad_step(batch, options):
-    for param, grad, _, (total,), scales, *_ in batch:
-        format = "two_slope", False, options.block_size
-        values = (reference.dequantize_blocks(total, *scales, *format) if scales else total) + grad.square()
-        param -= options.lr * grad / (values.sqrt() + 1e-10)
-        stored = reference.quantize_blocks(values, *format) if scales else [values]
-        for destination, new in zip([total, *scales], stored, strict=True):
-            destination.copy_(new)
+    step_chunks(step_chunk, batch, options)
+
+
+def step_chunk(tensors, options):
+    param, _, _, (total,), scales, *_ = tensors
+    grad, format = load_grad(tensors, options.grad_scale), ("two_slope", False, options.block_size)
+    values = (reference.dequantize_blocks(total, *scales, *format) if scales else total) + grad.square()
+    param -= options.lr * grad / (values.sqrt() + 1e-10)
+    stored = reference.quantize_blocks(values, *format) if scales else [values]
+    for destination, new in zip([total, *scales], stored, strict=True):
+        destination.copy_(new)
 
 
 class Adagrad8bit(Optimizer8bit):
@@ -71,6 +78,20 @@ def test_a_new_optimizer_is_fused_and_resumes_exactly():
     train(Adagrad8bit(unbroken), range(6))
     assert_same_bits(model, unbroken)
     assert buffer.table() == table
+
+
+def test_a_new_optimizer_clips_and_skips_in_backward():
+    mine, theirs = parameters(*SHAPES), parameters(*SHAPES)
+    ours, stock = Adagrad8bit(mine), torch.optim.Adagrad(theirs)
+    step_in_backward(ours, 1.0)
+    for step, factor in enumerate([1e-3, 1, 100, torch.nan, 1]):
+        for params in (mine, theirs):
+            sum((factor * param * gradient(param, index, step)).sum() for index, param in enumerate(params)).backward()
+        ours.step()
+        if torch.nn.utils.clip_grad_norm_(theirs, 1.0).isfinite():
+            stock.step()
+        stock.zero_grad()
+    assert distance(mine, theirs, parameters(*SHAPES)) < 0.02
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
