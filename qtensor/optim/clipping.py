@@ -4,6 +4,9 @@ Each parameter remembers its usual share of the squared norm. The gradients so f
 total. That is exact while the shares hold, however much the norm itself jumps, so a spike is clipped in the step that
 it comes and leaves the next one alone. A budget bounds the result when the shares are wrong. No value is read on the
 host.
+
+The first matrix, usually the head, has a large share and would be judged by itself alone. So it is held back until half
+of the gradients have come, which is before the embedding needs as much memory.
 """
 
 from collections.abc import Mapping
@@ -24,7 +27,7 @@ SHARE = "grad_norm_share"  # in a parameter's state: its usual share, times the 
 
 _SPARE_BUDGET = 2.0  # in squared limits, beyond the first. So the clipped norm is at most √3 times the limit.
 _TINY = 2.0**-100
-_CPU_CHUNK_ELEMENTS = 1 << 18  # the CPU makes an fp32 copy of what it takes the norm of
+_CPU_CHUNK_ELEMENTS = 1 << 16  # the CPU makes an fp32 copy of what it takes the norm of
 
 
 class GradScaling(NamedTuple):
@@ -48,6 +51,8 @@ class GradientClipper:
         self._zero = torch.zeros((), dtype=torch.float32, device=self._device)
         self._squares = dict.fromkeys(states, self._zero)  # each gradient's squared norm
         self._stream = self._current_stream()
+        self._held: list[Tensor] = []
+        self._count_to_release = len(states) // 2 if self._clips else 0
         if limit is None:
             return
         self._squared_limit = (self._zero + limit).square()
@@ -59,14 +64,26 @@ class GradientClipper:
         self._unclipped_total = torch.where(self._last_total > self._squared_limit, 0, self._squared_limit)
         self._total = self._total_share = self._clipped_total = self._zero
 
-    def add(self, param: Tensor) -> GradScaling:
-        """Count a parameter's gradient. This is a collective if the parameter is sharded."""
+    def add(self, param: Tensor) -> dict[Tensor, GradScaling]:
+        """Count a gradient, and return how to scale those that are due. This is a collective if it is sharded."""
         self._wait_for_last_stream()
         square = self._squares[param] = squared_norm(param).to(self._device)
-        is_finite = square < torch.inf
-        device = local(param).device
-        divisor = self._divisor(param, square, is_finite).to(device) if self._clips else None
-        return GradScaling(divisor, torch.where(is_finite, self._zero, 1).to(device))
+        if self._clips:
+            is_finite = square < torch.inf
+            self._total = self._total + torch.where(is_finite, square, self._zero)
+            self._total_share = self._total_share + self._share_of.get(param, _TINY) * is_finite
+        self._count_to_release -= 1
+        if self._count_to_release > 0 and not self._held and param.ndim > 1:
+            self._held.append(param)
+            return {}
+        released = self.release() if self._count_to_release == 0 else {}
+        return released | {param: self._scaling(param)}
+
+    def release(self) -> dict[Tensor, GradScaling]:
+        """Return how to scale the gradient that is held back, if any, and hold none again."""
+        self._wait_for_last_stream()
+        held, self._held, self._count_to_release = self._held, [], 0
+        return {param: self._scaling(param) for param in held}
 
     def norm(self) -> Tensor:
         """The norm of the gradients so far, before clipping."""
@@ -93,10 +110,13 @@ class GradientClipper:
         if stored:
             foreach_copy_(stored, values)
 
-    def _divisor(self, param: Tensor, square: Tensor, is_finite: Tensor) -> Tensor:
-        square = torch.where(is_finite, square, self._zero)
-        self._total = self._total + square
-        self._total_share = self._total_share + self._share_of.get(param, _TINY) * is_finite
+    def _scaling(self, param: Tensor) -> GradScaling:
+        square, device = self._squares[param], local(param).device
+        is_finite = square < torch.inf
+        divisor = self._divisor(torch.where(is_finite, square, self._zero)).to(device) if self._clips else None
+        return GradScaling(divisor, torch.where(is_finite, self._zero, 1).to(device))
+
+    def _divisor(self, square: Tensor) -> Tensor:
         allowed = self._total_share * self._squared_limit
         excess = torch.where(self._total > self._unclipped_total, self._total / allowed, 1)
         budget = allowed * _SPARE_BUDGET + self._squared_limit - self._clipped_total

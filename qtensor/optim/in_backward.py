@@ -160,6 +160,7 @@ class BackwardStepper:
             if place is None or param.grad is None:
                 return
             if param in self._arrived[place.optimizer]:
+                self._release_held(dropped=param)
                 self._waiting[place.optimizer].pop(param, None)
                 self._free_gradient(param)
                 raise RuntimeError(SECOND_GRADIENT)
@@ -168,8 +169,8 @@ class BackwardStepper:
                 return
             _wait_for_offload(param.grad)
             self._apply(param, place.optimizer)
-            if len(self._waiting[place.optimizer]) == 1 and current_backward_id() >= 0:
-                queue_after_backward(functools.partial(self._step_waiting, place.optimizer))
+            if applied_gradient_of(param) is None and current_backward_id() >= 0:
+                queue_after_backward(self._step_all_waiting)
 
     @torch.no_grad()
     def _apply(self, param: Tensor, number: int) -> None:
@@ -185,8 +186,25 @@ class BackwardStepper:
         if getattr(param.grad, "placements", None) != getattr(param, "placements", None):  # so that it is sent once
             param.grad = wrap_like(shard_like(param.grad, param), param)
         self._arrived[number].add(param)
-        self._waiting[number][param] = self._clipper.add(param)
-        if len(self._waiting[number]) >= optimizers[number]._batch_size(param):
+        for due, scaling in self._clipper.add(param).items():
+            self._enqueue(due, scaling)
+
+    def _enqueue(self, param: Tensor, scaling: GradScaling) -> None:
+        place = self._place_of(param)
+        if place is None or param.grad is None:  # a held gradient may be left from a backward pass that failed
+            return
+        self._waiting[place.optimizer][param] = scaling
+        if len(self._waiting[place.optimizer]) >= self._optimizers()[place.optimizer]._batch_size(param):
+            self._step_waiting(place.optimizer)
+
+    def _release_held(self, dropped: Tensor | None = None) -> None:
+        for param, scaling in self._clipper.release().items() if self._clipper else ():
+            if param is not dropped:
+                self._enqueue(param, scaling)
+
+    def _step_all_waiting(self) -> None:
+        self._release_held()
+        for number in self._optimizers():
             self._step_waiting(number)
 
     def _step_waiting(self, number: int) -> None:
@@ -211,7 +229,7 @@ class BackwardStepper:
                     param.grad = torch.zeros_like(param, dtype=applied.dtype)
                 if param.grad is not None and param not in self._arrived[number] and applied_gradient_of(param) is None:
                     self._apply(param, number)
-            self._step_waiting(number)
+        self._step_all_waiting()
         self._finish_clipping()
 
     def _finish_clipping(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm, parameters_to_vector
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qtensor import AdamW8bit, Lion8bit, Muon8bit, SGD8bit, fuse_, step_in_backward
+from qtensor import AdamW8bit, Lion8bit, Muon8bit, SGD8bit, fuse_, resume, step_in_backward
 from qtensor.optim.clipping import SHARE
-from tests.optim.helpers import assert_same_bits, gradient, parameters, reloaded
+from tests.optim.helpers import assert_same_bits, distance, gradient, parameters, reloaded
 
 SHAPES = (64, 64), (7, 3), (8, 512), (2, 5)
 KINDS = {
@@ -85,6 +86,16 @@ def test_the_step_after_a_spike_or_a_bad_batch_has_its_usual_size(limit, factors
         expected = grad * min(1, limit / grad.norm())
         assert 0.7 < clipped.norm() / expected.norm() < 1.5
         assert bad_steps > 1 or (clipped - expected).norm() < 0.05 * expected.norm()
+
+
+def test_the_head_is_clipped_by_a_spike_that_only_later_gradients_show():
+    head, *others = params = parameters(*[(8, 8)] * 6)
+    step_in_backward(optimizer := SGD8bit(params, lr=1), 1.0)
+    for factor in (1, 100):
+        head.detach().zero_()
+        (factor * sum(param.sum() for param in others) + head.sum()).backward()  # the last term's gradient comes first
+        optimizer.step()
+    assert 1 < head.norm() * math.sqrt(1 + 5 * 100**2) < 1.2
 
 
 @pytest.mark.parametrize("limit", [None, 150.0, 1e30, math.inf])
@@ -162,6 +173,49 @@ def test_a_clipped_run_resumes_to_the_same_bits(tmp_path, make, route):
         each.step()
     assert_same_bits(twin, model)
     assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", ["resume", "dcp"])
+@pytest.mark.parametrize("kinds", [("clips", "plain"), ("plain", "clips"), ("clips", "torch"), ("torch", "clips")])
+def test_checkpoints_move_between_runs_that_clip_and_others(tmp_path, route, kinds):
+    def start(kind):
+        model = nn.ParameterList(parameters(*SHAPES))
+        optimizer = (torch.optim.AdamW if kind == "torch" else AdamW8bit)(model.parameters())
+        if kind == "clips":
+            step_in_backward(optimizer, 1.0)
+        return model, optimizer
+
+    (model, optimizer), (twin, resumed) = map(start, kinds)
+    backward(model)
+    optimizer.step()
+    dcp.save({"model": model.state_dict(), "optim": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=tmp_path)
+    if route == "resume":
+        resume(tmp_path, twin, resumed)
+    else:
+        dcp.load(state := {"optim": get_optimizer_state_dict(twin, resumed)}, checkpoint_id=tmp_path)
+        set_optimizer_state_dict(twin, resumed, state["optim"])
+    for saved, loaded in zip(model, twin, strict=True):
+        assert (
+            distance([resumed.state[loaded]["exp_avg"] + 0], [optimizer.state[saved]["exp_avg"] + 0], [0 * saved])
+            < 0.02
+        )
+    backward(twin, 1)
+    resumed.step()
+    assert all(state["step"] == 2 and (kinds[1] != "torch" or SHARE not in state) for state in resumed.state.values())
+
+
+def test_stored_shares_keep_their_meaning_and_stay_out_of_torch_optim():
+    """The file is of one step with gradients of 300 and 400 in one element each, and is never regenerated."""
+    stored = torch.load(Path(__file__).parent / "golden" / "clipping-v1.pt", weights_only=True)
+    params = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    (stock := torch.optim.SGD(params)).load_state_dict(stored)
+    assert not any(stock.state.values())
+    (optimizer := SGD8bit(params)).load_state_dict(stored)
+    assert [optimizer.state[param][SHARE] for param in params] == [300**2, 400**2]
+    step_in_backward(optimizer, 1.0)
+    (3 * params[0] + 4 * params[1]).backward()
+    optimizer.step()
+    assert_close(parameters_to_vector(params), torch.tensor([-0.6, -0.8]))
 
 
 def test_a_checkpoint_without_clipping_resets_the_shares_in_place():
