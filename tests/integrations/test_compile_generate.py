@@ -123,6 +123,16 @@ def test_a_copy_decodes_with_its_own_weights(graphs, duplicate):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(("device", "capacity"), [("cuda", 64), ("cpu", None), ("ipu", None)])
+def test_a_static_cache_is_taken_only_where_a_cuda_graph_follows(monkeypatch, device, capacity):
+    model = compiled(tiny_models.llama(num_hidden_layers=1))
+    monkeypatch.setattr(type(model), "device", torch.device(device), raising=False)
+    config, inputs = transformers.GenerationConfig(max_length=40), {}
+    model._prepare_cache_for_generation(config, inputs, transformers.generation.GenerationMode.SAMPLE, 1, 39)
+    (cache,) = inputs.values()
+    assert getattr(cache.layers[0], "max_cache_len", None) == capacity
+
+
 def test_a_model_that_does_not_generate_is_refused():
     with pytest.raises(TypeError, match="LlamaModel is not a transformers model that generates"):
         compile_generate_(tiny_models.llama().model)
@@ -134,7 +144,7 @@ def test_layers_do_not_share_an_input_that_is_written_between_them():
 
     def layers(x):
         x = x + 1
-        before = F.linear(x, first, None)
+        before = F.linear(x, first)
         x[:, :4].mul_(3)
         return before, F.linear(x, second, None)
 

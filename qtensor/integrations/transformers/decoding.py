@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, DynamicLayer, GenerationMixin, PreTrainedModel, StaticCache
 from transformers.generation import GenerationMode
 
 from ..._compat import private, tree_leaves
@@ -17,8 +17,11 @@ from ...tensors.int8.binding import BindingBackend
 
 _inductor_compile = private("torch._inductor.compile_fx:compile_fx")
 _safe_softmax = private("torch:_safe_softmax")  # gives zeros where every position is masked, as SDPA does
+_compiler_settings = private("torch.compiler.config:patch")
 _mark_dynamic = private("torch._dynamo:maybe_mark_dynamic")
 
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"  # the last two before transformers 5.24
+_LENGTH_COUNTERS = ".*cumulative_length(_int)?$"  # a sliding window keeps its count as an int
 _CPU_OPTIONS = {"size_asserts": False, "alignment_asserts": False}  # Dynamo has checked the inputs
 
 
@@ -59,18 +62,23 @@ class _CompiledDecoding:
         """A CUDA graph needs a static cache. On a CPU it would only make attention read every unused position."""
         model = self._model
         is_stepwise = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not config.is_assistant
-        has_choice = config.cache_implementation is None and _cache_in(inputs) is None and not config.disable_compile
-        if model.device.type != "cpu" and is_stepwise and has_choice:
-            config.cache_implementation = "static"  # this call's own copy
+        has_choice = config.cache_implementation is None and not _caches_in(inputs)
+        if model.device.type != "cpu" and is_stepwise and has_choice and model._supports_default_dynamic_cache():
+            static = StaticCache(model.config, max_cache_len=1)
+            if self.can_compile(dict.fromkeys(_CACHE_NAMES, static), config):
+                config.cache_implementation = "static"  # in this call's own copy
+                # Each size of cache is recorded as a CUDA graph of its own.
+                config.max_cache_len = config.max_cache_len or 1 << (config.max_length - 1).bit_length()
         return type(model)._prepare_cache_for_generation(model, config, inputs, mode, *args, **kwargs)
 
     def can_compile(self, inputs: dict[str, Any], config: Any) -> bool:
-        model, cache = self._model, _cache_in(inputs)
+        model = self._model
         if model.device.type != "cpu":
             return type(model)._valid_auto_compile_criteria(model, inputs, config)
-        is_traceable = any(type(each) is DynamicCache or each.is_compileable for each in _parts_of(cache)[:1])
+        is_traceable = any(type(each) is DynamicCache or each.is_compileable for each in _caches_in(inputs)[:1])
         is_offloaded = "disk" in getattr(model, "hf_device_map", {}).values()
-        return is_traceable and not is_offloaded and not config.disable_compile
+        quantizer_allows = getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
+        return is_traceable and quantizer_allows and not is_offloaded and not config.disable_compile
 
     def get_step(self, compile_config: Any) -> Callable[..., Any]:
         if compile_config is not None:  # the caller's own settings
@@ -80,10 +88,10 @@ class _CompiledDecoding:
         def step(**inputs: Any) -> Any:
             tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
             is_prompt = tokens is None or tokens.shape[1] != 1  # a chunk of one comes here too
-            if is_prompt or _is_at_an_edge(_parts_of(_cache_in(inputs))[0]):
+            if is_prompt or _is_at_an_edge(_caches_in(inputs)[0]):
                 return self._model(**inputs)
             _mark_lengths(inputs)
-            with torch.compiler.config.patch(dynamic_sources=".*cumulative_length(_int)?$"):  # a sliding window's count
+            with _compiler_settings(dynamic_sources=_LENGTH_COUNTERS):
                 return compiled(self._model, **inputs)
 
         return step
@@ -107,11 +115,9 @@ def _new_caller() -> Callable[..., Any]:
     return types.FunctionType(decoding_step.__code__.replace(), globals())
 
 
-def _cache_in(inputs: dict[str, Any]) -> Any:
-    return inputs.get("cache", inputs.get("past_key_values"))
-
-
-def _parts_of(cache: Any) -> list[Any]:
+def _caches_in(inputs: dict[str, Any]) -> list[Any]:
+    """The decoder's own cache if it has one, and then any for the encoder's outputs."""
+    cache: Any = next((inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None), None)
     if hasattr(cache, "self_attention_cache"):
         return [cache.self_attention_cache, cache.cross_attention_cache]
     return [] if cache is None else [cache]
@@ -129,7 +135,7 @@ def _is_at_an_edge(cache: Any) -> bool:
 
 def _mark_lengths(inputs: dict[str, Any]) -> None:
     """Tell Dynamo which sizes follow the prompt, or it would compile for the first length, and again for the second."""
-    layers = (layer for cache in _parts_of(_cache_in(inputs)) for layer in cache.layers)
+    layers = (layer for cache in _caches_in(inputs) for layer in cache.layers)
     for states in (getattr(layer, name, None) for layer in layers for name in ("keys", "values")):
         if isinstance(states, Tensor) and states.ndim == 4:
             _mark_dynamic(states, 2)
@@ -158,7 +164,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """SDPA, for one query as sums of products, which Inductor fuses with their neighbours and the repeat of heads."""
-    if query.ndim != 4 or query.shape[2] != 1 or dropout_p or is_causal:
+    has_one_query = query.ndim == key.ndim == 4 and query.shape[2] == 1 and key.shape[:3] == value.shape[:3]
+    if not has_one_query or dropout_p or is_causal or torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )

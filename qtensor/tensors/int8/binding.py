@@ -62,7 +62,7 @@ class _Layer(NamedTuple):
     call: Node
     x: Node
     weight: Node
-    bias: Node | None
+    bias: Node | None = None
 
 
 class BindingBackend:
@@ -149,7 +149,7 @@ def _bind_layers(module: GraphModule) -> list[_Layer]:
 def _layer_of(node: Node) -> _Layer | None:
     """The layer that a node runs, if its weight and bias are the graph's inputs and no cast or gradient is involved."""
     arguments: Any = node.args
-    if node.target is F.linear and len(arguments) == 3:
+    if node.target is F.linear and len(arguments) > 1 and not node.kwargs:
         layer = _Layer(node, *arguments)
     elif node.target is torch.addmm and len(arguments) == 3 and not node.kwargs:  # GPT-2's Conv1D
         layer = _Layer(node, arguments[1], arguments[2], arguments[0])
