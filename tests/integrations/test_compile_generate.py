@@ -127,7 +127,7 @@ def test_a_copy_decodes_with_its_own_weights(graphs, duplicate):
 def test_a_static_cache_is_taken_only_where_a_cuda_graph_follows(monkeypatch, device, capacity):
     model = compiled(tiny_models.llama(num_hidden_layers=1))
     monkeypatch.setattr(type(model), "device", torch.device(device), raising=False)
-    config, inputs = transformers.GenerationConfig(max_length=40), {}
+    config, inputs = transformers.GenerationConfig(max_length=40, num_beams=1, num_return_sequences=1), {}
     model._prepare_cache_for_generation(config, inputs, transformers.generation.GenerationMode.SAMPLE, 1, 39)
     (cache,) = inputs.values()
     assert getattr(cache.layers[0], "max_cache_len", None) == capacity
