@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 from .groups import group_rows
+from .hadamard import MAX_ROTATION
 
 # The output channels that share a step in a token's gradient. With one step for all, a head's largest entries would
 # round the thousands of others to zero. A block's sums also fit in fp32, so a contraction may be of any length.
 GRADIENT_BLOCK = 256
 OUTLIERS = 4  # entries of a token's gradient that stay in fp32: the largest of every fourth channel, from each start
 MIN_STEP = torch.finfo(torch.float32).tiny  # its reciprocal is finite
+
+# Rounding errs in proportion to the gradient, so a product in which most of it cancels needs more bits. Attention's
+# keys are such a case: their gradient follows what all queries share, to which the weights are nearly orthogonal.
+# So where a panel of a token's product has a root mean square under MIN_SIGNAL times the norm of its channels' steps,
+# a second pass multiplies the remainders of rounding, in finer steps. Others need only the first.
+PANEL = MAX_ROTATION  # input channels
+MIN_SIGNAL = 550.0  # codes of a typical size, 38, turn steps into noise of 38 / √12 = 11. This keeps that under 2%.
+FINE_LEVELS = 64  # in one step
 
 
 def looped_backward(backward: Callable[..., Tensor]) -> Callable[..., Tensor]:

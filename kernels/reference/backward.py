@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backward import GRADIENT_BLOCK, MIN_STEP, OUTLIERS, looped_backward
+from ..backward import FINE_LEVELS, GRADIENT_BLOCK, MIN_SIGNAL, MIN_STEP, OUTLIERS, PANEL, looped_backward
 from ..hadamard import rotate
 
 
@@ -13,21 +13,29 @@ def _backward(grad: Tensor, codes: Tensor, scale: Tensor, smoothing: Tensor, rot
 
     What a block loses to rounding is summed, and multiplied by the mean of its rows of codes. A head's rows have much
     in common, which cancels only if the many small entries of a softmax's gradient still balance the large one.
+    Panels in which the product has cancelled also get the remainders' product, less that part of it.
     """
     scaled, total = grad.float() * scale, scale.new_zeros((len(grad), codes.shape[1]))
     for start in range(min(OUTLIERS, len(codes))):
         channel = scaled[:, start::OUTLIERS].abs().argmax(dim=1, keepdim=True) * OUTLIERS + start
         total = total + scaled.gather(1, channel) * codes[channel[:, 0]]
         scaled.scatter_(1, channel, 0)
+    refinement, noise = torch.zeros_like(total), scale.new_zeros((len(grad), 1))
     with torch.autocast(grad.device.type, enabled=False):
         for start in range(0, len(codes), GRADIENT_BLOCK):
             block = slice(start, start + GRADIENT_BLOCK)
             values, weights = scaled[:, block], codes[block].float()
-            step = _step(values)
+            step, mean = _step(values), weights.mean(dim=0)
             levels = values * step.reciprocal()
             rounded = levels.round()
-            residual = (levels - rounded).sum(dim=1, keepdim=True)
-            total = total + step * (rounded @ weights + residual * weights.mean(dim=0))
+            remainders = levels - rounded
+            total += step * (rounded @ weights + remainders.sum(dim=1, keepdim=True) * mean)
+            fine = (remainders * FINE_LEVELS).round()
+            refinement += step / FINE_LEVELS * (fine @ weights - fine.sum(dim=1, keepdim=True) * mean)
+            noise += len(weights) * step.square()
+    for panel, finer in zip(total.split(PANEL, dim=1), refinement.split(PANEL, dim=1), strict=True):
+        has_cancelled = panel.square().mean(dim=1, keepdim=True) < MIN_SIGNAL**2 * noise
+        panel += torch.where(has_cancelled, finer, 0)
     return rotate(total, rotation) * smoothing
 
 

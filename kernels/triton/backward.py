@@ -1,7 +1,8 @@
 """The backward pass of a frozen layer or of experts, as kernels/reference/backward.py defines it, in three launches.
 
 One quantizes the gradient. One transposes the codes into a temporary, since tensor cores take int8 only with the
-contracted dimension contiguous. Both pad the N output channels with zeros, to whole blocks. The third multiplies.
+contracted dimension contiguous. Both pad the N output channels with zeros, to whole blocks. The third multiplies,
+and a tile in which a product has cancelled goes on to the remainders.
 """
 
 import torch
@@ -23,6 +24,9 @@ from .weights import dequantize_weight
 _BLOCK = tl.constexpr(backward.GRADIENT_BLOCK)
 _OUTLIERS = tl.constexpr(backward.OUTLIERS)
 _MIN_STEP = tl.constexpr(backward.MIN_STEP)
+_MIN_SIGNAL = tl.constexpr(backward.MIN_SIGNAL)
+_FINE_LEVELS = tl.constexpr(backward.FINE_LEVELS)
+_PANEL = tl.constexpr(backward.PANEL)
 
 _QUANTIZED_BLOCKS = 8  # at a time
 _TRANSPOSED_COLUMNS = 64
@@ -39,9 +43,11 @@ def int8_backward(
     grad, offsets = k_major(grad), None if offsets is None else offsets.contiguous()
     blocks, lanes = ceil_div(N, _BLOCK.value), next_power_of_2(E + 1)
 
-    grad_codes, steps, residuals = codes.new_empty((M, blocks * _BLOCK.value)), *scale.new_empty((2, blocks, M))
-    outliers = scale.new_empty((M, _OUTLIERS.value))
-    quantized = grad_codes, steps, residuals, outliers, torch.empty_like(outliers, dtype=torch.int32)
+    grad_codes, fine_codes = (codes.new_empty((M, blocks * _BLOCK.value)) for _ in range(2))
+    steps, residuals, fine_residuals = (scale.new_empty((blocks, M)) for _ in range(3))
+    noises, outliers = scale.new_empty(M), scale.new_empty((M, _OUTLIERS.value))
+    outlier_channels = torch.empty_like(outliers, dtype=torch.int32)
+    quantized = grad_codes, fine_codes, steps, residuals, fine_residuals, noises, outliers, outlier_channels
     scalars = M, E, grad.stride(0), N, _QUANTIZED_BLOCKS, lanes
     launch(_quantize_gradient_kernel, M, device, grad, offsets, scale.contiguous(), *quantized, *scalars)
 
@@ -83,8 +89,11 @@ def _quantize_gradient_kernel(
     offsets: tl.tensor,
     scale: tl.tensor,
     grad_codes: tl.tensor,
+    fine_codes: tl.tensor,
     steps: tl.tensor,
     residuals: tl.tensor,
+    fine_residuals: tl.tensor,
+    noises: tl.tensor,
     outliers: tl.tensor,
     outlier_channels: tl.tensor,
     M: tl.tensor,
@@ -104,6 +113,7 @@ def _quantize_gradient_kernel(
     tl.store(outlier_channels + entry, tl.minimum(found, N - 1))
     skipped = tl.reshape(tl.broadcast_to(found[None, :], (_BLOCK // _OUTLIERS, _OUTLIERS)), (_BLOCK,))
 
+    noise = tl.zeros((HEIGHT,), tl.float32)
     for first in range(0, blocks, HEIGHT):
         block = first + tl.arange(0, HEIGHT)
         channel = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
@@ -113,9 +123,15 @@ def _quantize_gradient_kernel(
         step = from_bits(tl.where(peak < INFINITY, bits_of(tl.maximum(peak * (1 / 127), _MIN_STEP)), NAN_BITS))
         levels = values * tl.div_rn(tl.full((HEIGHT,), 1.0, tl.float32), step)[:, None]
         rounded, index = round_to_int(levels), block.to(tl.int64) * M + row
+        remainders = levels - rounded.to(tl.float32)
+        fine = round_to_int(remainders * _FINE_LEVELS)
         tl.store(grad_codes + row * (blocks * _BLOCK) + channel, rounded.to(tl.int8), (block < blocks)[:, None])
+        tl.store(fine_codes + row * (blocks * _BLOCK) + channel, fine.to(tl.int8), (block < blocks)[:, None])
         tl.store(steps + index, step, block < blocks)
-        tl.store(residuals + index, tl.sum(levels - rounded.to(tl.float32), axis=1), block < blocks)
+        tl.store(residuals + index, tl.sum(remainders, axis=1), block < blocks)
+        tl.store(fine_residuals + index, -tl.sum(fine.to(tl.float32), axis=1), block < blocks)
+        noise += tl.minimum(tl.maximum(N - block * _BLOCK, 0), _BLOCK) * step * step
+    tl.store(noises + row, tl.sum(noise, axis=0))
 
 
 @triton.jit
@@ -144,11 +160,44 @@ def _transpose_kernel(
     tl.store(means + (expert * blocks + block) * K + column, mean, column < K)
 
 
+@triton.jit
+def _add_blocks(
+    totals: tl.tensor,
+    code_starts: tl.tensor,
+    steps: tl.tensor,
+    residuals: tl.tensor,
+    weight_starts: tl.tensor,
+    means: tl.tensor,
+    token: tl.tensor,
+    is_in_pass: tl.tensor,
+    column: tl.tensor,
+    M: tl.tensor,
+    BLOCKS: tl.constexpr,
+    K: tl.constexpr,
+    UNIT: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """Make one pass, over codes that count in `UNIT` steps."""
+    for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
+        channel = block * _BLOCK + tl.arange(0, _BLOCK)
+        weights = tl.load(weight_starts[None, :] + channel[:, None])
+        sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
+        step = tl.load(steps + token, is_in_pass, other=0.0) * UNIT
+        residual = tl.load(residuals + token, is_in_pass, other=0.0)
+        levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
+        totals = tl.fma(levels, step[:, None], totals)
+        steps, residuals, means = steps + M, residuals + M, means + K
+    return totals
+
+
 @triton.jit(do_not_specialize=["M", "E", "tile_rows"])
 def _backward_gemm_kernel(
     grad_codes: tl.tensor,
+    fine_codes: tl.tensor,
     steps: tl.tensor,
     residuals: tl.tensor,
+    fine_residuals: tl.tensor,
+    noises: tl.tensor,
     outliers: tl.tensor,
     outlier_channels: tl.tensor,
     offsets: tl.tensor,
@@ -186,24 +235,26 @@ def _backward_gemm_kernel(
         return
 
     expert, totals = expert.to(tl.int64), tl.zeros((HEIGHT, WIDTH), tl.float32)
-    starts = codes + expert * expert_stride + column.to(tl.int64)[None, :] * column_stride
+    code_columns = codes + expert * expert_stride + column.to(tl.int64)[None, :] * column_stride
     for index in range(_OUTLIERS):
         entry = token.to(tl.int64) * _OUTLIERS + index
         row = tl.load(outlier_channels + entry, token < end, other=0).to(tl.int64)
-        gathered = tl.load(starts + row[:, None] * row_stride, (column < K)[None, :], other=0).to(tl.float32)
+        gathered = tl.load(code_columns + row[:, None] * row_stride, (column < K)[None, :], other=0).to(tl.float32)
         totals = tl.fma(gathered, tl.load(outliers + entry, token < end)[:, None], totals)
 
-    code_starts = row_starts(grad_codes, token, end, BLOCKS * _BLOCK)
-    weight_starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
+    starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
     means += expert * BLOCKS * K
-    for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
-        channel = block * _BLOCK + tl.arange(0, _BLOCK)
-        weights = tl.load(weight_starts[None, :] + channel[:, None])
-        sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
-        step, residual = tl.load(steps + token, token < end), tl.load(residuals + token, token < end)
-        levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
-        totals = tl.fma(levels, step[:, None], totals)
-        steps, residuals, means = steps + M, residuals + M, means + K
+    rows, wanted = row_starts(grad_codes, token, end, BLOCKS * _BLOCK), token < end
+    totals = _add_blocks(totals, rows, steps, residuals, starts, means, token, wanted, column, M, BLOCKS, K, 1, UNROLL)
+
+    tl.static_assert(WIDTH == _PANEL)
+    signal = tl.sum(tl.where(mask, totals * totals, 0.0), axis=1) / tl.minimum(K - tile_column * WIDTH, WIDTH)
+    wanted = signal < _MIN_SIGNAL * _MIN_SIGNAL * tl.load(noises + token, token < end, other=0.0)
+    if tl.max(wanted.to(tl.int32), axis=0) > 0:
+        rows = row_starts(fine_codes, token, end, BLOCKS * _BLOCK)
+        totals = _add_blocks(
+            totals, rows, steps, fine_residuals, starts, means, token, wanted, column, M, BLOCKS, K, 1 / _FINE_LEVELS, 1
+        )
 
     columns = tile_column * WIDTH + tl.arange(0, HEIGHT * WIDTH) % WIDTH
     values = tl.reshape(rotate(tl.reshape(totals, (HEIGHT * WIDTH,)), columns, K, STAGES), (HEIGHT, WIDTH))

@@ -112,3 +112,16 @@ def test_a_softmax_gradient_cancels_what_the_rows_of_a_head_share(backend):
     grad[torch.arange(8), torch.randint(1, 200, (8,))] -= 1
     result = backend.run("int8_backward", grad, None, codes[None], scale[None], torch.ones(1, 32), 1)
     assert relative_error(result, grad @ (codes * scale[:, None])) < 0.01
+
+
+@pytest.mark.parametrize("size", [1.0, 2.0**-30])
+def test_a_gradient_that_the_weights_mostly_cancel_keeps_its_precision(backend, size):
+    """As that of attention's keys. Every third token is such a one, in all but the first panel."""
+    half = (38 * torch.randn(150, 300)).round().clamp(-127, 127)
+    codes, grad = torch.cat([half, -half]).to(torch.int8), torch.randn(37, 300)
+    codes[150:, :128] *= -1
+    grad[::3] += 30 * torch.randn(13, 150).repeat(1, 2)
+    result = backend.run("int8_backward", grad * size, None, *unscaled(codes[None])) / size
+    expected = grad @ codes.float()
+    assert relative_error(result[::3, 128:], expected[::3, 128:]) < 0.01  # one pass is off by 25%
+    torch.testing.assert_close(result, reference.int8_backward(grad, None, *unscaled(codes[None])), rtol=0, atol=0.1)

@@ -2,7 +2,8 @@
 
 The tokens are cut into spans, each of one expert. The threads first quantize the gradient. A task is then one span by
 one panel of input channels, as wide as a rotation. For each block of output channels, it packs that part of the weight
-as the forward pass's microkernels take it, and adds their exact sums to its totals in fp32.
+as the forward pass's microkernels take it, and adds their exact sums to its totals in fp32. A second pass, over
+the remainders, skips each tile of tokens in which no product has cancelled.
 """
 
 import functools
@@ -13,28 +14,41 @@ import torch
 from numba import float32, int8, int32, int64, uint8
 from torch import Tensor
 
-from ...backward import GRADIENT_BLOCK, OUTLIERS
+from ...backward import GRADIENT_BLOCK, MIN_SIGNAL, OUTLIERS, PANEL
 from ...groups import group_rows
-from ...hadamard import MAX_ROTATION
-from ..simd.memory import load, prefetch, read, scratch, store
+from ..simd.memory import load, prefetch, read, scratch, store, write
 from ..simd.runtime import Kernel, atomic_add, claim_task, inline, job_type
 from ..simd.target import LANES
 from ..simd.vectors import dot4, dot4_saturating, fma, splat, to_float
-from .gradients import OFFSET, OUTLIER_BYTES, RESIDUAL, SLOT_BYTES, STEP, outlier, quantize_token, slot_at
+from .gradients import (
+    COARSE,
+    FINE,
+    NOISE,
+    OFFSET,
+    OUTLIER_BYTES,
+    RESIDUAL,
+    SLOT_BYTES,
+    STEP,
+    outlier,
+    quantize_token,
+    slot_at,
+    sum_lanes,
+)
 from .job import HEADER_BYTES, waiter
 from .microkernels import BLOCK_N, LINE_BYTES, RegisterTile, host_tile, microkernel, with_tile_registers
 from .weights import WEIGHT_FIELDS, addressable, store_chunk, weight_fields
 
-_PANEL = MAX_ROTATION
 _MIN_SPAN, _MAX_SPAN = 32, 256  # tokens. More would not fit in the cache, and fewer pack the weights more often.
 _TASKS_PER_THREAD = 4
 _WORK_PER_THREAD = 1 << 19  # multiplications
 
-# A thread's buffer holds the packed weights, the mean of each of their columns, and the totals.
+# A thread's buffer holds the packed weights, the mean of each of their columns, the totals, and which tokens are in
+# the current pass.
 _PITCH = LANES * GRADIENT_BLOCK + LINE_BYTES  # vectors that lay 4 kB apart would evict one another from the L1 cache
-_MEANS = _PANEL // LANES * _PITCH
-_TOTALS = _MEANS + 4 * _PANEL
-_BUFFER_BYTES = _TOTALS + 4 * _PANEL * _MAX_SPAN
+_MEANS = PANEL // LANES * _PITCH
+_TOTALS = _MEANS + 4 * PANEL
+_IN_PASS = _TOTALS + 4 * PANEL * _MAX_SPAN
+_BUFFER_BYTES = _IN_PASS + 4 * _MAX_SPAN
 
 _BackwardJob = job_type(
     *WEIGHT_FIELDS,
@@ -61,7 +75,7 @@ def int8_backward(
 
     grad, weight, table = grad.contiguous(), addressable(codes, scale, smoothing), np.array(spans, np.int64)
     buffers = codes.new_empty(threads * _BUFFER_BYTES)
-    slots = codes.new_empty((-(-N // GRADIENT_BLOCK) * M + tile.tokens) * SLOT_BYTES)
+    slots = codes.new_empty((2 * -(-N // GRADIENT_BLOCK) * M + tile.tokens) * SLOT_BYTES)
     outliers = codes.new_empty(M * OUTLIER_BYTES)
     operands = grad.data_ptr(), M, table.ctypes.data, len(table), *map(Tensor.data_ptr, (buffers, slots, outliers))
     kernel(tile)(threads, *weight_fields(*weight, rotation, output), *operands)
@@ -70,7 +84,7 @@ def int8_backward(
 
 def _cut_spans(offsets: Tensor | None, M: int, K: int, threads: int) -> list[tuple[int, int, int]]:
     """Return each span's expert, first token and end."""
-    wanted = M * -(-K // _PANEL) // (threads * _TASKS_PER_THREAD)
+    wanted = M * -(-K // PANEL) // (threads * _TASKS_PER_THREAD)
     height = max(_MIN_SPAN, min(wanted - wanted % _MIN_SPAN, _MAX_SPAN))
     groups = [(0, slice(0, M))] if offsets is None else group_rows(offsets, M)
     return [
@@ -104,7 +118,7 @@ def _quantize_gradient(job: Any) -> None:
 @inline
 def _prefetch_rows(weight: int, row_bytes: int, first: int, end: int) -> None:
     for row in range(first, end):
-        for offset in range(0, _PANEL, LINE_BYTES):
+        for offset in range(0, PANEL, LINE_BYTES):
             prefetch(weight + row * row_bytes + offset)
 
 
@@ -127,6 +141,23 @@ def _add_outliers(job: Any, token: int, panel: int, width: int, totals: int) -> 
             store(float32, totals, k, LANES, fma(weights, value, load(float32, totals, k, LANES)))
 
 
+@inline
+def _has_cancelled(job: Any, token: int, width: int, totals: int) -> bool:
+    squares = splat(0.0)
+    for k in range(0, width, LANES):
+        values = load(float32, totals, k, LANES)  # zeros past the width
+        squares = fma(values, values, squares)
+    return sum_lanes(squares) < width * MIN_SIGNAL**2 * read(float32, slot_at(job, COARSE, 0, token), NOISE)
+
+
+@inline
+def _is_any_in_pass(buffer: int, first: int, end: int) -> bool:
+    count = 0
+    for token in range(first, end):
+        count += read(int32, buffer + _IN_PASS, token)
+    return count > 0
+
+
 @functools.cache
 def kernel(tile: RegisterTile) -> Kernel:
     tile_m, tile_vectors, saturates, _ = tile
@@ -135,8 +166,8 @@ def kernel(tile: RegisterTile) -> Kernel:
     @inline
     def pack(weight: int, row_bytes: int, rows: int, width: int, buffer: int) -> None:
         """Join each four rows into dwords of unsigned bytes, and find the columns' means. Missing rows are zeros."""
-        sums, padded_width = scratch(_PANEL), -(-width // BLOCK_N) * BLOCK_N
-        for k in range(0, _PANEL, LANES):
+        sums, padded_width = scratch(PANEL), -(-width // BLOCK_N) * BLOCK_N
+        for k in range(0, PANEL, LANES):
             store(int32, sums, k, LANES, splat(-128 * (rows + -rows % 4)))
         for top in range(0, rows, 4):
             for k in range(0, padded_width, LANES):
@@ -146,7 +177,7 @@ def kernel(tile: RegisterTile) -> Kernel:
                     dwords = dwords ^ load(uint8, weight + (top + i) * row_bytes, k, count) << 8 * i
                 store(int32, buffer + k // LANES * _PITCH, top // 4 * LANES, LANES, dwords)
                 store(int32, sums, k, LANES, dot(load(int32, sums, k, LANES), dwords, splat(0x0101_0101)))
-        for k in range(0, _PANEL, LANES):
+        for k in range(0, PANEL, LANES):
             store(float32, buffer + _MEANS, k, LANES, to_float(load(int32, sums, k, LANES)) / rows)
 
     @inline
@@ -159,36 +190,47 @@ def kernel(tile: RegisterTile) -> Kernel:
             packed, tile_sums = buffer + (k // LANES + vector) * _PITCH, sums + 4 * LANES * vector
             multiply_tile(slot + HEADER_BYTES, SLOT_BYTES, length, packed, _PITCH, tile_sums, ahead, stride)
         for row in range(min(tile_m, tokens - top)):
-            totals = buffer + _TOTALS + 4 * ((top + row) * _PANEL + k)
-            _add_to_totals(slot + row * SLOT_BYTES, sums + 4 * BLOCK_N * row, buffer + _MEANS + 4 * k, totals)
+            totals = buffer + _TOTALS + 4 * ((top + row) * PANEL + k)
+            if read(int32, buffer + _IN_PASS, top + row):
+                _add_to_totals(slot + row * SLOT_BYTES, sums + 4 * BLOCK_N * row, buffer + _MEANS + 4 * k, totals)
+
+    @inline
+    def multiply_blocks(job: Any, stage: int, first: int, tokens: int, panel: int, width: int, buffer: int) -> None:
+        rows_ahead = -(-GRADIENT_BLOCK // (-(-tokens // tile_m) * -(-width // BLOCK_N)))  # for each tile
+        for start in range(0, job.N, GRADIENT_BLOCK):
+            weight, rows = panel + start * job.row_stride, min(GRADIENT_BLOCK, job.N - start)
+            slots, ahead = slot_at(job, stage, start // GRADIENT_BLOCK, first), GRADIENT_BLOCK
+            pack(weight, job.row_stride, rows, width, buffer)
+            for k in range(0, width, BLOCK_N):
+                for top in range(0, tokens, tile_m):
+                    if stage == COARSE or _is_any_in_pass(buffer, top, min(top + tile_m, tokens)):
+                        _prefetch_rows(weight, job.row_stride, ahead, min(ahead + rows_ahead, job.N - start))
+                        ahead += rows_ahead
+                        multiply_block(slots, tokens, rows, k, buffer, top)
 
     @inline
     def multiply_panel(job: Any, span: int, first_k: int, buffer: int) -> None:
-        (expert, first, end), row_bytes = _span(job, span), job.row_stride
-        tokens, width, totals = end - first, min(_PANEL, job.K - first_k), buffer + _TOTALS
+        expert, first, end = _span(job, span)
+        tokens, width, totals = end - first, min(PANEL, job.K - first_k), buffer + _TOTALS
         panel = job.codes + expert * job.expert_stride + first_k
-        rows_ahead = -(-GRADIENT_BLOCK // (-(-tokens // tile_m) * -(-width // BLOCK_N)))  # for each tile
-        for index in range(0, tokens * _PANEL, LANES):
+        for index in range(0, tokens * PANEL, LANES):
             store(float32, totals, index, LANES, splat(0.0))
-        for start in range(0, job.N, GRADIENT_BLOCK):
-            weight = panel + start * row_bytes
-            slots, rows = slot_at(job, start // GRADIENT_BLOCK, first), min(GRADIENT_BLOCK, job.N - start)
-            pack(weight, row_bytes, rows, width, buffer)
-            ahead = GRADIENT_BLOCK
-            for k in range(0, width, BLOCK_N):
-                for top in range(0, tokens, tile_m):
-                    _prefetch_rows(weight, row_bytes, ahead, min(ahead + rows_ahead, job.N - start))
-                    ahead += rows_ahead
-                    multiply_block(slots, tokens, rows, k, buffer, top)
         for token in range(tokens):
-            _add_outliers(job, first + token, panel, width, totals + 4 * _PANEL * token)
-            store_chunk(job, expert, first + token, first_k, width, totals + 4 * _PANEL * token)
+            _add_outliers(job, first + token, panel, width, totals + 4 * PANEL * token)
+        for stage in range(COARSE, FINE + 1):
+            for token in range(tokens):
+                is_in_pass = stage == COARSE or _has_cancelled(job, first + token, width, totals + 4 * PANEL * token)
+                write(int32, buffer + _IN_PASS, token, int32(is_in_pass))
+            if _is_any_in_pass(buffer, 0, tokens):
+                multiply_blocks(job, stage, first, tokens, panel, width, buffer)
+        for token in range(tokens):
+            store_chunk(job, expert, first + token, first_k, width, totals + 4 * PANEL * token)
 
     @inline
     def work(job: Any, buffer: int) -> None:
-        panels, task = -(-job.K // _PANEL), claim_task(job)
+        panels, task = -(-job.K // PANEL), claim_task(job)
         while task < job.span_count * panels:
-            multiply_panel(job, task // panels, task % panels * _PANEL, buffer)
+            multiply_panel(job, task // panels, task % panels * PANEL, buffer)
             task = claim_task(job)
 
     multiply = with_tile_registers(tile, work)
