@@ -172,17 +172,17 @@ def _add_blocks(
     is_in_pass: tl.tensor,
     column: tl.tensor,
     M: tl.tensor,
+    unit: tl.tensor,
     BLOCKS: tl.constexpr,
     K: tl.constexpr,
-    UNIT: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """Make one pass, over codes that count in `UNIT` steps."""
+    """Make one pass, over codes that count in `unit` steps."""
     for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
         channel = block * _BLOCK + tl.arange(0, _BLOCK)
         weights = tl.load(weight_starts[None, :] + channel[:, None])
         sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
-        step = tl.load(steps + token, is_in_pass, other=0.0) * UNIT
+        step = tl.load(steps + token, is_in_pass, other=0.0) * unit
         residual = tl.load(residuals + token, is_in_pass, other=0.0)
         levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
         totals = tl.fma(levels, step[:, None], totals)
@@ -245,15 +245,15 @@ def _backward_gemm_kernel(
     starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
     means += expert * BLOCKS * K
     rows, wanted = row_starts(grad_codes, token, end, BLOCKS * _BLOCK), token < end
-    totals = _add_blocks(totals, rows, steps, residuals, starts, means, token, wanted, column, M, BLOCKS, K, 1, UNROLL)
+    totals = _add_blocks(totals, rows, steps, residuals, starts, means, token, wanted, column, M, 1, BLOCKS, K, UNROLL)
 
     tl.static_assert(WIDTH == _PANEL)
     signal = tl.sum(tl.where(mask, totals * totals, 0.0), axis=1) / tl.minimum(K - tile_column * WIDTH, WIDTH)
     wanted = signal < _MIN_SIGNAL * _MIN_SIGNAL * tl.load(noises + token, token < end, other=0.0)
     if tl.max(wanted.to(tl.int32), axis=0) > 0:
-        rows = row_starts(fine_codes, token, end, BLOCKS * _BLOCK)
+        rows, unit = row_starts(fine_codes, token, end, BLOCKS * _BLOCK), 1 / _FINE_LEVELS
         totals = _add_blocks(
-            totals, rows, steps, fine_residuals, starts, means, token, wanted, column, M, BLOCKS, K, 1 / _FINE_LEVELS, 1
+            totals, rows, steps, fine_residuals, starts, means, token, wanted, column, M, unit, BLOCKS, K, UNROLL
         )
 
     columns = tile_column * WIDTH + tl.arange(0, HEIGHT * WIDTH) % WIDTH

@@ -58,6 +58,7 @@ _DECODING, _BATCHED_DECODING = Tile(16, 32, 256, 4, 5), Tile(64, 32, 128, 4, 5)
 # On sm80 and sm89, Triton 3.9 prefetches the operands of a loop with a single `tl.dot` and repacks them byte by byte,
 # at four instructions for each MMA. Unrolling puts two dots in the loop.
 _UNROLLED_MEDIUM = Tile(64, 128, 64, 4, 3, unroll=2)
+_UNROLLED_BACKWARD = _BACKWARD._replace(block_m=32, unroll=2)  # 64 rows would spill registers
 
 _MAX_SPLIT_K = 8
 _MIN_SPLIT_STEPS = 2  # of block_k, in each program
@@ -69,7 +70,7 @@ TABLES = {
         _UNROLLED_MEDIUM,
         Tile(128, 256, 64, 8, 3, unroll=2),
         108,
-        backward=_BACKWARD._replace(unroll=2),
+        backward=_UNROLLED_BACKWARD,
     ),
     "sm89": TileTable(
         _DECODING,
@@ -78,7 +79,7 @@ TABLES = {
         Tile(128, 128, 64, 4, 3, unroll=2),
         128,
         large_grouped=Tile(128, 128, 64, 8, 3, unroll=2),
-        backward=_BACKWARD._replace(unroll=2),
+        backward=_UNROLLED_BACKWARD,
     ),
     # Triton waits after each int8 wgmma, so two blocks must fit on an SM for one to multiply while the other waits.
     "sm90": TileTable(
@@ -135,7 +136,8 @@ def choose_grouped_tile(target: GPUTarget, m: int, groups: int) -> Tile:
 def choose_backward_tile(target: GPUTarget, m: int, groups: int) -> Tile:
     """Choose by the mean size of a group, as `choose_grouped_tile` does."""
     tile = tiles_for(target).backward
-    return tile if 4 * m > 3 * tile.block_m * groups else tile._replace(block_m=_BACKWARD.block_m)
+    is_filled = 4 * m > 3 * tile.block_m * groups
+    return tile if is_filled else tile._replace(block_m=min(tile.block_m, _BACKWARD.block_m))
 
 
 def count_tiles(tile: Tile, m: int, n: int) -> int:
