@@ -65,18 +65,14 @@ def _dequantize_parameters(copy: nn.Module) -> None:
             setattr(*locate_tensor(copy, name), floats[id(weight)])
 
 
-@wraps("peft.peft_model:get_peft_model_state_dict")  # under save_pretrained
-@wraps("peft:get_peft_model_state_dict")  # under transformers' save_pretrained
-@wraps("peft.utils.save_and_load:_gather_state_dict_for_save", optional=True)  # for a name that was imported earlier
+@wraps("peft.utils.save_and_load:get_peft_model_state_dict", in_place=True)
 def _get_adapter_state(get_state: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """An adapter that targets the embedding or the head is saved with them. As floats, they load on any base."""
     state = get_state(*args, **kwargs)
     return state | {key: value.dequantize() for key, value in state.items() if isinstance(value, Int8Weight)}
 
 
-@wraps("peft:prepare_model_for_kbit_training")
-@wraps("peft.utils:prepare_model_for_kbit_training")
-@wraps("peft.utils.other:prepare_model_for_kbit_training")
+@wraps("peft.utils.other:prepare_model_for_kbit_training", in_place=True)
 def _prepare_for_training(prepare: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It turns activation checkpointing on only for a base that it knows to be quantized."""
     can_checkpoint = getattr(model, "supports_gradient_checkpointing", False)

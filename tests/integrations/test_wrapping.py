@@ -1,6 +1,8 @@
+import inspect
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +10,7 @@ from qtensor.integrations.wrapping import for_each_subclass, wrap
 
 LIBRARIES = """
 import accelerate, torchao, transformers.modeling_utils, transformers.quantizers.quantizer_torchao
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, prepare_model_for_kbit_training
 from safetensors.torch import load_model, save_model
 """
 USE = """
@@ -20,6 +22,7 @@ assert model.get_memory_footprint() < floats
 save_model(model, sys.argv[1] + "/direct.safetensors")
 load_model(model, sys.argv[1] + "/direct.safetensors")
 accelerate.Accelerator(cpu=True).save_model(model, sys.argv[1])
+assert prepare_model_for_kbit_training(model).model.layers[0].gradient_checkpointing
 model = get_peft_model(model, LoraConfig(target_modules=["lm_head"], modules_to_save=["up_proj"]))
 adapter = get_peft_model_state_dict(model)
 assert any("base_layer" in key for key in adapter)
@@ -42,9 +45,14 @@ def test_a_renamed_function_is_logged_and_does_not_raise(name, caplog):
     assert f"json has no {name}" in caplog.text
 
 
-def test_an_optional_function_may_be_missing_without_a_word(caplog):
-    wrap(json, "renamed", print, optional=True)
-    assert not caplog.text
+def test_a_wrap_in_place_reaches_an_earlier_name_and_keeps_the_signature():
+    def scaled(value: int, factor=2, *, offset=1) -> int:
+        return value * factor + offset
+
+    signature = inspect.signature(scaled)
+    wrap(SimpleNamespace(scaled=scaled), "scaled", lambda call, *args, **kwargs: -call(*args, **kwargs), in_place=True)
+    assert (scaled(3), scaled(3, 4, offset=0)) == (-7, -12)
+    assert inspect.signature(scaled) == signature
 
 
 def test_each_subclass_is_visited_once_whenever_it_is_defined():
