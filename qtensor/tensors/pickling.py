@@ -19,9 +19,11 @@ def rebuild(kind: str, version: int, fields: dict[str, Any]) -> torch.Tensor:
     try:
         for old_version in range(version, cls._format_version):
             fields = cls._upgrades.get(old_version, dict)(fields)
-        return cls._from_stored_fields(fields)
+        tensor = cls._from_stored_fields(fields)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"This file holds a damaged {kind}: {error} Load an earlier copy of it.") from error
+    tensor._finish_unpickling()
+    return tensor
 
 
 def check_tensor(name: str, tensor: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> None:

@@ -100,6 +100,9 @@ class QuantizedTensor(TensorSubclass):
     def _share_state(self, other: Any) -> None:
         """Finish making this an alias of `other`, if writes change more than the values of the inner tensors."""
 
+    def _finish_unpickling(self) -> None:
+        """Do as `_share_state` does, if the pickle has built another tensor on the same memory."""
+
     @property
     def _stored_version(self) -> int:
         """The oldest version that can hold this tensor, so that as many releases as possible read it."""
@@ -228,6 +231,11 @@ class QuantizedTensor(TensorSubclass):
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Self:
         return cls(inner, *context)
+
+    def __copy__(self) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(self, self.requires_grad)
+        return self.detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self) not in memo:

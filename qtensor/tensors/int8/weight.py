@@ -1,7 +1,6 @@
 """The weight of an int8 linear layer, with all that is needed to quantize the layer's input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,22 +10,12 @@ from ... import _compat, ops
 from ...kernels.activations import ActivationQuantizer
 from ...kernels.hadamard import rotate
 from ...ops.launch_cache import LaunchCache, is_traced
-from .. import pickling, strict
+from .. import strict
 from ..quantized import QuantizedTensor
+from .fields import check_zero_point, parse_fields, stored_settings
 from .format import IN, Submatrix, WeightFormat, find_submatrix, quantize_rows
 from .margins import UNPLACED, Cut
-
-
-@dataclass(eq=False)
-class SharedState:
-    """What a write may replace, and all views of a weight must then see."""
-
-    format: WeightFormat
-    margins: Tensor | None
-    was_cut: bool  # when the weight was made. Unlike its format, ranks agree on this whatever they have loaded since.
-    inexact_edits: int | None = None  # once floats have changed it, how many of those edits could not be undone
-    clipped: Tensor | None = None  # `[out, 2]`: a column of each row, and by how much updates have overshot ±127 there
-    chunks: list[Any] = field(default_factory=list)  # that have arrived, of a weight that is copied in piece by piece
+from .state import SharedState, state_for_unpickled
 
 
 class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
@@ -159,11 +148,11 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
             An `Int8Weight` that shares memory with `codes` and `scale`.
         """
         format = WeightFormat(transposed, rotation, codes.shape[IN] if rotation > 1 else 0)
-        fields = {"codes": codes, "scale": scale} | _stored_settings(format, dtype)
+        fields = {"codes": codes, "scale": scale} | stored_settings(format, dtype)
         smoothing = scale.new_ones(codes.shape[IN:]) if smoothing is None else smoothing
         fields["smoothing"] = _for_each_expert(smoothing, codes).clone(memory_format=torch.contiguous_format)
         if input_scale is not None:
-            _check_zero_point(zero_point)
+            check_zero_point(zero_point)
             for name, value in {"input_scale": input_scale, "zero_point": zero_point}.items():
                 vector = torch.as_tensor(value).to(codes.device, format.inner[name].dtype).reshape(-1)
                 fields[name] = vector.repeat(len(codes) if codes.ndim == 3 and len(vector) == 1 else 1)
@@ -378,27 +367,14 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
 
     def _stored_fields(self) -> dict[str, Any]:
         self._check_unmixed()
-        return self._inner | _stored_settings(self._format, self.dtype)
+        return self._inner | stored_settings(self._format, self.dtype)
 
     @classmethod
     def _from_stored_fields(cls, fields: dict[str, Any]) -> Self:
-        codes = fields["codes"]
-        dtype = getattr(torch, fields["dtype"])
-        if codes.ndim not in (2, 3) or dtype not in ops.FLOAT_DTYPES:
-            raise ValueError(
-                f"An Int8Weight is an fp32, bf16 or fp16 matrix, or a stack of them, not {dtype} {list(codes.shape)}."
-            )
-        cut = Cut(*fields.get("cut", UNPLACED)) if fields["is_cut"] else None
-        format = WeightFormat(fields["transposed"], fields["rotation"], fields["rotated_width"], cut, codes.ndim == 3)
-        ops.check_rotation(format.rotation)
-        names = ["codes", "scale", "smoothing", *(("input_scale", "zero_point") if "input_scale" in fields else ())]
-        shapes = {name: format.inner[name].shape(codes.shape) for name in names}
-        if cut is not None and cut != UNPLACED:
-            _check_cut(cut, format.rotation, codes.shape[IN])
-            shapes["margins"] = (*codes.shape[:IN], cut.margin_width)
-        for name, shape in shapes.items():
-            pickling.check_tensor(name, fields[name], shape, format.inner[name].dtype, codes.device)
-        return cls({name: fields[name] for name in shapes}, format, dtype)
+        return cls(*parse_fields(fields))
+
+    def _finish_unpickling(self) -> None:
+        self._shared = state_for_unpickled(self.codes, self._shared)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -419,27 +395,3 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
 
 def _for_each_expert(smoothing: Tensor, weight: Tensor) -> Tensor:
     return smoothing.expand(len(weight), -1) if weight.ndim == 3 and smoothing.ndim == 1 else smoothing
-
-
-def _stored_settings(format: WeightFormat, dtype: torch.dtype) -> dict[str, Any]:
-    settings = {
-        "transposed": format.transposed,
-        "rotation": format.rotation,
-        "rotated_width": format.rotated_width,
-        "is_cut": format.cut is not None,
-        "dtype": str(dtype).removeprefix("torch."),
-    }
-    return settings if format.cut is None or format.cut == UNPLACED else settings | {"cut": list(format.cut)}
-
-
-def _check_cut(cut: Cut, rotation: int, width: int) -> None:
-    if min(cut) < 0 or max(cut.before, cut.after) >= rotation or cut.padding > width or rotation == 1:
-        raise ValueError(f"{cut} does not fit {width} input channels in blocks of {rotation}.")
-
-
-def _check_zero_point(zero_point: Tensor | int) -> None:
-    if isinstance(zero_point, Tensor) and (type(zero_point) is not Tensor or zero_point.is_meta):
-        return
-    for value in zero_point.flatten().tolist() if isinstance(zero_point, Tensor) else [zero_point]:
-        if not -128 <= int(value) <= 127:
-            raise ValueError(f"zero_point={int(value)} is not an int8. Subtract 128 from one made for uint8.")

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from ... import backend
-from ..._compat import tree_leaves
+from ..._compat import private, tree_leaves
 from ..base import as_dense, aten, run_on_dense_values
 from ..quantized import detach, write
 from .chunk_writes import write_chunk
 from .float_writes import add_floats, write_floats
 from .merging import merging
 from .weight import Int8Weight
+
+_tracing_context = private("torch._guards:TracingContext.try_get")
 
 # Besides add_ and sub_, the ops that compute a weight's new values from its present ones.
 _UPDATES = (
@@ -34,10 +36,21 @@ def write_weight(weight: Int8Weight, source: Tensor) -> None:
     target = weight._submatrix()
     base = source._as_base() if isinstance(source, Int8Weight) else None
     if target is not None and base is not None and base._format.transposed == target.transposed:
+        if base.rotation != weight.rotation and _tracing_context() is not None:
+            raise ValueError(
+                f"A compiled graph cannot copy an Int8Weight with rotation={base.rotation} into one with "
+                f"rotation={weight.rotation}: it would move only the codes. Copy it outside the compiled function."
+            )
         write_chunk(weight._view_at(None), target.region, base)
     else:
         write_floats(weight, as_dense(source))
     _record_write(weight)
+
+
+@Int8Weight.implements(private("torch:ops.aten._foreach_copy_.default"))
+def foreach_copy_(destinations: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source, non_blocking)
 
 
 @Int8Weight.implements(aten.add_.Tensor)  # an adapter is merged with this
@@ -52,7 +65,7 @@ def add_(weight: Tensor, other: Any, alpha: float = 1) -> Tensor:
 
 def _record_write(weight: Int8Weight) -> None:
     """Inside dispatch, writes move no version counter. Autograd and the kernels' caches must learn of them."""
-    torch.autograd.graph.increment_version(list(weight._inner.values()))
+    torch.autograd.graph.increment_version([weight, *weight._inner.values()])
     backend.forget(weight._inner.values())
 
 
