@@ -99,6 +99,21 @@ def test_a_model_that_has_run_takes_the_rotation_of_each_checkpoint(ranks, tmp_p
     assert all(map(torch.equal, floats.parameters(), build(8).parameters()))
 
 
+def save_unrotated(folder):
+    for layout in ("tp", "fsdp"):
+        dcp.save(shard(build(1), layout).state_dict(), checkpoint_id=folder / layout)
+
+
+def load_unrotated(folder):
+    for stored, layout in [("tp", "tp"), ("tp", "fsdp"), ("fsdp", "tp")]:
+        assert_like(load(shard(build(128, seed=1), layout), folder / stored), build(1), 1e-5)
+
+
+def test_unrotated_shards_load_into_a_rotated_model_at_another_world_size(ranks, tmp_path):
+    ranks.run(2, save_unrotated, tmp_path)
+    ranks.run(3, load_unrotated, tmp_path)
+
+
 def updated(model):
     torch.manual_seed(3)
     for weight in (layer.weight for layer in model):
