@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 Pieces = list[list[Tensor]]  # for each rank of a group, views of what is exchanged with it
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     """How one mesh dimension shards a matrix."""
 
     dim: int
@@ -32,7 +32,7 @@ class _Cut(NamedTuple):
 
 class _MatrixShard(NamedTuple):
     values: Tensor
-    cuts: tuple[_Cut | None, ...]  # for each mesh dimension still to be gathered. None where it is replicated.
+    cuts: tuple[_Split | None, ...]  # for each mesh dimension still to be gathered. None where it is replicated.
 
 
 def map_whole_matrices_(
@@ -56,11 +56,11 @@ def map_whole_matrices_(
         _map(function, batch, mesh, mesh_dims)
 
 
-def _cuts(tensor: DTensor) -> dict[int, _Cut | None]:
+def _cuts(tensor: DTensor) -> dict[int, _Split | None]:
     """The cut of each mesh dimension whose ranks hold the same matrices. Those that shard a stack do not."""
     mesh = tensor.device_mesh
     shape = list(tensor.shape[-2:])
-    cuts: dict[int, _Cut | None] = {}
+    cuts: dict[int, _Split | None] = {}
     for mesh_dim, placement in enumerate(tensor.placements):
         if mesh.size(mesh_dim) == 1:
             continue
@@ -69,7 +69,7 @@ def _cuts(tensor: DTensor) -> dict[int, _Cut | None]:
             continue
         dim = placement.dim % tensor.ndim - (tensor.ndim - 2)  # type: ignore[attr-defined]
         if dim >= 0:
-            cut = cuts[mesh_dim] = _Cut(dim, shape[dim], mesh.size(mesh_dim), getattr(placement, "split_factor", 1))
+            cut = cuts[mesh_dim] = _Split(dim, shape[dim], mesh.size(mesh_dim), getattr(placement, "split_factor", 1))
             shape[dim] = sum(map(len, cut.ranges(mesh.get_local_rank(mesh_dim))))
     return cuts
 

@@ -23,7 +23,7 @@ def fit(kind):
     model = parallelized(kind) if kind else mlp(96, 128)
     optimizer = SGD8bit(model.parameters(), lr=1)
     handle, x = step_in_backward(optimizer, 0.01), torch.randn(8, 96, generator=torch.Generator().manual_seed(0))
-    results = []
+    results, start = [], [local(param).detach().clone() for param in model.parameters()]
     for factor in (1, 1, 1e6, 1):
         before = torch.cat([whole(param).flatten() for param in model.parameters()])
         (factor * (model(x) - x).square().mean()).backward()
@@ -31,6 +31,9 @@ def fit(kind):
             nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         results.append((handle.grad_norm, before - torch.cat([whole(param).flatten() for param in model.parameters()])))
+        if len(results) == 1:  # it knows no shares, so it depends on the gradients' order, which FSDP2 changes
+            for param, value in zip(model.parameters(), start, strict=True):
+                local(param.detach()).copy_(value)
     return results
 
 
