@@ -65,7 +65,7 @@ def export(
     companions = encoder.inventory.companions
     if companions:  # like the tokenizer, they may have been changed in memory, so a copy could be stale
         warnings.warn(
-            f"export writes only the model, and left out {', '.join(companions)} of {model.config.name_or_path}. "
+            f"export writes only the model, and left out {', '.join(companions)} of the model's source. "
             f"Save or copy what you need into {folder}, or use the qtensor command, which copies every file.",
             stacklevel=2,
         )
