@@ -63,6 +63,7 @@ class GradientClipper:
         # After a step that needed no clipping, an estimate alone is no reason to clip.
         self._unclipped_total = torch.where(self._last_total > self._squared_limit, 0, self._squared_limit)
         self._total = self._total_share = self._clipped_total = self._zero
+        self._even_total = self._even_share = self._zero  # the same sums, with each term over the root of its share
 
     def add(self, param: Tensor) -> dict[Tensor, GradScaling]:
         """Count a gradient, and return how to scale those that are due. This is a collective if it is sharded."""
@@ -70,8 +71,11 @@ class GradientClipper:
         square = self._squares[param] = squared_norm(param).to(self._device)
         if self._clips:
             is_finite = square < torch.inf
-            self._total = self._total + torch.where(is_finite, square, self._zero)
-            self._total_share = self._total_share + self._share_of.get(param, _TINY) * is_finite
+            counted, share = torch.where(is_finite, square, self._zero), self._share_of.get(param, _TINY)
+            self._total = self._total + counted
+            self._total_share = self._total_share + share * is_finite
+            self._even_total = self._even_total + counted / share**0.5
+            self._even_share = self._even_share + share**0.5 * is_finite
         self._count_to_release -= 1
         if self._count_to_release > 0 and not self._held and param.ndim > 1:
             self._held.append(param)
@@ -118,7 +122,10 @@ class GradientClipper:
 
     def _divisor(self, square: Tensor) -> Tensor:
         allowed = self._total_share * self._squared_limit
-        excess = torch.where(self._total > self._unclipped_total, self._total / allowed, 1)
+        # A spike may spare the few parameters with large shares, so the rest is also judged by a more even vote.
+        per_share = torch.fmax(self._total / self._total_share, self._even_total / self._even_share)
+        estimate = self._total + (1 - self._total_share).clamp(min=0) * per_share
+        excess = torch.where(self._total > self._unclipped_total, estimate / self._squared_limit, 1)
         budget = allowed * _SPARE_BUDGET + self._squared_limit - self._clipped_total
         excess = torch.fmax(excess.clamp(min=1), square / budget.clamp(min=_TINY))
         self._clipped_total = self._clipped_total + square / excess
