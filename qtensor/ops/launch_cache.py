@@ -72,12 +72,24 @@ class LaunchCache:
         return LaunchCache, ()
 
 
+def memory_of(tensors: Sequence[Tensor]) -> object:
+    """Where tensors lie, for a launch's settings. If one has no memory, the result equals nothing else."""
+    try:
+        return [*map(Tensor.data_ptr, tensors)], _storage_sizes(tensors)
+    except RuntimeError:
+        return object()
+
+
+def _storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
+    """A storage can shrink and keep its address."""
+    return [*map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))]
+
+
 def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> tuple[Any, ...] | None:
     """What the guards do not cover, or None if no launch may be repeated on these operands."""
     try:
         addresses = [*map(Tensor.data_ptr, bound)]
-        # A storage can shrink and keep its address.
-        sizes = [*map(UntypedStorage.nbytes, map(Tensor.untyped_storage, (*bound, *passed)))]
+        sizes = _storage_sizes((*bound, *passed))
         # The guards would abort the process on a nested tensor.
         offsets = [None if each.is_nested else (each.storage_offset(), each.data_ptr() % _ALIGNMENT) for each in passed]
     except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all

@@ -17,7 +17,7 @@ from ..distributed.dtensor import shard_like
 from ..kernels.commands import Command, NativeCall
 from ..kernels.optim import Launch, StepOperands
 from ..ops.fused_step import FusedStep
-from ..ops.launch_cache import is_traced
+from ..ops.launch_cache import is_traced, memory_of
 from ..ops.validation import Footprint
 from ..tensors.blockwise.state import OptimState8bit
 from . import checks
@@ -98,19 +98,19 @@ def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
     op = optimizer._fused_step
     options = options if is_traced() else op.validate_options(options)  # fake tensors have no memory to check
     key = spec, indices, options.stochastic_round
-    settings, written, grads = _dependencies(params, state, key)
-    launch = None if is_traced() else optimizer._launches.get(indices[0], settings, written, grads)
+    settings, shards, grads = _dependencies(params, state, key)
+    launch = None if is_traced() else optimizer._launches.get(indices[0], settings, shards, grads)
     commands: list[Command] | None = launch.commands(params, state, grads, options) if launch else None
     if commands is None:
         batch = _operands(state, step)
-        settings, written, grads = _dependencies(params, state, key)
+        settings, shards, grads = _dependencies(params, state, key)
         stages = [batch] if is_traced() else op.validate(batch, options)
         if launch := _plan(op, stages, grads, options):
-            optimizer._launches.put(indices[0], settings, written, grads, launch)
+            optimizer._launches.put(indices[0], settings, shards, grads, launch)
             commands = launch.commands(params, state, grads, options)
         if commands is None:
             commands = [command for stage in stages for command in _unplanned(op, stage, options)]
-    _mark_written(written, params)
+    _mark_written(shards, params)
     return commands
 
 
@@ -197,20 +197,25 @@ def _group(batch: Sequence[StepOperands], key: Callable[[StepOperands], object])
 def _dependencies(
     params: list[Any], state: dict[Tensor, State], key: object
 ) -> tuple[list, list[Tensor], list[Tensor]]:
-    """The settings, the written tensors and the gradients that a launch relies on. This runs on every step."""
-    settings, written, grads = [key], [], []
+    """The settings, the parameters' shards and the gradients that a launch relies on. This runs on every step.
+
+    Most of its time goes to cache misses. So the state, which is five tensors in seven, is not guarded as operands are:
+    it must be the same objects, in the same memory.
+    """
+    settings, shards, grads, owned = [key], [], [], []
     for param in params:
         shard, grad = param, param.grad
         if type(param) is DTensor and type(grad) is DTensor:
             settings += dtensor_spec(param).placements, dtensor_spec(grad).placements
             shard, grad = local_tensor(param), local_tensor(grad)
-        written.append(shard)
+        shards.append(shard)
         grads.append(grad)
         for value in state.get(param, {}).values():
             value = local_tensor(value) if type(value) is DTensor else value
             if type(value) is OptimState8bit:
                 settings += value._format, value._view
-                written += value.codes, value.scale
+                owned += value.codes, value.scale
             elif isinstance(value, Tensor):
-                written.append(value)
-    return settings, written, grads
+                owned.append(value)
+    settings += [*map(id, owned)], None if is_traced() else memory_of(owned)
+    return settings, shards, grads

@@ -1,6 +1,6 @@
-"""The compiled Adam step. It passes over each block twice: to step it, and then to encode its new moments.
+"""The compiled Adam step. It passes over each block twice: to find its moments, and then to step and encode it.
 
-With AVX2 it is compute-bound, not memory-bound, so each vector instruction in the two loops counts.
+With AVX2 each vector instruction counts. Each loop has a share of the slow roots and divisions, and no long chain.
 """
 
 import functools
@@ -43,7 +43,8 @@ from .step_loop import PREFETCH_ELEMENTS, block_loop, step_job_type
 AdamJob = step_job_type("lr", "beta1", "beta2", "eps", "decay", "l2", "sign")
 
 # A block is staged on the stack, in the L1 cache, until its scales are known. These are the offsets of its arrays.
-_FIRST, _ROOT, _LARGEST_ROOT, _DITHER, _STAGED_ELEMENTS = range(0, 5 * MAX_BLOCK_SIZE, MAX_BLOCK_SIZE)
+_PITCH = MAX_BLOCK_SIZE + LANES  # a multiple of 4 kB would make loads wait for stores to the other arrays
+_FIRST, _ROOT, _LARGEST_ROOT, _GRAD, _STAGED_ELEMENTS = range(0, 5 * _PITCH, _PITCH)
 
 
 class _Moments(NamedTuple):
@@ -120,18 +121,17 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
     """Build one variant of the kernel. As run-time branches, these arguments would slow the step by a sixth."""
 
     @inline
-    def step_vector(
-        args: _StepArgs, scales: _Moments, at: int, count: int, noise: Vec, staged: int, absmax: Any
-    ) -> None:
+    def average_vector(args: _StepArgs, scales: _Moments, at: int, count: int, staged: int, absmax: Any) -> None:
         moments = args.moments
         prefetch(args.grads + (at + PREFETCH_ELEMENTS) * float_size(grad_dtype))
+        prefetch(args.params + (at + PREFETCH_ELEMENTS) * float_size(param_dtype))
         grad = load_float(grad_dtype, args.grads, at, count) * args.grad_factor
-        param = load_param(param_dtype, master, args, at, count)
         if coupled:
-            grad = fma(param, args.l2, grad)
+            grad = fma(load_param(param_dtype, master, args, at, count), args.l2, grad)
 
         if quantized:
             prefetch(moments.first + at + PREFETCH_ELEMENTS)
+            prefetch(moments.second + at + PREFETCH_ELEMENTS)
             first = add_signed(moments.first, at, count, scales.first * args.beta1, grad * args.weight1)
             second = add_unsigned(moments.second, at, count, scales.second * args.beta2, grad * args.weight2 * grad)
         else:
@@ -143,17 +143,14 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
         elif amsgrad:
             largest = maximum(load(float32, moments.largest, at, count), second)
 
-        param = fma(first / fma(sqrt(largest), args.rsqrt_bias2, args.eps), args.neg_step_size, param * args.decay)
-        store_param(param_dtype, master, args, at, count, param, noise)
-
+        store(float32, staged, _FIRST, LANES, first)
+        store(float32, staged, _ROOT, LANES, sqrt(second))
+        if amsgrad:
+            store(float32, staged, _LARGEST_ROOT, LANES, sqrt(largest))
         if quantized:
-            dither, decaying = to_float(noise) * DITHER_PER_NOISE, absolute(grad) < absolute(first)
-            store(float32, staged, _DITHER, LANES, where(decaying, minimum(dither, 0), 0))
-            store(float32, staged, _FIRST, LANES, first)
-            store(float32, staged, _ROOT, LANES, sqrt(second))
+            store(float32, staged, _GRAD, LANES, grad)
             absmax[0], absmax[1] = maximum(absmax[0], bits_of(absolute(first))), maximum(absmax[1], bits_of(second))
             if amsgrad:
-                store(float32, staged, _LARGEST_ROOT, LANES, sqrt(largest))
                 absmax[2] = maximum(absmax[2], bits_of(largest))
         else:
             store(float32, moments.first, at, count, first)
@@ -163,18 +160,26 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
 
     @inline
     def encode_vector(args: _StepArgs, scales: _Moments, at: int, count: int, noise: Vec, staged: int) -> None:
-        # The loops share the prefetching, so that memory is busy during both.
-        prefetch(args.params + (at + PREFETCH_ELEMENTS) * float_size(param_dtype))
-        prefetch(args.moments.second + at + PREFETCH_ELEMENTS)
-        first, dither = load(float32, staged, _FIRST, LANES), load(float32, staged, _DITHER, LANES)
-        store_signed(args.moments.first, at, count, first, scales.first, dither)
+        first = load(float32, staged, _FIRST, LANES)
+        decaying = absolute(load(float32, staged, _GRAD, LANES)) < absolute(first)
+        toward_zero = where(decaying, to_float(minimum(noise, 0)) * DITHER_PER_NOISE, 0)
+        store_signed(args.moments.first, at, count, first, scales.first, toward_zero)
         store_unsigned(args.moments.second, at, count, load(float32, staged, _ROOT, LANES), scales.second, noise)
         if amsgrad:
             largest_root = load(float32, staged, _LARGEST_ROOT, LANES)
             store_unsigned(args.moments.largest, at, count, largest_root, scales.largest, noise)
 
     @inline
-    def step_block(args: _StepArgs, entry: Any, block: int, start: int, width: int, noise: Vec) -> None:
+    def step_vector(args: _StepArgs, scales: _Moments, at: int, count: int, noise: Vec, staged: int) -> None:
+        root = load(float32, staged, _LARGEST_ROOT if amsgrad else _ROOT, LANES)
+        update = load(float32, staged, _FIRST, LANES) / fma(root, args.rsqrt_bias2, args.eps)
+        param = fma(update, args.neg_step_size, load_param(param_dtype, master, args, at, count) * args.decay)
+        store_param(param_dtype, master, args, at, count, param, noise)
+        if quantized:
+            encode_vector(args, scales, at, count, noise, staged)
+
+    @inline
+    def step_block(args: _StepArgs, entry: Any, block: int, start: int, width: int, first_noise: Vec) -> None:
         # The tail is peeled off, so that the loops over full vectors have no masks or branches.
         full, staged, absmax = width & -LANES, scratch(_STAGED_ELEMENTS), registers(3)
         absmax[0] = absmax[1] = absmax[2] = splat(0)
@@ -183,28 +188,29 @@ def kernel(param_dtype: int, grad_dtype: int, quantized: bool, amsgrad: bool, ma
             read(float32, entry.second_scale, block) if quantized else float32(1),
             read(float32, entry.largest_scale, block) if quantized and amsgrad else float32(1),
         )
-        first_noise = noise
         for offset in range(0, full, LANES):
-            step_vector(args, scales, start + offset, LANES, noise, staged + 4 * offset, absmax)
+            average_vector(args, scales, start + offset, LANES, staged + 4 * offset, absmax)
+        if full < width:
+            average_vector(args, scales, start + full, width % LANES, staged + 4 * full, absmax)
+
+        scales, noise = _Moments(block_scale(absmax[0]), block_scale(absmax[1]), block_scale(absmax[2])), first_noise
+        for offset in range(0, full, LANES):
+            step_vector(args, scales, start + offset, LANES, noise, staged + 4 * offset)
             noise = noise + LANES * INDEX_STRIDE
         if full < width:
-            step_vector(args, scales, start + full, width % LANES, noise, staged + 4 * full, absmax)
+            step_vector(args, scales, start + full, width % LANES, noise, staged + 4 * full)
         if not quantized:
             return
 
-        scales = _Moments(block_scale(absmax[0]), block_scale(absmax[1]), block_scale(absmax[2]))
         if not (scales.first < math.inf and scales.second < math.inf):
             scales = _drop_overflows(staged, width, amsgrad)
+            for offset in range(0, width, LANES):
+                noise = first_noise + offset * INDEX_STRIDE
+                encode_vector(args, scales, start + offset, width - offset, noise, staged + 4 * offset)
         write(float32, entry.first_scale, block, scales.first)
         write(float32, entry.second_scale, block, scales.second)
         if amsgrad:
             write(float32, entry.largest_scale, block, scales.largest)
-        noise = first_noise
-        for offset in range(0, full, LANES):
-            encode_vector(args, scales, start + offset, LANES, noise, staged + 4 * offset)
-            noise = noise + LANES * INDEX_STRIDE
-        if full < width:
-            encode_vector(args, scales, start + full, width % LANES, noise, staged + 4 * full)
 
     variant = f"_adam{param_dtype}{grad_dtype}{quantized:d}{amsgrad:d}{master:d}{coupled:d}"
     return Kernel(block_loop(_step_args, step_block), AdamJob, variant)

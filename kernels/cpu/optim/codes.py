@@ -25,6 +25,7 @@ from ..simd.vectors import (
     bits_of,
     fma,
     from_bits,
+    keep_if,
     maximum,
     minimum,
     reduce_absmax,
@@ -32,7 +33,6 @@ from ..simd.vectors import (
     sqrt,
     to_float,
     to_int,
-    where,
 )
 
 
@@ -52,7 +52,7 @@ def load_signed(codes: int, index: int, count: int, scale: float) -> Vec:
 def _load_roots(codes: int, index: int, count: int) -> Vec:
     code = load(uint8, codes, index, count)
     bits = minimum((code << FINE_SHIFT) + FINE_BITS, (code << COARSE_SHIFT) + COARSE_BITS)
-    return from_bits(where(code == 0, code, bits))
+    return from_bits(keep_if(bits, code))
 
 
 @inline

@@ -96,11 +96,8 @@ def _define_operator(op: Any, on_floats: Callable | None, on_ints: Callable | No
         return emit(builder, *operands)
 
 
-def _comparisons(symbol: str) -> tuple[Callable, Callable]:
-    return (
-        lambda builder, left, right: builder.fcmp_ordered(symbol, left, right),
-        lambda builder, left, right: builder.icmp_signed(symbol, left, right),
-    )
+def _comparison(symbol: str) -> Callable:
+    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
@@ -112,9 +109,9 @@ _define_operator(operator.or_, None, ir.IRBuilder.or_)
 _define_operator(operator.xor, None, ir.IRBuilder.xor)
 _define_operator(operator.lshift, None, ir.IRBuilder.shl)
 _define_operator(operator.rshift, None, ir.IRBuilder.lshr)  # shifts zeros in
-_define_operator(operator.lt, *_comparisons("<"), MASK)
-_define_operator(operator.gt, *_comparisons(">"), MASK)
-_define_operator(operator.eq, *_comparisons("=="), MASK)
+_define_operator(operator.lt, _comparison("<"), None, MASK)
+_define_operator(operator.gt, _comparison(">"), None, MASK)
+_define_operator(operator.eq, _comparison("=="), None, MASK)
 
 
 def _function(result: Any, emit: Callable) -> Any:
@@ -134,14 +131,6 @@ def _reduction(name: str) -> Callable:
     return lambda builder, x: call(builder, f"llvm.vector.reduce.{name}.v{LANES}i32", I32, x)
 
 
-def _emit_approx_rsqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    if AVX512:
-        return call(builder, "llvm.x86.avx512.rsqrt14.ps.512", x.type, x, x, I16(-1))
-    if X86:
-        return _by_register(builder, "llvm.x86.avx.rsqrt.ps.256", F32, x)
-    return builder.fdiv(repeat(builder, F32(1)), _llvm("sqrt")(builder, x))
-
-
 def _emit_half_to_float(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.fpext(builder.bitcast(builder.trunc(x, lanes_of(I16)), lanes_of(ir.HalfType())), lanes_of(F32))
 
@@ -153,7 +142,6 @@ def _emit_float_to_half(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 absolute = _function(FLOATS, _llvm("fabs"))
 sqrt = _function(FLOATS, _llvm("sqrt"))
 round_even = _function(FLOATS, _llvm("rint"))
-approx_rsqrt = _function(FLOATS, _emit_approx_rsqrt)  # accurate to at least 11 bits for normal numbers
 to_float = _function(FLOATS, lambda builder, x: builder.sitofp(x, lanes_of(F32)))
 to_int = _function(INTS, lambda builder, x: builder.fptosi(x, lanes_of(I32)))
 bits_of = _function(INTS, lambda builder, x: builder.bitcast(x, lanes_of(I32)))
@@ -182,6 +170,18 @@ def where(typing: Any, mask: TypeOf, chosen: TypeOf, otherwise: TypeOf) -> Any:
         return builder.select(args[0], *_operands(context, builder, signature.args[1:], args[1:])[1])
 
     return chosen(mask, chosen, otherwise), emit
+
+
+@intrinsic
+def keep_if(typing: Any, values: TypeOf, counts: TypeOf) -> Any:
+    """Zero the integers whose count is zero. No count may be negative."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        if X86 and not AVX512:  # which has no masks, and for which LLVM would take three instructions
+            return _by_register(builder, "llvm.x86.avx2.psign.d", I32, *args)
+        return builder.select(builder.icmp_signed("==", args[1], args[1].type(None)), args[1], args[0])
+
+    return INTS(INTS, INTS), emit
 
 
 @intrinsic
