@@ -33,10 +33,9 @@ def _accumulate_words(sums: Vec, codes: Vec, zero_point: int, weights: Vec) -> V
 
 
 @functools.cache
-def worker(vnni: bool) -> Any:
-    """Build the function with which a thread does its share of a job."""
-    # Four rows share the unpacking of the token's codes. With nothing to unpack, one stream of reads is faster.
-    accumulate, unroll = (_accumulate_bytes, 1) if vnni else (_accumulate_words, 4)
+def worker(vnni: bool, unroll: int) -> Any:
+    """Build the function with which a thread does its share of a job, `unroll` weight rows at a time."""
+    accumulate = _accumulate_bytes if vnni else _accumulate_words
 
     @inline
     def multiply_rows(job: Any, codes: int, first_row: int) -> Vec:
@@ -77,10 +76,10 @@ def worker(vnni: bool) -> Any:
 
 
 @functools.cache
-def kernel(vnni: bool) -> Kernel:
-    work = worker(vnni)
+def kernel(vnni: bool, unroll: int) -> Kernel:
+    work = worker(vnni, unroll)
 
     def gemv(job: Any) -> None:
         work(job)
 
-    return Kernel(gemv, GemmJob, f"_{vnni:d}")
+    return Kernel(gemv, GemmJob, f"_{vnni:d}{unroll}")

@@ -66,7 +66,7 @@ def _write_jobs(job: Any, whole: Any) -> None:
 
 @functools.cache
 def kernel(vnni: bool, tile: RegisterTile) -> Kernel:
-    run_gemv, run_tiles = gemv.worker(vnni), tiled.worker(tile)
+    run_gemv, run_tiles = gemv.worker(vnni, 1), tiled.worker(tile)
 
     def grouped_gemm(job: Any) -> None:
         whole, thread = _gemm_job(job.whole, 0), atomic_add(job, "claimed", 1)

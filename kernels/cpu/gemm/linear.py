@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...._compat import private
 from ...activations import ActivationQuantizer, Int8Input, LinearOperands, unfused_linear
 from ...groups import looped_linear
 from ..simd.memory import DTYPE_IDS, address_of
@@ -21,6 +22,9 @@ from .activations import quantize_activations, quantizer_fields
 from .job import HEADER_BYTES, VECTOR_BYTES, GemmJob, padded_k
 from .microkernels import BLOCK_N, host_tile
 from .saturation import REMAINDER_BYTES_PER_CODE
+
+_empty_strided = private("torch._C._dynamo.guards:_empty_strided_cpu")  # in a third of the time of new_empty
+_contiguous_strides = private("torch._prims_common:make_contiguous_strides_for")
 
 _BYTES_PER_THREAD = 1 << 15  # the least work that is worth another thread
 _WORKSPACE_BYTES = 1 << 22
@@ -157,11 +161,11 @@ def _plan_gemm(
     copy_bytes = reuse.copy_bytes(M, K, dtype.itemsize)
     can_keep = not is_quantized and M >= tiled.MIN_M and copy_bytes + workspace_bytes <= _KEPT_BYTES
     may_have_siblings = 2 * N >= K  # a layer that narrows its input is seldom the first of several to read it
-    options: dict[str, Any] = {"dtype": dtype} if is_quantized else {}  # a keyword takes time to parse
+    strides = _contiguous_strides(shape)
     new_job = GemmJob.from_buffer_copy
 
     def launch(x: Tensor, *planned_operands: object) -> Tensor:
-        output, job = x.new_empty(shape, **options), new_job(template)
+        output, job = _empty_strided(shape, strides, dtype), new_job(template)
         if can_keep and (may_have_siblings or _kept.K == K):
             job.kept, job.workspace, _kept.K = _kept.address, _kept.address + copy_bytes, K
         else:
@@ -178,7 +182,9 @@ def _plan_gemm(
 def _choose_config(M: int, N: int, K: int, max_threads: int) -> _GemmConfig:
     threads, token_bytes = _count_threads(N * K * (1 + M // LANES), max_threads), HEADER_BYTES + padded_k(K)
     if M < tiled.MIN_M:
-        return _GemmConfig(gemv.kernel(VNNI), threads, token_bytes, 0, 0, M * token_bytes)
+        # One stream of reads is fastest, until unpacking several tokens' codes takes longer. Four rows share that.
+        unroll = 1 if VNNI or M == 1 else 4
+        return _GemmConfig(gemv.kernel(VNNI, unroll), threads, token_bytes, 0, 0, M * token_bytes)
     return _with_tiled_workspace(tiled.kernel(host_tile()), threads, M, K)
 
 

@@ -45,13 +45,14 @@ def bound_linears(x: Tensor, first: int, widths: list[int]) -> list[Tensor]:
     x = x.contiguous()
     launches, operands = _running.launches, _running.operands
     key = first, x.shape
-    if key not in launches:
+    planned: Any = launches.get(key)
+    if planned is None:
         layers = range(first, first + len(widths))
-        planned: list[Any] = [_plan(x, _running.weights[index], operands[index][-1]) for index in layers]
+        planned = [_plan(x, _running.weights[index], operands[index][-1]) for index in layers]
         if None in planned:
             return [linear(x, _running.weights[index], operands[index][-1]) for index in layers]
         launches[key] = planned
-    return [launch(x, *operands[index]) for index, launch in enumerate(launches[key], first)]
+    return [launch(x, *operands[index]) for index, launch in enumerate(planned, first)]
 
 
 def _plan(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Callable[..., Tensor] | None:
