@@ -202,7 +202,8 @@ def _dependencies(
     Most of its time goes to cache misses. So the state, which is five tensors in seven, is not guarded as operands are:
     it must be the same objects, in the same memory.
     """
-    settings, shards, grads, owned = [key], [], [], []
+    settings, shards, grads = [key], [], []
+    owned: list[Tensor] = []
     for param in params:
         shard, grad = param, param.grad
         if type(param) is DTensor and type(grad) is DTensor:
