@@ -129,7 +129,7 @@ def restore(
         with contextlib.ExitStack() as on_error:
             if extra_load:
                 on_error.callback(extra_load.undo_objects)
-            _all_succeed(lambda: extra_load and extra_load.load_objects())  # some ranks may have no extra
+            _all_succeed(extra_load.load_objects if extra_load else lambda: None)  # some ranks may have no extra
             on_error.pop_all()
         loads = [load.apply for load in (optimizer_load, weight_load, extra_load) if load]
         _all_succeed(lambda: [load() for load in (*loads, record)])
