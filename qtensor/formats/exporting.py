@@ -57,16 +57,19 @@ def export(
     if not any(tensor.dtype == torch.int8 for tensor in tensors.values()):
         raise ValueError("The model has no int8 layers to export. Call qtensor.quantize_ first.")
 
+    companions = encoder.inventory.companions
+
     def write(staged: Path) -> None:
         write_tensors(staged, encoder.stem, tensors, max_part_size)
         encoder.finish(staged, labels, notes)
+        if companions:  # the model does not work without them, and nothing else would save them
+            encoder.inventory.copy_files(staged)
 
     write_folder(Path(folder), write, overwrite=overwrite, size=size_of(tensors))
-    companions = encoder.inventory.companions
-    if companions:  # like the tokenizer, they may have been changed in memory, so a copy could be stale
+    if companions:
         warnings.warn(
-            f"export writes only the model, and left out {', '.join(companions)} of the model's source. "
-            f"Save or copy what you need into {folder}, or use the qtensor command, which copies every file.",
+            f"export copied {', '.join(companions)} and the other files of the model's source as they are there. "
+            f"If you have changed any of those in memory, save them into {folder}.",
             stacklevel=2,
         )
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -24,7 +25,7 @@ from .drafts import block_count, draft_count, draft_module
 from .foreign_codes import ForeignCodesError
 from .hf_checkpoint import SERVED_DTYPES
 from .reader import FolderReader
-from .side_files import MODULES, side_files
+from .side_files import MODULES, copy_files, side_files
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".onnx", ".npy", ".npz")
 
@@ -94,6 +95,10 @@ class Inventory:
             names = set(side_files(self._reader.folder) if self._reader else ()) - {"training_args.bin"}
             return sorted(name for name in names if name == MODULES or name.endswith(_WEIGHT_SUFFIXES))
         return []
+
+    def copy_files(self, destination: Path) -> None:
+        assert self._reader is not None
+        copy_files(self._reader.folder, side_files(self._reader.folder), destination)
 
     @property
     def is_embedder(self) -> bool:

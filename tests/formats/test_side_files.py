@@ -54,10 +54,12 @@ def test_other_models_are_copied_and_other_copies_of_this_one_are_named(source, 
     assert set(line.partition(": ")[2].split(", ")) == named
 
 
-def test_export_names_the_weights_that_it_leaves_beside_the_source(source, tmp_path):
+def test_export_copies_the_files_of_a_source_that_has_other_weights(source, tmp_path):
     qtensor.quantize_(model := qtensor.from_pretrained(source), qtensor.Int8DynamicConfig(rotate=False))
-    with pytest.warns(UserWarning, match=r"left out codec/pytorch_model\.bin, .*sparse_linear\.pt"):
+    with pytest.warns(UserWarning, match=r"copied codec/pytorch_model\.bin, .*sparse_linear\.pt"):
         qtensor.export(model, tmp_path / "out")
+    before, after = contents(source), contents(tmp_path / "out")
+    assert all(after[name] == before[name] for name in COPIED) and after.keys().isdisjoint(LEFT_OUT)
 
 
 def test_linked_folder_is_refused_rather_than_skipped(source, tmp_path, capsys):
