@@ -125,8 +125,8 @@ def rare_launches():
     column, ragged = torch.empty(3, 1), torch.empty(1, 8195)
     _, (tensors,), options = adam("fp16-master32-fp32state-amsgrad", 7)
     return {
-        "quantize": (kernels.quantize_blocks, column, "dynamic", False, 8),
-        "dequantize": (kernels.dequantize_blocks, column.to(torch.uint8), column, "dynamic", True, 8),
+        "quantize": (kernels.quantize_blocks, column, "two_slope", False, 8),
+        "dequantize": (kernels.dequantize_blocks, column.to(torch.uint8), column, "power", True, 8),
         "adam": (kernels.adam_step, *with_scalars_on_device(tensors, options)),
         "momentum": (kernels.momentum_step, [momentum_tensors(VARIANTS["fp32"], (1,), None, moments=0)], LION_OPTIONS),
         "activations": (kernels.quantize_activations, ragged, ActivationQuantizer(ragged[0], 4, torch.empty(1))),
