@@ -13,6 +13,7 @@ _SIGNED_LEVELS = tl.constexpr(blocks.SIGNED_LEVELS)
 _UNSIGNED_LEVELS = tl.constexpr(blocks.UNSIGNED_LEVELS)
 _FINE_SHIFT, _FINE_BITS = tl.constexpr(blocks.FINE_SHIFT), tl.constexpr(blocks.FINE_BITS)
 _COARSE_SHIFT, _COARSE_BITS = tl.constexpr(blocks.COARSE_SHIFT), tl.constexpr(blocks.COARSE_BITS)
+_CARRY_SHIFT, _CARRY_MASK = tl.constexpr(32 - blocks.FINE_SHIFT), tl.constexpr(2**blocks.FINE_SHIFT - 1)
 _JUST_OVER_ONE = tl.constexpr(blocks.JUST_OVER_ONE)
 _BEND_BITS = tl.constexpr(blocks.BEND_BITS)
 _CODE_BIAS = tl.constexpr(blocks.CODE_BIAS)
@@ -61,6 +62,6 @@ def encode(values: tl.tensor, scale: tl.tensor, dither: tl.tensor, SIGNED: tl.co
         return round_to_byte(copy_sign(tl.minimum(level, _SIGNED_LEVELS * 1.0), values), SIGNED_ZERO)
     else:
         bits = bits_of(tl.sqrt(values) * tl.div_rn(tl.full(scale.shape, _JUST_OVER_ONE, tl.float32), tl.sqrt(scale)))
-        carry = (dither >> (32 - _FINE_SHIFT)) & ((1 << _FINE_SHIFT) - 1)
+        carry = (dither >> _CARRY_SHIFT) & _CARRY_MASK
         code = ((tl.maximum(bits, (bits >> 3) + _BEND_BITS) + carry) >> _FINE_SHIFT) - _CODE_BIAS
         return tl.minimum(tl.maximum(code, (values > 0).to(tl.int32)), _UNSIGNED_LEVELS).to(tl.uint8)
