@@ -254,7 +254,8 @@ def test_a_partial_input_is_reduced_before_it_is_quantized(ranks):
 def traffic_and_output(name, recipe):
     def run(style):
         torch.manual_seed(0)
-        layer, x = nn.Linear(64, 32).bfloat16(), torch.randn(4, 256, 64).bfloat16()
+        width = 256 if recipe == "dynamic" else 64  # each rank holds whole rotation blocks
+        layer, x = nn.Linear(width, 32).bfloat16(), torch.randn(4, 256, width).bfloat16()
         quantize_(layer, RECIPES[recipe]([x + 1]))
         expected = layer(x)
         parallelize_module(layer, line(), style)
@@ -288,7 +289,7 @@ class Experts(nn.Module):
 
 def calibrate_on(peaks):
     model, peak = Experts(), peaks[dist.get_rank() if dist.is_initialized() else 0]
-    batches = [] if peak is None else ["text"] if peak == "text" else [torch.full((4, 8), float(peak))]
+    batches = [] if peak is None else ["text"] if peak == "text" else [torch.full((512, 8), float(peak))]
     try:
         quantize_(model, Int8StaticConfig(batches, smooth=False))
     except (TypeError, ValueError, RuntimeError) as error:
