@@ -23,6 +23,7 @@ SLOW = (
     "kernels/triton/test_interpreter.py",
     "kernels/cpu/test_targets.py",
     "test_tutorials.py",
+    "integrations/test_compile_generate.py",
     "checkpoint/async_save/test_failures.py",
     "checkpoint/async_save/test_checkpointer.py",
     "test_interruptions.py",
@@ -49,6 +50,7 @@ SLOW = (
     "test_bit_flips.py",
     "cli/test_resuming.py::test_changed_run_starts_afresh",
     "test_readme.py",
+    "integrations/test_offloading.py::test_an_offloaded_model_is_quantized_as_a_resident_one",
     "formats/pretrained/test_one_format.py::test_without_qtensor_a_folder_is_refused_even_if_mismatches_are_ignored",
 )
 

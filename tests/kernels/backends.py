@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,7 +12,12 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 _GUARD_BYTE = 0x7B  # as any dtype this is huge, so reading it, or leaving it in an output, corrupts the result
 _GUARD_BYTES = 1024
-_ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like}
+_ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like, torch.ops.aten.empty_strided}
+_DIRECT_ALLOCATOR = "qtensor.kernels.cpu.gemm.linear._empty_strided"  # which no dispatch mode sees
+
+
+def _dispatched_allocator(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype)
 
 
 class Guards(TorchDispatchMode):
@@ -65,7 +71,7 @@ class Backend:
         """Like `run`, but return both the result and the arguments as the kernel left them."""
         guards = Guards()
         copies = tree_map_only(torch.Tensor, lambda tensor: guards.place(tensor, self.device, misalignment), arguments)
-        with guards:
+        with guards, mock.patch(_DIRECT_ALLOCATOR, _dispatched_allocator):
             result = getattr(self.module, function)(*copies)
         guards.check([leaf for leaf in tree_leaves(result) if leaf is not None])
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, (result, copies))
