@@ -6,6 +6,7 @@ loader that looks in its `state_dict` and then in its `index` of files.
 
 import copy
 import functools
+import mmap
 import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
@@ -103,13 +104,11 @@ def unshare_offloaded(model: nn.Module) -> None:
         setattr(owner, attribute, copies[id(store)][1])
 
 
-def replace_weight(module: nn.Module, name: str, weight: nn.Parameter) -> Callable[[], None]:
-    """Give a module a new weight, offloaded if the old one is, after `unshare_offloaded`. Return what undoes it."""
+def weight_restorer(module: nn.Module, name: str) -> Callable[[], None]:
+    """Return what gives a module its present weight back. It may be called more than once."""
     old = getattr(module, name)
     hook = offloading_hook(module)
     if hook is None:
-        is_elsewhere = weight.device != old.device and not old.is_meta  # it is tied to an offloaded weight
-        setattr(module, name, nn.Parameter(weight.to(old.device), weight.requires_grad) if is_elsewhere else weight)
         return functools.partial(setattr, module, name, old)
     store, key = _store_and_key(hook, name)
     memory = _in_memory(store)
@@ -121,10 +120,21 @@ def replace_weight(module: nn.Module, name: str, weight: nn.Parameter) -> Callab
             memory[key] = old_value
         own_parameters(module)[name] = old
 
-    memory[key] = weight.detach().cpu()
+    return undo
+
+
+def replace_weight(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+    """Give a module a new weight, offloaded if the old one is, after `unshare_offloaded`."""
+    old = getattr(module, name)
+    hook = offloading_hook(module)
+    if hook is None:
+        is_elsewhere = weight.device != old.device and not old.is_meta  # it is tied to an offloaded weight
+        setattr(module, name, nn.Parameter(weight.to(old.device), weight.requires_grad) if is_elsewhere else weight)
+        return
+    store, key = _store_and_key(hook, name)
+    _in_memory(store)[key] = weight.detach().cpu()
     hook.tied_params_names.discard(name)
     own_parameters(module)[name] = nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
-    return undo
 
 
 def add_buffer(module: nn.Module, name: str, tensor: Tensor) -> None:
@@ -152,11 +162,11 @@ def store_like(places: Sequence[Place], weight: nn.Parameter) -> nn.Parameter:
 def on_disk(name: str, weight: Int8Weight, folder: str | Path | None) -> Int8Weight:
     """Return a copy that is mapped from a file in `folder`. The file has no name, so it goes when the copy does."""
     data = pack_weight(weight).cpu()
-    with tempfile.NamedTemporaryFile(dir=folder) as file, torch.inference_mode(False):
+    with tempfile.TemporaryFile(dir=folder) as file, torch.inference_mode(False):
         file.write(data.numpy().data)
         file.flush()
-        mapped = torch.from_file(file.name, shared=False, size=len(data), dtype=torch.uint8, device="cpu")
-        return unpack_weight(mapped, name)
+        mapped = mmap.mmap(file.fileno(), len(data), access=mmap.ACCESS_COPY)
+        return unpack_weight(torch.frombuffer(mapped, dtype=torch.uint8), name)
 
 
 def _store_and_key(hook: Any, name: str) -> tuple[Any, str]:

@@ -10,7 +10,7 @@ from ..models.offloading import check_resident, restore_ties, unshare_offloaded
 from ..models.packed_state import add_unpack_hooks
 from . import training  # noqa: F401  (it registers hooks)
 from .accounting import count_parameters
-from .calibration.apply import apply, apply_in_turn, dequantize, weight_readers
+from .calibration.apply import apply, dequantize, run_in_turn, weight_readers
 from .calibration.evaluate import evaluate
 from .calibration.pipeline import Calibration, recalibrated, run_calibration
 from .config import Int8DynamicConfig, Int8StaticConfig
@@ -60,8 +60,9 @@ def quantize_(
             undo.enter_context(apply(layers, scales))
             metrics = evaluate(runner, layers, scales, float_weights) if runner else {}
         else:
-            with apply_in_turn(layers, scales):
-                metrics = evaluate(runner, layers, scales, weight_readers(layers)) if runner else {}
+            metrics = {}
+            if runner:
+                metrics = run_in_turn(layers, scales, lambda: evaluate(runner, layers, scales, weight_readers(layers)))
             apply(layers, scales, rollback=False)
         undo.pop_all()
     restore_ties(model)

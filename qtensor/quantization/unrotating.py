@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..distributed.dtensor import local
 from ..tensors.int8.weight import Int8Weight
-from .calibration.apply import apply_in_turn
+from .calibration.apply import run_in_turn
 from .calibration.inputs import layer_folds
 from .calibration.outputs import Outputs
 from .calibration.pipeline import measure
@@ -42,8 +42,7 @@ def unrotated_scales(model: nn.Module, layers: Sequence[LinearLayer]) -> tuple[d
         return scales, None
     scales |= measure(runner, layers, ENGINE_CONFIG, layer_folds(model, layers, ENGINE_CONFIG), {}).scales
     before = _last_output(runner)
-    with apply_in_turn(layers, scales):
-        distances = _last_output(runner).distances(before)
+    distances = run_in_turn(layers, scales, lambda: _last_output(runner)).distances(before)
     return scales, max(0.0, float(distances.mean())) if before.are_logits and len(distances) else None
 
 

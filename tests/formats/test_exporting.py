@@ -1,14 +1,19 @@
 """Behaviour that both serving formats share."""
 
 import copy
+import functools
 import weakref
 
 import pytest
 import torch
 
 import qtensor
+from qtensor.quantization import unrotating
+from qtensor.quantization.calibration.apply import run_in_turn
+from qtensor.quantization.layer_scales import LayerScales
 from tests.formats import engine
 from tests.formats.helpers import logits, quantized, read_json, stored
+from tests.interrupts import count_lines, interrupted
 from tests.tiny_models import family, gpt2, llama, mlp, relative_error, tokens
 
 FORMATS = ["compressed-tensors", "ascend"]
@@ -208,3 +213,16 @@ def test_ascend_refuses_models_that_its_engine_lacks(make, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         qtensor.export(quantized(make()), tmp_path / "out", "ascend")
     assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_while_export_tries_its_new_weights_leaves_the_model_as_it_was():
+    model = llama(num_hidden_layers=1)
+    qtensor.quantize_(model, qtensor.Int8DynamicConfig())
+    layers = unrotating.rotated_layers(model, ["model.layers.0.mlp.up_proj.weight"]).layers
+    (module,), scales = layers[0].modules, {layers[0].name: LayerScales(None)}
+    weight, x = module.weight, torch.randn(2, module.in_features)
+    action = functools.partial(run_in_turn, layers, scales, lambda: module(x))
+    lines = count_lines(action)
+    for line in {*range(40), *range(0, lines, 25), *range(lines - 60, lines)}:
+        interrupted(action, line)
+        assert module.weight is weight and not module._forward_pre_hooks and not module._forward_hooks, line

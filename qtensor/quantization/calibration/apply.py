@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ...models.offloading import replace_weight, store_like, value_reader
+from ...models.offloading import replace_weight, store_like, value_reader, weight_restorer
 from ..layer_scales import LayerScales, float_parameter, full_weight
 from ..selection import LinearLayer, is_int8
 
+Result = TypeVar("Result")
 WeightReaders = Mapping[str, Callable[[], Tensor]]  # by layer name
 
 
@@ -39,20 +41,35 @@ def apply(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales], *, r
     return ExitStack()
 
 
-def apply_in_turn(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales]) -> ExitStack:
-    """Make each layer int8 only while it is called, until the returned context manager exits. This takes no memory."""
+def run_in_turn(
+    layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales], action: Callable[[], Result]
+) -> Result:
+    """Run `action`, with each layer quantized by these scales only while it is called. This takes no memory."""
+    restorers = {layer.name: [weight_restorer(*owner) for owner in layer.owners] for layer in layers}
+    cleanups = [restore for own in restorers.values() for restore in own]
 
-    def enter(layer: LinearLayer, installed: ExitStack, *_: object) -> None:
-        installed.enter_context(_install([layer], [_quantized(layer, scales)]))
+    def enter(layer: LinearLayer, *_: object) -> None:
+        _install([layer], [_quantized(layer, scales)])
 
-    with ExitStack() as hooks:
+    def leave(layer: LinearLayer, *_: object) -> None:
+        _call_each(restorers[layer.name])
+
+    try:
         for layer in layers:
             for module in [layer.experts.module] if layer.experts else dict(layer.owners):
-                installed = hooks.enter_context(ExitStack())
-                before = functools.partial(enter, layer, installed)
-                hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
-                hooks.enter_context(module.register_forward_hook(lambda *_, own=installed: own.close()))
-        return hooks.pop_all()
+                cleanups.append(module.register_forward_pre_hook(functools.partial(enter, layer), prepend=True).remove)
+                cleanups.append(module.register_forward_hook(functools.partial(leave, layer)).remove)
+        result = action()
+        _call_each(cleanups)
+    except BaseException:  # also a Ctrl-C in the middle of cleaning up
+        _call_each(cleanups)
+        raise
+    return result
+
+
+def _call_each(functions: Iterable[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def dequantize(layers: Sequence[LinearLayer]) -> ExitStack:
@@ -69,5 +86,6 @@ def _install(layers: Iterable[LinearLayer], weights: Iterable[nn.Parameter]) -> 
     with ExitStack() as rollback:
         for layer, weight in zip(layers, weights, strict=True):
             for module, attribute in layer.owners:
-                rollback.callback(replace_weight(module, attribute, weight))
+                rollback.callback(weight_restorer(module, attribute))  # first, in case of a Ctrl-C
+                replace_weight(module, attribute, weight)
         return rollback.pop_all()

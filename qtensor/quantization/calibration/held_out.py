@@ -16,7 +16,7 @@ from ...models.offloading import execution_device
 from ..config import Int8Config
 from ..layer_scales import LayerScales
 from ..selection import LinearLayer
-from .apply import apply, apply_in_turn
+from .apply import apply, run_in_turn
 from .inputs import Folds, fit_rotated_inputs, group_by_fold, solve_inputs
 from .observe import ObservedInput, observe
 from .outputs import Outputs
@@ -104,8 +104,11 @@ class HeldOutCheck:
 
         def distance_with(layers: Sequence[LinearLayer], scales: Mapping[str, LayerScales]) -> float | None:
             """The mean over the held-out tokens of all ranks, or None if the model's output has no floats."""
-            with (apply_in_turn if self.in_turn else apply)(layers, scales):
-                actual = self._outputs(batches)
+            if self.in_turn:
+                actual = run_in_turn(layers, scales, lambda: self._outputs(batches))
+            else:
+                with apply(layers, scales):
+                    actual = self._outputs(batches)
             own = [ours.distances(theirs) for ours, theirs in zip(actual, exact, strict=True)]
             distances = torch.cat(self.runner.on_every_rank(lambda: torch.cat([torch.empty(0), *own])))
             return max(0.0, float(distances.mean())) if len(distances) else None
