@@ -45,7 +45,7 @@ SUBPLOTS = [
     ("optimizer", "Step time / fused fp32 AdamW's", "Optimizer step time\n× fused fp32 AdamW's"),
     ("convergence", "Drift from", "Drift from fp32 AdamW\n× the size of its total update"),
     ("forward", "Forward time / bf16's, 1 ", "Int8 forward time, 1 token\n× bf16's"),
-    ("accuracy", "SmolLM2-135M KL, per-token, rotated", "Int8 error\nKL to the float model"),
+    ("defaults", "SmolLM2-135M KL, QTensorConfig()", "Int8 error with no options\nKL to the float model"),
 ]
 
 

@@ -6,7 +6,6 @@ loader that looks in its `state_dict` and then in its `index` of files.
 
 import copy
 import functools
-import mmap
 import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
@@ -165,8 +164,9 @@ def on_disk(name: str, weight: Int8Weight, folder: str | Path | None) -> Int8Wei
     with tempfile.TemporaryFile(dir=folder) as file, torch.inference_mode(False):
         file.write(data.numpy().data)
         file.flush()
-        mapped = mmap.mmap(file.fileno(), len(data), access=mmap.ACCESS_COPY)
-        return unpack_weight(torch.frombuffer(mapped, dtype=torch.uint8), name)
+        path = f"/dev/fd/{file.fileno()}"  # Python's mmap would keep a descriptor open for each weight
+        mapped = torch.from_file(path, shared=False, size=len(data), dtype=torch.uint8, device="cpu")
+        return unpack_weight(mapped, name)
 
 
 def _store_and_key(hook: Any, name: str) -> tuple[Any, str]:
