@@ -128,19 +128,19 @@ class Optimizer8bit(Optimizer):
             self._backward_stepper._end_iteration(self)
         return loss
 
+    @torch.no_grad()
     def _step_subset(self, subset: Sequence[int] | None, scalings: Mapping[int, GradScaling] | None = None) -> None:
         """Step the parameters with these ascending indices, or all. Each gets the bits that a full step gives it."""
         self._run_write_hooks()
-        with torch.no_grad():
-            commands: list[Command] = []
-            first_index = 0
-            for number, group in enumerate(self.param_groups):
-                indices = range(first_index, first_index + len(group["params"]))
-                chosen = indices if subset is None else [index for index in subset if index in indices]
-                if subset is None or chosen:
-                    commands += self._prepare_step(self._group_step(number, first_index, chosen, scalings))
-                first_index = indices.stop
-            run_whole(commands)
+        commands: list[Command] = []
+        first_index = 0
+        for number, group in enumerate(self.param_groups):
+            indices = range(first_index, first_index + len(group["params"]))
+            chosen = indices if subset is None else [index for index in subset if index in indices]
+            if subset is None or chosen:
+                commands += self._prepare_step(self._group_step(number, first_index, chosen, scalings))
+            first_index = indices.stop
+        run_whole(commands)
 
     def _group_step(
         self, number: int, first_index: int, chosen: Sequence[int], scalings: Mapping[int, GradScaling] | None
