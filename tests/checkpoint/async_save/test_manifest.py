@@ -1,4 +1,5 @@
 import errno
+import gc
 import itertools
 import os
 import shutil
@@ -163,6 +164,7 @@ def die_at_call(number, folder):
     """Publish in a child that is killed at its `number`th system call. Return whether the save finished."""
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
+    gc.disable()  # an earlier test's process group would wait for threads that a child does not have
     calls = itertools.count()
 
     def count(frame, event, function):
