@@ -10,13 +10,12 @@ from .runtime import next_power_of_2
 MIN_SCALE = tl.constexpr(blocks.MIN_SCALE)
 SIGNED_ZERO = tl.constexpr(blocks.SIGNED_ZERO)
 _SIGNED_LEVELS = tl.constexpr(blocks.SIGNED_LEVELS)
-_UNSIGNED_LEVELS = tl.constexpr(blocks.UNSIGNED_LEVELS)
 _FINE_SHIFT, _FINE_BITS = tl.constexpr(blocks.FINE_SHIFT), tl.constexpr(blocks.FINE_BITS)
 _COARSE_SHIFT, _COARSE_BITS = tl.constexpr(blocks.COARSE_SHIFT), tl.constexpr(blocks.COARSE_BITS)
-_CARRY_SHIFT, _CARRY_MASK = tl.constexpr(32 - blocks.FINE_SHIFT), tl.constexpr(2**blocks.FINE_SHIFT - 1)
-_JUST_OVER_ONE = tl.constexpr(blocks.JUST_OVER_ONE)
+# The mask leaves room for the roots' error, so that no code passes the top.
+_CARRY_SHIFT, _CARRY_MASK = tl.constexpr(32 - blocks.FINE_SHIFT), tl.constexpr(2**blocks.FINE_SHIFT - 16)
+_JUST_OVER_ONE = tl.constexpr(blocks.JUST_OVER_ONE**4)  # a GPU's approximate roots need a wider margin
 _BEND_BITS = tl.constexpr(blocks.BEND_BITS)
-_CODE_BIAS = tl.constexpr(blocks.CODE_BIAS)
 
 
 def tile_width(columns: int, block_size: int) -> int:
@@ -61,7 +60,7 @@ def encode(values: tl.tensor, scale: tl.tensor, dither: tl.tensor, SIGNED: tl.co
         level = tl.sqrt(tl.abs(values)) * (tl.rsqrt(scale) * _SIGNED_LEVELS) + dither
         return round_to_byte(copy_sign(tl.minimum(level, _SIGNED_LEVELS * 1.0), values), SIGNED_ZERO)
     else:
-        bits = bits_of(tl.sqrt(values) * tl.div_rn(tl.full(scale.shape, _JUST_OVER_ONE, tl.float32), tl.sqrt(scale)))
+        bits = bits_of(tl.sqrt(values) * (tl.rsqrt(scale) * _JUST_OVER_ONE))
         carry = (dither >> _CARRY_SHIFT) & _CARRY_MASK
-        code = ((tl.maximum(bits, (bits >> 3) + _BEND_BITS) + carry) >> _FINE_SHIFT) - _CODE_BIAS
-        return tl.minimum(tl.maximum(code, (values > 0).to(tl.int32)), _UNSIGNED_LEVELS).to(tl.uint8)
+        code = (tl.maximum(bits, (bits >> 3) + _BEND_BITS) + carry - _FINE_BITS) >> _FINE_SHIFT
+        return tl.maximum(code, tl.minimum(bits_of(values), 1)).to(tl.uint8)  # only +0 becomes zero

@@ -60,7 +60,7 @@ def _quantize_kernel(
     tile = load_floats(values + offsets, mask)
     tile = tl.where(tl.abs(tile) < INFINITY, tile, 0.0)
     if not SIGNED:
-        tile = tl.maximum(tile, 0.0)
+        tile = tl.where(tile > 0, tile, 0.0)
     scale = block_scales(tile)
     tl.store(scales + block, scale, row < rows)
     nearest = 0.0 if SIGNED else -0x8000_0000
