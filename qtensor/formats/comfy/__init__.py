@@ -1,0 +1,1 @@
+"""The int8 ConvRot file that ComfyUI, diffusers and SGLang read."""

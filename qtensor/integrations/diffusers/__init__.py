@@ -1,0 +1,1 @@
+"""Loading, saving and offloading int8 models with diffusers."""
