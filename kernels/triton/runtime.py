@@ -74,11 +74,17 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
 
 
 def bind(
-    kernel: Any, programs: int, device: torch.device, pointers: Sequence[Pointer | None], *scalars: Any, **options: Any
+    kernel: Any,
+    programs: int,
+    device: torch.device,
+    pointers: Sequence[Pointer | int | None],
+    *scalars: Any,
+    **options: Any,
 ) -> BoundKernel:
     """Compile a kernel whose pointers come first, and fix its other arguments. Call the result `on_device`.
 
     This leaves out Triton's specializing and hashing of the arguments, which take several times as long as a launch.
+    An int among the pointers stands for one that each call gives anew. The kernel must not specialize it.
     """
     options = _OPTIONS | options
     if INTERPRETED:
@@ -95,7 +101,9 @@ def bind(
     return bound
 
 
-def _host_tensor(pointer: Pointer | None, address: int) -> Tensor | None:
+def _host_tensor(pointer: Pointer | int | None, address: int) -> Tensor | int | None:
+    if isinstance(pointer, int):
+        return address
     if pointer is None:
         return None
     assert not pointer.aligned or address % ALIGNMENT == 0, "a GPU would fault on this address"
