@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .groups import group_rows
-from .hadamard import MAX_ROTATION
 
 # The output channels that share a step in a token's gradient. With one step for all, a head's largest entries would
 # round the thousands of others to zero. A block's sums also fit in fp32, so a contraction may be of any length.
@@ -18,7 +17,7 @@ MIN_STEP = torch.finfo(torch.float32).tiny  # its reciprocal is finite
 # keys are such a case: their gradient follows what all queries share, to which the weights are nearly orthogonal.
 # So where a panel of a token's product has a root mean square under MIN_SIGNAL times the norm of its channels' steps,
 # a second pass multiplies the remainders of rounding, in finer steps. Others need only the first.
-PANEL = MAX_ROTATION  # input channels
+PANEL = 128  # input channels
 MIN_SIGNAL = 550.0  # codes of a typical size, 38, turn steps into noise of 38 / √12 = 11. This keeps that under 2%.
 FINE_LEVELS = 64  # in one step
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-MAX_ROTATION = 128
+MAX_ROTATION = 256
 BUTTERFLY_GAIN = 0.5**0.5  # makes each butterfly stage orthonormal
 
 

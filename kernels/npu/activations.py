@@ -10,7 +10,7 @@ from ..prepared import prepared
 from .chips import check_dtype, is_310p
 from .rotation import rotate
 
-_HEADROOM = 16  # a rotation can raise a peak 11.4 times, which must not overflow fp16
+_HEADROOM = 16  # a rotation can raise a peak 16 times, which must not overflow fp16
 
 
 def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Tensor, Tensor]:

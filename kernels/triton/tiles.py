@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from triton.backends.compiler import GPUTarget
 
-from ..backward import GRADIENT_BLOCK
-from ..hadamard import MAX_ROTATION
+from ..backward import GRADIENT_BLOCK, PANEL
 from .runtime import ceil_div
 
 
@@ -37,7 +36,7 @@ ASYNC_BLOCK_K = 128  # one swizzled row of shared memory
 
 
 # The backward GEMM's tile is as wide as a rotation, and as deep as a gradient's block.
-_BACKWARD = Tile(64, MAX_ROTATION, GRADIENT_BLOCK, 8, 2)
+_BACKWARD = Tile(64, PANEL, GRADIENT_BLOCK, 8, 2)
 
 
 class TileTable(NamedTuple):

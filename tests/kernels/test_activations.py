@@ -14,13 +14,13 @@ DYNAMIC = None, None
 BEYOND_ONE_CHUNK = 2 * 8192 + 77
 
 shapes = st.tuples(st.integers(0, 4), cases.lengths(2100))
-rotations = st.sampled_from([1, 2, 4, 8, 16, 32, 64, 128])
+rotations = st.sampled_from([1, 2, 4, 8, 16, 32, 64, 128, 256])
 modes = st.sampled_from([DYNAMIC, STATIC, (STATIC[0], None)])
 
 
 @settings(max_examples=40)
 @given(shapes, rotations, modes, cases.float_dtypes, cases.layouts, cases.misalignments, cases.generators)
-@example((2, BEYOND_ONE_CHUNK), 128, DYNAMIC, torch.bfloat16, "contiguous", 0, torch.Generator())
+@example((2, BEYOND_ONE_CHUNK), 256, DYNAMIC, torch.bfloat16, "contiguous", 0, torch.Generator())
 @example((2, BEYOND_ONE_CHUNK), 64, STATIC, torch.float16, "padded rows", 1, torch.Generator())
 def test_codes_and_scales_match_the_reference(backend, shape, rotation, mode, dtype, layout, misalignment, generator):
     x = cases.with_layout(torch.randn(shape, generator=generator).to(dtype), layout)

@@ -16,7 +16,9 @@ def test_the_reference_scales_rotates_and_then_smooths():
 
 
 @settings(max_examples=12)
-@given(shapes, st.sampled_from([1, 2, 128]), cases.float_dtypes, cases.layouts, cases.misalignments, cases.generators)
+@given(
+    shapes, st.sampled_from([1, 2, 128, 256]), cases.float_dtypes, cases.layouts, cases.misalignments, cases.generators
+)
 @example((2, 2, 2048 + 77), 64, torch.bfloat16, "padded rows", 0, torch.Generator())
 def assert_values_match(backend, shape, rotation, dtype, layout, misalignment, generator):
     E, N, K = shape

@@ -17,7 +17,7 @@ from ..simd.vectors import absolute, bits_of, maximum, minimum, reduce_absmax, r
 from .rotation import rotate_lanes, rotate_vectors
 from .rows import TASK_ELEMENTS, row_kernel
 
-_CHUNK = 64 * MAX_ROTATION  # elements of a row that are buffered on the stack. A longer row is smoothed twice.
+_CHUNK = 32 * MAX_ROTATION  # elements of a row that are buffered on the stack. A longer row is smoothed twice.
 
 QUANTIZER_FIELDS = ("x", "dtype_id", "K", "smoothing", "rotation", "input_scale", "zero_point", "scale_per_row")
 _QuantizeJob = job_type(*QUANTIZER_FIELDS, "rows", "codes", "scales")

@@ -1,9 +1,9 @@
 """The backward GEMM of a frozen layer or of experts, which contracts over the N output channels of the stored codes.
 
 The tokens are cut into spans, each of one expert. The threads first quantize the gradient. A task is then one span by
-one panel of input channels, as wide as a rotation. For each block of output channels, it packs that part of the weight
-as the forward pass's microkernels take it, and adds their exact sums to its totals in fp32. A second pass, over
-the remainders, skips each tile of tokens in which no product has cancelled.
+one panel of input channels, or as many as a rotation spans. For each block of output channels, it packs that part of
+the weight as the forward pass's microkernels take it, and adds their exact sums to its totals in fp32. A second pass,
+over the remainders, skips each tile of tokens in which no product has cancelled.
 """
 
 import functools
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...backward import GRADIENT_BLOCK, MIN_SIGNAL, OUTLIERS, PANEL
 from ...groups import group_rows
+from ...hadamard import MAX_ROTATION
 from ..simd.memory import load, prefetch, read, scratch, store, write
 from ..simd.runtime import Kernel, atomic_add, claim_task, inline, job_type
 from ..simd.target import LANES
@@ -42,12 +43,12 @@ _MIN_SPAN, _MAX_SPAN = 32, 256  # tokens. More would not fit in the cache, and f
 _TASKS_PER_THREAD = 4
 _WORK_PER_THREAD = 1 << 19  # multiplications
 
-# A thread's buffer holds the packed weights, the mean of each of their columns, the totals, and which tokens are in
-# the current pass.
+# A thread's buffer holds the packed weights, the mean of each of their columns, each panel's totals, and which tokens
+# are in the current pass.
 _PITCH = LANES * GRADIENT_BLOCK + LINE_BYTES  # vectors that lay 4 kB apart would evict one another from the L1 cache
 _MEANS = PANEL // LANES * _PITCH
 _TOTALS = _MEANS + 4 * PANEL
-_IN_PASS = _TOTALS + 4 * PANEL * _MAX_SPAN
+_IN_PASS = _TOTALS + 4 * MAX_ROTATION * _MAX_SPAN
 _BUFFER_BYTES = _IN_PASS + 4 * _MAX_SPAN
 
 _BackwardJob = job_type(
@@ -66,7 +67,7 @@ def int8_backward(
     (M, N), K, tile = grad.shape, codes.shape[2], host_tile()
     output = grad.new_empty((M, K))
     threads = max(1, min(M * N * K // _WORK_PER_THREAD, torch.get_num_threads()))
-    spans = _cut_spans(offsets, M, K, threads) if N * K else []
+    spans = _cut_spans(offsets, M, -(-K // max(PANEL, rotation)), threads) if N * K else []
     done = spans[-1][2] if spans else 0
     if done < M:
         output[done:].zero_()
@@ -82,9 +83,9 @@ def int8_backward(
     return output
 
 
-def _cut_spans(offsets: Tensor | None, M: int, K: int, threads: int) -> list[tuple[int, int, int]]:
+def _cut_spans(offsets: Tensor | None, M: int, tasks_per_span: int, threads: int) -> list[tuple[int, int, int]]:
     """Return each span's expert, first token and end."""
-    wanted = M * -(-K // PANEL) // (threads * _TASKS_PER_THREAD)
+    wanted = M * tasks_per_span // (threads * _TASKS_PER_THREAD)
     height = max(_MIN_SPAN, min(wanted - wanted % _MIN_SPAN, _MAX_SPAN))
     groups = [(0, slice(0, M))] if offsets is None else group_rows(offsets, M)
     return [
@@ -158,6 +159,17 @@ def _is_any_in_pass(buffer: int, first: int, end: int) -> bool:
     return count > 0
 
 
+@inline
+def _store_panels(job: Any, span: int, first_k: int, width: int, totals: int) -> None:
+    """Join each token's totals over a task's panels, and undo the rotation and the smoothing."""
+    (expert, first, end), chunk = _span(job, span), scratch(MAX_ROTATION)
+    for token in range(end - first):
+        for k in range(0, width, LANES):
+            index = (k // PANEL * _MAX_SPAN + token) * PANEL + k % PANEL
+            store(float32, chunk, k, LANES, load(float32, totals, index, LANES))
+        store_chunk(job, expert, first + token, first_k, width, chunk)
+
+
 @functools.cache
 def kernel(tile: RegisterTile) -> Kernel:
     tile_m, tile_vectors, saturates, _ = tile
@@ -181,7 +193,7 @@ def kernel(tile: RegisterTile) -> Kernel:
             store(float32, buffer + _MEANS, k, LANES, to_float(load(int32, sums, k, LANES)) / rows)
 
     @inline
-    def multiply_block(slots: int, tokens: int, rows: int, k: int, buffer: int, top: int) -> None:
+    def multiply_block(slots: int, tokens: int, rows: int, k: int, buffer: int, totals: int, top: int) -> None:
         """Add one tile of tokens times `BLOCK_N` packed columns to the totals."""
         sums, slot, length = scratch(sums_size), slots + top * SLOT_BYTES, rows + -rows % 4
         # The first columns bring the next tile's slots into the cache, where the others find them.
@@ -190,12 +202,14 @@ def kernel(tile: RegisterTile) -> Kernel:
             packed, tile_sums = buffer + (k // LANES + vector) * _PITCH, sums + 4 * LANES * vector
             multiply_tile(slot + HEADER_BYTES, SLOT_BYTES, length, packed, _PITCH, tile_sums, ahead, stride)
         for row in range(min(tile_m, tokens - top)):
-            totals = buffer + _TOTALS + 4 * ((top + row) * PANEL + k)
+            own = totals + 4 * ((top + row) * PANEL + k)
             if read(int32, buffer + _IN_PASS, top + row):
-                _add_to_totals(slot + row * SLOT_BYTES, sums + 4 * BLOCK_N * row, buffer + _MEANS + 4 * k, totals)
+                _add_to_totals(slot + row * SLOT_BYTES, sums + 4 * BLOCK_N * row, buffer + _MEANS + 4 * k, own)
 
     @inline
-    def multiply_blocks(job: Any, stage: int, first: int, tokens: int, panel: int, width: int, buffer: int) -> None:
+    def multiply_blocks(
+        job: Any, stage: int, first: int, tokens: int, panel: int, width: int, buffer: int, totals: int
+    ) -> None:
         rows_ahead = -(-GRADIENT_BLOCK // (-(-tokens // tile_m) * -(-width // BLOCK_N)))  # for each tile
         for start in range(0, job.N, GRADIENT_BLOCK):
             weight, rows = panel + start * job.row_stride, min(GRADIENT_BLOCK, job.N - start)
@@ -206,12 +220,12 @@ def kernel(tile: RegisterTile) -> Kernel:
                     if stage == COARSE or _is_any_in_pass(buffer, top, min(top + tile_m, tokens)):
                         _prefetch_rows(weight, job.row_stride, ahead, min(ahead + rows_ahead, job.N - start))
                         ahead += rows_ahead
-                        multiply_block(slots, tokens, rows, k, buffer, top)
+                        multiply_block(slots, tokens, rows, k, buffer, totals, top)
 
     @inline
-    def multiply_panel(job: Any, span: int, first_k: int, buffer: int) -> None:
+    def multiply_panel(job: Any, span: int, first_k: int, buffer: int, totals: int) -> None:
         expert, first, end = _span(job, span)
-        tokens, width, totals = end - first, min(PANEL, job.K - first_k), buffer + _TOTALS
+        tokens, width = end - first, min(PANEL, job.K - first_k)
         panel = job.codes + expert * job.expert_stride + first_k
         for index in range(0, tokens * PANEL, LANES):
             store(float32, totals, index, LANES, splat(0.0))
@@ -222,15 +236,18 @@ def kernel(tile: RegisterTile) -> Kernel:
                 is_in_pass = stage == COARSE or _has_cancelled(job, first + token, width, totals + 4 * PANEL * token)
                 write(int32, buffer + _IN_PASS, token, int32(is_in_pass))
             if _is_any_in_pass(buffer, 0, tokens):
-                multiply_blocks(job, stage, first, tokens, panel, width, buffer)
-        for token in range(tokens):
-            store_chunk(job, expert, first + token, first_k, width, totals + 4 * PANEL * token)
+                multiply_blocks(job, stage, first, tokens, panel, width, buffer, totals)
 
     @inline
     def work(job: Any, buffer: int) -> None:
-        panels, task = -(-job.K // PANEL), claim_task(job)
-        while task < job.span_count * panels:
-            multiply_panel(job, task // panels, task % panels * PANEL, buffer)
+        task_width = max(PANEL, job.rotation)
+        tasks_per_span, task = -(-job.K // task_width), claim_task(job)
+        while task < job.span_count * tasks_per_span:
+            span, first_k = task // tasks_per_span, task % tasks_per_span * task_width
+            width = min(task_width, job.K - first_k)
+            for k in range(0, width, PANEL):
+                multiply_panel(job, span, first_k + k, buffer, buffer + _TOTALS + 4 * _MAX_SPAN * k)
+            _store_panels(job, span, first_k, width, buffer + _TOTALS)
             task = claim_task(job)
 
     multiply = with_tile_registers(tile, work)

@@ -14,7 +14,7 @@ from ..simd.vectors import to_float
 from .rotation import store_unrotated
 from .rows import TASK_ELEMENTS, row_kernel
 
-_CHUNK = 8 * MAX_ROTATION
+_CHUNK = 4 * MAX_ROTATION
 
 # A stack of `[N, K]` matrices, of which only the codes have strides, and the float output that is computed from it.
 WEIGHT_FIELDS = (
