@@ -8,6 +8,7 @@ import torch
 from ..formats.compressed_tensors import schema as compressed_tensors
 from ..formats.detection import open_model
 from ..formats.encoder import FORMATS, Encoder
+from ..formats.serving import export_commands
 from ..io.atomic import check_output_folder
 from ..io.folders import existing_folder
 from ..io.safetensors_writer import size_of
@@ -28,7 +29,7 @@ from ..streaming.units import NotStreamableError, find_units
 from . import options
 from .resources import check_memory, check_steps_fit
 from .resuming import resumable
-from .terminal import printable, readable_size
+from .terminal import print_commands, printable, readable_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     export_folder(arguments)
     size = sum(path.stat().st_size for path in arguments.output.glob("*.safetensors"))
     print(f"Wrote {printable(str(arguments.output))} ({arguments.format}): {readable_size(size)} of weights.")
+    print_commands(export_commands(arguments.output))
 
 
 def export_folder(arguments: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..formats.encoder import FORMATS, Encoder
+from ..formats.serving import export_commands
 from ..formats.weights import OWN_FORMAT
 from ..io.atomic import check_output_folder
 from ..io.safetensors_writer import size_of
@@ -32,7 +33,7 @@ from .half_precision import fast_matmuls
 from .resources import check_memory, check_steps_fit
 from .resuming import resumable
 from .samples import make_samples, preview, sequences_needed
-from .terminal import in_flags, print_table, printable, readable_size
+from .terminal import in_flags, print_commands, print_table, printable, readable_size
 from .text_files import read_documents
 
 _SEQUENCE_LENGTH = 256  # random sequences are shorter
@@ -101,6 +102,8 @@ def _run_on(name: str, documents: list[Document] | None, arguments: argparse.Nam
     elif not held_out:
         rows["Accuracy"] = "not measured. --calibration FILE measures it"
     print_table(rows)
+    if encoder:
+        print_commands(export_commands(output))
 
 
 def _quantize(

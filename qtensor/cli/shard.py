@@ -8,6 +8,7 @@ from pathlib import Path
 from ..formats.detection import open_model, reader_class
 from ..formats.encoder import FORMATS
 from ..formats.engines.config_view import DecoderSpec
+from ..formats.serving import shard_commands
 from ..formats.vllm_shards.partition import check_divisible
 from ..formats.vllm_shards.writer import shard
 from ..io.atomic import check_output_folder, staging_folder
@@ -16,7 +17,7 @@ from ..io.safetensors_writer import MAX_PART_SIZE
 from ..quantization.attention_scales import KEY_SCALE
 from . import options
 from .export import export_folder
-from .terminal import printable, readable_size
+from .terminal import print_commands, printable, readable_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.compress_process_num and not arguments.enable_compress:
         raise ValueError("--compress-process-num does nothing on its own. Add --enable-compress, or leave it out.")
-    ranks = arguments.tensor_parallel_size
     with _servable(arguments) as folder:
         left_out = shard(
             folder,
             arguments.output,
-            ranks,
+            arguments.tensor_parallel_size,
             dtype=arguments.dtype,
             max_part_size=arguments.max_part_size,
             overwrite=arguments.overwrite,
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Left out: {printable(', '.join(left_out))}")
     size = sum(path.stat().st_size for path in arguments.output.glob("*.safetensors"))
     print(f"Wrote {printable(str(arguments.output))}: {readable_size(size)} of weights.")
-    print(f"Serve it with --load-format sharded_state --tensor-parallel-size {ranks}.")
+    print_commands(shard_commands(arguments.output))
 
 
 @contextlib.contextmanager

@@ -26,6 +26,11 @@ def print_table(rows: Mapping[str, object]) -> None:
         print(f"{label:{width}}  {printable(str(value))}")
 
 
+def print_commands(commands: Mapping[str, str]) -> None:
+    print("\nTo serve it:")
+    print_table({f"  {engine}": command for engine, command in commands.items()})
+
+
 def readable_size(size: int) -> str:
     unit, name = next(((unit, name) for unit, name in [(1e9, "GB"), (1e6, "MB")] if size >= unit), (1e3, "kB"))
     return f"{size / unit:,.1f} {name}"

@@ -57,6 +57,14 @@ def module_folders(folder: Path) -> list[str]:
     return names
 
 
+def has_pooling(folder: Path) -> bool:
+    """Whether it is a sentence-transformers model that pools its tokens into an embedding."""
+    if not (folder / MODULES).exists():
+        return False
+    with parsing(folder / MODULES):
+        return any(str(module.get("type")).endswith("Pooling") for module in read_json_value(folder, MODULES))
+
+
 def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
     """Copy those of the files that `destination` lacks."""
     for name in names:

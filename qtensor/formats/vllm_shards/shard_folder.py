@@ -65,7 +65,8 @@ class ShardFolder(StoredFolder):
         manifest = checksums.read_manifest(folder, MANIFEST, VERSION)
         with parsing(folder / MANIFEST):
             self.version = manifest["version"]
-            self.format = f"{manifest['source_format']} shards"
+            self.source_format = manifest["source_format"]
+            self.format = f"{self.source_format} shards"
             self._configs: dict[str, str] = {**manifest.get("configs", {})}
             self._schemes: dict[str, int] = {**manifest["int8_layers"]}
             self._ranks: list[FileRecords] = [{**records} for records in manifest["ranks"]]

@@ -1,0 +1,153 @@
+"""The command that serves an export in each engine, with the flags that it needs, or the reason that there is none.
+
+The rules follow the source of vLLM 0.36, SGLang 1.0.1 and vllm-ascend 0.35.
+"""
+
+import json
+import logging
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ..io.folders import CONFIG, read_json
+from ..models.hf.model import GENERATION_CONFIG, import_transformers
+from .ascend import schema as ascend
+from .compressed_tensors.schema import ASYMMETRIC, DYNAMIC
+from .detection import open_reader
+from .drafts import draft_count, draft_module
+from .engines.config_view import HEAD
+from .engines.families import FAMILIES
+from .hf_checkpoint import FLOAT, HFCheckpoint
+from .side_files import has_pooling
+from .stored_layout import EXPERT_LAYER
+from .vllm_shards.shard_folder import ShardFolder
+
+VLLM, BLACKWELL, SGLANG, ASCEND = "vLLM", "vLLM on Blackwell", "SGLang before Blackwell", "vllm-ascend"
+
+_TRITON = ("--linear-backend", "triton")  # vLLM picks its CUTLASS kernel on every GPU, and that has no int8 from SM 100
+_POOLING_CLASS = re.compile(r"For\w*(Classification|MaskedLM|RewardModel)$")
+_ONLY_ON_ASCEND = "cannot read this format. Export as compressed-tensors."
+# SGLang's per-token method has no place for input scales, and only these families' loaders pass over them.
+_SGLANG_IGNORES_SCALES = (
+    *("llama", "mistral", "ministral3", "phi3", "qwen2", "qwen3_moe", "glm4_moe"),
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
+
+_log = logging.getLogger("qtensor.serving")
+
+
+def export_commands(folder: Path) -> dict[str, str]:
+    """Return each engine's command for an export, or why it cannot serve it."""
+    export = open_reader(folder)
+    assert isinstance(export, HFCheckpoint)
+    config = export.config
+    if config.get("is_encoder_decoder") and config["model_type"] != "whisper":
+        return {"Engines": "are not known to serve this encoder-decoder model. transformers opens it."}
+    vllm = ["vllm", "serve", *_model_arguments(folder, config)]
+    if _pools(export):
+        vllm += ["--runner", "pooling"]
+    elif _has_draft(export):
+        settings = {"method": "mtp", "num_speculative_tokens": draft_count(config) or 1}
+        vllm += ["--speculative-config", json.dumps(settings)]
+    if export.format == ascend.FORMAT:
+        return _for_ascend(vllm, config)
+    return {
+        VLLM: shlex.join(vllm),
+        BLACKWELL: shlex.join([*vllm, *_TRITON]),
+        SGLANG: _sglang_obstacle(export) or _sglang_command(export),
+        ASCEND: _ascend_obstacle(export) or shlex.join(vllm),
+    }
+
+
+def shard_commands(folder: Path) -> dict[str, str]:
+    """Return the same for per-rank shards, which have the tensors of one engine's model."""
+    shards, config = ShardFolder(folder), read_json(folder, CONFIG)
+    vllm = ["vllm", "serve", _path_argument(folder), "--load-format", "sharded_state"]
+    vllm += ["--tensor-parallel-size", str(shards.world_size)]
+    if config.get("auto_map") and config["model_type"] not in FAMILIES:
+        vllm.append("--trust-remote-code")
+    if shards.source_format == ascend.FORMAT:
+        return _for_ascend(vllm, config)
+    blackwell = {} if shards.source_format == FLOAT else {BLACKWELL: shlex.join([*vllm, *_TRITON])}
+    return {VLLM: shlex.join(vllm), **blackwell, "SGLang": "cannot read vLLM's shards. Give it the whole folder."}
+
+
+def log_commands(folder: Path) -> None:
+    """Say how to serve an export. Python prints a log record by default only if it is at least a warning."""
+    lines = (f"  {engine}: {command}" for engine, command in export_commands(folder).items())
+    _log.warning("To serve %s:\n%s", folder, "\n".join(lines))
+
+
+def _for_ascend(vllm: list[str], config: dict[str, Any]) -> dict[str, str]:
+    """Static layers are silently wrong in another dtype than the export's."""
+    dtype = config.get("dtype") or config["torch_dtype"]
+    return {
+        ASCEND: shlex.join([*vllm, "--quantization", "ascend", "--dtype", dtype]),
+        "Engines on GPUs": _ONLY_ON_ASCEND,
+    }
+
+
+def _ascend_obstacle(export: HFCheckpoint) -> str | None:
+    if export.config["model_type"] == "whisper":
+        return "cannot serve Whisper."
+    if ASYMMETRIC in export.schemes.values():
+        return "cannot serve zero points in this format. Export as ascend, or quantize with symmetric scales."
+    return None
+
+
+def _sglang_obstacle(export: HFCheckpoint) -> str | None:
+    if not _needs_per_token_method(export):
+        return None
+    if _is_static(export) and export.config["model_type"] not in _SGLANG_IGNORES_SCALES:
+        return "cannot load this family's static scales. Quantize with per-token ones."
+    if any(name.rpartition(".")[2] == HEAD for name in export.schemes):
+        return "cannot serve an int8 head beside experts or static scales. Leave the head float."
+    floats = (key for key in export.other_keys() if not draft_module(key, export.config))
+    if any(".experts." in key and not key.endswith("bias") for key in floats):
+        return "cannot serve float experts beside int8 ones or static scales. Quantize all experts."
+    return None
+
+
+def _sglang_command(export: HFCheckpoint) -> str:
+    words = ["python", "-m", "sglang.launch_server", "--model-path", *_model_arguments(export.folder, export.config)]
+    is_per_token = _needs_per_token_method(export)
+    if is_per_token:
+        words += ["--quantization", "w8a8_int8"]
+    if _pools(export):
+        words.append("--is-embedding")
+    elif _has_draft(export):
+        if export.config["model_type"] == "qwen3_next":  # it names the draft's block as it does the model's first
+            return f"{shlex.join(words)}  # without the draft, which it would take for int8"
+        words += ["--speculative-algorithm", "NEXTN"]
+        if is_per_token:  # the draft would inherit that method, which cannot leave experts float
+            words += ["--speculative-draft-model-quantization", export.format]
+    return shlex.join(words)
+
+
+def _needs_per_token_method(export: HFCheckpoint) -> bool:
+    """SGLang's compressed-tensors method has no int8 experts, and room for only one of the scales of q, k and v."""
+    return _is_static(export) or any(map(EXPERT_LAYER.fullmatch, export.schemes))
+
+
+def _is_static(export: HFCheckpoint) -> bool:
+    return any(scheme != DYNAMIC for scheme in export.schemes.values())
+
+
+def _has_draft(export: HFCheckpoint) -> bool:
+    return any(draft_module(key, export.config) for key in export.files.specs)
+
+
+def _pools(export: HFCheckpoint) -> bool:
+    """Whether the model gives embeddings or scores. Every export that can generate has a generation config."""
+    is_classifier = _POOLING_CLASS.search(export.config["architectures"][0])
+    return bool(is_classifier) or has_pooling(export.folder) or not (export.folder / GENERATION_CONFIG).exists()
+
+
+def _model_arguments(folder: Path, config: dict[str, Any]) -> list[str]:
+    needs_code = config.get("auto_map") and config["model_type"] not in import_transformers().CONFIG_MAPPING
+    return [_path_argument(folder), *(["--trust-remote-code"] if needs_code else [])]
+
+
+def _path_argument(folder: Path) -> str:
+    return f"./{folder}" if str(folder).startswith("-") else str(folder)
