@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
 from .activations import ActivationQuantizer
@@ -34,5 +35,19 @@ def looped_linear(int8_linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
         for group, rows in group_rows(offsets, len(x)):
             output[rows] = int8_linear(x[rows], group_quantizer(quantizer, group), codes[group], scale[group], None)
         return output
+
+    return linear
+
+
+def sorting_linear(int8_grouped_linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Build an `int8_routed_linear` that sorts the rows into groups. An id that names no expert gives zeros."""
+
+    def linear(x: Tensor, ids: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor) -> Tensor:
+        experts = torch.arange(len(codes), dtype=ids.dtype, device=ids.device)
+        ordered, order = ids.masked_fill(ids < 0, len(codes)).sort()
+        offsets = torch.searchsorted(ordered, experts, right=True, out_int32=True)
+        rows = x.index_select(0, order // (len(ids) // len(x)) if 0 < len(x) < len(ids) else order)
+        output = int8_grouped_linear(rows, offsets, quantizer, codes, scale)
+        return torch.empty_like(output).index_copy_(0, order, output)
 
     return linear

@@ -6,6 +6,7 @@ from .gemm.backward import int8_backward as int8_backward
 from .gemm.linear import int8_grouped_linear as int8_grouped_linear
 from .gemm.linear import int8_linear as int8_linear
 from .gemm.linear import int8_matmul as int8_matmul
+from .gemm.linear import int8_routed_linear as int8_routed_linear
 from .gemm.linear import plan_int8_linear as plan_int8_linear
 from .gemm.linear import plan_int8_linears as plan_int8_linears
 from .gemm.weights import dequantize_weight as dequantize_weight

@@ -8,6 +8,7 @@ from .blocks import quantize_blocks as quantize_blocks
 from .linear import int8_grouped_linear as int8_grouped_linear
 from .linear import int8_linear as int8_linear
 from .linear import int8_matmul as int8_matmul
+from .linear import int8_routed_linear as int8_routed_linear
 from .linear import quantize_activations as quantize_activations
 from .momentum import momentum_step as momentum_step
 from .weights import dequantize_weight as dequantize_weight

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..activations import ActivationQuantizer, Int8Input, unfused_linear
 from ..blocks import MIN_SCALE
-from ..groups import looped_linear
+from ..groups import looped_linear, sorting_linear
 
 # 512 × 255 × 128 < 2²⁴, so an fp32 matmul of integers is exact up to this K. Few devices have an integer matmul.
 _MAX_EXACT_K = 512
@@ -39,3 +39,4 @@ def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None,
 
 int8_linear = unfused_linear(quantize_activations, int8_matmul)
 int8_grouped_linear = looped_linear(int8_linear)
+int8_routed_linear = sorting_linear(int8_grouped_linear)

@@ -8,6 +8,9 @@ from .backward import int8_backward as int8_backward
 from .blocks import dequantize_blocks as dequantize_blocks
 from .blocks import quantize_blocks as quantize_blocks
 from .grouped import int8_grouped_linear as int8_grouped_linear
+from .grouped import int8_routed_linear as int8_routed_linear
+from .grouped import plan_int8_grouped_linear as plan_int8_grouped_linear
+from .grouped import plan_int8_routed_linear as plan_int8_routed_linear
 from .linear import int8_linear as int8_linear
 from .linear import plan_int8_linear as plan_int8_linear
 from .linear import plan_int8_linears as plan_int8_linears

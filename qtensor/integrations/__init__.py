@@ -12,5 +12,5 @@ from . import (
     torchao,
     torchao_optim,
 )
-from .transformers import int8_models, registration
+from .transformers import experts, int8_models, registration
 from .transformers.trainer import clipping

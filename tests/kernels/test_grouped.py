@@ -114,3 +114,34 @@ def test_a_nan_reaches_only_its_own_row_and_none_past_the_last_group(backend):
     )
     output = backend.run("int8_grouped_linear", x, torch.tensor([2, 3], dtype=torch.int32), *weight)
     assert_close(output[:, 0], torch.tensor([8, math.nan, 8, 0]), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("ids", "slots", "dtype"),
+    [
+        ([3, 0], 2, torch.int64),
+        ([1, 4, -1, 1, 2**40, 0, 1, 3, -(2**32)], 3, torch.int64),
+        ([2, 0, 2, 2] * 9, 1, torch.int32),
+        ([9] * 255 + [1, 0, 1, 9, 0], 5, torch.int64),
+        ([], 1, torch.int64),
+    ],
+    ids=["decoding", "ids of no expert", "several tiles", "several blocks of ids", "no rows"],
+)
+def test_rows_that_carry_ids_get_the_sums_of_integer_arithmetic(backend, ids, slots, dtype):
+    ids = torch.tensor(ids, dtype=dtype)
+    x, weight, outputs = integer_problem(len(ids) // slots, 4, 37, 72, torch.Generator().manual_seed(0))
+    expected = outputs[ids.where((ids >= 0) & (ids < 4), 4), torch.arange(len(ids)) // slots]
+    assert torch.equal(backend.run("int8_routed_linear", x, ids, *weight), expected)
+    assert torch.equal(reference.int8_routed_linear(x, ids, *weight), expected)
+
+
+@pytest.mark.parametrize(("layout", "misalignment"), [("contiguous", 0), ("transposed", 1)])
+def test_a_row_with_an_id_has_the_bits_of_its_experts_own_layer(backend, layout, misalignment):
+    generator, ids = torch.Generator().manual_seed(0), torch.tensor([2, 0, 0, 1, 2, 0]).repeat_interleave(2)[::2]
+    x, smoothing, scale = (torch.rand(shape, generator=generator) for shape in ((3, 64), (3, 64), (3, 40)))
+    x, codes = cases.with_layout(x.bfloat16(), layout), cases.random_codes((3, 40, 64), generator)
+    weight = ActivationQuantizer(smoothing, 32), codes, scale
+    output = backend.run("int8_routed_linear", x, ids, *weight, misalignment=misalignment)
+    for row, e in enumerate(ids.tolist()):
+        own = ActivationQuantizer(smoothing[e], 32), codes[e], scale[e], None
+        assert torch.equal(output[row], reference.int8_linear(x[row // 2], *own))

@@ -64,6 +64,7 @@ ARGUMENTS = {
     "int8_linears": sibling_arguments,
     "int8_attention": attention_arguments,
     "int8_grouped_linear": grouped_arguments,
+    "int8_routed_linear": lambda: (torch.randn(2, 20), torch.tensor([2, 0, 3, 2]), *grouped_arguments()[2:]),
     "int8_backward": backward_arguments,
     "dequantize_weight": lambda: (int8(6, 20), torch.rand(6), torch.rand(20), 4, torch.bfloat16),
 }

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...._compat import private
 from ...activations import ActivationQuantizer, Int8Input, LinearOperands, unfused_linear
-from ...groups import looped_linear
+from ...groups import looped_linear, sorting_linear
 from ..simd.memory import DTYPE_IDS, address_of
 from ..simd.runtime import Kernel
 from ..simd.target import LANES, VNNI
@@ -117,6 +117,9 @@ def int8_grouped_linear(
     job = grouped.GroupedJob(ctypes.addressof(whole), offsets.data_ptr(), E, *strides, ctypes.addressof(jobs))
     config.kernel.run(config.threads, job)
     return output
+
+
+int8_routed_linear = sorting_linear(int8_grouped_linear)
 
 
 def _dense_rows(matrix: Tensor) -> Tensor:

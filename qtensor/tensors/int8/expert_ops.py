@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from ... import _compat, ops
+from ...ops.grouped_linear import run_grouped_linear, run_routed_linear
+from ...ops.launch_cache import is_traced
 from ..base import aten
 from . import backward, exporters
 from .aten_ops import as_right_operand, mm
+from .merging import is_merging
 from .weight import Int8Weight
 
 
@@ -29,6 +32,23 @@ def grouped_linear(x: Tensor, offsets: Tensor, weight: Int8Weight) -> Tensor:
     return ops.int8_grouped_linear(x, offsets.to(torch.int32), *weight._quantizer, weight.codes, weight.scale)
 
 
+def takes_ids(weight: Int8Weight, transposed: bool) -> bool:
+    """Whether `routed_linear` can multiply by these experts, which are used as `[experts, in, out]` if transposed."""
+    format = weight._format
+    is_whole = weight._view is None and not format.is_cut and weight.codes.numel() > 0
+    return is_whole and format.grouped and format.transposed == transposed
+
+
+def routed_linear(x: Tensor, ids: Tensor, weight: Int8Weight) -> Tensor:
+    """Multiply each row of `x` by the experts that its share of `ids` names, where they lie. It has no gradient."""
+    run = run_routed_linear if _can_skip_dispatch(x, ids) else ops.int8_routed_linear
+    return run(x, ids, *weight._quantizer, weight.codes, weight.scale)
+
+
+def _can_skip_dispatch(x: Tensor, routing: Tensor) -> bool:
+    return not is_traced() and type(x) is type(routing) is Tensor and not x.is_meta
+
+
 def _batched_linear(x: Tensor, matrices: Tensor) -> Tensor:
     weight = as_right_operand(x, matrices)
     if weight is None or x.ndim != 3 or x.shape[0] != weight.shape[0]:
@@ -37,7 +57,7 @@ def _batched_linear(x: Tensor, matrices: Tensor) -> Tensor:
     return output.view(*x.shape[:2], weight.shape[2])
 
 
-@Int8Weight.implements(aten.bmm.default)  # Llama 4, and transformers' batched_mm
+@Int8Weight.implements(aten.bmm.default)  # Llama 4
 def bmm(left: Tensor, right: Tensor) -> Tensor:
     if isinstance(right, Int8Weight):
         is_one_matrix = len(right) == 1 or (len(right) and not right.stride(0))  # linear may expand its weight
@@ -77,8 +97,10 @@ def _fast_bmm(left: Tensor, right: Tensor, *out_dtype: Any, **out: Any) -> Tenso
 
 def fast_grouped_mm(x: Tensor, weight: Any, offs: Tensor | None = None, *others: Any, **options: Any) -> Tensor | None:
     has_options = any(each is not None for each in (*others, *options.values()))
-    if has_options or not isinstance(weight, Int8Weight) or not backward.is_differentiated(x):
+    if has_options or not isinstance(weight, Int8Weight):
         return None
+    if not backward.is_differentiated(x):
+        return None if offs is None else _undispatched_grouped_mm(x, weight, offs)
     if weight.ndim != 3 or x.ndim != (3 if offs is None else 2):
         return None
     if offs is None:
@@ -86,11 +108,26 @@ def fast_grouped_mm(x: Tensor, weight: Any, offs: Tensor | None = None, *others:
     return backward.multiply(x, weight, transposed=True, offsets=offs.to(torch.int32))
 
 
+def _undispatched_grouped_mm(x: Tensor, matrices: Int8Weight, offsets: Tensor) -> Tensor | None:
+    """Multiply by a whole stack of experts, or by its transpose. Return None where dispatch must see the call."""
+    format = matrices._format
+    if not _can_skip_dispatch(x, offsets) or not format.grouped or format.is_cut or is_merging.get():
+        return None
+    E, N, K = matrices.codes.shape
+    is_whole = matrices._view == (None if format.transposed else ((E, K, N), (N * K, 1, K), 0))
+    if not (is_whole and E * N * K and x.shape[1:] == (K,) and offsets.shape == (E,) and offsets.dtype == torch.int32):
+        return None
+    with _compat.no_torch_function():
+        if matrices.requires_grad or _compat.is_autocast_enabled():
+            return None
+    return run_grouped_linear(x, offsets, *matrices._quantizer, matrices.codes, matrices.scale)
+
+
 Int8Weight._fast_paths |= dict.fromkeys((torch.bmm, Tensor.bmm), _fast_bmm)
 Int8Weight._fast_paths[_compat.private("torch:_grouped_mm")] = fast_grouped_mm
 
 
-@Int8Weight.implements(aten.index.Tensor)  # batched_mm gathers one expert for each token
+@Int8Weight.implements(aten.index.Tensor)  # a user's experts may gather one for each token
 def index(experts: Tensor, indices: list[Tensor | None]) -> Tensor:
     weight = experts._as_base() if isinstance(experts, Int8Weight) and experts.ndim == 3 else None
     if weight is None or len(indices) != 1 or (ids := indices[0]) is None or ids.ndim != 1:
