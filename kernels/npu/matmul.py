@@ -6,6 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from ..._compat import private
 from .. import reference
 from ..activations import Int8Input
 from ..blocks import row_chunks
@@ -17,6 +18,9 @@ _CHUNK_N = 32_768  # a layer with a longer N, such as an LM head, is multiplied 
 
 _FRACTAL_NZ = 29
 _DROPPED_BITS = 13  # the int64 encoding drops this many low bits of each fp32 scale
+_FP16_SUM_SCALE = 2.0**-15  # brings any sum of MAX_LENGTH products within fp16, which still tells 1 from 0
+
+_get_option = private("torch_npu._C:_npu_getOption")  # `npu.config` can only be written
 
 
 class PackedWeight(NamedTuple):
@@ -28,8 +32,7 @@ def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None,
     (M, K), N = x.codes.shape, len(codes)
     check_dtype(dtype, codes.device)
     static = x.zero_point is not None and (M == 1 or x.scale.stride(0) == 0)
-    unsupported = is_310p(codes.device) and not ((static or x.zero_point is None) and dtype == torch.float16)
-    if unsupported or K > MAX_LENGTH or not M * N:
+    if (is_310p(codes.device) and dtype == torch.float32) or K > MAX_LENGTH or not M * N:
         return reference.int8_matmul(x, codes, scale, bias, dtype)
 
     if N > MAX_LENGTH:
@@ -50,8 +53,14 @@ def _pack(codes: Tensor) -> PackedWeight:
 
 
 def to_nz(codes: Tensor) -> Tensor:
-    """Copy to the NZ format. The cast alone returns its input where internal formats are switched off."""
-    return torch_npu.npu_format_cast(codes.clone(memory_format=torch.contiguous_format), _FRACTAL_NZ)
+    """Copy to the NZ format, which the cast ignores while internal formats are off, as they are by default on A3."""
+    copy = codes.clone(memory_format=torch.contiguous_format)
+    were_allowed = _get_option("ALLOW_INTERNAL_FORMAT") != b"disable"
+    torch_npu.npu.config.allow_internal_format = True
+    try:
+        return torch_npu.npu_format_cast(copy, _FRACTAL_NZ)
+    finally:
+        torch_npu.npu.config.allow_internal_format = were_allowed
 
 
 def sum_rows(codes: Tensor) -> Tensor:
@@ -80,14 +89,12 @@ def _static_operands(
 def _per_token_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     matrix, row_sums = packed_weight(codes)
     quant_bias = None if x.zero_point is None else prepared(_zero_point_terms, row_sums, x.zero_point)
-    if dtype == torch.float32:  # which the operator cannot output
-        ones = prepared(torch.ones_like, scale)
-        sums = torch_npu.npu_quant_matmul(x.codes, matrix, ones, bias=quant_bias, output_dtype=torch.int32)
-        output = sums.float() * (x.scale[:, None] * scale)
-        return output if bias is None else output.add_(bias)
+    # The operator cannot output fp32, and on a 310P it takes no per-token scale and no float bias.
+    if dtype == torch.float32 or is_310p(codes.device):
+        output = _sums(x.codes, matrix, quant_bias) * (x.scale[:, None] * scale)
+        return (output if bias is None else output.add_(bias)).to(dtype)
     # The operator takes one bias: int32 before the scales, or float after them.
-    float_biases = (dtype,) if is_310p(codes.device) else (dtype, torch.float32)
-    fused = quant_bias is None and bias is not None and bias.dtype in float_biases
+    fused = quant_bias is None and bias is not None and bias.dtype in (dtype, torch.float32)
     output = torch_npu.npu_quant_matmul(
         x.codes,
         matrix,
@@ -97,6 +104,19 @@ def _per_token_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor |
         output_dtype=dtype,
     )
     return output if bias is None or fused else output.add_(bias)
+
+
+def _sums(x_codes: Tensor, matrix: Tensor, quant_bias: Tensor | None) -> Tensor:
+    """The integer sums, in fp32. A 310P has no int32 output, so there they pass through fp16 and keep 11 bits."""
+    dtype, factor = (torch.float16, _FP16_SUM_SCALE) if is_310p(matrix.device) else (torch.int32, 1)
+    deq_scale = prepared(_uniform_scale, matrix, factor, dtype)
+    sums = torch_npu.npu_quant_matmul(x_codes, matrix, deq_scale, bias=quant_bias, output_dtype=dtype).float()
+    return sums if factor == 1 else sums.div_(factor)
+
+
+def _uniform_scale(matrix: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
+    scale = torch.full(matrix.shape[1:], factor, dtype=torch.float32, device=matrix.device)
+    return torch_npu.npu_trans_quant_param(scale) if dtype == torch.float16 else scale
 
 
 def _zero_point_terms(row_sums: Tensor, zero_point: Tensor) -> Tensor:

@@ -35,17 +35,24 @@ class MockStream:
 
 
 class MockTorchNpu:
+    __spec__ = None
+
     def __init__(self, chip):
         self.chip, self.log = chip, []
         self.nz_storages = weakref.WeakSet()
         self._stream = MockStream("main", self.log)
         self.npu = SimpleNamespace(
+            config=SimpleNamespace(allow_internal_format=chip == P310),
             is_available=lambda: True,
             get_device_name=lambda index: chip,
             current_stream=lambda device: self._stream,
             Stream=lambda device: MockStream("side", self.log),
             stream=lambda stream: mock.patch.object(self, "_stream", stream),
         )
+
+    def _npu_getOption(self, name):
+        assert name == "ALLOW_INTERNAL_FORMAT"
+        return b"enable" if self.npu.config.allow_internal_format else b"disable"
 
     def _record(self, name, *tensors):
         self.log.append(name)
@@ -79,7 +86,8 @@ class MockTorchNpu:
         self._record("npu_format_cast")
         assert acl_format == 29 and input.is_contiguous()
         output = input.clone()
-        self.nz_storages.add(output.untyped_storage())
+        if self.npu.config.allow_internal_format:
+            self.nz_storages.add(output.untyped_storage())
         return output
 
     def npu_prefetch(self, input, dependency, max_size):
@@ -96,9 +104,7 @@ class MockTorchNpu:
         assert scale.dtype in scale_dtypes and scale.shape in ((1,), (N,))
         assert bias is None or (bias.dtype in bias_dtypes and bias.shape == (N,))
         assert pertoken_scale is None or (pertoken_scale.dtype, pertoken_scale.shape) == (float32, x1.shape[-2:-1])
-        if self.chip == P310:  # the two calls that vllm-ascend makes there
-            scale_dtype, bias_dtype = (int64, int32) if pertoken_scale is None else (float32, float16)
-            assert (output_dtype, scale.dtype) == (float16, scale_dtype) and (bias is None or bias.dtype == bias_dtype)
+        assert self.chip == A2 or (output_dtype == float16 and pertoken_scale is None)
 
         sums = (x1.long() @ x2.long() + (bias if bias is not None and bias.dtype == int32 else 0)).to(int32)
         if output_dtype == int32:
@@ -137,7 +143,7 @@ class MockTorchNpu:
 def installed(chip):
     """Route int8 layers on the CPU through the NPU backend, with torch_npu mocked."""
     _unload_backend()
-    torch_npu = sys.modules["torch_npu"] = MockTorchNpu(chip)
+    torch_npu = sys.modules["torch_npu"] = sys.modules["torch_npu._C"] = MockTorchNpu(chip)
     try:
         importlib.import_module("qtensor.kernels.npu").DEVICE_TYPES = ("cpu",)
         with mock.patch.dict(os.environ, QTENSOR_BACKEND="npu"):
@@ -147,7 +153,7 @@ def installed(chip):
 
 
 def _unload_backend():
-    for name in [name for name in sys.modules if name == "torch_npu" or name.startswith("qtensor.kernels.npu")]:
+    for name in [name for name in sys.modules if name.startswith(("torch_npu", "qtensor.kernels.npu"))]:
         del sys.modules[name]
     forget_backend_choices()
 

@@ -281,7 +281,27 @@ def test_a_310p_scales_per_token_with_its_own_operators_and_without_overflow():
     weight = Int8Weight.from_codes(codes, torch.tensor([2.0**-10]), smoothing=smoothing, dtype=float16)
     with npu_mock.installed(P310) as torch_npu:
         assert F.linear(torch.full((1, 2), 512.0, dtype=float16), weight).item() == 1000
-    assert torch_npu.log == ["npu_dynamic_quant", "npu_format_cast", "npu_quant_matmul"]
+    assert torch_npu.log == ["npu_dynamic_quant", "npu_format_cast", "npu_trans_quant_param", "npu_quant_matmul"]
+
+
+def test_a_310p_keeps_the_largest_and_the_smallest_sum_through_fp16():
+    width, zero_point = 65_535, torch.tensor([127], dtype=torch.int32)
+    x_codes = torch.stack([torch.full((width,), -128), torch.full((width,), 127)]).to(torch.int8)
+    codes = torch.stack([torch.full((width,), -128), torch.ones(width)]).to(torch.int8)
+    x_codes[1, 0] = 126
+    sums = (x_codes.long() - 127) @ codes.long().T
+    x_scale = torch.tensor([2.0**-20, 1])
+    with npu_mock.installed(P310):
+        output = ops.int8_matmul(x_codes, x_scale, zero_point, codes, torch.ones(2), None, float16)
+    assert sums[1, 1] == -1 and torch.equal(output, (sums * x_scale[:, None]).half())
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_weight_becomes_nz_whether_or_not_internal_formats_are_on_and_they_stay_as_they_were(a2, allowed):
+    a2.npu.config.allow_internal_format = allowed
+    layer = make_layer({}, float16)
+    layer(torch.ones(1, 64, dtype=float16))
+    assert len(a2.nz_storages) == 1 and a2.npu.config.allow_internal_format is allowed
 
 
 @pytest.mark.parametrize(("mode", "quantizer"), [({"input_scale": 8e6}, "npu_quantize"), ({}, "npu_dynamic_quant")])
