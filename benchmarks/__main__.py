@@ -38,6 +38,7 @@ NAMES = (
     "streaming",
     "loading",
     "from_pretrained",
+    "exported",
 )
 
 # The benchmark, the start of its row's name, and the chart's title.

@@ -8,6 +8,7 @@ from . import (
     peft,
     safetensors,
     torch_distributed,
+    torch_export,
     torch_optim,
     torchao,
     torchao_optim,

@@ -1,4 +1,4 @@
-"""What TorchScript's tracer and the ONNX exporter need. Neither knows about tensor subclasses."""
+"""What TorchScript's tracer needs, for ONNX too. It does not know about tensor subclasses."""
 
 import sys
 
@@ -12,10 +12,10 @@ _set_tracing_state = _compat.private("torch._C:_set_tracing_state")
 
 
 def check_not_onnx() -> None:
-    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and not torch.compiler.is_exporting():
         raise NotImplementedError(
-            "torch.onnx.export cannot express an Int8Weight layer: it would leave out the quantization of its input. "
-            "Export the float model and quantize it with ONNX Runtime, or use qtensor.export or torch.export."
+            "torch.onnx.export(..., dynamo=False) cannot express an Int8Weight layer: it would leave out the "
+            "quantization of its input. Pass dynamo=True, which is the default."
         )
 
 

@@ -35,15 +35,12 @@ def test_tracing_with_gradients_is_refused_by_name():
         torch.jit.trace(int8_model(), activations()[0])
 
 
+@needs_jit
 @pytest.mark.parametrize("grad_enabled", [False, True])
-@pytest.mark.parametrize("exporter", ["torchscript", "dynamo", "exported program"])
-def test_onnx_export_is_refused_by_name(exporter, grad_enabled):
-    pytest.importorskip("onnx" if exporter == "torchscript" else "onnxscript")
-    model, arguments = int8_model(), (activations()[0],)
-    with torch.set_grad_enabled(grad_enabled):
-        model = torch.export.export(model, arguments) if exporter == "exported program" else model
-        with pytest.raises(RuntimeError, match=r"cannot express an Int8Weight|qtensor\.int8_linear"):
-            torch.onnx.export(model, arguments, io.BytesIO(), dynamo=exporter != "torchscript", verbose=False)
+def test_the_torchscript_exporter_of_onnx_is_refused_by_name(grad_enabled):
+    pytest.importorskip("onnx")
+    with torch.set_grad_enabled(grad_enabled), pytest.raises(RuntimeError, match="Pass dynamo=True"):
+        torch.onnx.export(int8_model(), (activations()[0],), io.BytesIO(), dynamo=False)
 
 
 class ByMatmul(nn.Linear):
@@ -59,3 +56,4 @@ def test_an_exported_program_still_quantizes_its_inputs_after_its_decompositions
     with torch.set_grad_enabled(grad_enabled):
         program = torch.export.export(model, (x,)).run_decompositions(table)
     torch.testing.assert_close(program.module()(x), model(x))
+    assert ("qtensor" in str(program.graph)) == (table == {})

@@ -200,7 +200,7 @@ def test_an_exported_program_gives_the_same_output_in_int8(strict):
         model, (activations()[0],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=strict
     )
     assert torch.equal(program.module()(x), model(x))
-    lowered = program.run_decompositions()
+    lowered = program.run_decompositions({})
     assert "qtensor.int8_linear" in str(lowered.graph) and torch.equal(lowered.module()(x), model(x))
 
 
