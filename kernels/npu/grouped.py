@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..activations import ActivationQuantizer
-from ..groups import looped_linear
+from ..groups import looped_linear, sorting_linear
 from ..prepared import prepared
 from .chips import is_310p
 from .linear import int8_linear
@@ -61,6 +61,9 @@ def int8_grouped_linear(
             sums -= (zero_point[:, None] * row_sums)[expert]
         output = (sums.float() * (x_scale[:, None] * scale[expert])).to(x.dtype)
     return output.masked_fill_(is_unused[:, None], 0)
+
+
+int8_routed_linear = sorting_linear(int8_grouped_linear)
 
 
 def _pack(codes: Tensor) -> _PackedExperts:

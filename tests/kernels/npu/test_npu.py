@@ -267,6 +267,14 @@ def test_experts_match_the_reference_for_any_offsets(device_and_dtype, static, e
     assert_near(run(backend.kernel("int8_grouped_linear", device), device), run(reference.int8_grouped_linear, "cpu"))
 
 
+def test_experts_that_are_given_ids_take_one_matmul(a2):
+    weight, x = Int8Weight.from_float(torch.randn(4, 16, 64) / 8), make_input(3, 64, dtype=float16)
+    x[:, 0] = 127 / 8
+    operands = x, torch.tensor([3, 0, 1, 1, -1, 4]), weight._quantizer, weight.codes, weight.scale
+    assert_near(backend.kernel("int8_routed_linear", "cpu")(*operands), reference.int8_routed_linear(*operands))
+    assert a2.log == ["npu_format_cast", "npu_grouped_matmul"]
+
+
 def test_all_experts_take_one_matmul_and_follow_a_write(a2):
     weight, x = Int8Weight.from_float(torch.randn(4, 16, 32, dtype=float16)), torch.randn(6, 32, dtype=float16)
     offsets = torch.tensor([1, 1, 4, 6], dtype=torch.int32)
