@@ -47,8 +47,10 @@ def _lazy_kernel(overload):
     @functools.cache
     def kernel():
         op = getattr(getattr(aten, name), variant or "default")
-        if op.is_view or name in _GEOMETRY_OPS:
+        if op.is_view:
             return functools.partial(op.redispatch, _CPU_KEYS)
+        if name in _GEOMETRY_OPS:
+            return functools.partial(_change_geometry, op)
         return functools.partial(_run_on_host, name, op)
 
     def call(*args, **kwargs):
@@ -56,6 +58,11 @@ def _lazy_kernel(overload):
             return kernel()(*args, **kwargs)
 
     return call
+
+
+def _change_geometry(op, tensor, *args, **kwargs):
+    with torch.accelerator.device_index(tensor.device.index):  # where a storage that grows is allocated
+        return op.redispatch(_CPU_KEYS, tensor, *args, **kwargs)
 
 
 def _run_on_host(name, op, *args, **kwargs):

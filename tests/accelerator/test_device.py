@@ -32,6 +32,7 @@ def test_mixed_devices_are_refused(op, other):
 def test_the_host_may_give_scalars_and_indices():
     values = torch.arange(4, device="mock:1")
     assert (values * torch.tensor(2))[torch.tensor([3, 1])].tolist() == [6, 2]
+    assert values.device == torch.device("mock:1")
     assert (values & 1).tolist() == [0, 1, 0, 1]
 
 
