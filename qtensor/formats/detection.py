@@ -6,6 +6,8 @@ from ..io.folders import CONFIG, read_json
 from .ascend.reader import AscendCheckpoint
 from .ascend.schema import description_name
 from .compressed_tensors.reader import CompressedTensorsCheckpoint
+from .dequantized import DequantizedCheckpoint
+from .float_codes import has_int8_weights, quantization_settings
 from .hf_checkpoint import HFCheckpoint
 from .native.reader import MANIFEST, NativeReader
 from .pretrained.reader import PretrainedReader
@@ -29,9 +31,9 @@ def reader_class(folder: Path) -> type[StoredFolder]:
         )
     if description_name(folder):
         return AscendCheckpoint
-    if config.get("quantization_config") or config.get("compression_config"):
+    if has_int8_weights(config.get("quantization_config") or config.get("compression_config")):
         return CompressedTensorsCheckpoint
-    return HFCheckpoint
+    return DequantizedCheckpoint if quantization_settings(config) else HFCheckpoint
 
 
 def open_reader(folder: Path) -> FolderReader:

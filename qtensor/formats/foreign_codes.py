@@ -52,8 +52,16 @@ def check_no_codes(model: Any, specs: Mapping[str, TensorSpec], source: Path) ->
 
 def check_weight_files(model: Any, files: Sequence[str]) -> None:
     """Raise unless the files that transformers is about to load into a model hold floats. Only headers are read."""
-    if not files:
-        return
+    if files:
+        check_float_specs(model, weight_file_specs(files), Path(files[0]).parent)
+
+
+def check_float_specs(model: Any, specs: Mapping[str, TensorSpec], source: Path) -> None:
+    check_no_fp8(specs, source)
+    check_no_codes(model, specs, source)
+
+
+def weight_file_specs(files: Sequence[str]) -> dict[str, TensorSpec]:
     specs: dict[str, TensorSpec] = {}
     for path in map(Path, files):
         if path.suffix == ".safetensors":
@@ -62,9 +70,7 @@ def check_weight_files(model: Any, files: Sequence[str]) -> None:
         elif path.suffix == ".bin":
             state = torch.load(path, "meta", weights_only=True)
             specs |= {key: TensorSpec.of(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
-    folder = Path(files[0]).parent
-    check_no_fp8(specs, folder)
-    check_no_codes(model, specs, folder)
+    return specs
 
 
 def _accompanied(key: str, specs: Mapping[str, TensorSpec]) -> str | None:

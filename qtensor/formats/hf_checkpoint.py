@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -44,7 +45,7 @@ class HFCheckpoint(FolderReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.config = config = read_json(folder, CONFIG)
-        self.files = self.find_files(folder)
+        self.files = self._open_files(folder)
         self._sources: WeakKeyDictionary[nn.Module, dict[str, Source]] = WeakKeyDictionary()
         self.schemes = self._find_schemes()  # of the int8 layers, by name
         for name in self.schemes:
@@ -67,7 +68,7 @@ class HFCheckpoint(FolderReader):
             files = TensorFiles(folder, [named]) if named.endswith(".safetensors") else super().find_files(folder)
         if (folder / DRAFT_FILE).exists():
             files.include(DRAFT_FILE)
-        if cls is HFCheckpoint and is_in_table(config) and "embed_tokens.weight" in files.specs:
+        if not cls._layer_tensors and is_in_table(config) and "embed_tokens.weight" in files.specs:
             for key in [key for key in files.specs if key.startswith(_BASE_MODEL)]:
                 files.rename(key, f"model.{key}")
         return files
@@ -208,15 +209,15 @@ class HFCheckpoint(FolderReader):
     def check_shardable(self, dtype: torch.dtype) -> None:
         """Raise if this checkpoint cannot be sharded for serving in `dtype`."""
 
+    def _open_files(self, folder: Path) -> TensorFiles:
+        return self.find_files(folder)
+
     def _find_schemes(self) -> dict[str, str]:
         return {}
 
     def _find_dtype(self) -> torch.dtype:
-        stated = str(self.config.get("dtype") or self.config.get("torch_dtype"))
-        if stated in SERVED_DTYPES:
-            return SERVED_DTYPES[stated]
         stored = (self.files.specs[key].dtype for key in self.other_keys() if key.endswith(".weight"))
-        return next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
+        return stated_dtype(self.config) or next((dtype for dtype in stored if dtype in FLOAT_DTYPES), torch.float32)
 
     def _out_features(self, name: str) -> int:
         return self.files.specs[f"{name}.weight"].shape[self.is_transposed(name)]
@@ -249,6 +250,10 @@ class HFCheckpoint(FolderReader):
             is_required = self.schemes.get(name) not in self._schemes_with_fused_bias
             if has_bias and (is_required or f"{name}.bias" in self.files.specs):
                 self.files.expect(f"{name}.bias", FLOAT_DTYPES, shape[:1])
+
+
+def stated_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
+    return SERVED_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
 
 
 def _drop_stored_ties(model: nn.Module, state: dict[str, Tensor]) -> None:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..models.hf.conversions import quiet
-from ..models.hf.model import source_config
+from ..models.hf.model import SCHEME_KEYS, source_config
 from .pretrained.schema import GUARD_KEY
 
 _ROPE_SPELLINGS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
 }
-_REPLACED = ("quantization_config", "compression_config", "torch_dtype", "_name_or_path", GUARD_KEY)
+_REPLACED = (*SCHEME_KEYS, "torch_dtype", "_name_or_path", GUARD_KEY)
 
 
 def config_with_source_keys(config: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""Opening the float model that `qtensor quantize` is given."""
+"""Opening the float, FP8 or MXFP4 model that `qtensor quantize` is given."""
 
 import torch
 
+from ..formats.dequantized import DequantizedCheckpoint
 from ..formats.detection import open_reader
 from ..formats.encoder import served_dtype
 from ..formats.hf_checkpoint import HFCheckpoint
@@ -19,7 +20,7 @@ def open_source(
     """Check all files of a folder or hub repository, and build its model on the meta device, in the dtype to write."""
     folder = existing_folder(locate(name))
     checkpoint = open_reader(folder)
-    if type(checkpoint) is not HFCheckpoint:
+    if type(checkpoint) not in (HFCheckpoint, DequantizedCheckpoint):
         raise ValueError(
             f"{name} is quantized already, or in qtensor's format. Give the original float model, "
             "or convert this one with qtensor export."

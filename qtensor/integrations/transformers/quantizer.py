@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from ...formats.float_codes import CodeScheme
 from ...formats.foreign_codes import check_weight_files
 from ...formats.pretrained.schema import SETTINGS_KEY, own_settings
 from ...models.hf.loading import QUANT_METHOD
@@ -19,6 +20,7 @@ from ...quantization.measured import Int8MeasuredConfig
 from ...quantization.selection import is_int8
 from ..wrapping import wraps
 from .config import QTensorConfig
+from .quantized_sources import QuantizedSource, take_scheme
 from .weight_loaders import CalibratingLoader, QuantizingLoader, TensorStep, UnpackingLoader, WeightLoader
 
 
@@ -29,6 +31,7 @@ class QTensorQuantizer(HfQuantizer):
     _loader = WeightLoader()  # an instance has its own only while it loads
     _device_map: Any = None
     _requested: Any = None  # the config that `from_pretrained` was given for a folder in our format
+    _scheme: CodeScheme | None = None  # of a folder of FP8 or MXFP4 weights
 
     is_trainable = is_compileable = True
     is_qat_trainable = True  # or Trainer would refuse to train a float head, and even to evaluate
@@ -62,7 +65,8 @@ class QTensorQuantizer(HfQuantizer):
                 "Load it without tp_plan or distributed_config, and then call parallelize_module or fully_shard."
             )
         config, files = self.quantization_config.config or Int8DynamicConfig(), checkpoint_files or []
-        if not self.pre_quantized:
+        source = QuantizedSource(model, files, self._scheme) if self._scheme else None
+        if not (self.pre_quantized or source):
             check_weight_files(model, files)
         with torch.device("cpu"):  # the model is being built under the meta device
             if self.pre_quantized:
@@ -72,7 +76,8 @@ class QTensorQuantizer(HfQuantizer):
                 self._loader = QuantizingLoader(model, config, files)
             else:
                 self._loader = CalibratingLoader(config)
-        self._loader.device_map = self._device_map
+        self._loader.device_map, self._loader.source = self._device_map, source
+        self._scheme = None
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
@@ -124,13 +129,28 @@ class QTensorQuantizer(HfQuantizer):
 
 @wraps("transformers.modeling_utils:get_hf_quantizer")
 def _get_hf_quantizer(original: Callable[..., Any], config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers drops the given config for any folder in our format, but that also holds float models."""
-    is_ours = isinstance(getattr(config, SETTINGS_KEY, None), QTensorConfig) or own_settings(vars(config))
-    if not (is_ours and isinstance(given, QTensorConfig)):
+    """transformers drops or refuses the given config if the folder has one: ours, which also holds floats, or FP8."""
+    if not isinstance(given, QTensorConfig):
         return original(config, given, *args, **kwargs)
-    quantizer, *others = original(config, None, *args, **kwargs)
-    quantizer._requested = given.config or Int8DynamicConfig()
+    if isinstance(getattr(config, SETTINGS_KEY, None), QTensorConfig) or own_settings(vars(config)):
+        quantizer, *others = original(config, None, *args, **kwargs)
+        quantizer._requested = given.config or Int8DynamicConfig()
+    else:
+        scheme = take_scheme(config)
+        quantizer, *others = original(config, given, *args, **kwargs)
+        quantizer._scheme = scheme
     return quantizer, *others
+
+
+@wraps("transformers.modeling_utils:convert_and_load_state_dict_in_model")
+def _load_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A quantizer's own steps get a tensor only after it is cast, and apart from its scales."""
+    quantizer = getattr(kwargs.get("load_config"), "hf_quantizer", None)
+    if isinstance(quantizer, QTensorQuantizer) and quantizer._loader.source:
+        kwargs["state_dict"] = quantizer._loader.source.as_floats(kwargs["state_dict"])
+        if kwargs["disk_offload_index"]:  # it would have offloaded weights read from the folder, where they are codes
+            kwargs["disk_offload_index"] = {}
+    return original(*args, **kwargs)
 
 
 def _check_shapes(model: nn.Module, expected: dict[str, torch.Size]) -> None:

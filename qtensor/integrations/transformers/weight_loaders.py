@@ -23,6 +23,7 @@ from ...quantization.calibration.pipeline import calibrate
 from ...quantization.measured import Int8MeasuredConfig
 from ...tensors.int8.packed import is_packed, unpack_weight
 from ...tensors.int8.weight import Int8Weight
+from .quantized_sources import QuantizedSource
 
 
 class TensorStep(ConversionOps):
@@ -46,6 +47,7 @@ class WeightLoader:
     """The state of one `from_pretrained`. This base loads floats, and quantizes nothing."""
 
     device_map: dict[str, Any] | None = None
+    source: QuantizedSource | None = None
 
     def will_be_int8(self, key: str) -> bool:
         return False

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...io.folders import CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
+SCHEME_KEYS = ("quantization_config", "compression_config", "expert_dtype")  # the last is DeepSeek-V4's
 
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _ROUTING_BIAS = r"\.e_score_correction_bias$"  # its values differ by less than bf16 resolves, and choose the experts
@@ -73,9 +74,16 @@ def source_config(config: Any) -> dict[str, Any]:
 
 def without_quantization(config: Any) -> Any:
     """Remove from a config what describes the weights of the folder that it came from, and return it."""
-    vars(config).pop("quantization_config", None)
+    drop_quantization_config(config)
     drop_weights_name(config)
     return config
+
+
+def drop_quantization_config(config: Any) -> None:
+    """Remove it from wherever engines look for one."""
+    for section in (config, getattr(config, "text_config", None)):
+        for key in SCHEME_KEYS:
+            getattr(section, "__dict__", {}).pop(key, None)
 
 
 def drop_weights_name(config: Any) -> None:
