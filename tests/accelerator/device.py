@@ -7,7 +7,7 @@ import types
 import torch
 import wrapt
 
-from tests.accelerator import hub_kernels, kernels, runtime, usage
+from tests.accelerator import autocast, hub_kernels, kernels, runtime, usage
 
 CAPACITY = 80 << 30
 
@@ -60,6 +60,6 @@ torch._register_device_module("mock", _device_module())
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 torch.accelerator.get_memory_info = _memory_info  # these two would ask a caching allocator
 torch.accelerator.empty_cache = lambda: None
-_kernels = kernels.register()
+_libraries = kernels.register(), autocast.register()
 wrapt.register_post_import_hook(hub_kernels.serve_mock_device, "transformers.integrations.hub_kernels")
 os.environ["ACCELERATE_TORCH_DEVICE"] = "mock:0"  # Accelerate and Trainer look only for the makes that they know

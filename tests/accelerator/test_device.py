@@ -36,6 +36,15 @@ def test_the_host_may_give_scalars_and_indices():
     assert (values & 1).tolist() == [0, 1, 0, 1]
 
 
+def test_autocast_narrows_matmuls_and_widens_softmax():
+    model = tiny_models.mlp().to("mock")
+    with torch.autocast("mock", torch.bfloat16):
+        output = model(torch.ones(48, device="mock"))
+        assert (output.dtype, output.softmax(0).dtype) == (torch.bfloat16, torch.float32)
+    output.sum().backward()
+    assert model[0].weight.grad.dtype == torch.float32
+
+
 def test_a_generator_serves_its_own_device():
     generator = torch.Generator("mock").manual_seed(1)
     first, second = (torch.rand(4, device="mock", generator=generator) for _ in range(2))
