@@ -4,6 +4,9 @@ PINS := torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
+# Python compiles a module when it is first imported, and keeps it for the tests' many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-all test-oldest test-newest lint bench
 
 demo: $(VENV)/installed
@@ -36,5 +39,5 @@ bench: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PINS) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile $(PINS) --editable ".[dev]"
 	touch $@

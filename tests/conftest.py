@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 from pathlib import Path
 
@@ -78,6 +80,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("huge") and os.environ.get("QTENSOR_HUGE_TESTS") != "1":
         pytest.skip("set QTENSOR_HUGE_TESTS=1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    logging.getLogger("torch.__trace").handlers.clear()  # given pytest's handlers, PyTorch renders each graph as text
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """The libraries' millions of objects would make each full collection slow, and Trainer asks for many."""
+    gc.set_threshold(20_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,18 +1,9 @@
-import gc
 import threading
 import warnings
 
 import pytest
 
 from qtensor.checkpoint.async_save import checkpointer, writer
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each `train` collects garbage, which takes longer than a tiny run unless the libraries' objects are left out."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
