@@ -12,6 +12,7 @@ from .grouped import int8_routed_linear as int8_routed_linear
 from .grouped import plan_int8_grouped_linear as plan_int8_grouped_linear
 from .grouped import plan_int8_routed_linear as plan_int8_routed_linear
 from .linear import int8_linear as int8_linear
+from .linear import plan_cast_int8_linear as plan_cast_int8_linear
 from .linear import plan_int8_linear as plan_int8_linear
 from .linear import plan_int8_linears as plan_int8_linears
 from .matmul import int8_matmul as int8_matmul

@@ -83,13 +83,28 @@ def _smooth_and_rotate(
 
 
 @triton.jit
-def _absmax_bits(values: tl.tensor) -> tl.tensor:
-    """The bits of the absmax. As integers, magnitudes keep their order and a NaN is the largest, so it propagates."""
-    return tl.max(bits_of(values) & 0x7FFF_FFFF)
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """As integers, magnitudes keep their order and a NaN is the largest, so it propagates to their maximum."""
+    return bits_of(values) & 0x7FFF_FFFF
 
 
 @triton.jit
-def _to_codes(levels: tl.tensor, offset: tl.tensor) -> tl.tensor:
+def _absmax_bits(values: tl.tensor) -> tl.tensor:
+    return tl.max(magnitude_bits(values))
+
+
+@triton.jit
+def scale_of(max_bits: tl.tensor) -> tl.tensor:
+    return tl.maximum(from_bits(max_bits) * (1 / 127), MIN_SCALE)
+
+
+@triton.jit
+def nan_unless_finite(scale: tl.tensor, max_bits: tl.tensor) -> tl.tensor:
+    return from_bits(tl.where(from_bits(max_bits) < INFINITY, bits_of(scale), NAN_BITS))
+
+
+@triton.jit
+def to_codes(levels: tl.tensor, offset: tl.tensor) -> tl.tensor:
     level = round_to_int(tl.minimum(tl.maximum(levels, -256.0), 256.0)) + offset
     return tl.minimum(tl.maximum(level, -128), 127).to(tl.int8)
 
@@ -114,19 +129,19 @@ def quantize_row(
     if input_scale is None:
         for start in range(CHUNK, K, CHUNK):
             max_bits = tl.maximum(max_bits, _absmax_bits(_smooth_and_rotate(x, smoothing, columns + start, K, STAGES)))
-        scale = tl.maximum(from_bits(max_bits) * (1 / 127), MIN_SCALE)
+        scale = scale_of(max_bits)
     else:
         scale = tl.load(input_scale + index[0])
     inverse = tl.div_rn(1.0, scale)
     offset = 0 if zero_point is None else tl.load(zero_point + index[1])
 
-    tl.store(codes + columns, _to_codes(head * inverse, offset), columns < K)
+    tl.store(codes + columns, to_codes(head * inverse, offset), columns < K)
     for start in range(CHUNK, K, CHUNK):
         values = _smooth_and_rotate(x, smoothing, columns + start, K, STAGES)
-        tl.store(codes + columns + start, _to_codes(values * inverse, offset), columns + start < K)
+        tl.store(codes + columns + start, to_codes(values * inverse, offset), columns + start < K)
         if input_scale is not None:
             max_bits = tl.maximum(max_bits, _absmax_bits(values))
-    tl.store(scale_out, from_bits(tl.where(from_bits(max_bits) < INFINITY, bits_of(scale), NAN_BITS)))
+    tl.store(scale_out, nan_unless_finite(scale, max_bits))
 
 
 @triton.jit

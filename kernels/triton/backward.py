@@ -14,7 +14,7 @@ import triton.language as tl
 from .. import backward
 from .activations import k_major
 from .floats import INFINITY, NAN_BITS, bits_of, from_bits, load_floats, narrow, round_to_int
-from .gemm_steps import row_starts, tile_position
+from .gemm_steps import add_product, row_starts, tile_position, zero_sums
 from .grouped import expert_of_row, find_rows
 from .hadamard import count_stages, rotate
 from .runtime import ceil_div, launch, next_power_of_2, target_of
@@ -55,7 +55,7 @@ def int8_backward(
     programs = E * blocks * ceil_div(K, _TRANSPOSED_COLUMNS)
     launch(_transpose_kernel, programs, device, codes, transposed, means, *codes.stride(), N, K, _TRANSPOSED_COLUMNS)
 
-    tile, output = choose_backward_tile(target_of(device), M, E), grad.new_empty((M, K))
+    tile, output = choose_backward_tile(target_of(device), M, E, rotation), grad.new_empty((M, K))
     tile_rows = ceil_div(M, tile.block_m) if offsets is None else min(M, M // tile.block_m + E + 1)
     tensors = *quantized, offsets, codes, transposed, means, smoothing.contiguous(), output
     constants = blocks, K, tile.block_m, tile.block_n, tile.unroll, count_stages(rotation), lanes
@@ -161,6 +161,28 @@ def _transpose_kernel(
 
 
 @triton.jit
+def _multiply_outliers(
+    outliers: tl.tensor,
+    outlier_channels: tl.tensor,
+    codes: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    token: tl.tensor,
+    end: tl.tensor,
+    column: tl.tensor,
+    K: tl.constexpr,
+) -> tl.tensor:
+    totals = tl.zeros((token.shape[0], column.shape[0]), tl.float32)
+    code_columns = codes + column.to(tl.int64)[None, :] * column_stride
+    for index in range(_OUTLIERS):
+        entry = token.to(tl.int64) * _OUTLIERS + index
+        row = tl.load(outlier_channels + entry, token < end, other=0).to(tl.int64)
+        gathered = tl.load(code_columns + row[:, None] * row_stride, (column < K)[None, :], other=0).to(tl.float32)
+        totals = tl.fma(gathered, tl.load(outliers + entry, token < end)[:, None], totals)
+    return totals
+
+
+@triton.jit
 def _add_blocks(
     totals: tl.tensor,
     code_starts: tl.tensor,
@@ -181,13 +203,23 @@ def _add_blocks(
     for block in tl.range(0, BLOCKS, loop_unroll_factor=UNROLL):
         channel = block * _BLOCK + tl.arange(0, _BLOCK)
         weights = tl.load(weight_starts[None, :] + channel[:, None])
-        sums = tl.dot(tl.load(code_starts[:, None] + channel[None, :]), weights, out_dtype=tl.int32)
+        sums = add_product(
+            zero_sums(totals.shape[0], _PANEL), tl.load(code_starts[:, None] + channel[None, :]), weights
+        )
         step = tl.load(steps + token, is_in_pass, other=0.0) * unit
         residual = tl.load(residuals + token, is_in_pass, other=0.0)
         levels = tl.fma(residual[:, None], tl.load(means + column, column < K)[None, :], sums.to(tl.float32))
         totals = tl.fma(levels, step[:, None], totals)
         steps, residuals, means = steps + M, residuals + M, means + K
     return totals
+
+
+@triton.jit
+def _store_tile(
+    output: tl.tensor, values: tl.tensor, token: tl.tensor, end: tl.tensor, column: tl.tensor, K: tl.constexpr
+) -> None:
+    targets = output + token.to(tl.int64)[:, None] * K + column[None, :]
+    tl.store(targets, narrow(values, output.dtype.element_ty), (token < end)[:, None] & (column < K)[None, :])
 
 
 @triton.jit(do_not_specialize=["M", "E", "tile_rows"])
@@ -227,36 +259,35 @@ def _backward_gemm_kernel(
         expert, first, end = find_rows(offsets, tile_row, M, E, HEIGHT, LANES)
     if end == 0:
         return
-    token, column = first + tl.arange(0, HEIGHT), tile_column * WIDTH + tl.arange(0, WIDTH)
-    targets = output + token.to(tl.int64)[:, None] * K + column[None, :]
-    mask = (token < end)[:, None] & (column < K)[None, :]
+    token, span = first + tl.arange(0, HEIGHT), tile_column * WIDTH + tl.arange(0, WIDTH)
     if expert == E:
-        tl.store(targets, tl.zeros((HEIGHT, WIDTH), tl.float32).to(output.dtype.element_ty), mask)
+        _store_tile(output, tl.zeros((HEIGHT, WIDTH), tl.float32), token, end, span, K)
         return
 
-    expert, totals = expert.to(tl.int64), tl.zeros((HEIGHT, WIDTH), tl.float32)
-    code_columns = codes + expert * expert_stride + column.to(tl.int64)[None, :] * column_stride
-    for index in range(_OUTLIERS):
-        entry = token.to(tl.int64) * _OUTLIERS + index
-        row = tl.load(outlier_channels + entry, token < end, other=0).to(tl.int64)
-        gathered = tl.load(code_columns + row[:, None] * row_stride, (column < K)[None, :], other=0).to(tl.float32)
-        totals = tl.fma(gathered, tl.load(outliers + entry, token < end)[:, None], totals)
-
-    starts = row_starts(transposed + expert * K * (BLOCKS * _BLOCK), column, K, BLOCKS * _BLOCK)
+    expert = expert.to(tl.int64)
+    codes += expert * expert_stride
+    transposed += expert * K * (BLOCKS * _BLOCK)
     means += expert * BLOCKS * K
-    rows, wanted = row_starts(grad_codes, token, end, BLOCKS * _BLOCK), token < end
-    totals = _add_blocks(totals, rows, steps, residuals, starts, means, token, wanted, column, M, 1, BLOCKS, K, UNROLL)
-
-    tl.static_assert(WIDTH == _PANEL)
-    signal = tl.sum(tl.where(mask, totals * totals, 0.0), axis=1) / tl.minimum(K - tile_column * WIDTH, WIDTH)
-    wanted = signal < _MIN_SIGNAL * _MIN_SIGNAL * tl.load(noises + token, token < end, other=0.0)
-    if tl.max(wanted.to(tl.int32), axis=0) > 0:
-        rows, unit = row_starts(fine_codes, token, end, BLOCKS * _BLOCK), 1 / _FINE_LEVELS
+    previous, totals = tl.zeros((HEIGHT, _PANEL), tl.float32), tl.zeros((HEIGHT, _PANEL), tl.float32)
+    for panel in tl.range(WIDTH // _PANEL, disable_licm=True):  # two at once would overflow registers or shared memory
+        left = tile_column * WIDTH + panel * _PANEL
+        previous, column = totals, left + tl.arange(0, _PANEL)
+        totals = _multiply_outliers(outliers, outlier_channels, codes, row_stride, column_stride, token, end, column, K)
+        starts = row_starts(transposed, column, K, BLOCKS * _BLOCK)
+        rows, wanted = row_starts(grad_codes, token, end, BLOCKS * _BLOCK), token < end
         totals = _add_blocks(
-            totals, rows, steps, fine_residuals, starts, means, token, wanted, column, M, unit, BLOCKS, K, UNROLL
+            totals, rows, steps, residuals, starts, means, token, wanted, column, M, 1, BLOCKS, K, UNROLL
         )
+        squares = tl.where(wanted[:, None] & (column < K)[None, :], totals * totals, 0.0)
+        signal = tl.sum(squares, axis=1) / tl.minimum(K - left, _PANEL)
+        wanted = signal < _MIN_SIGNAL * _MIN_SIGNAL * tl.load(noises + token, token < end, other=0.0)
+        if tl.max(wanted.to(tl.int32), axis=0) > 0:
+            rows, unit = row_starts(fine_codes, token, end, BLOCKS * _BLOCK), 1 / _FINE_LEVELS
+            totals = _add_blocks(
+                totals, rows, steps, fine_residuals, starts, means, token, wanted, column, M, unit, BLOCKS, K, UNROLL
+            )
+    if WIDTH > _PANEL:
+        totals = tl.reshape(tl.permute(tl.join(previous, totals), (0, 2, 1)), (HEIGHT, WIDTH))
 
-    columns = tile_column * WIDTH + tl.arange(0, HEIGHT * WIDTH) % WIDTH
-    values = tl.reshape(rotate(tl.reshape(totals, (HEIGHT * WIDTH,)), columns, K, STAGES), (HEIGHT, WIDTH))
-    values *= tl.load(smoothing + expert * K + column, column < K)[None, :]
-    tl.store(targets, narrow(values, output.dtype.element_ty), mask)
+    values = rotate(totals, span[None, :], K, STAGES) * tl.load(smoothing + expert * K + span, span < K)[None, :]
+    _store_tile(output, values, token, end, span, K)

@@ -6,10 +6,36 @@ sum. With few tokens a tile has rows to spare, and one of them holds ones: its o
 
 import triton
 import triton.language as tl
+from triton.language.target_info import current_target
 
 from .floats import load_floats, narrow
+from .runtime import INTERPRETED
+from .tiles import SLOW_INT8_ARCHS
 
 _GROUP_M = tl.constexpr(8)  # rows of tiles that advance together, so that their operands stay in the L2 cache
+_SLOW_INT8_ARCHS = tl.constexpr(SLOW_INT8_ARCHS)
+_FLOAT_CODES = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)  # the interpreter cannot multiply bf16
+
+
+@triton.constexpr_function
+def _multiplies_floats() -> bool:
+    target = current_target()  # for which the kernel is being compiled
+    return target is not None and target.arch in _SLOW_INT8_ARCHS.value
+
+
+@triton.jit
+def zero_sums(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """What `add_product` adds to: int32, or fp32 on a card whose int8 rate is poor."""
+    return tl.zeros((HEIGHT, WIDTH), tl.float32 if _multiplies_floats() else tl.int32)
+
+
+@triton.jit
+def add_product(sums: tl.tensor, x_codes: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """bf16 holds every code, and fp32 every sum below 2²⁴."""
+    if sums.dtype == tl.float32:
+        return tl.dot(x_codes.to(_FLOAT_CODES), weights.to(_FLOAT_CODES), sums)
+    else:
+        return tl.dot(x_codes, weights, sums, out_dtype=tl.int32)
 
 
 @triton.jit
@@ -38,12 +64,12 @@ def multiply(
     x_starts: tl.tensor, weight_starts: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tensor:
     """Compute a tile of int32 sums, from pointers to the rows of both operands."""
-    sums = tl.zeros((x_starts.shape[0], weight_starts.shape[0]), tl.int32)
+    sums = zero_sums(x_starts.shape[0], weight_starts.shape[0])
     for start in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
         columns = tl.arange(0, BLOCK_K) + start
         weights = load_slice(weight_starts[None, :], columns[:, None], K, BLOCK_K)
-        sums = tl.dot(load_slice(x_starts[:, None], columns[None, :], K, BLOCK_K), weights, sums, out_dtype=tl.int32)
-    return sums
+        sums = add_product(sums, load_slice(x_starts[:, None], columns[None, :], K, BLOCK_K), weights)
+    return sums.to(tl.int32)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The block Hadamard rotation of a chunk of a row, in registers."""
+"""The block Hadamard rotation of a chunk of a row, or of several rows, in registers."""
 
 import triton
 import triton.language as tl
@@ -16,9 +16,10 @@ def count_stages(rotation: int) -> int:
 @triton.jit
 def _butterfly(values: tl.tensor, columns: tl.tensor, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     # A pair's integer sum minus one element is the other. That compiles to a register move or one warp shuffle.
-    pairs = tl.reshape(bits_of(values), (values.shape[0] // (2 * HALF), 2, HALF))
-    partners = from_bits(tl.reshape(tl.sum(pairs, axis=1, keep_dims=True) - pairs, values.shape))
-    mixed = (partners + tl.where((columns & HALF) == 0, values, -values)) * _BUTTERFLY_GAIN
+    pairs = tl.reshape(bits_of(values), (values.numel // (2 * HALF), 2, HALF))
+    partners = from_bits(tl.sum(pairs, axis=1, keep_dims=True) - pairs)
+    signs = tl.where(tl.arange(0, 2) == 0, 1.0, -1.0)[None, :, None]
+    mixed = tl.reshape(tl.fma(from_bits(pairs), signs, partners), values.shape) * _BUTTERFLY_GAIN
     if K % (2 * HALF):
         mixed = tl.where(columns < K - K % (2 * HALF), mixed, values)
     return mixed

@@ -13,7 +13,7 @@ from . import tuning
 from .activations import k_major
 from .gemm import MAX_DECODING_M, BoundGemm, Gemm, bind_tile, sum_rows
 from .runtime import ALIGNMENT, INTERPRETED, Pointer, address_of, next_power_of_2, on_device, target_of
-from .tiles import ASYNC_BLOCK_K, ASYNC_TILES, AsyncTile, Tile, has_int8_cores, rank_tiles
+from .tiles import ASYNC_BLOCK_K, ASYNC_TILES, SLOW_INT8_ARCHS, AsyncTile, Tile, has_int8_cores, rank_tiles
 from .vendor_gemm import bind_vendor
 
 Candidate = Tile | AsyncTile | str
@@ -60,12 +60,14 @@ def prepare_matmul(
 
 @functools.lru_cache(maxsize=1024)
 def list_candidates(gemm: Gemm) -> list[Candidate]:
-    """The kernels that can run a GEMM. The first is the best guess."""
+    """The kernels that can run a GEMM, all with the same result. The first is the best guess."""
     (M, N, K, _, pointers, strides), target = gemm, target_of(gemm.device)
-    if M <= MAX_DECODING_M:
-        return [*rank_tiles(target, min(M + gemm.has_ones_row, MAX_DECODING_M), N, K)]
-    candidates: list[Candidate] = [*rank_tiles(target, M, N, K)]
-    if all(each and each.aligned for each in pointers[:2]) and not any(n % ALIGNMENT for n in (N, K, *strides[:2])):
+    rows = M if M > MAX_DECODING_M else min(M + gemm.has_ones_row, MAX_DECODING_M)
+    candidates: list[Candidate] = [*rank_tiles(target, rows, N, K)]
+    if target.arch in SLOW_INT8_ARCHS:  # large sums of floats depend on their order
+        return candidates[:1]
+    is_aligned = all(each and each.aligned for each in pointers[:2])
+    if M > MAX_DECODING_M and is_aligned and not any(n % ALIGNMENT for n in (N, K, *strides[:2])):
         if target.arch == 90 and K % ASYNC_BLOCK_K == 0 and not INTERPRETED:
             candidates += ASYNC_TILES
         if strides[:2] == (K, K):

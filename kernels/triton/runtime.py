@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,10 @@ from torch import Tensor
 import triton
 from triton.backends.compiler import GPUTarget
 
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+from ..._compat import private
+
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+if TRITON_VERSION < (3, 6):
     raise ImportError(f"the kernels need Triton 3.6 or later, not {triton.__version__}")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -26,6 +30,12 @@ ALIGNMENT = 16  # bytes. Triton specializes a kernel for pointers on such a boun
 # Fusing a multiply with an add changes its rounding, and Triton's default differs by version. Noise and bit tricks wrap
 # on purpose.
 _OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
+
+# Inductor's allocators, for the current device. They skip the dispatcher, and take a third of the time of `new_empty`.
+_EMPTY_STRIDED = {
+    "cpu": private("torch._C._dynamo.guards:_empty_strided_cpu"),
+    "cuda": private("torch._C._dynamo.guards:_empty_strided_cuda"),
+}
 
 BoundKernel = Callable[..., None]  # of a stream, and an address for each pointer
 
@@ -77,14 +87,14 @@ def bind(
     kernel: Any,
     programs: int,
     device: torch.device,
-    pointers: Sequence[Pointer | int | None],
+    pointers: Sequence[Pointer | float | None],
     *scalars: Any,
     **options: Any,
 ) -> BoundKernel:
     """Compile a kernel whose pointers come first, and fix its other arguments. Call the result `on_device`.
 
     This leaves out Triton's specializing and hashing of the arguments, which take several times as long as a launch.
-    An int among the pointers stands for one that each call gives anew. The kernel must not specialize it.
+    A number among the pointers stands for one that each call gives anew. The kernel must not specialize it.
     """
     options = _OPTIONS | options
     if INTERPRETED:
@@ -101,8 +111,8 @@ def bind(
     return bound
 
 
-def _host_tensor(pointer: Pointer | int | None, address: int) -> Tensor | int | None:
-    if isinstance(pointer, int):
+def _host_tensor(pointer: Pointer | float | None, address: int) -> Tensor | float | None:
+    if isinstance(pointer, int | float):
         return address
     if pointer is None:
         return None
@@ -124,6 +134,12 @@ def on_device(device: torch.device, launches: Callable[..., Any]) -> Callable[..
             return launches(current_stream(index), *arguments)
 
     return run
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Return a function that allocates a contiguous tensor. Call that `on_device`."""
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return functools.partial(_EMPTY_STRIDED[device.type], tuple(shape), strides, dtype)
 
 
 def is_capturing(device: torch.device) -> bool:

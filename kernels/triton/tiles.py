@@ -4,12 +4,14 @@ They are sized to fit each card's registers and shared memory, and their order i
 on the user's own card.
 """
 
+import warnings
 from typing import NamedTuple
 
+import triton
 from triton.backends.compiler import GPUTarget
 
 from ..backward import GRADIENT_BLOCK, PANEL
-from .runtime import ceil_div
+from .runtime import TRITON_VERSION, ceil_div, next_power_of_2
 
 
 class Tile(NamedTuple):
@@ -35,7 +37,7 @@ ASYNC_TILES = AsyncTile(128, 256, 8, 4), AsyncTile(128, 128, 4, 3)
 ASYNC_BLOCK_K = 128  # one swizzled row of shared memory
 
 
-# The backward GEMM's tile is as wide as a rotation, and as deep as a gradient's block.
+# The backward GEMM's tile is as wide as a panel, and as deep as a gradient's block.
 _BACKWARD = Tile(64, PANEL, GRADIENT_BLOCK, 8, 2)
 
 
@@ -58,6 +60,22 @@ _DECODING, _BATCHED_DECODING = Tile(16, 32, 256, 4, 5), Tile(64, 32, 128, 4, 5)
 # at four instructions for each MMA. Unrolling puts two dots in the loop.
 _UNROLLED_MEDIUM = Tile(64, 128, 64, 4, 3, unroll=2)
 _UNROLLED_BACKWARD = _BACKWARD._replace(block_m=32, unroll=2)  # 64 rows would spill registers
+
+# Each program of the fused layer quantizes its rows, at some 60 instructions an element. An H100's multiprocessor
+# issues 9 while its share of the bandwidth brings one byte, so every tile has at least 8 weight rows for each row of
+# input. Each thread has 8 elements of a step, so that a rotation stays within one warp.
+FUSED_TILES = (
+    Tile(8, 128, 256, 8, 3),
+    Tile(8, 64, 256, 8, 4),
+    Tile(4, 64, 256, 4, 4),
+    Tile(4, 32, 512, 8, 4),
+    Tile(2, 32, 512, 4, 4),
+    Tile(2, 16, 1024, 8, 4),
+    Tile(1, 16, 1024, 4, 4),
+)
+
+# These lack the int8 form of their tensor cores' fast instruction, so the kernels multiply the codes as bf16.
+SLOW_INT8_ARCHS = (103, 107)
 
 _MAX_SPLIT_K = 8
 _MIN_SPLIT_STEPS = 2  # of block_k, in each program
@@ -104,7 +122,16 @@ def has_int8_cores(target: GPUTarget) -> bool:
 
 def tiles_for(target: GPUTarget) -> TileTable:
     """The target's table. An unlisted card gets its vendor's table that needs the least shared memory."""
-    return TABLES.get(f"sm{target.arch}", TABLES["sm89"]) if target.backend == "cuda" else TABLES["gfx942"]
+    if target.backend != "cuda":
+        return TABLES["gfx942"]
+    if target.arch == 100 and TRITON_VERSION < (3, 8):
+        warnings.warn(
+            f"Triton {triton.__version__} does not use this GPU's fast int8 instruction, so int8 layers may be slower "
+            "than bf16 ones on many tokens. Install Triton 3.8 or later, or a PyTorch that brings it.",
+            RuntimeWarning,
+            stacklevel=1,  # so that Python shows it once
+        )
+    return TABLES.get("sm100" if target.arch in SLOW_INT8_ARCHS else f"sm{target.arch}", TABLES["sm89"])
 
 
 def rank_tiles(target: GPUTarget, m: int, n: int, k: int) -> list[Tile]:
@@ -125,6 +152,14 @@ def _divides(tile: Tile, split: int, k: int) -> bool:
     return k % (split * tile.block_k) == 0 and k >= split * tile.block_k * _MIN_SPLIT_STEPS
 
 
+def choose_fused_tile(target: GPUTarget, m: int, n: int, k: int) -> Tile:
+    """Choose the largest tile that occupies most of the card, or that needs only one step."""
+    half = tiles_for(target).multiprocessors // 2
+    fitting = [tile for tile in FUSED_TILES if tile.block_m <= next_power_of_2(m)]
+    tile = next((each for each in fitting if count_tiles(each, m, n) > half or k <= each.block_k), fitting[-1])
+    return tile if target.backend == "cuda" else tile._replace(warps=tile.warps // 2, stages=2)
+
+
 def choose_grouped_tile(target: GPUTarget, m: int, groups: int) -> Tile:
     """Choose by the mean size of a group, since only the device knows the sizes themselves."""
     tiles, mean = tiles_for(target), m / min(m, groups)
@@ -132,11 +167,12 @@ def choose_grouped_tile(target: GPUTarget, m: int, groups: int) -> Tile:
     return next(fitting, tiles.large_grouped or tiles.large)
 
 
-def choose_backward_tile(target: GPUTarget, m: int, groups: int) -> Tile:
-    """Choose by the mean size of a group, as `choose_grouped_tile` does."""
+def choose_backward_tile(target: GPUTarget, m: int, groups: int, rotation: int) -> Tile:
+    """Choose by the mean size of a group, as `choose_grouped_tile` does. A tile holds whole blocks of the rotation."""
     tile = tiles_for(target).backward
-    is_filled = 4 * m > 3 * tile.block_m * groups
-    return tile if is_filled else tile._replace(block_m=min(tile.block_m, _BACKWARD.block_m))
+    if 4 * m > 3 * tile.block_m * groups and rotation <= tile.block_n:
+        return tile
+    return tile._replace(block_m=min(tile.block_m, _BACKWARD.block_m), block_n=max(tile.block_n, rotation))
 
 
 def count_tiles(tile: Tile, m: int, n: int) -> int:

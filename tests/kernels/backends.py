@@ -1,5 +1,6 @@
 """Calling a backend's kernels with guard bytes around every tensor that they are given or allocate."""
 
+import functools
 import importlib
 import os
 from unittest import mock
@@ -16,8 +17,8 @@ _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.e
 _DIRECT_ALLOCATOR = "qtensor.kernels.cpu.gemm.linear._empty_strided"  # which no dispatch mode sees
 
 
-def _dispatched_allocator(shape, strides, dtype):
-    return torch.empty_strided(shape, strides, dtype=dtype)
+def _dispatched_allocator(shape, strides, dtype, device="cpu"):
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 class Guards(TorchDispatchMode):
@@ -71,7 +72,13 @@ class Backend:
         """Like `run`, but return both the result and the arguments as the kernel left them."""
         guards = Guards()
         copies = tree_map_only(torch.Tensor, lambda tensor: guards.place(tensor, self.device, misalignment), arguments)
-        with guards, mock.patch(_DIRECT_ALLOCATOR, _dispatched_allocator):
+        with guards, self._dispatched_allocations():
             result = getattr(self.module, function)(*copies)
         guards.check([leaf for leaf in tree_leaves(result) if leaf is not None])
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, (result, copies))
+
+    def _dispatched_allocations(self):
+        if self.name != "triton":
+            return mock.patch(_DIRECT_ALLOCATOR, _dispatched_allocator)
+        allocators = {self.device: functools.partial(_dispatched_allocator, device=self.device)}
+        return mock.patch.dict(self.module.runtime._EMPTY_STRIDED, allocators)

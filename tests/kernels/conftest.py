@@ -1,5 +1,7 @@
 """The conformance suite: a test that takes `backend` runs on each backend that this process can use."""
 
+from unittest import mock
+
 import pytest
 
 from tests.kernels.backends import INTERPRETED, Backend
@@ -16,6 +18,23 @@ def _backends():
 @pytest.fixture(scope="session", params=_backends())
 def backend(request):
     return Backend(*request.param)
+
+
+@pytest.fixture(scope="session", autouse=INTERPRETED)
+def quick_device_functions():
+    """The interpreter patches all of `triton.language` anew for each call of a device function. Once is enough."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, called = InterpretedFunction.__call__, set()
+
+    def call(function, *arguments, **options):
+        if function in called:
+            return function.rewrite()(*arguments, **options)
+        called.add(function)
+        return patch_and_call(function, *arguments, **options)
+
+    with mock.patch.object(InterpretedFunction, "__call__", call):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -63,13 +63,14 @@ def test_each_row_meets_its_own_expert_or_gets_zeros(backend, offsets, experts_o
 @given(
     st.none() | st.lists(st.sampled_from([0, 1, 5, 17]), max_size=3),
     st.tuples(st.just(0) | cases.lengths(520), st.just(0) | cases.lengths(300)),
-    st.sampled_from([1, 2, 32, 128]),
+    st.sampled_from([1, 2, 32, 128, 256]),
     cases.float_dtypes,
     cases.layouts,
     cases.misalignments,
     cases.generators,
 )
 @example([5, 0, 17], (300, 128 + 77), 128, torch.float32, "padded rows", 1, torch.Generator())
+@example([5, 0, 17], (40, 2 * 256 + 205), 256, torch.float32, "contiguous", 0, torch.Generator())
 @example(None, (513, 256), 128, torch.bfloat16, "transposed", 0, torch.Generator())
 def test_gradients_match_the_reference(backend, counts, shape, rotation, dtype, layout, misalignment, generator):
     M, E = (9, 1) if counts is None else (sum(counts) + 1, len(counts))

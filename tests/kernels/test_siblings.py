@@ -23,7 +23,7 @@ def alone(x, weight):
     return ops.int8_matmul(codes, scales, weight.zero_point, weight.codes, weight.scale, None, x.dtype)
 
 
-@pytest.mark.parametrize("M", [1, 5])
+@pytest.mark.parametrize("M", [1, 17])
 @pytest.mark.parametrize("options", [[STATIC] * 3, [{"rotation": 16}, STATIC]], ids=["alike", "unlike"])
 def test_one_launch_gives_what_each_layer_gives(backend, monkeypatch, M, options):
     monkeypatch.setenv("QTENSOR_BACKEND", backend.name)

@@ -40,15 +40,15 @@ def matmul(M, zero_point, N=4096, K=K, dtype=torch.bfloat16):
     return kernels.int8_matmul, Int8Input(x, torch.empty(M), zero_point), codes, scale, bias, dtype
 
 
-def linear(M, zero_point, N=4096):
-    _, _, *weight, dtype = matmul(M, zero_point, N)
+def linear(M, zero_point, N=4096, K=K, rotation=256):
+    _, _, *weight, dtype = matmul(M, zero_point, N, K)
     input_scale = None if zero_point is None else torch.empty(1)
-    quantizer = ActivationQuantizer(torch.empty(K), 64, input_scale, zero_point)
+    quantizer = ActivationQuantizer(torch.empty(K), rotation, input_scale, zero_point)
     return kernels.int8_linear, torch.empty(M, K, dtype=dtype), quantizer, *weight
 
 
 def siblings(count):
-    _, x, *layer = linear(1, ZERO_POINT, N=1024)
+    _, x, *layer = linear(17, ZERO_POINT, N=1024)
     layers = [LinearOperands(*layer)] * count
     return (lambda: kernels.plan_int8_linears(x, layers)(x, layers[0].tensors * count),)
 
@@ -59,10 +59,10 @@ def grouped(M, E=64, N=256, K=2048, dtype=torch.bfloat16):
     return kernels.int8_grouped_linear, torch.empty(M, K, dtype=dtype), offsets, quantizer, codes, torch.empty(E, N)
 
 
-def backward(M, E=None, N=4096, K=K, dtype=torch.bfloat16):
+def backward(M, E=None, N=4096, K=K, dtype=torch.bfloat16, rotation=256):
     offsets, experts = None if E is None else torch.empty(E, dtype=torch.int32), E or 1
     weight = torch.empty(experts, N, K, dtype=torch.int8), torch.empty(experts, N), torch.empty(experts, K)
-    return kernels.int8_backward, torch.empty(M, N, dtype=dtype), offsets, *weight, 128
+    return kernels.int8_backward, torch.empty(M, N, dtype=dtype), offsets, *weight, rotation
 
 
 def attention(size, T=4096, kv_heads=8, **softmax):
@@ -82,8 +82,13 @@ def hopper_launches():
     return {f"async {tile.block_n}": forced(tile) for tile in kernels.tiles.ASYNC_TILES} | {
         "vendor's epilogue": (with_vendor(*forced(kernels.matmul.VENDOR)),),
         "q, k and v": siblings(3),
-        "decoding, no zero point": linear(1, None, N=1024),
+        "decoding, no zero point": matmul(1, None, N=1024),
+        "backward 128": backward(4096, rotation=128),
     }
+
+
+def slow_int8_launches():
+    return {"large": matmul(4096, None), "grouped": grouped(8192), "backward": backward(4096), "fused": linear(1, None)}
 
 
 def adam(variant, columns, **changes):
@@ -107,10 +112,19 @@ def usual_launches():
         "adam amsgrad": adam("bf16-amsgrad", K),
         "adam master weights": adam("bf16-master24", K),
         "momentum": (kernels.momentum_step, [momentum_tensors(VARIANTS["bf16-amsgrad"], (2, K), None)], LION_OPTIONS),
-        "dequantize weight": (kernels.dequantize_weight, int8_codes, torch.empty(1, 4), torch.empty(1, K), 64, x.dtype),
+        "dequantize weight": (
+            kernels.dequantize_weight,
+            int8_codes,
+            torch.empty(1, 4),
+            torch.empty(1, K),
+            256,
+            x.dtype,
+        ),
         "activations dynamic": (kernels.quantize_activations, wide, ActivationQuantizer(torch.empty(14336))),
         "attention": attention(128),
-        "matmul decoding": linear(1, ZERO_POINT, N=1024),
+        "fused 1": linear(1, ZERO_POINT),
+        "fused 16": linear(16, None, N=14336),
+        "matmul decoding": matmul(1, ZERO_POINT, N=1024),
         "matmul batched decoding": linear(48, ZERO_POINT),
         "matmul medium": matmul(128, None, K=576),
         "matmul large": matmul(4096, ZERO_POINT),
@@ -133,6 +147,7 @@ def rare_launches():
         "matmul": matmul(65, ZERO_POINT, N=1, K=1, dtype=torch.float32),
         "attention": attention(1, 1, 1, softcap=9.0, mask=torch.empty(1, 4, 1, 1) > 0, sinks=torch.empty(4)),
         "backward": backward(1, E=1, N=1, K=1, dtype=torch.float32),
+        "fused": linear(1, None, N=1, K=1, rotation=1),
         "gate and up": siblings(2),
         "grouped": grouped(1, E=1, N=1, K=1, dtype=torch.float32),
     }
@@ -188,7 +203,7 @@ def describe(kernel):
             cubin.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
             usage = subprocess.check_output(command, text=True)
-            text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
+            text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name], text=True)
         instructions = re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", text)
         spilled = re.search(r"STACK:(\d+)", usage)
         facts |= {"registers": int(re.search(r"REG:(\d+)", usage)[1]), "loop": main_loop(text)}
@@ -201,7 +216,8 @@ def parse_target(name):
 
 def main(names):
     suites = {name: (name, usual_launches()) for name in names} | {"rare": (names[-1], rare_launches())}
-    suites["hopper"], facts = ("sm90", hopper_launches()), {}
+    suites |= {"hopper": ("sm90", hopper_launches()), "slow int8": ("sm103", slow_int8_launches())}
+    facts = {}
     with ThreadPoolExecutor(1) as disassembler:  # which takes as long as compiling
         for suite, (target, launches) in suites.items():
             compiled = compile_launches(parse_target(target), launches)

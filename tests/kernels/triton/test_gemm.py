@@ -1,26 +1,31 @@
 """Triton's GEMM kernels and their launch plans. These need a GPU or TRITON_INTERPRET=1."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing import assert_close
 
 import qtensor
 from qtensor import Int8Weight, ops
 from qtensor.kernels import reference
+from qtensor.kernels.activations import ActivationQuantizer
 from tests.kernels.test_grouped import assert_groups_are_exact
 from tests.kernels.test_matmul import assert_sums_are_exact
 from tests.tiny_models import relative_error
 
 kernels = pytest.importorskip("qtensor.kernels.triton")
-tiles, matmul = kernels.tiles, kernels.matmul
+tiles, matmul, GPUTarget = kernels.tiles, kernels.matmul, kernels.runtime.GPUTarget
 
 pytestmark = pytest.mark.usefixtures("device")
 
 ZERO_POINT = torch.tensor([3], dtype=torch.int32)
 STATIC = {"input_scale": 0.03, "zero_point": 7}
+MODES = {"static": (torch.tensor([0.03]), ZERO_POINT), "dynamic": (None, None)}
+H100 = GPUTarget("cuda", 90, 32)
 
 
 def own_tiles(table):
@@ -93,24 +98,100 @@ def test_the_asynchronous_gemm_gives_exact_sums(backend, device, tile):
 
 
 def test_k_is_split_until_the_card_is_full():
-    h100 = kernels.runtime.GPUTarget("cuda", 90, 32)
-    assert [tiles.rank_tiles(h100, 1, n, 4096)[0].split_k for n in (256, 1024, 4096)] == [8, 4, 1]
-    assert {tile.split_k for tile in tiles.rank_tiles(h100, 1, 256, 4096 + 256)} == {1}
+    assert [tiles.rank_tiles(H100, 1, n, 4096)[0].split_k for n in (256, 1024, 4096)] == [8, 4, 1]
+    assert {tile.split_k for tile in tiles.rank_tiles(H100, 1, 256, 4096 + 256)} == {1}
 
 
 @pytest.mark.parametrize("mode", [STATIC, {}], ids=["static", "dynamic"])
-@pytest.mark.parametrize("M", [1, 64, 70])
-def test_a_planned_layer_takes_two_launches_and_gives_the_references_bits(device, mode, M):
+@pytest.mark.parametrize(("M", "launches"), [(1, 1), (16, 1), (17, 2), (64, 2), (70, 2)])
+def test_a_planned_layer_takes_few_launches_and_gives_the_references_bits(device, mode, M, launches):
     weight = Int8Weight.from_float(torch.randn(40, 1024, device=device), **mode)
     first, second = (torch.randn(M, 1024, device=device) for _ in range(2))
     F.linear(first, weight)
     with (
         recorded_launches(device) as names,
-        mock.patch.object(kernels.linear, "_plan_gemm", side_effect=AssertionError),
+        mock.patch.object(kernels.linear, "_can_plan", side_effect=AssertionError),
     ):
         output = F.linear(second, weight)
-    assert len([name for name in names if name != "_row_sums_kernel" or M <= 64]) == 2
+    assert len([name for name in names if name != "_row_sums_kernel" or M <= 64]) == launches
     assert torch.equal(output.cpu(), reference_output(second, weight))
+
+
+def random_layer(N, K, rotation, mode):
+    codes = torch.randint(-128, 128, (N, K), dtype=torch.int8)
+    return ActivationQuantizer(torch.randn(K), rotation, *mode), codes, torch.rand(N) / 100, torch.randn(N)
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@pytest.mark.parametrize("tile", tiles.FUSED_TILES, ids=str)
+def test_every_fused_tile_gives_the_references_bits(backend, tile, mode):
+    M, N, K = tile.block_m + 2, tile.block_n + 5, 4 * tile.block_k + 256 + 77
+    x = torch.randn(M, K, dtype=torch.bfloat16) * 2.0 ** torch.arange(M)[:, None].bfloat16()
+    x[0, -1], x[1, -1] = 300, torch.inf
+    arguments = x, *random_layer(N, K, 256, mode)
+    with (
+        mock.patch.object(kernels.fused_gemm, "choose_fused_tile", return_value=tile),
+        mock.patch.object(kernels.linear, "_bind_fused_layer", kernels.fused_gemm.bind_fused_layer),
+    ):
+        output = backend.run("int8_linear", *arguments)
+    assert_close(output, reference.int8_linear(*arguments), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_fused_tile_fills_the_card_and_repeats_the_quantizer_little():
+    for m, n in itertools.product((1, 2, 3, 8, 16), (1024, 4096, 14336)):
+        tile = tiles.choose_fused_tile(H100, m, n, 4096)
+        assert tiles.count_tiles(tile, m, n) >= 64 and tile.block_n >= 8 * tile.block_m and tile.block_m < 2 * m
+
+
+@pytest.mark.parametrize(("M", "launches"), [(2, 1), (17, 2)])
+def test_autocast_is_planned_for_each_dtype(device, M, launches):
+    weight, x = Int8Weight.from_float(torch.randn(8, 96, device=device), rotation=32), torch.randn(M, 96, device=device)
+
+    def check_each_dtype():
+        for dtype in (torch.bfloat16, torch.float16, None):
+            with torch.autocast(device, dtype, enabled=dtype is not None):
+                output = F.linear(x, weight)
+            assert_close(output.cpu(), reference_output(x.to(dtype), weight), rtol=0, atol=0)
+
+    check_each_dtype()
+    with recorded_launches(device) as names, mock.patch.object(kernels.linear, "_can_plan", side_effect=AssertionError):
+        check_each_dtype()
+    assert len([name for name in names if name.startswith("_")]) == 3 * launches
+
+
+@pytest.fixture
+def on_sm103(device, monkeypatch):
+    if device == "cuda":
+        pytest.skip("a GPU is what it is")
+    current_target = mock.Mock(return_value=GPUTarget("cuda", 103, 32))
+    monkeypatch.setattr(kernels.gemm_steps, "current_target", current_target)
+    yield
+    assert current_target.called
+
+
+def test_a_card_with_slow_int8_gives_the_same_bits_while_sums_fit_in_fp32(backend, on_sm103):
+    for M in (2, 17, 70):
+        arguments = torch.randn(M, 300), *random_layer(20, 300, 32, MODES["static"])
+        assert torch.equal(backend.run("int8_linear", *arguments), reference.int8_linear(*arguments))
+    assert_groups_are_exact(backend, [3, 0, 20], 2)
+    _, codes, scale, _ = random_layer(300, 40, 1, ())
+    arguments = torch.randn(3, 300), None, codes[None], scale[None], torch.ones(1, 40), 8
+    assert relative_error(backend.run("int8_backward", *arguments), reference.int8_backward(*arguments)) < 1e-5
+
+
+def test_a_card_with_slow_int8_is_never_tuned():
+    pointers = (kernels.runtime.Pointer(torch.int8),) * 7
+    with mock.patch.object(matmul, "target_of", return_value=GPUTarget("cuda", 103, 32)):
+        for M in (20, 4096):
+            gemm = kernels.gemm.Gemm(M, 1024, 4096, None, pointers, (4096, 4096, 1))
+            (candidate,) = matmul.list_candidates.__wrapped__(gemm)
+            assert isinstance(candidate, tiles.Tile)
+
+
+def test_an_old_triton_warns_on_sm100(monkeypatch):
+    monkeypatch.setattr(tiles, "TRITON_VERSION", (3, 7))
+    with pytest.warns(RuntimeWarning, match="Install Triton 3.8"):
+        tiles.tiles_for(GPUTarget("cuda", 100, 32))
 
 
 def test_all_experts_take_two_launches(backend, device):

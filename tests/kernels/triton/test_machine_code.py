@@ -38,7 +38,7 @@ def facts():
 
 @pytest.fixture
 def kernels(facts, target):
-    assert len(facts[target]) == 23
+    assert len(facts[target]) == 25
     return facts[target]
 
 
@@ -51,6 +51,29 @@ def test_matmuls_run_on_int8_tensor_cores(target, kernels):
         assert count(kernels[f"matmul {size}"], CARDS[target].int8_mma)
     for size in ("decoding", "batched decoding", "grouped decoding"):  # the newer instructions need 64 rows
         assert count(kernels[f"matmul {size}"], f"{CARDS[target].int8_mma}|{CARDS['sm80'].int8_mma}")
+
+
+def test_the_fused_layer_runs_on_int8_tensor_cores(target, kernels):
+    for name in ("fused 1", "fused 16"):
+        assert count(kernels[name], f"{CARDS[target].int8_mma}|{CARDS['sm80'].int8_mma}")
+
+
+def test_the_fused_layer_looks_for_the_absmax_within_warps_at_27_instructions_an_element(facts):
+    loop = facts["sm90"]["fused 16"]["loop"]
+    assert len(loop) <= 27 * 32 and not re.search("BAR|STS|LDS", "\n".join(loop))
+
+
+@pytest.mark.parametrize("name", ["large", "grouped", "backward", "fused"])
+def test_a_card_with_slow_int8_multiplies_bf16(facts, name):
+    kernel = facts["slow int8"][name]
+    assert count(kernel, r"HMMA\S*BF16" if name == "fused" else "UTCHMMA") and not count(kernel, r"\w*IMMA")
+    assert not kernel["spilled"] and kernel["shared"] <= CARDS["sm100"].shared_kib * 1024
+
+
+def test_the_backward_tile_of_smaller_rotations_does_not_spill(facts):
+    kernel = facts["hopper"]["backward 128"]
+    assert count(kernel, CARDS["sm90"].int8_mma) and not kernel["spilled"]
+    assert kernel["shared"] <= CARDS["sm90"].shared_kib * 1024
 
 
 def test_attention_runs_on_fp16_tensor_cores(kernels):
@@ -91,6 +114,7 @@ def test_the_rare_variants_compile(facts):
         "attention",
         "_split_kernel",
         "backward",
+        "fused",
         "gate and up",
         "_gemm_kernel",
         "_siblings_kernel",
