@@ -33,13 +33,13 @@ def is_traced() -> bool:
 
 
 class _Plan(NamedTuple):
-    fingerprint: tuple[Any, ...]
+    fingerprint: list[Any]
     guards: Any  # of each operand's type, dtype, device, shape, strides and requires_grad, and of the dispatch keys
     launch: Any
 
 
 class LaunchCache:
-    """The last launch planned under each key. A copy or a pickle of a cache is empty.
+    """The last `depth` launches planned under each key. A copy or a pickle of a cache is empty.
 
     Both methods take all that a launch relies on:
         settings: any values that are not tensors.
@@ -47,15 +47,18 @@ class LaunchCache:
         passed: the tensors that it is given anew on each call.
     """
 
-    def __init__(self, capacity: float = math.inf) -> None:
+    def __init__(self, capacity: float = math.inf, *, depth: int = 1) -> None:
         self._capacity = capacity  # for keys that nobody removes. A full cache starts again.
-        self._plans: dict[Hashable, _Plan] = {}
+        self._depth = depth
+        self._plans: dict[Hashable, tuple[_Plan, ...]] = {}  # the newest first
 
     def get(self, key: Hashable, settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> Any:
         """Return the launch if it may be repeated, or else None. The caller must have ruled out `is_traced()`."""
-        plan = self._plans.get(key)
-        if plan and plan.fingerprint == _fingerprint(settings, bound, passed) and plan.guards.check(*bound, *passed):
-            return plan.launch
+        plans = self._plans.get(key, ())
+        current = plans and _fingerprint(settings, bound, passed)
+        for fingerprint, guards, launch in plans:
+            if fingerprint == current and guards.check(*bound, *passed):
+                return launch
         return None
 
     def put(
@@ -66,10 +69,10 @@ class LaunchCache:
             guards = _TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             if len(self._plans) >= self._capacity:
                 self._plans.clear()
-            self._plans[key] = _Plan(fingerprint, guards, launch)
+            self._plans[key] = (_Plan(fingerprint, guards, launch), *self._plans.get(key, ()))[: self._depth]
 
     def __reduce__(self) -> Any:
-        return LaunchCache, ()
+        return LaunchCache, (), {"_depth": self._depth}
 
 
 def memory_of(tensors: Sequence[Tensor]) -> object:
@@ -85,14 +88,22 @@ def _storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
     return [*map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))]
 
 
-def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> tuple[Any, ...] | None:
+def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> list[Any] | None:
     """What the guards do not cover, or None if no launch may be repeated on these operands."""
+    facts = [
+        settings,
+        _read_backend_variable(),
+        torch.is_grad_enabled(),
+        is_forward_ad_active(),
+        torch.get_num_threads(),
+    ]
     try:
-        addresses = [*map(Tensor.data_ptr, bound)]
-        sizes = _storage_sizes((*bound, *passed))
-        # The guards would abort the process on a nested tensor.
-        offsets = [None if each.is_nested else (each.storage_offset(), each.data_ptr() % _ALIGNMENT) for each in passed]
-    except (RuntimeError, TypeError):  # a sparse tensor, or no tensor at all
+        for each in bound:
+            facts += each.data_ptr(), each.untyped_storage().nbytes()  # a storage can shrink and keep its address
+        for each in passed:
+            if each.is_nested:  # on which the guards would abort the process
+                return None
+            facts += each.data_ptr() % _ALIGNMENT, each.untyped_storage().nbytes(), each.storage_offset()
+    except (RuntimeError, AttributeError):  # a sparse tensor, or no tensor at all
         return None
-    modes = _read_backend_variable(), torch.is_grad_enabled(), is_forward_ad_active(), torch.get_num_threads()
-    return settings, addresses, sizes, offsets, modes
+    return facts

@@ -14,7 +14,7 @@ from .launch_cache import LaunchCache
 from .library import FLOAT_DTYPES, PLAIN_TYPES, define
 from .linear import QUANTIZER_SCHEMA, WEIGHT_SCHEMA, validate_input, validate_weight
 
-_launches = LaunchCache(capacity=1 << 14)  # by the address of the first layer's codes
+_launches = LaunchCache(capacity=1 << 14, depth=4)  # by the address of the first layer's codes
 
 
 def _fake_output(x: Tensor, codes: Tensor) -> Tensor:
@@ -78,11 +78,17 @@ def _needed_no_copy(validated: Iterable[Tensor | None], given: Iterable[Tensor |
 
 
 def plan_int8_linear(
-    x: Tensor, quantizer: ActivationQuantizer, codes: Tensor, scale: Tensor, bias: Tensor | None
+    x: Tensor,
+    quantizer: ActivationQuantizer,
+    codes: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    cast: torch.dtype | None = None,
 ) -> Callable[..., Tensor] | None:
     """Return the layer as a function of x and `LinearOperands.tensors`, or None if the call must go through the op.
 
     A backend may specialize its kernel for these operands, and the function keeps none of them alive.
+    It first converts x to `cast`, if that is given.
     """
     layer = LinearOperands(quantizer, codes, scale, bias)
     operands = [each for each in (x, *layer.tensors) if each is not None]
@@ -93,6 +99,16 @@ def plan_int8_linear(
     validated_x, validated = _validate(x, layer)
     if not _needed_no_copy((validated_x, *validated.tensors), (x, *layer.tensors)):
         return None
+    if cast is None or cast == x.dtype:
+        return _plan_layer(x, layer)
+    plan = planner("cast_int8_linear", x.device.type)
+    if launch := plan and plan(x, cast, layer):
+        return launch
+    on_copy = _plan_layer(x.to(cast), layer)
+    return lambda x, *tensors: on_copy(x.to(dtype=cast), *tensors)
+
+
+def _plan_layer(x: Tensor, layer: LinearOperands) -> Callable[..., Tensor]:
     plan, run = planner("int8_linear", x.device.type), kernel("int8_linear", x.device.type)
-    rotation = quantizer.rotation
+    rotation = layer.quantizer.rotation
     return (plan and plan(x, *layer)) or (lambda x, *tensors: run(x, *LinearOperands.of(rotation, tensors)))

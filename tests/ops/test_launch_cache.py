@@ -54,6 +54,13 @@ def test_a_launch_is_repeated_on_a_new_passed_tensor_but_not_on_a_new_bound_one(
     assert cache.get("key", "settings", [bound], []) is None
 
 
+def test_a_deep_cache_and_its_copy_keep_the_last_plans():
+    cache = copy.deepcopy(LaunchCache(depth=2))
+    for rows in (1, 2, 3):
+        cache.put("key", None, [], [torch.ones(rows)], rows)
+    assert [cache.get("key", None, [], [torch.ones(rows)]) for rows in (1, 2, 3)] == [None, 2, 3]
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("make", OTHER_OPERANDS.values(), ids=OTHER_OPERANDS)
 def test_an_operand_of_another_kind_ends_the_plan(planned, make):

@@ -1,5 +1,7 @@
 """The linear layer on an Int8Weight, and the fast path from `F.linear` to its kernel."""
 
+import functools
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from ...ops.launch_cache import is_traced
 from ...ops.planned_linear import plan_int8_linear
 from . import backward, exporters
 from .weight import Int8Weight
+
+_type_of = functools.cache(attrgetter("type"))  # a device builds that string anew each time
 
 
 def linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
@@ -51,28 +55,31 @@ def _fast_linear(
         return None
     operands = weight.codes, weight.scale, weight.smoothing, weight.input_scale, weight.zero_point, bias
     bound = [tensor for tensor in operands if tensor is not None]
-    launch = None if is_traced() else weight._launches.get(None, format, bound, (x,))
+    settings = launch = None
+    if not is_traced():
+        # The cache sees whether autocast is on for x, but not its dtype.
+        settings = (format, torch.get_autocast_dtype(_type_of(x.device))) if _compat.is_autocast_enabled() else format
+        launch = weight._launches.get(None, settings, bound, (x,))
     if launch is not None and not torch.is_grad_enabled():
         return launch(x, *operands)
     with _compat.no_torch_function():  # or reading requires_grad would come back here
         if weight.requires_grad or (bias is not None and bias.shape != weight.scale.shape):
             return None
-        return launch(x, *operands) if launch else _plan_and_run(x, weight, operands, bound)
+        return launch(x, *operands) if launch else _plan_and_run(x, weight, operands, settings, bound)
 
 
-def _plan_and_run(x: Tensor, weight: Int8Weight, operands: tuple, bound: list[Tensor]) -> Tensor | None:
+def _plan_and_run(x: Tensor, weight: Int8Weight, operands: tuple, settings: object, bound: list[Tensor]) -> Tensor:
     bias = operands[-1]
     autocasts = _compat.is_autocast_enabled() and x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
-    if autocasts:
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    cast = torch.get_autocast_dtype(x.device.type) if autocasts else None
     exporters.check_not_onnx()
     if not torch.compiler.is_compiling() and _compat.is_jit_tracing():
         exporters.prepare_for_jit_trace(weight, needs_grad=False)
     needs_op = is_traced() or weight._format.is_cut
-    if needs_op or (launch := plan_int8_linear(x, weight._quantizer, weight.codes, weight.scale, bias)) is None:
-        return linear(x, weight, bias)
-    if not autocasts:  # a repeated launch would skip the cast
-        weight._launches.put(None, weight._format, bound, (x,), launch)
+    launch = None if needs_op else plan_int8_linear(x, weight._quantizer, weight.codes, weight.scale, bias, cast)
+    if launch is None:
+        return linear(x if cast is None else x.to(cast), weight, bias)
+    weight._launches.put(None, settings, bound, (x,), launch)
     return launch(x, *operands)
 
 

@@ -55,7 +55,7 @@ class Int8Weight(QuantizedTensor, kind="Int8Weight", version=3):
             margins = own.pop("margins", None)
             shared = SharedState(format, margins, was_cut=format.cut is not None)
             vars(self).update(own, _own_names=tuple(own), _view=view, _shared=shared)
-        self._launches = LaunchCache()
+        self._launches = LaunchCache(depth=4)
         for hook in self._creation_hooks:
             hook()
 
