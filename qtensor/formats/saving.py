@@ -2,14 +2,17 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..io.atomic import write_folder
 from ..io.safetensors_writer import MAX_PART_SIZE
+from ..models.diffusion import is_diffusers_model
 from ..models.hf.model import has_adapters, is_pretrained
 from ..models.module_view import unwrap
+from ..quantization.selection import has_int8
 from .native.writer import NativeWriter
 from .pretrained.writer import PretrainedWriter
 
@@ -23,7 +26,7 @@ def save(
 ) -> None:
     """Save a model or an optimizer's state in qtensor's own format. The folder is written atomically.
 
-    transformers' `from_pretrained` opens the folder of a transformers model, once qtensor is imported.
+    Once qtensor is imported, their own `from_pretrained` opens a transformers model, or an int8 diffusers model.
 
     Args:
         model: A model, quantized or not, or an optimizer.
@@ -32,7 +35,7 @@ def save(
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
     model = checked_target(model)
-    writer = PretrainedWriter(model) if _transformers_can_load(model) else NativeWriter(model)
+    writer = PretrainedWriter(model) if _library_can_load(model) else NativeWriter(model)
     write_folder(
         Path(folder), lambda staged: writer.write(staged, max_part_size), overwrite=overwrite, size=writer.size
     )
@@ -45,8 +48,9 @@ def checked_target(model: object) -> nn.Module | Optimizer:
     return unwrap(model) if isinstance(model, nn.Module) else model
 
 
-def _transformers_can_load(model: nn.Module | Optimizer) -> bool:
+def _library_can_load(model: Any) -> bool:
     """It builds no adapters from a config, and reads nothing but tensors."""
-    if not is_pretrained(model) or has_adapters(model):
+    is_int8_diffusion = is_diffusers_model(model) and has_int8(model)
+    if not (is_pretrained(model) or is_int8_diffusion) or has_adapters(model):
         return False
     return all(isinstance(value, Tensor) for value in model.state_dict().values())

@@ -6,6 +6,7 @@ from . import (
     dcp,
     ddp,
     peft,
+    pretrained,
     safetensors,
     torch_distributed,
     torch_export,
@@ -13,5 +14,6 @@ from . import (
     torchao,
     torchao_optim,
 )
+from .diffusers import fusing, memory_hooks, model_methods
 from .transformers import experts, int8_models, registration
 from .transformers.trainer import clipping

@@ -1,6 +1,7 @@
 """Giving memory back to the system: the heap's freed blocks, and the pages of files that another library has mapped."""
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Iterable
@@ -16,6 +17,13 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def release_pages(address: int, size: int) -> None:
+    """Ask Linux to reclaim some pages of a mapped file. Any that is used again is read again."""
+    if sys.platform == "linux":
+        start = address - address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_PAGEOUT)
+
+
 class MappedPages:
     """The pages of those mappings of some files that are made from now on. They stay resident once they are read."""
 
@@ -24,9 +32,8 @@ class MappedPages:
         self._earlier = self._ranges()
 
     def release(self) -> None:
-        """Ask Linux to reclaim the pages. Any that is used again is read again."""
         for start, stop in self._ranges() - self._earlier:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_PAGEOUT)
+            release_pages(start, stop - start)
 
     def _ranges(self) -> set[tuple[int, int]]:
         lines = _MAPS.read_bytes().splitlines() if self._paths and _MAPS.exists() else []

@@ -71,7 +71,8 @@ class Int8DynamicConfig(_Int8Config):
             "random" for a few hundred seeded token ids, which is the default with `exportable`. They choose the
             smoothing, which makes the result far more accurate. With neither, the model is never run.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
-        quantize_head: Whether to include the task's head, and an embedding that is tied to it.
+        quantize_head: Whether to include the task's head, and an embedding that is tied to it. In a diffusers
+            model, whether to include the layers outside its blocks.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             It is far more accurate, and the default unless `exportable`.
@@ -112,7 +113,8 @@ class Int8StaticConfig(_Int8Config):
     Args:
         calibration: An iterable of batches, each a tensor, tuple or dict that the model can be called with.
         skip: Glob patterns of module names. A matching module stays float, with all of its submodules.
-        quantize_head: Whether to include the task's head, and an embedding that is tied to it.
+        quantize_head: Whether to include the task's head, and an embedding that is tied to it. In a diffusers
+            model, whether to include the layers outside its blocks.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             It is more accurate, and the default if `dynamic_fraction` is 1, unless `exportable`.

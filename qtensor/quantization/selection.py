@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from .._compat import is_fsdp1, own_parameters
 from ..distributed.dtensor import local
+from ..models.diffusion import check_not_copied, float32_modules, outer_modules
 from ..models.engine_layers import ALWAYS_FLOAT
 from ..models.experts import StackedExperts, StackedWeight, find_stacked_experts
 from ..models.module_view import adapter_modules, is_conv1d, is_linear, is_peft
@@ -25,6 +26,8 @@ FilterFn = Callable[[nn.Module, str], bool]
 
 ADAPTER = "part of a PEFT adapter"
 ROUTER = "a router or gate, whose rounding would change the choice of experts"
+FLOAT32 = "the model keeps it in fp32"
+OUTER = "outside the blocks of a diffusion model (quantize_head=True includes it)"
 TOWER = "part of a vision or audio tower (quantize_vision=True includes it)"
 
 
@@ -99,7 +102,7 @@ def select(
     """Split a model's linear layers and stacked experts into those to quantize and those to skip.
 
     Tied layers go together. Layers that are int8 already are skipped, unless they are in `again`. With `everything`,
-    adapters and routers are selected too. No weight is read, so the model may be on the meta device.
+    those that have a role are selected too. No weight is read, so the model may be on the meta device.
     """
     check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -113,6 +116,7 @@ def select(
             f"try '*{unmatched[0].strip('*')}*'."
         )
     heads = head_modules(model)
+    outer = set() if quantize_head else outer_modules(model)
     roles = {} if everything else module_roles(model, stacks)
     towers = set() if quantize_vision else tower_modules(model)
     listed = {module for container in expert_lists(model) for module in container.modules()}
@@ -135,6 +139,8 @@ def select(
             return "serving engines keep it in float"
         if module in towers:
             return TOWER
+        if module in outer:
+            return OUTER
         others = [] if layer.experts else [owner for owner, _ in layer.owners if not is_linear(owner)]
         if not quantize_head and (module in heads or any(isinstance(other, nn.Embedding) for other in others)):
             return "the output head (quantize_head=True includes it)"
@@ -163,10 +169,15 @@ def is_int8(weight: Tensor) -> bool:
     return isinstance(local(weight), Int8Weight)
 
 
+def has_int8(model: nn.Module) -> bool:
+    return any(map(is_int8, model.parameters()))
+
+
 def module_roles(model: nn.Module, layers: Iterable[LinearLayer]) -> dict[nn.Module, str]:
-    """The modules of adapters and routers, each with the reason that it stays float. `layers` has the stacks."""
+    """Adapters, routers and what is kept in fp32, each with the reason that it stays float. `layers` has the stacks."""
     stacks = [layer.experts for layer in layers if layer.experts]
-    return dict.fromkeys(router_modules(model, stacks), ROUTER) | dict.fromkeys(adapter_modules(model), ADAPTER)
+    roles = dict.fromkeys(float32_modules(model), FLOAT32) | dict.fromkeys(router_modules(model, stacks), ROUTER)
+    return roles | dict.fromkeys(adapter_modules(model), ADAPTER)
 
 
 def unsupported_reason(module: nn.Module) -> str | None:
@@ -250,6 +261,7 @@ def check_model(model: nn.Module) -> None:
             "This model is already under fully_shard, which keeps its own references to the float weights. "
             "Quantize it first, and then call fully_shard."
         )
+    check_not_copied(model)
     if any(map(is_fsdp1, model.parameters())):
         raise ValueError(
             "This model is under FullyShardedDataParallel (FSDP1), which flattens its weights. "

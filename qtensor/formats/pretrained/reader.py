@@ -1,4 +1,4 @@
-"""Reading and verifying a transformers model's folder. This does not need transformers."""
+"""Reading and verifying a transformers or diffusers model's folder. This needs neither library."""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ...io.checksums import LaterVersionError, check_configs, check_manifest, file_blocks, tensors_checksum
 from ...io.folders import CONFIG, DAMAGE_HINT, parsing, read_json
-from ...io.safetensors_reader import INDEX_SUFFIX, TensorFiles, TensorSpec
+from ...io.safetensors_reader import TensorFiles, TensorSpec
 from ...models.hf.model import unsaved_tensors
 from ...tensors.int8.packed import check_packed, is_packed
 from ..hf_checkpoint import SERVED_DTYPES
 from ..reader import ATTENTION_SCALES, IF_EDITED, FolderReader
 from ..weights import OWN_FORMAT, VERSION, read_packed
-from .schema import COPIED_KEY, COPIED_VERSION, SETTINGS_KEY, STEM, own_settings
+from .schema import COPIED_KEY, COPIED_VERSION, DIFFUSERS_STEM, SETTINGS_KEY, STEM, WeightNames, own_settings
 
 _V1_FORMAT = "qtensor save_pretrained"
 _V1_CHECKSUMS = "qtensor.checksums"  # in each file's metadata, unless another tool has rewritten the file
@@ -27,10 +27,11 @@ class PretrainedReader(FolderReader):
 
     Args:
         folder: The folder.
-        names: The weights' files, if transformers has chosen them. It may then have a config from elsewhere.
+        names: The weights' files, if `from_pretrained` has chosen them. It may then have a config from elsewhere.
     """
 
     is_own = True
+    _stems = (STEM, DIFFUSERS_STEM, f"{STEM}.*", f"{DIFFUSERS_STEM}.*")  # the last two are variants
 
     def __init__(self, folder: Path, names: Sequence[str] | None = None) -> None:
         super().__init__(folder)
@@ -46,7 +47,7 @@ class PretrainedReader(FolderReader):
             return
         with parsing(folder / CONFIG):
             self.files = TensorFiles.verified(folder, self._manifest["files"])
-        strays = set(names or _listed_files(folder)) ^ self._manifest["files"].keys()
+        strays = set(names or _listed_files(folder, self._manifest["files"])) ^ self._manifest["files"].keys()
         if strays:
             raise ValueError(f"{folder} is incomplete or mixes two saves, as {min(strays)} shows. {DAMAGE_HINT}")
 
@@ -112,7 +113,7 @@ class PretrainedReader(FolderReader):
         return read_packed(tensor, name)
 
     def _open_v1(self, names: Sequence[str] | None) -> None:
-        self.files = TensorFiles(self.folder, names) if names else TensorFiles.find(self.folder, [STEM])
+        self.files = TensorFiles(self.folder, names) if names else self.find_files(self.folder)
         try:
             self._v1_checksums = dict(json.loads(self.files.metadata.get(_V1_CHECKSUMS, "{}")))
         except (RecursionError, TypeError, ValueError):
@@ -142,10 +143,11 @@ def _copied(manifest: dict[str, Any], path: Path) -> tuple[set[str], dict[str, t
         return set(copied["extras"]), {name: SERVED_DTYPES[dtype] for name, dtype in copied["dtypes"].items()}
 
 
-def _listed_files(folder: Path) -> set[str]:
+def _listed_files(folder: Path, recorded: Collection[str]) -> set[str]:
     """The files that other loaders would take for the weights: a single one, and the parts in an index."""
-    names = {path.name for path in folder.glob(f"{STEM}.safetensors")}
-    index = folder / (STEM + INDEX_SUFFIX)
+    naming = WeightNames.of_file(min(recorded, default=STEM))
+    names = {name for name in [f"{naming.prefix}.safetensors"] if (folder / name).exists()}
+    index = folder / naming.index
     if index.exists():
         with parsing(index):
             names.update(read_json(folder, index.name)["weight_map"].values())

@@ -1,19 +1,30 @@
-"""`QTensorConfig`. Importing this imports transformers."""
+"""`QTensorConfig`, for transformers and for diffusers. Importing this imports transformers, if it is installed."""
 
 import copy
+import enum
 from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...models.hf.loading import QUANT_METHOD
 from ...quantization.config import Int8DynamicConfig, Int8StaticConfig
 from ...quantization.measured import Int8MeasuredConfig
 
+try:
+    from transformers.utils.quantization_config import QuantizationConfigMixin
+except ImportError:  # diffusers runs without it
+    QuantizationConfigMixin = object  # type: ignore[assignment, misc]
+
+
+class QuantMethod(enum.StrEnum):
+    """diffusers reads the `value` of a method."""
+
+    QTENSOR = QUANT_METHOD
+
 
 class QTensorConfig(QuantizationConfigMixin):
-    """The `quantization_config` that makes transformers' `from_pretrained` quantize a model as it loads.
+    """The `quantization_config` that makes transformers or diffusers quantize a model as it loads.
 
     The result equals that of `quantize_` on the float model.
 
@@ -27,7 +38,7 @@ class QTensorConfig(QuantizationConfigMixin):
             raise TypeError(
                 f"QTensorConfig takes an Int8DynamicConfig, Int8StaticConfig or Int8MeasuredConfig, not {config!r}."
             )
-        self.quant_method, self.config = QUANT_METHOD, config
+        self.quant_method, self.config = QuantMethod.QTENSOR, config
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -71,5 +82,5 @@ class QTensorConfig(QuantizationConfigMixin):
 
 
 torch.serialization.add_safe_globals(
-    [QTensorConfig, (QTensorConfig, "qtensor.formats.pretrained.config.QTensorConfig")]
+    [QuantMethod, QTensorConfig, (QTensorConfig, "qtensor.formats.pretrained.config.QTensorConfig")]
 )

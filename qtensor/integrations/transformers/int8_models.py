@@ -1,18 +1,13 @@
-"""Int8 weights in transformers, whoever put them there: the experts' op, the footprint, resizing and configs."""
+"""Int8 weights in transformers, whoever put them there: the experts' op, resizing, and torchao's quantizer."""
 
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 import wrapt
 from torch import Tensor, nn
 
-from ...formats.pretrained.reader import config_with_manifest
-from ...formats.pretrained.schema import SETTINGS_KEY
-from ...formats.pretrained.writer import write_config
-from ...io.folders import CONFIG, read_json
 from ...models.packed_state import add_unpack_hooks
 from ...quantization.config import Int8Config
 from ...quantization.measured import Int8MeasuredConfig
@@ -31,13 +26,6 @@ Int8Weight.implements("transformers::grouped_mm_fallback")(grouped_mm)
 @wrapt.when_imported("transformers.integrations.moe")  # which defines the op
 def _differentiate_grouped_mm(_: Any) -> None:
     Int8Weight._fast_paths[torch.ops.transformers.grouped_mm_fallback] = fast_grouped_mm
-
-
-@wraps("transformers.modeling_utils:PreTrainedModel.get_memory_footprint")
-def _get_memory_footprint(count_bytes: Callable, model: Any, *args: Any, **kwargs: Any) -> int:
-    """The original counts each parameter at the size of the dtype that it reports."""
-    weights = (each for each in model.parameters() if isinstance(each, Int8Weight))
-    return count_bytes(model, *args, **kwargs) - sum(each.numel() * each.itemsize - each.nbytes for each in weights)
 
 
 @wraps("transformers.modeling_utils:PreTrainedModel._get_resized_embeddings")
@@ -74,17 +62,6 @@ def _with_rows_of(weight: Int8Weight, resized: Tensor) -> Tensor:
     static: Any = {"input_scale": weight.input_scale, "zero_point": weight.zero_point} if weight.is_static else {}
     added = Int8Weight.from_float(resized[len(old) :], smoothing=weight.smoothing, rotation=weight.rotation, **static)
     return torch.cat([old, added])
-
-
-@wraps("transformers.configuration_utils:PreTrainedConfig.to_json_file")
-def _keep_manifest(write: Callable, config: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
-    """A config that is saved over that of our folder must not take with it what describes the weights there."""
-    path = Path(json_file_path)
-    stored = config_with_manifest(path.parent) if path.name == CONFIG else None
-    write(config, json_file_path, *args, **kwargs)
-    if stored:
-        defaults = {key: stored[key] for key in ("architectures", "dtype") if key in stored}
-        write_config(path.parent, defaults | read_json(path.parent, CONFIG), stored[SETTINGS_KEY])
 
 
 @wraps("transformers.quantizers.quantizer_torchao:TorchAoHfQuantizer.validate_environment")

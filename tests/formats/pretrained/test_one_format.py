@@ -127,12 +127,12 @@ def test_a_single_file_left_beside_the_parts_is_refused(reader, tmp_path):
         reader(tmp_path / "a")
 
 
-def test_save_pretrained_keeps_other_files_and_takes_no_variant(tmp_path):
+def test_save_pretrained_keeps_other_files_and_takes_no_second_variant(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     model = int8_llama()
     model.save_pretrained(tmp_path)
     assert (tmp_path / "tokenizer.json").exists()
-    with pytest.raises(ValueError, match="no variant="):
+    with pytest.raises(ValueError, match="another variant"):
         model.save_pretrained(tmp_path, variant="int8")
 
 
