@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from .selection import TOWER, LayerSelection, is_int8, module_roles
 from .towers import tower_modules
 
+_CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+
 
 class FloatTensor(NamedTuple):
     """A parameter that is not int8.
@@ -60,4 +62,6 @@ def _kind(module: nn.Module, name: str, parameter: Tensor) -> str:
         return "a norm, a bias or another vector"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "an embedding, which is looked up and not multiplied"
+    if isinstance(module, _CONVOLUTIONS):
+        return "a convolution, which stays float"
     return f"a parameter of {type(module).__name__}, which is no linear layer"

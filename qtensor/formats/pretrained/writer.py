@@ -80,7 +80,7 @@ def write_named(
 ) -> FileRecords:
     """Write a model's weights. `read` gives the values of those on the meta device."""
     files = write_weights(folder, names.prefix, tensors, max_part_size, read)
-    if len(files) > 1:
+    if names.variant and len(files) > 1:
         (folder / (names.prefix + INDEX_SUFFIX)).rename(folder / names.index)
     return files
 

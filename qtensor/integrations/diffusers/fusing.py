@@ -21,7 +21,7 @@ _PARTS = {
 
 
 @wraps("diffusers.models.attention_processor:Attention.fuse_projections")
-def _fuse_projections(fuse: Callable, attention: Any, *args: Any, **kwargs: Any) -> None:
+def _fuse_projections(fuse: Callable, attention: Any, /, *args: Any, **kwargs: Any) -> None:
     earlier = set(attention.children())
     fuse(attention, *args, **kwargs)
     made = {name: layer for name, layer in attention.named_children() if name in _PARTS and layer not in earlier}
