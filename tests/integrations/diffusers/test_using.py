@@ -65,7 +65,7 @@ def test_fused_projections_are_int8_and_give_the_same_output(family, calibrated)
 def test_projections_that_are_partly_float_are_not_fused():
     model = int8(config=qtensor.Int8DynamicConfig(skip=["*.add_k_proj"]))
     expected = denoise(model)
-    with pytest.raises(ValueError, match="add_k_proj.*cannot be fused"):
+    with pytest.raises(ValueError, match=r"add_k_proj.*cannot be fused"):
         model.fuse_qkv_projections()
     assert torch.equal(denoise(model), expected) and not hasattr(model.transformer_blocks[0].attn, "to_qkv")
 
