@@ -58,5 +58,10 @@ class DequantizedCheckpoint(HFCheckpoint):
             return super()._read(key)
         return self.files.weights[key].dequantize(self.files.stored.view, self.dtype), None  # rounded only once
 
+    def _read_part(self, key: str, experts: slice) -> Tensor:
+        if key not in self.files.weights:
+            return super()._read_part(key, experts)
+        return self.files.weights[key].dequantize(self.files.stored.view, self.dtype, experts)
+
     def _find_dtype(self) -> torch.dtype:
         return stated_dtype(self.config) or torch.bfloat16  # GPT-OSS states none

@@ -46,7 +46,7 @@ from .inventory import Inventory
 from .pretrained.schema import add_guard
 from .reader import ATTENTION_SCALES
 from .source_config import config_with_source_keys
-from .stored_layout import EXPERT_LAYER, to_stored, transformers_reads
+from .stored_layout import EXPERT_LAYER, group_to_stored, to_stored, transformers_reads
 from .weights import check_materialized, check_scales
 
 FORMATS = (compressed_tensors.FORMAT, ascend.FORMAT)
@@ -157,8 +157,11 @@ class Encoder:
         check_fused_layers({key: "int8" if key in keys else FLOAT for key in weights}, self._converted)
 
     @torch.no_grad()
-    def encode(self, state: Mapping[str, Tensor]) -> Encoded:
-        """Encode some of the model's tensors, such as one block's. They are not changed."""
+    def encode(self, state: Mapping[str, Tensor], *, experts: range | None = None) -> Encoded:
+        """Encode some of the model's tensors, such as one block's. They are not changed.
+
+        With `experts`, the int8 stacks hold only those, and the other tensors come out with the first group alone.
+        """
         unique = {self._first_names.get(key, key): tensor for key, tensor in state.items()}
         notes: dict[str, list[str]] = defaultdict(list)
         servable = self._servable(unique, notes)
@@ -166,7 +169,8 @@ class Encoder:
         servable |= {key: servable[first] for key, first in aliases.items() if key != f"{self._head}.weight"}
         schemes = {key: input_scheme(tensor) for key, tensor in servable.items() if tensor.ndim > 1}
         check_fused_layers(schemes, self._converted)
-        stored = to_stored(self._meta_model, servable)
+        model = self._meta_model
+        stored = to_stored(model, servable) if experts is None else group_to_stored(model, servable, experts)
         if self._format == ascend.FORMAT:
             return Encoded(*encode_ascend(stored, self._dtype), dict(notes))
         for key, tensor in servable.items():

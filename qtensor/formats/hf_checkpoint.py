@@ -22,7 +22,7 @@ from .engines.config_view import DecoderSpec, is_in_table, is_known_decoder
 from .foreign_codes import check_no_codes, check_no_fp8
 from .pretrained.schema import GUARD_KEY
 from .reader import FolderReader
-from .stored_layout import Source, find_sources, transpose_conv1d
+from .stored_layout import Source, expert_number, find_sources, transpose_conv1d
 
 SERVED_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 FLOAT = "float"  # the scheme of a layer that is not quantized
@@ -90,6 +90,22 @@ class HFCheckpoint(FolderReader):
         transpose_conv1d(model, state)
         _drop_stored_ties(model, state)
         return unsaved_tensors(model) | state | self.attention_scales() if names is None else state
+
+    def can_read_experts(self, model: nn.Module, name: str) -> bool:
+        source, count = self.sources_of(model)[name], len(model.get_parameter(name))
+        shapes = [self.files.specs[key].shape for key in source.keys]
+        is_stacked = all(len(shape) == 3 and shape[0] == count for shape in shapes)
+        is_listed = all(len(shape) == 2 for shape in shapes) and {*map(expert_number, source.keys)} == {*range(count)}
+        return len(source.shapes) == 1 and (is_stacked or is_listed)
+
+    def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
+        source = self.sources_of(model)[name]
+        if len(self.files.specs[source.keys[0]].shape) == 3:
+            tensors = {key: self._read_part(key, slice(experts.start, experts.stop)) for key in source.keys}
+        else:
+            tensors = {key: self._read(key)[0] for key in source.keys if expert_number(key) in experts}
+        stack = source.convert(tensors)[name]
+        return stack if isinstance(stack, Int8Weight) else cast(name, stack, self.dtype)
 
     def stored_names(self, model: nn.Module) -> Collection[str]:
         sources, own = self.sources_of(model), model.state_dict(keep_vars=True)
@@ -182,6 +198,9 @@ class HFCheckpoint(FolderReader):
         bias = self.read_layer(name, self.files.view(f"{name}.weight"))[1]
         assert bias is not None
         return bias, None
+
+    def _read_part(self, key: str, experts: slice) -> Tensor:
+        return self.files.view(key)[experts].clone()
 
     def _layer_of(self, key: str) -> str | None:
         """The int8 layer whose weight or bias this is."""

@@ -72,6 +72,14 @@ class FolderReader(StoredFolder):
     def read(self, model: Any, names: Collection[str] | None = None) -> dict[str, Any]:
         """Read these tensors, or by default the whole state dict. Of a tied weight's names, one may stand for all."""
 
+    def can_read_experts(self, model: nn.Module, name: str) -> bool:
+        """Whether `read_experts` can read part of this stack of experts without the rest."""
+        return False
+
+    def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
+        """Read some experts of a stack, as `read` would give them."""
+        raise NotImplementedError
+
     def extras(self, model: nn.Module) -> dict[str, TensorSpec]:
         """The tensors that the model has no place for, by their stored names."""
         return {}

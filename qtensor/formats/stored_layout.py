@@ -48,6 +48,26 @@ def to_stored(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return to_checkpoint(model, floats) | weights
 
 
+def group_to_stored(model: Any, state: Mapping[str, Tensor], experts: range) -> dict[str, Tensor]:
+    """As `to_stored`, given int8 stacks that hold only these experts. All else is stored with the first group."""
+    stacks = int8_stacks(state)
+    stored = {} if experts.start else to_stored(model, {key: state[key] for key in state if key not in stacks})
+    for key, weight in to_stored(model, stacks).items():
+        match: Any = _STORED_EXPERT.fullmatch(key)
+        stored[f"{match['owner']}.{experts[int(match['index'])]}{key[match.end('index') :]}"] = weight
+    return stored
+
+
+def int8_stacks(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value for key, value in state.items() if isinstance(value, Int8Weight) and value.ndim == 3}
+
+
+def expert_number(key: str) -> int | None:
+    """The number in the name of a tensor that belongs to one expert."""
+    match = _STORED_EXPERT.fullmatch(key)
+    return int(match["index"]) if match else None
+
+
 def transformers_reads(model: nn.Module, key: str) -> bool:
     """Whether transformers can load this weight from compressed-tensors if it is int8."""
     module = model.get_submodule(key.rpartition(".")[0])
@@ -203,15 +223,16 @@ def _expert_stacks(model: nn.Module, renamed: dict[str, str]) -> Iterator[tuple[
     found = find_stacked_experts(model) if groups else {}
     for target, keys in groups.items():
         experts, count = model.get_submodule(target.rpartition(".")[0]), len(own[target])
-        if len(keys) != count * len({half for _, half in keys}) or max(keys)[0] >= count:
+        parts = len({half for _, half in keys})
+        if len(keys) != count * parts or max(keys)[0] >= count:
             raise ValueError(f"The checkpoint does not have exactly {count} experts for {target}. Check its config.")
         ordered, transposed = [key for _, key in sorted(keys.items())], _is_transposed(found, experts, target)
-        yield ordered, partial(_stack, target, count, _is_interleaved(experts), transposed)
+        yield ordered, partial(_stack, target, parts, _is_interleaved(experts), transposed)
 
 
-def _stack(key: str, count: int, interleaved: bool, transposed: bool, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Stack biases, `[out, in]` weights or the numbers of int8 ones, given in order of expert and then of half."""
+def _stack(key: str, each: int, interleaved: bool, transposed: bool, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Stack biases, `[out, in]` weights or the numbers of int8 ones. Each expert has `each` parts, in a row."""
     upright = [part if part.is_floating_point() or _is_repeated(part) else part.T for part in parts.values()]
-    halves = torch.stack(upright).unflatten(0, (count, -1))
+    halves = torch.stack(upright).unflatten(0, (-1, each))
     joined = (halves.transpose(1, 2) if interleaved else halves).flatten(1, 2)
     return {key: joined.mT.contiguous() if transposed else joined}

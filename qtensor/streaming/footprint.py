@@ -1,10 +1,12 @@
 """Upper bounds on the memory and the disk that a run needs, from the shapes of the model's tensors."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..io.safetensors_reader import TensorSpec
 from ..io.safetensors_writer import size_of
+from ..models.expert_groups import TOKENS_AT_ONCE
 from ..quantization.calibration.runner import RECENT_BATCHES
 from .quality import COMPARED_TOKENS, TextBatch, predicted_ids
 from .schedule import Schedule, Step
@@ -17,7 +19,7 @@ _BYTES_PER_SOLVED_COLUMN = 24 * 1024  # smoothing works on 1,024 rows, with copi
 _SCAN_CHUNK = 512  # what a chunked state-space scan holds for each token and head
 _USUAL_ROUTES = 8  # experts for each token, if the config has another name for that
 _STACKING_COPIES = 2  # experts are read one by one, stacked, and joined with another stack
-_STORED_ACTIVATIONS = 2  # a block's input and its output
+_STORED_ACTIVATIONS = 3  # a block's input, its output, and that of experts which run in groups
 
 
 class RunFootprint(NamedTuple):
@@ -35,18 +37,25 @@ def estimate_footprint(
     specs = source.meta_model.specs
     lengths = [len(predicted_ids(batch)) for batch in batches]
     bound = _MemoryBound(source)
+    vocabulary, hidden = _vocabulary_and_width(source.model.get_submodule(schedule.entry))
 
     def written(keys: Collection[str]) -> int:
         return sum(int8_bytes(specs[key].shape) if key in int8 else specs[key].nbytes for key in keys)
 
     def memory(step: Step) -> int:
         quantized = [key for key in step.writes if key in int8]
-        return bound.of({*step.reads, *schedule.resident}, quantized, max(lengths) if step.calls else 0)
+        tokens = max(lengths) if step.calls else 0
+        if step.grouping is None:
+            return bound.of({*step.reads, *schedule.resident}, quantized, tokens)
+        group = {key: _of_experts(specs[key], len(step.grouping.groups[0])) for key in step.grouping.stacks}
+        waiting = min(sum(lengths), TOKENS_AT_ONCE + tokens) if step.calls else 0
+        # A group is read while the one before it, or its own int8 form, is held. Each token waits with its outputs.
+        rows = waiting * (2 + _routes(source.model.config)) * hidden * source.model.dtype.itemsize
+        return bound.of({*step.reads, *schedule.resident}, quantized, tokens, group) + size_of(group) + rows
 
     output = written(specs)
     disk = output + min(output, max_part_size + max(written(step.writes) for step in schedule.steps))
     if batches:
-        vocabulary, hidden = _vocabulary_and_width(source.model.get_submodule(schedule.entry))
         values = _STORED_ACTIVATIONS * sum(lengths) * hidden + min(sum(lengths), COMPARED_TOKENS) * vocabulary
         disk += values * source.model.dtype.itemsize
     largest = max(schedule.steps, key=memory)
@@ -77,9 +86,14 @@ class _MemoryBound:
         stored = source.reader.files.specs.values()
         self._largest_cast = max((spec.nbytes for spec in stored if spec.dtype != source.model.dtype), default=0)
 
-    def of(self, held: Collection[str], int8: Collection[str], tokens: int) -> int:
-        """The bytes for reading the tensors `held`, running them on `tokens`, and quantizing those in `int8`."""
-        specs = {key: self._specs[key] for key in held}
+    def of(
+        self, held: Collection[str], int8: Collection[str], tokens: int, parts: Mapping[str, TensorSpec] = {}
+    ) -> int:
+        """The bytes for reading the tensors `held`, running them on `tokens`, and quantizing those in `int8`.
+
+        Of the stacks in `parts`, only so much is held.
+        """
+        specs = {key: parts.get(key, self._specs[key]) for key in held}
         shapes = [specs[key].shape for key in int8]
         stacking = _STACKING_COPIES * max((spec.nbytes for spec in specs.values() if len(spec.shape) == 3), default=0)
         codes = self._code_copies * sum(map(int8_bytes, shapes))
@@ -99,8 +113,7 @@ def _input_width(shape: Sequence[int], vocabulary: int) -> int:
 def _values_per_token(config: Any, specs: dict[str, Any], tokens: int) -> int:
     """The size of the largest tensor that these weights make, for each token."""
     text = config.get_text_config()
-    routed = getattr(text, "num_experts_per_tok", None)
-    copies = routed if isinstance(routed, int) else _USUAL_ROUTES
+    copies = _routes(config)
     sizes = [max(spec.shape, default=0) * (copies if len(spec.shape) == 3 else 1) for spec in specs.values()]
     for key, spec in specs.items():
         if key.endswith("A_log"):  # a state-space layer: Mamba's has each channel's states, and later ones have heads
@@ -110,6 +123,15 @@ def _values_per_token(config: Any, specs: dict[str, Any], tokens: int) -> int:
         heads = getattr(text, "num_attention_heads", 0)
         sizes.append(tokens * (heads if isinstance(heads, int) else 0))
     return max(sizes, default=0)
+
+
+def _routes(config: Any) -> int:
+    routed = getattr(config.get_text_config(), "num_experts_per_tok", None)
+    return routed if isinstance(routed, int) else _USUAL_ROUTES
+
+
+def _of_experts(stack: TensorSpec, count: int) -> TensorSpec:
+    return stack._replace(shape=(count, *stack.shape[1:]))
 
 
 def _vocabulary_and_width(model: Any) -> tuple[int, int]:

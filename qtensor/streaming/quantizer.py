@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..formats.encoder import Encoder
 from ..formats.pretrained.encoder import OwnEncoder
+from ..models.expert_groups import LazyStack
 from ..quantization.accounting import count_parameters
 from ..quantization.calibration.apply import apply, weight_readers
 from ..quantization.calibration.attention import observed_attention
@@ -21,10 +23,11 @@ from ..quantization.calibration.runner import ModelRunner, watch_inputs
 from ..quantization.config import Int8Config
 from ..quantization.layer_scales import LayerScales
 from ..quantization.report import LayerReport, Report, layer_reports
-from ..quantization.selection import LayerSelection
+from ..quantization.selection import LayerSelection, LinearLayer
 from .dataflow import Dataflow, UntraceableError, trace_dataflow
 from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
+from .large_experts import choose_groups, quantized_lazily
 from .output import OutputWriter
 from .quality import HeldOutText, TextBatch, without_cache
 from .schedule import Step, make_schedule
@@ -86,7 +89,11 @@ class BlockQuantizer:
             names = {name for layer in selection.layers for name in layer.keys}
             together += filter(None, (sorted(names.intersection(readers)) for readers in dataflow.shared_inputs))
         quantized = {key: layer.keys for key, layer in self._layers.items()}
-        self._schedule = make_schedule(source.meta_model, units, dataflow, quantized, together)
+        schedule = make_schedule(source.meta_model, units, dataflow, quantized, together)
+        biases = {fold.bias for fold in folds if fold.bias}
+        groupings = (choose_groups(step, self._layers, model, source.reader, biases) for step in schedule.steps)
+        steps = [step._replace(grouping=each) for step, each in zip(schedule.steps, groupings, strict=True)]
+        self._schedule = schedule._replace(steps=steps)
 
     def footprint(self, max_part_size: int) -> RunFootprint:
         return estimate_footprint(self._source, self._schedule, self._layers.keys(), self.batches, max_part_size)
@@ -113,6 +120,7 @@ class BlockQuantizer:
         schedule = self._schedule._replace(steps=[step for step in self._schedule.steps if step.calls])
 
         def compare(_: Step) -> tuple[float | None, tuple[float | None, float | None]] | None:
+            written.prefetch(lambda: text.measure_quantized(written.model))
             measured = text.measure_quantized(written.model)
             return measured and (measured[0], (measured[1].kl, measured[1].output_error))  # the journal holds no class
 
@@ -126,6 +134,8 @@ class BlockQuantizer:
         meta_model = self._source.meta_model
         layers = [self._layers[key] for key in step.writes if key in self._layers]
         reached = {layer.name for layer in layers if layer.is_listed or layer.keys[0] in self._traced}
+        if step.calls:
+            self._source.prefetch(lambda: text.measure_original(meta_model.model))
         with watch_inputs(layers, lambda layer, _: reached.add(layer.name)):
             perplexity = text.measure_original(meta_model.model) if step.calls else None
 
@@ -134,20 +144,26 @@ class BlockQuantizer:
         calibrated = [layer for layer in layers if step.calls and self._calibration and layer.name in reached]
         attention = {name: module for name, module in self._attention.items() if self._holds(step, name, module)}
         measurement = Measurement({})
+        if runner and step.calls:
+            self._source.prefetch(lambda: runner.run("Running the experts"))
         if calibrated or attention:
             measurement = measure(runner, calibrated, self._config, self._folds, attention)
         elif self._calibration and step.calls and step.calls.stop < len(self._schedule.calls):
             runner.run("Storing the inputs of the next step")
-        skipped = uncalled_layers(calibrated, measurement)
+        skipped = uncalled_layers([layer for layer in calibrated if not _is_lazy(layer)], measurement)
         layers = [layer for layer in layers if layer.name not in skipped]
         per_token = LayerScales(None, self._config._rotation)
         scales = {layer.name: measurement.scales.get(layer.name, per_token) for layer in layers}
 
         float_weights = weight_readers(layers)
         float_bytes = sum(layer.weight.nbytes for layer in layers)
-        with apply(layers, scales):
-            metrics = evaluate(runner, layers, scales, float_weights) if calibrated else {}
-            int8_bytes = sum(layer.weight.nbytes for layer in layers)
+        int8_bytes = sum(_int8_bytes(layer, scales[layer.name]) for layer in layers)
+        lazy = {layer.name: quantized_lazily(layer, scales[layer.name]) for layer in filter(_is_lazy, layers)}
+        with apply([layer for layer in layers if layer.name not in lazy], scales), meta_model.holding(lazy):
+            metrics = {}
+            if calibrated:
+                self._source.prefetch(lambda: runner.call(runner.recent))
+                metrics = evaluate(runner, layers, scales, float_weights)
             state = self._source.state(step.writes)
         for name, own in measurement.attention.items():
             state |= {f"{name}.{field}": scale for field, scale in vars(own).items()}
@@ -183,6 +199,15 @@ class BlockQuantizer:
             held_out,
             unsmoothed=[name for step in steps for name in step["unreached"]] if self._config._is_random else [],
         )
+
+
+def _is_lazy(layer: LinearLayer) -> bool:
+    return isinstance(layer.weight, LazyStack)
+
+
+def _int8_bytes(layer: LinearLayer, scales: LayerScales) -> int:
+    empty = torch.empty(layer.weight.shape, dtype=layer.weight.dtype, device="meta")
+    return scales.quantize(layer.name, empty, layer.transposed).nbytes
 
 
 def _traced_batches(

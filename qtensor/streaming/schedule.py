@@ -9,6 +9,14 @@ from .dataflow import Dataflow
 from .units import NotStreamableError, Unit
 
 
+class ExpertGrouping(NamedTuple):
+    """A module of experts whose stacks are held a group of experts at a time."""
+
+    module: str
+    stacks: list[str]  # the keys of its 3-D weights
+    groups: list[range]
+
+
 class Step(NamedTuple):
     """One block, or several units that cannot be parted.
 
@@ -19,6 +27,7 @@ class Step(NamedTuple):
         writes: Those of them that it writes to the output. Each tensor belongs to one step.
         calls: The numbers of the calls that it runs. It is empty for units that text does not reach.
         needs: The earlier calls whose results those depend on.
+        grouping: Its experts, if they are too large to be held at once.
     """
 
     name: str
@@ -27,6 +36,7 @@ class Step(NamedTuple):
     writes: list[str]
     calls: range = range(0)
     needs: frozenset[int] = frozenset()
+    grouping: ExpertGrouping | None = None
 
 
 class Schedule(NamedTuple):

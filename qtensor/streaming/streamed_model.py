@@ -13,12 +13,15 @@ from ..formats.detection import open_model
 from ..formats.inventory import Inventory
 from ..formats.reader import FolderReader
 from ..io.folders import CONFIG, DAMAGE_HINT
+from ..io.resident_memory import return_freed_memory
 from ..io.safetensors_reader import TensorSpec
+from ..models.expert_groups import LazyStack
 from ..models.hf.loading import locate_tensor
 from ..models.hf.model import empty_model, unsaved_tensors
-from ..models.meta_model import MetaModel
+from ..models.meta_model import MetaModel, placeholder
 from ..tensors.int8.weight import Int8Weight
 from .journal import Journal
+from .large_experts import ExpertRunner
 from .progress import BlockProgress
 from .replay import Replay
 from .schedule import Schedule, Step
@@ -41,6 +44,7 @@ class StreamedModel:
         reader.check_convertible()
         self.inventory = Inventory(model, reader, is_cast=is_cast)
         self._cache_scales = reader.attention_scales()
+        self._experts: ExpertRunner | None = None  # of the running step
 
     def state(self, keys: Collection[str]) -> dict[str, Tensor]:
         """The tensors that the model holds now for these keys, with the folder's cache scales of their modules."""
@@ -72,7 +76,7 @@ class StreamedModel:
 
         def run(number: int, step: Step) -> tuple[T, dict[Any, Any]]:
             needed = schedule.needed_after(number)
-            with self.meta_model.holding(self.read(step.reads)), replay.running(step, needed):
+            with self._holding(step, schedule.entry, journal.folder), replay.running(step, needed):
                 result = work(step)
             journal.discard(map(path_of, step.needs - needed))
             return result, {key: value for key, value in replay.meta_results.items() if key[0] in step.calls}
@@ -93,6 +97,37 @@ class StreamedModel:
                     progress.advance()
         return results
 
+    def prefetch(self, run: Callable[[], object]) -> None:
+        """Get ready for the calls of the model that `run` makes, if the running step's experts are read in groups."""
+        if self._experts:
+            self._experts.prefetch(run)
+
+    @contextlib.contextmanager
+    def _holding(self, step: Step, entry: str, scratch: Path) -> Iterator[None]:
+        grouping = step.grouping
+        if grouping is None:
+            with self.meta_model.holding(self.read(step.reads)):
+                yield
+            return
+        state = self.read(key for key in step.reads if key not in grouping.stacks)
+        for key in grouping.stacks:
+            dtype, shape = self.meta_model.specs[key]
+            like = placeholder((), dtype, self.device).expand(shape)
+            state[key] = LazyStack(like, grouping.groups, functools.partial(self._read_experts, key))
+        self._experts = ExpertRunner(*map(self.model.get_submodule, (entry, grouping.module)), scratch)
+        with self.meta_model.holding(state), self._experts.running():
+            yield
+        self._experts = None
+
+    def _read_experts(self, key: str, group: range) -> Tensor:
+        return_freed_memory()
+        dtype, (_, *matrix) = self.meta_model.specs[key]
+        expected = torch.empty(len(group), *matrix, dtype=dtype, device="meta")
+        with self.meta_model.holding({key: expected}):  # transformers transposes a stack whose shape is not the model's
+            tensor = self.reader.read_experts(self.model, key, group)
+        self._check(key, tensor, TensorSpec.of(expected))
+        return tensor.to(self.device)
+
     @contextlib.contextmanager
     def loaded(self, keys: Iterable[str] | None = None) -> Iterator[None]:
         """Make the model runnable on the device, with these of its tensors, by default all."""
@@ -109,13 +144,12 @@ class StreamedModel:
         state: dict[str, Tensor] = {}
         for key, name in chosen.items():
             tensor = stored.pop(name)
-            self._check(key, tensor)
+            self._check(key, tensor, self.meta_model.specs[key])
             state |= dict.fromkeys(self.meta_model.names[key], tensor.to(self.device))
         return state
 
-    def _check(self, key: str, tensor: Tensor) -> None:
+    def _check(self, key: str, tensor: Tensor, expected: TensorSpec) -> None:
         folder = self.reader.folder
-        expected = self.meta_model.specs[key]
         if tensor.shape != expected.shape:
             raise ValueError(
                 f"{key} in {folder} is {TensorSpec.of(tensor)}, where {CONFIG} calls for {expected}. {DAMAGE_HINT}"

@@ -10,6 +10,7 @@ from ...io.checksums import FileRecords
 from ...io.safetensors_reader import dtype_name
 from ..encoder import Encoded
 from ..inventory import Inventory
+from ..stored_layout import int8_stacks
 from ..weights import check_scales
 from .schema import STEM
 from .writer import split_ties, write_description
@@ -23,8 +24,9 @@ class OwnEncoder:
     def __init__(self, model: Any, inventory: Inventory) -> None:
         self._model, self.inventory = model, inventory
 
-    def encode(self, state: Mapping[str, Tensor]) -> Encoded:
-        tensors, ties = split_ties(self._model, state)
+    def encode(self, state: Mapping[str, Tensor], *, experts: range | None = None) -> Encoded:
+        """Each group of `experts` comes out under its stack's name, for the writer to join."""
+        tensors, ties = split_ties(self._model, int8_stacks(state) if experts and experts.start else state)
         for name, tensor in tensors.items():
             check_scales(name, tensor)
         stored = {} if self.inventory.is_cast else self.inventory.as_stored(tensors)

@@ -68,6 +68,12 @@ class PretrainedReader(FolderReader):
         with parsing(self.folder / CONFIG):
             return unsaved_tensors(model) | state | {name: state[stored] for name, stored in ties.items()}
 
+    def can_read_experts(self, model: nn.Module, name: str) -> bool:
+        return name not in self._run_dtypes
+
+    def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
+        return self._view(name)[experts.start : experts.stop].clone()
+
     def extras(self, model: nn.Module) -> dict[str, TensorSpec]:
         return {key: spec for key, spec in self.files.specs.items() if key in self._extras}
 

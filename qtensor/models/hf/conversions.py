@@ -84,8 +84,8 @@ def from_checkpoint(model: Any, keys: list[str]) -> Iterator[tuple[list[str], st
 
     def convert(target: str, patterns: dict[str, str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(by_pattern[next(iter(patterns.values()))])
-        for key, pattern in patterns.items():
-            converter.add_tensor(target, key, pattern, tensors[key])
+        for key, tensor in tensors.items():  # they may be those of only some experts
+            converter.add_tensor(target, key, patterns[key], tensor)
         results = converter.convert(target, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..._compat import tree_map_only
+from ...models.expert_groups import TOKENS_AT_ONCE, RoutedCall, group_module, groups_of, read_group
 from ...models.expert_matmuls import ExpertMatmul, ExpertMatmuls
 from ...models.experts import StackedExperts
 from ...models.hf.loading import locate_tensor
@@ -50,7 +52,7 @@ class ExpertWatcher:
         tokens: The number of tokens that the router gave each expert, by its name.
         is_extra: Whether the inputs that are being reported come from extra tokens.
         token_readers: For each listed layer that reads the block's tokens, a name that it shares with its counterparts.
-        weights: The float and the present values of each stack that is being reported, gathered from all ranks.
+        weights: The float and present values of each stack being reported, by expert, gathered from all ranks.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class ExpertWatcher:
         self.tokens = Counter[str]()
         self.is_extra = False
         self.token_readers: dict[str, str] = {}
-        self.weights: dict[str, tuple[Tensor, Tensor]] = {}
+        self.weights: dict[str, Sequence[Any]] = {}
         self._runner, self._record, self._route_extra, self._float_weights = runner, record, route_extra, float_weights
         self._stacks: dict[StackedExperts, dict[str, LinearLayer]] = defaultdict(dict)  # each one's layers by path
         for layer in layers:
@@ -73,6 +75,7 @@ class ExpertWatcher:
                 self._stacks[layer.experts][layer.path] = layer
         self._listed = listed_experts(runner.model, layers) if route_extra else []
         self._samples: dict[nn.Module, list[Tensor]] = defaultdict(list)  # of this batch, by container
+        self._waiting: dict[StackedExperts, list[tuple[RoutedCall, Tensor]]] = defaultdict(list)  # with their samples
         self._expert_input = torch.empty(0)
 
     @contextlib.contextmanager
@@ -84,11 +87,13 @@ class ExpertWatcher:
             watch_calls(readers, self._note_reader),
         ):
             yield
+        with torch.no_grad():
+            for experts in list(self._waiting):
+                self._run_waiting(experts)
         self.weights.clear()
 
     def _run_stack(self, experts: StackedExperts, args: Any, kwargs: Any) -> None:
-        layers = self._stacks[experts]
-        copy = self._float_copy(experts)
+        copy = None if groups_of(experts.module) else self._float_copy(experts, None)
         args, kwargs = tree_map_only(Tensor, lambda tensor: gathered(tensor).clone(), (args, kwargs))
         if experts.convention.is_per_token:
             args, kwargs = self._without_padding(args, kwargs)
@@ -96,44 +101,85 @@ class ExpertWatcher:
         if not hidden.numel():
             return
         sample = evenly_spaced(_nonzero_rows(hidden.reshape(-1, hidden.shape[-1])), _EXTRA_TOKENS).clone()
-        counted = next(iter(layers.values()))
+        if copy is None:
+            self._postpone(experts, RoutedCall.of(experts.module, args, kwargs), sample)
+        else:
+            self._run_routed(experts, copy, range(experts.count), args, kwargs)
+            self._run_rare_stacked(experts, copy, range(experts.count), sample)
 
-        def record(matmul: ExpertMatmul) -> None:
-            if layers[matmul.name] is counted:
-                self.tokens[stacked_name(counted, matmul.expert)] += len(_nonzero_rows(matmul.rows))
-            self._record(layers[matmul.name], matmul.rows, matmul.expert)
+    def _postpone(self, experts: StackedExperts, call: RoutedCall, sample: Tensor) -> None:
+        """Let a call of experts that are read in groups wait for others."""
+        for layer in self._reported_at_once(experts):
+            for expert in call.ids.unique().tolist():
+                self._record(layer, call.share_of(range(expert, expert + 1)).hidden, expert)
+        self._waiting[experts].append((call, sample))
+        if sum(len(call.ids) for call, _ in self._waiting[experts]) >= TOKENS_AT_ONCE:
+            self._run_waiting(experts)
 
-        _run(copy, layers, record, args, kwargs)
-        for expert in range(experts.count):
-            if self._route_extra and len(sample) and self.tokens[stacked_name(counted, expert)] < FEW_TOKENS:
-                self._run_rare_stacked(experts, copy, expert, sample)
+    def _reported_at_once(self, experts: StackedExperts) -> list[LinearLayer]:
+        """The tokens' statistics need no weight, and all experts add to them: the sums keep a whole block's order."""
+        if self._float_weights or not groups_of(experts.module):
+            return []
+        return [layer for path, layer in self._stacks[experts].items() if experts.weights[path].reads_tokens]
 
-    def _float_copy(self, experts: StackedExperts) -> nn.Module:
-        """Copy a stack's module with float weights, and put them in `weights`."""
+    def _run_waiting(self, experts: StackedExperts) -> None:
+        calls = self._waiting.pop(experts)
+        for group in groups_of(experts.module):
+            copy = self._float_copy(experts, group)
+            for call, sample in calls:
+                if call.is_routed_to(group).any():
+                    self._run_routed(experts, copy, group, call.share_of(group), {})
+                self._run_rare_stacked(experts, copy, group, sample)
+            del copy  # before the next group is read
+
+    def _float_copy(self, experts: StackedExperts, group: range | None) -> nn.Module:
+        """Copy a stack's module, or a group of its experts, with float weights, and put them in `weights`."""
         self.weights.clear()
-        copy = gathered_copy(experts.module)
+        copy = gathered_copy(experts.module) if group is None else group_module(experts.module, group)
         _drop_adapters(copy)
         for path, layer in self._stacks[experts].items():
             weight = copy.get_parameter(path)
-            floats = gathered(self._float_weights[layer.name]()) if self._float_weights else as_dense(weight)
-            floats = floats.to(weight.device)
-            self.weights[layer.name] = floats, weight
+            if self._float_weights:
+                floats = gathered(self._float_weights[layer.name]())
+                floats = (floats if group is None else read_group(floats, group)).to(weight.device)
+            else:
+                floats = as_dense(weight)
+            both = floats, weight
+            self.weights[layer.name] = both if group is None else [dict(zip(group, x, strict=True)) for x in both]
             setattr(*locate_tensor(copy, path), nn.Parameter(floats, False))
         return copy
 
-    def _run_rare_stacked(self, experts: StackedExperts, module: nn.Module, expert: int, rows: Tensor) -> None:
-        """Run a copy whose every expert is this one, so that it does not matter where the rows are routed."""
+    def _run_routed(self, experts: StackedExperts, module: nn.Module, group: range, args: Any, kwargs: Any) -> None:
+        """Run a copy that holds this group of the experts."""
         layers = self._stacks[experts]
-
-        def repeated(tensor: Tensor) -> Tensor:
-            has_experts = tensor.shape[:1] == (experts.count,) and tensor.is_floating_point()
-            return tensor[expert].expand_as(tensor) if has_experts else tensor
+        counted, reported = next(iter(layers.values())), self._reported_at_once(experts)
 
         def record(matmul: ExpertMatmul) -> None:
+            layer, expert = layers[matmul.name], group[matmul.expert]
+            if layer is counted:
+                self.tokens[stacked_name(counted, expert)] += len(_nonzero_rows(matmul.rows))
+            if layer not in reported:
+                self._record(layer, matmul.rows, expert)
+
+        _run(module, layers, record, args, kwargs)
+
+    def _run_rare_stacked(self, experts: StackedExperts, module: nn.Module, group: range, rows: Tensor) -> None:
+        """For each rare expert, run a copy whose every expert is that one, so that the routing does not matter."""
+        layers = self._stacks[experts]
+        counted = next(iter(layers.values()))
+
+        def repeated(expert: int, tensor: Tensor) -> Tensor:
+            has_experts = tensor.shape[:1] == (len(group),) and tensor.is_floating_point()
+            return tensor[expert - group.start].expand_as(tensor) if has_experts else tensor
+
+        def record(expert: int, matmul: ExpertMatmul) -> None:
             self._record(layers[matmul.name], matmul.rows, expert)
 
         self.is_extra = True
-        _run(copy_module(module, repeated), layers, record, experts.convention.arguments(rows, experts.count), {})
+        for expert in group:
+            if self._route_extra and len(rows) and self.tokens[stacked_name(counted, expert)] < FEW_TOKENS:
+                copy = copy_module(module, partial(repeated, expert))
+                _run(copy, layers, partial(record, expert), experts.convention.arguments(rows, len(group)), {})
         self.is_extra = False
 
     def _without_padding(self, args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models.engine_layers import ALWAYS_PER_TOKEN
+from ...models.expert_groups import in_groups
 from ...models.folds import Fold, find_folds
 from ...models.hf.loading import locate_tensor
 from ...models.hf.model import is_pretrained
@@ -155,19 +156,19 @@ def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
         yield from (found for child in module.children() for found in _outermost_pretrained(child))
 
 
-def _matrices(layer: LinearLayer) -> Tensor:
-    """A layer's weight as `[experts, N, K]`, where a linear layer has one expert."""
-    weight = full_weight(layer.name, layer.values())
-    weight = weight.mT if layer.transposed else weight
-    return weight if weight.ndim == 3 else weight[None]
+def _matrices(layer: LinearLayer) -> Iterator[Tensor]:
+    """A layer's weight as `[N, K]`, or each of its experts'."""
+    for group in in_groups(layer.values()):
+        weight = full_weight(layer.name, group)
+        weight = weight.mT if layer.transposed else weight
+        yield from weight if weight.ndim == 3 else [weight]
 
 
 def _sample_weights(layers: Sequence[LinearLayer]) -> Tensor:
     """Evenly spaced rows of the layers' weights, as one fp32 `[N, K]` matrix on the CPU."""
     stride = math.ceil(sum(layer.weight.numel() // layer.in_features for layer in layers) / _SAMPLED_ROWS)
     samples = []
-    for matrices in map(_matrices, layers):
-        experts, outputs, _ = matrices.shape
-        rows = torch.arange(0, experts * outputs, stride, device=matrices.device)
-        samples.append(matrices[rows // outputs, rows % outputs].to("cpu", torch.float32))
+    for layer in layers:
+        for expert, matrix in enumerate(_matrices(layer)):  # the spacing goes on from one expert to the next
+            samples.append(matrix[-expert * len(matrix) % stride :: stride].to("cpu", torch.float32, copy=True))
     return torch.cat(samples)

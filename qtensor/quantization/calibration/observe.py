@@ -76,7 +76,7 @@ class _InputObserver:
 
     def on_cpu(self, without: int) -> tuple[dict[_Key, list[Tensor]], dict[str, int], dict[str, str]]:
         """What was seen before the last `without` batches, as plain values for other ranks. Shared ones stay shared."""
-        statistics, tokens = self._history[-1 - without]
+        statistics, tokens = self._history[-1 - without] if without else (self._statistics, dict(self.experts.tokens))
         distinct = {id(each): each for each in statistics.values()}
         lists = {key: [field.cpu() for field in each] for key, each in distinct.items()}
         return {key: lists[id(each)] for key, each in statistics.items()}, tokens, self.experts.token_readers

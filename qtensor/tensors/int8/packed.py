@@ -6,6 +6,7 @@ It is the one encoding that qtensor writes there. A reader that does not know th
 import json
 import struct
 import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,6 +53,29 @@ def pack_weight(weight: Int8Weight) -> Tensor:
     return data
 
 
+def joined_spec(stacks: Iterable[Int8Weight]) -> TensorSpec:
+    """Return the dtype and shape of what `pack_joined` yields in all."""
+    return packed_spec(_joined_on_meta(stacks))
+
+
+def pack_joined(stacks: Callable[[], Iterable[Int8Weight]]) -> Iterator[Tensor]:
+    """Yield in pieces the bytes of `pack_weight(torch.cat(stacks()))`. Only one of the stacks is used at a time."""
+    whole = _joined_on_meta(stacks())
+    header = _header(whole)
+
+    def body() -> Iterator[Tensor]:
+        yield torch.zeros(-(_PREAMBLE.size + len(header)) % _ALIGNMENT, dtype=torch.uint8, device="cpu")
+        for name, tensor in whole._inner.items():
+            yield from (stack._inner[name].flatten().view(torch.uint8) for stack in stacks())
+            yield torch.zeros(-tensor.nbytes % _ALIGNMENT, dtype=torch.uint8, device="cpu")
+
+    checksum = zlib.crc32((_PREAMBLE.pack(_MAGIC, 0, len(header)) + header)[_CHECKED_FROM:])
+    for piece in filter(Tensor.numel, body()):
+        checksum = zlib.crc32(piece.numpy().data, checksum)
+    yield torch.frombuffer(bytearray(_PREAMBLE.pack(_MAGIC, checksum, len(header)) + header), dtype=torch.uint8)
+    yield from body()
+
+
 def check_packed(data: Tensor, name: str) -> None:
     """Raise unless a packed weight is intact, and of this version."""
     memory = data.cpu().numpy().data
@@ -77,6 +101,12 @@ def unpack_weight(data: Tensor, name: str) -> Int8Weight:
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{name} cannot be read. {error}") from error
     return weight
+
+
+def _joined_on_meta(stacks: Iterable[Int8Weight]) -> Int8Weight:
+    parts = [stack._map_inner(lambda inner: inner.to("meta")) for stack in stacks]
+    experts = sum(map(len, parts))
+    return parts[0]._map_inner(lambda inner: inner.new_empty(experts, *inner.shape[1:]))
 
 
 def _header(weight: Int8Weight) -> bytes:

@@ -1,0 +1,119 @@
+"""Experts that are too large to hold are worked through in groups, with the results that the whole block gives."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import qtensor
+from qtensor.quantization.calibration import experts
+from qtensor.streaming import large_experts
+from qtensor.streaming.output import OutputWriter
+from qtensor.streaming.streamed_model import StreamedModel
+from tests.cli.helpers import assert_same_export
+from tests.formats.helpers import contents
+from tests.formats.test_dequantized import BLOCKS, publish, ragged_blocks
+from tests.tiny_models import family
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* of the exported weights")
+
+CT = "compressed-tensors"
+EXPERT_SIZE = 3 * 64 * 96 * 4
+
+
+@pytest.fixture(scope="module")
+def sources(tokenizer, tmp_path_factory):
+    models = {
+        "FP8": (family("deepseek_v3", first_k_dense_replace=0), BLOCKS, ragged_blocks),
+        "MXFP4": (family("gpt_oss", num_hidden_layers=1).bfloat16(), {"quant_method": "mxfp4"}),
+    }
+    folders = {name: publish(model, tmp_path_factory.mktemp(name), *rest)[0] for name, (model, *rest) in models.items()}
+    folders["float"] = tmp_path_factory.mktemp("float")
+    family("qwen2_moe", num_hidden_layers=1).bfloat16().save_pretrained(folders["float"], save_original_format=False)
+    for folder in folders.values():
+        tokenizer.save_pretrained(folder)
+    return folders
+
+
+@pytest.fixture
+def in_groups(monkeypatch):
+    """Make all experts count as large from now on. Return a list of the groups that are read, and the floats alive."""
+
+    def start():
+        monkeypatch.setattr(large_experts, "LARGEST_WHOLE", 0)
+        monkeypatch.setattr(large_experts, "GROUP_SIZE", 3 * EXPERT_SIZE)
+        for module in (large_experts, experts):
+            monkeypatch.setattr(module, "TOKENS_AT_ONCE", 96)
+        read_whole, read_experts, reads, storages = StreamedModel.read, StreamedModel._read_experts, [], []
+
+        def without_stacks(self, keys):
+            state = read_whole(self, keys)
+            assert all(tensor.ndim < 3 for tensor in state.values())
+            return state
+
+        def watched(self, key, group):
+            reads.append((key, group, sum(storage() is not None for storage in storages)))
+            stack = read_experts(self, key, group)
+            storages.append(weakref.ref(getattr(stack, "codes", stack).untyped_storage()))
+            return stack
+
+        monkeypatch.setattr(StreamedModel, "read", without_stacks)
+        monkeypatch.setattr(StreamedModel, "_read_experts", watched)
+        return reads
+
+    gc.disable()  # a group in a reference cycle could stay for long
+    yield start
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("source", "has_text", "options"),
+    [
+        ("FP8", True, ["--static"]),
+        ("FP8", True, ["--format", "ascend", "--dtype", "bfloat16"]),
+        ("float", False, ["--format", CT]),
+        ("MXFP4", True, ["--format", CT]),
+        ("MXFP4", False, ["--smooth", "false"]),
+    ],
+)
+def test_output_and_report_are_those_of_whole_blocks(
+    source, has_text, options, sources, in_groups, flags, succeeds, tmp_path
+):
+    arguments = ["quantize", sources[source], *(flags if has_text else flags[-2:]), *options]
+    report = succeeds(*arguments)
+    (tmp_path / "out").rename(tmp_path / "whole")
+    reads = in_groups()
+    assert succeeds(*arguments) == report
+    assert_same_export(tmp_path / "out", tmp_path / "whole")
+    assert len({group for _, group, _ in reads}) > 1
+    assert max(alive for *_, alive in reads) <= 1  # the group's other stack
+
+
+def test_rotated_folder_is_exported_as_from_whole_blocks(sources, in_groups, succeeds, tmp_path):
+    succeeds("quantize", sources["float"], "-o", tmp_path / "own", "--smooth", "false")
+    succeeds("export", tmp_path / "own", "-o", tmp_path / "whole")
+    reads = in_groups()
+    succeeds("export", tmp_path / "own", "-o", tmp_path / "out")
+    assert reads
+    assert_same_export(tmp_path / "out", tmp_path / "whole")
+
+
+def test_run_that_stops_within_a_block_resumes_at_that_block(sources, in_groups, succeeds, tmp_path, monkeypatch):
+    reads, write = in_groups(), OutputWriter._write
+    arguments = ["quantize", sources["FP8"], "--smooth", "false", "--max-part-size", "100kB", "-o"]
+    succeeds(*arguments, tmp_path / "expected")
+
+    def interrupted(self, stem, encoded):
+        if ".layers.1." in stem and stem.endswith("-3"):
+            raise KeyboardInterrupt
+        return write(self, stem, encoded)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(OutputWriter, "_write", interrupted)
+        assert qtensor.cli.main([*map(str, arguments), str(tmp_path / "out")]) != 0
+    reads.clear()
+    assert "Resuming" in succeeds(*arguments, tmp_path / "out")
+    assert {key.split(".")[2] for key, *_ in reads} == {"1"}
+    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+    assert isinstance(qtensor.from_pretrained(tmp_path / "out").model.layers[1].mlp.experts.down_proj, torch.Tensor)
