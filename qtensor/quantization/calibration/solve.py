@@ -50,7 +50,11 @@ class ScaleSolver(NamedTuple):
             return LayerScales(smoothing, rotation, float(torch.stack(blocks).max() / 127))
         below, above = _widened(self.statistics)
         # The range that each channel needs, for each fraction of the codes that might lie above zero.
-        fractions = torch.tensor([[0.5]]) if symmetric else torch.arange(1, _ZERO_POINTS)[:, None] / _ZERO_POINTS
+        fractions = (
+            torch.tensor([[0.5]], device="cpu")
+            if symmetric
+            else torch.arange(1, _ZERO_POINTS, device="cpu")[:, None] / _ZERO_POINTS
+        )
         ranges = torch.maximum(above / fractions, below / (1 - fractions))
         # Every channel has the same say. A massive one-sided one would otherwise leave the rest no codes below zero.
         smoothing = self._smooth(ranges[ranges.clamp(min=_SMALLEST_RANGE).log().sum(dim=1).argmin()])
@@ -95,7 +99,7 @@ def solve_attention(peaks: list[Tensor], partners: Tensor) -> AttentionScales:
     channels of a key's pair get the pair's radius as their range. `partners` comes from `watch_rotary`.
     """
     query, key, value = peaks
-    key = torch.where(partners == torch.arange(len(partners)), key, key.hypot(key[:, partners]))
+    key = torch.where(partners == torch.arange(len(partners), device="cpu"), key, key.hypot(key[:, partners]))
     return AttentionScales(_attention_scale(query).amax(dim=1), _attention_scale(key), _attention_scale(value))
 
 
@@ -146,7 +150,7 @@ def _scale_and_zero_point(below: Tensor, above: Tensor, symmetric: bool) -> tupl
     low, high = max(float(below.max()), 0.0), max(float(above.max()), 0.0)
     if low + high < _SMALLEST_RANGE:  # only zeros were seen, so any scale will do
         return 1 / 127, 0
-    scale = float(_round_up(torch.tensor(max(low, high) / 127 if symmetric else (low + high) / 255), 8))
+    scale = float(_round_up(torch.tensor(max(low, high) / 127 if symmetric else (low + high) / 255, device="cpu"), 8))
     return scale, 0 if symmetric else round(low / scale) - 128
 
 
