@@ -1,10 +1,11 @@
-"""The operands of attention over an int8 cache, which every backend's kernel takes."""
+"""The operands of an int8 cache and of attention over it, which every backend's kernels take."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 MAX_HEAD_SIZE = 512
+PLANNED_TOKENS = 256  # a plan of attention serves all lengths that round up to the same multiple of this
 
 
 class Int8States(NamedTuple):

@@ -1,5 +1,6 @@
 """numba kernels, compiled for the host's vector units."""
 
+from .attention.append import append_states as append_states
 from .attention.launch import int8_attention as int8_attention
 from .gemm.activations import quantize_activations as quantize_activations
 from .gemm.backward import int8_backward as int8_backward

@@ -1,6 +1,7 @@
 """Every kernel in plain PyTorch. These run on any device, and define the results that other backends must match."""
 
 from .adam import adam_step as adam_step
+from .attention import append_states as append_states
 from .attention import int8_attention as int8_attention
 from .backward import int8_backward as int8_backward
 from .blocks import dequantize_blocks as dequantize_blocks

@@ -1,9 +1,20 @@
-"""Attention of a few queries over int8 keys and values."""
+"""Rounding keys and values into an int8 cache, and attention of a few queries over it."""
 
 import torch
 from torch import Tensor
 
 from ..attention import Int8States, Softmax
+
+
+def quantize_states(states: Tensor, scale: Tensor) -> Tensor:
+    """The codes of `[batch, KV heads, tokens, head size]` keys or values. A NaN gets the code 0."""
+    return (states.detach() / scale.unsqueeze(1)).round_().nan_to_num_(0.0).clamp_(-128, 127).to(torch.int8)
+
+
+def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States) -> None:
+    """Write the codes of new keys and values to the last tokens of the caches, whose rows must be dense."""
+    for states, (codes, scale) in ((keys, key_cache), (values, value_cache)):
+        codes[:, :, codes.shape[2] - states.shape[2] :] = quantize_states(states, scale)
 
 
 def int8_attention(query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax) -> Tensor:

@@ -3,7 +3,10 @@
 from .activations import quantize_activations as quantize_activations
 from .adam import adam_step as adam_step
 from .adam import plan_adam_step as plan_adam_step
+from .append import append_states as append_states
+from .append import plan_append_states as plan_append_states
 from .attention import int8_attention as int8_attention
+from .attention import plan_int8_attention as plan_int8_attention
 from .backward import int8_backward as int8_backward
 from .blocks import dequantize_blocks as dequantize_blocks
 from .blocks import quantize_blocks as quantize_blocks

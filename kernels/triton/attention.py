@@ -5,51 +5,112 @@ share a KV head. The second merges each row's splits. Both matmuls run on tensor
 exactly. Queries and weights are scaled to at most 1 before they are rounded to it.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
 
-from ..attention import Int8States, Softmax, dense_rows
+from ..attention import PLANNED_TOKENS, Int8States, Softmax, dense_rows
 from .floats import INFINITY, load_floats, narrow
-from .runtime import ceil_div, launch, next_power_of_2
+from .runtime import ALIGNMENT, BoundKernel, Pointer, address_of, bind, ceil_div, next_power_of_2, on_device
 
-_SPLIT_TOKENS = 256  # 8 KV heads of 4,096 tokens then fill an H100
+_SPLIT_TOKENS = PLANNED_TOKENS  # at 256, 8 KV heads of 4,096 tokens fill an H100
 _BLOCK_CODES = 8192
 _MIN_DOT = 16  # the least that each dimension of tl.dot may be
 _BLOCK_ROWS = tl.constexpr(_MIN_DOT)
 _BLOCK_SPLITS = tl.constexpr(16)
 _TINY = tl.constexpr(2.0**-100)
+_ANY_INT32, _ANY_INT64 = 2**31 - 1, 2**63 - 1  # Triton takes an argument's type from its value
+
+
+class _AttentionProblem(NamedTuple):
+    """All that the two launches are specialized for."""
+
+    sizes: tuple[int, ...]  # batch, heads, queries, key size, KV heads, splits and value size
+    scale: float
+    softcap: float | None
+    device: torch.device
+    pointers: tuple[Any, ...]  # the query, the keys and their scale, the values and theirs, the mask and the sinks
+    strides: tuple[int, ...]  # of the keys and the values
 
 
 def int8_attention(query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax) -> Tensor:
-    query, keys, values, device = query.contiguous(), keys.with_dense_rows(), values.with_dense_rows(), query.device
+    query, keys, values = query.contiguous(), keys.with_dense_rows(), values.with_dense_rows()
+    launch = plan_int8_attention(query, keys, values, softmax)
+    if launch is None:  # no queries, or no tokens
+        return query.new_empty((*query.shape[:3], values.codes.shape[3])).zero_()
+    return launch(query, keys.codes, values.codes, softmax.mask, softmax.sinks)
+
+
+def plan_int8_attention(
+    query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax
+) -> Callable[..., Tensor] | None:
+    """Return a function of such a query, of about as many tokens of both caches' codes, of the mask and of the sinks.
+
+    Return None if the cache is empty or needs a copy.
+    """
     (B, H, L, key_size), (_, kv_heads, T, value_size) = query.shape, values.codes.shape
-    mask = None if softmax.mask is None else dense_rows(softmax.mask)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = mask.view(torch.uint8)
-    sinks = None if softmax.sinks is None else softmax.sinks.contiguous()
-    rows, splits, group = B * H * L, ceil_div(T, _SPLIT_TOKENS), H // kv_heads
+    scale, softcap, mask, sinks = softmax
+    is_dense = all(dense_rows(each.codes) is each.codes and each.scale.is_contiguous() for each in (keys, values))
+    if not (is_dense and B * H * L * T):
+        return None
+    pointers = (
+        Pointer(query.dtype, not query.is_contiguous() or query.data_ptr() % ALIGNMENT == 0),
+        *(pointer for each in (keys, values) for pointer in (pointer_to_tokens(each.codes), Pointer.to(each.scale))),
+        None if mask is None else Pointer(torch.uint8 if mask.dtype == torch.bool else mask.dtype, aligned=False),
+        None if sinks is None else Pointer(torch.float32, aligned=False),
+    )
+    splits, strides = ceil_div(T, _SPLIT_TOKENS), (*keys.codes.stride()[:3], *values.codes.stride()[:3])
+    sizes, softcap = (B, H, L, key_size, kv_heads, splits, value_size), None if softcap is None else float(softcap)
+    attend, merge = _bind(_AttentionProblem(sizes, float(scale), softcap, query.device, pointers, strides))
+    key_scale_at, value_scale_at, shape = keys.scale.data_ptr(), values.scale.data_ptr(), (B, H, L, value_size)
+
+    # The workspace has each split's sums, and then its two statistics.
+    statistics_offset = ALIGNMENT * ceil_div(4 * B * H * L * splits * value_size, ALIGNMENT)
+    workspace_bytes = statistics_offset + 8 * B * H * L * splits
+
+    def launches(stream: int, query: Tensor, keys: Tensor, values: Tensor, mask: Any, sinks: Any) -> Tensor:
+        query, workspace, output = query.contiguous(), keys.new_empty(workspace_bytes), query.new_empty(shape)
+        mask, sinks = None if mask is None else dense_rows(mask), None if sinks is None else sinks.contiguous()
+        mask_fields = (0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.stride()[:3])
+        sums = workspace.data_ptr()
+        statistics, operands = sums + statistics_offset, (query.data_ptr(), keys.data_ptr(), key_scale_at)
+        attend(stream, *operands, values.data_ptr(), sums, statistics, keys.shape[2], *mask_fields)
+        merge(stream, sums, statistics, value_scale_at, address_of(sinks), output.data_ptr())
+        return output
+
+    return on_device(query.device, launches)
+
+
+def pointer_to_tokens(codes: Tensor) -> Pointer:
+    """Describe a cache's codes, from whichever token they start."""
+    return Pointer(torch.int8, codes.data_ptr() % ALIGNMENT == codes.stride(2) % ALIGNMENT == 0)
+
+
+@functools.lru_cache(maxsize=256)  # layers share their launches
+def _bind(problem: _AttentionProblem) -> tuple[BoundKernel, BoundKernel]:
+    (B, H, L, key_size, kv_heads, splits, value_size), scale, softcap, device, pointers, strides = problem
+    query, keys, key_scale, values, value_scale, mask, sinks = pointers
     key_block, value_block = (max(_MIN_DOT, next_power_of_2(size)) for size in (key_size, value_size))
-    output = query.new_empty((B, H, L, value_size))
-    sums, statistics = (query.new_empty((rows, splits, size), dtype=torch.float32) for size in (value_size, 2))
-    launch(
+    floats, group, widest = Pointer(torch.float32), H // kv_heads, max(key_block, value_block)
+    attend = bind(
         _split_kernel,
         B * kv_heads * ceil_div(group * L, _MIN_DOT) * splits,
         device,
-        *(query, *keys, values.codes, mask, sums, statistics, softmax.scale, softmax.softcap, L, T),
-        *((0, 0, 0) if mask is None else mask.stride()[:3]),
-        *keys.codes.stride()[:3],
-        *values.codes.stride()[:3],
+        (query, keys, key_scale, values, floats, floats, _ANY_INT32, mask, _ANY_INT64, _ANY_INT64, _ANY_INT64),
+        *(scale, softcap, L, *strides),
         *(kv_heads, group, key_size, key_block, value_size, value_block),
-        *(_SPLIT_TOKENS, min(64, _BLOCK_CODES // max(key_block, value_block))),
-        num_warps=4 if max(key_block, value_block) <= 128 else 8,
+        *(_SPLIT_TOKENS, min(64, _BLOCK_CODES // widest)),
+        num_warps=4 if widest <= 128 else 8,
         num_stages=2,
     )
-    tensors = sums, statistics, values.scale, sinks, output
-    launch(_merge_kernel, rows, device, *tensors, L, splits, H, group, value_size, value_block)
-    return output
+    pointers = floats, floats, value_scale, sinks, Pointer(query.dtype)
+    return attend, bind(_merge_kernel, B * H * L, device, pointers, L, splits, H, group, value_size, value_block)
 
 
 @triton.jit
@@ -86,16 +147,16 @@ def _split_kernel(
     keys: tl.tensor,
     key_scale: tl.tensor,
     values: tl.tensor,
-    mask: tl.tensor,
     sums_out: tl.tensor,
     statistics: tl.tensor,
-    scale: tl.tensor,
-    softcap: tl.tensor,
-    L: tl.tensor,
     T: tl.tensor,
+    mask: tl.tensor,
     mask_batch_stride: tl.tensor,
     mask_head_stride: tl.tensor,
     mask_query_stride: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    L: tl.tensor,
     key_batch_stride: tl.tensor,
     key_head_stride: tl.tensor,
     key_stride: tl.tensor,

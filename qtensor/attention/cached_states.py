@@ -1,5 +1,6 @@
 """The keys and values that the int8 cache hands to attention, which stay int8 if a kernel can read them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat, ops
-from ..kernels.attention import MAX_HEAD_SIZE
-from ..ops.attention import MASK_DTYPES
-from ..ops.launch_cache import is_traced
+from ..kernels.attention import MAX_HEAD_SIZE, PLANNED_TOKENS
+from ..ops.attention import MASK_DTYPES, plan_attention
+from ..ops.launch_cache import LaunchCache, is_traced
 
 _MAX_GROUP_ROWS = 64  # queries for each KV head. More of them repay dequantizing for a float kernel.
+_MAX_FUSED_HEAD_SIZE = 256
 _METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))}
 
 
@@ -24,13 +26,14 @@ class CachedStates(Tensor):
 
     codes: Tensor
     scale: Tensor  # [KV heads, head size]
+    launches: LaunchCache  # of the buffers that the codes of these keys and their values lie in
     _dtype: torch.dtype  # which is read without `__torch_function__`
     _dense: Tensor | None = None
 
     @staticmethod
-    def __new__(cls: Any, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Any:
+    def __new__(cls: Any, codes: Tensor, scale: Tensor, dtype: torch.dtype, launches: LaunchCache) -> Any:
         states = _compat.make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
-        states.codes, states.scale, states._dtype = codes, scale, dtype
+        states.codes, states.scale, states._dtype, states.launches = codes, scale, dtype, launches
         return states
 
     def dense(self) -> Tensor:
@@ -41,11 +44,12 @@ class CachedStates(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention:
+            return _sdpa(*args, **kwargs)
         if function in _METADATA and args[0]._dense is None:
             with _compat.no_torch_function():
                 return function(*args, **kwargs)
-        output = _sdpa(*args, **kwargs) if function is F.scaled_dot_product_attention else None
-        return cls.__torch_dispatch__(function, types, args, kwargs) if output is None else output
+        return cls.__torch_dispatch__(function, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -67,17 +71,36 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Return grouped-query attention computed from the codes, or None if the call needs float keys and values."""
-    if not (isinstance(key, CachedStates) and isinstance(value, CachedStates) and key._dense is value._dense is None):
+    if not (type(key) is CachedStates and type(value) is CachedStates and key._dense is value._dense is None):
         return None
+    if is_traced() or key.launches is not value.launches:
+        return None
+    dtypes = key._dtype, value._dtype
+    if _compat.is_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
+        query = query.to(torch.get_autocast_dtype(query.device.type))
+        dtypes = query.dtype, query.dtype
+    keys, values, sinks = key.codes, value.codes, None if sinks is None else sinks.float()
+    tokens, mask_kind = keys.shape[2], None if mask is None else (type(mask), mask.dtype, mask.requires_grad)
+    settings = scale, softcap, dtypes, mask_kind, -tokens // PLANNED_TOKENS, values.shape[2] == tokens
+    bound, passed = (key.scale, value.scale), (query,) if sinks is None else (query, sinks)
+    launch = key.launches.get("attend", settings, bound, passed)
+    if launch is None:
+        launch = _plan(query, key, value, mask, scale, softcap, sinks) if dtypes == (query.dtype,) * 2 else None
+        if launch is None:
+            return None
+        key.launches.put("attend", settings, bound, passed, launch)
+    return launch(query, keys, values, mask, sinks)
+
+
+def _plan(
+    query: Tensor, key: CachedStates, value: CachedStates, mask: Tensor | None, *softmax: Any
+) -> Callable[..., Tensor] | None:
+    scale, softcap, sinks = softmax
     for tensor in (query, mask, sinks):
         needs_grad = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
         if tensor is not None and (type(tensor) not in ops.PLAIN_TYPES or needs_grad):
             return None
-    if is_traced() or _compat.is_forward_ad_active() or query.ndim != 4:
-        return None
-    if _compat.is_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
-        query = query.to(torch.get_autocast_dtype(query.device.type))
-    elif not query.dtype == key._dtype == value._dtype:
+    if _compat.is_forward_ad_active() or query.ndim != 4 or query.is_meta:
         return None
     B, H, L, key_size = query.shape
     batch, kv_heads, T, value_size = value.codes.shape
@@ -85,19 +108,14 @@ def attend(
         return None
     if query.dtype not in ops.FLOAT_DTYPES or not (mask is None or mask.dtype in MASK_DTYPES):
         return None
-    softmax = (
-        key_size**-0.5 if scale is None else scale,
-        softcap,
-        None if mask is None else mask.expand(B, H, L, T),
-        None if sinks is None else sinks.float(),
-    )
-    return ops.int8_attention(query, key.codes, key.scale, value.codes, value.scale, *softmax)
+    scale, mask = key_size**-0.5 if scale is None else scale, None if mask is None else mask.expand(B, H, L, T)
+    return plan_attention(query, key.codes, key.scale, value.codes, value.scale, scale, softcap, mask, sinks)
 
 
 def _sdpa(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Any,
+    value: Any,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -105,7 +123,16 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
     **unknown: Any,
-) -> Tensor | None:
-    if unknown or dropout_p or is_causal or not (enable_gqa or query.shape[1:2] == key.shape[1:2]):
-        return None
-    return attend(query, key, value, attn_mask, scale)
+) -> Tensor:
+    if not (unknown or dropout_p or is_causal) and (enable_gqa or query.shape[1:2] == key.shape[1:2]):
+        output = attend(query, key, value, attn_mask, scale)
+        if output is not None:
+            return output
+    operands = query, key, value, attn_mask
+    query, key, value, attn_mask = (each.dense() if isinstance(each, CachedStates) else each for each in operands)
+    # For these, a GPU has no fused kernel with grouped queries, and would hold all the weights at once.
+    is_unfused = attn_mask is not None or not key.shape[-1] == value.shape[-1] <= _MAX_FUSED_HEAD_SIZE
+    if enable_gqa and is_unfused:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
+    options = {"scale": scale, "enable_gqa": enable_gqa and not is_unfused} | unknown
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)

@@ -27,8 +27,8 @@ class CacheScales(NamedTuple):
     def nbytes(self) -> int:
         return self.key.nbytes + self.value.nbytes
 
-    def round(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes of `[batch, heads, tokens, head dim]` keys and values, as floats."""
+    def check(self, keys: Tensor, values: Tensor) -> None:
+        """Raise unless these scales fit `[batch, heads, tokens, head dim]` keys and values."""
         if (keys.shape[1::2], values.shape[1::2]) != (self.key.shape, self.value.shape):
             cached = [list(keys.shape[1::2]), list(values.shape[1::2])]
             raise ValueError(
@@ -36,7 +36,6 @@ class CacheScales(NamedTuple):
                 f"there, and {[list(self.key.shape), list(self.value.shape)]} in attention, where the scales were "
                 "measured. Use the stock cache."
             )
-        return _round(keys, self.key), _round(values, self.value)
 
 
 def caching_layers(model: nn.Module) -> dict[str, Any]:
@@ -72,7 +71,3 @@ def _local_scale(attention: nn.Module, name: str) -> Tensor:
     if mesh is not None:
         scale = scale[heads_of_rank(len(scale), mesh.get_local_rank(), mesh.size())]
     return scale.float().clamp(min=SMALLEST_SCALE)
-
-
-def _round(states: Tensor, scale: Tensor) -> Tensor:
-    return (states.detach() / scale.unsqueeze(1)).round_().clamp_(-128, 127)

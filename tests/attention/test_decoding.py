@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
 import qtensor
 from qtensor.attention import cached_states
 from qtensor.attention.cached_states import CachedStates
 from qtensor.attention.kv_cache import cache_keyword
 from qtensor.integrations.transformers import kv_cache
+from qtensor.ops.launch_cache import LaunchCache
 from tests.attention.helpers import decoder
 from tests.attention.test_kv_cache import with_cache_scales
 from tests.tiny_models import tokens
@@ -59,8 +59,6 @@ def test_only_the_prompt_is_dequantized(monkeypatch, dequantized, kind, implemen
     expected = by_the_stock_update(monkeypatch, model, ids, attention_mask=mask)
     model.set_attn_implementation(implementation)
     torch.testing.assert_close(generate(model, ids, attention_mask=mask), expected, rtol=0, atol=3e-4)
-    if transformers.__version__.startswith("5.17.") and implementation == "sdpa" and (padded or kind == "mistral"):
-        pytest.xfail("given a mask, this transformers repeats grouped keys before it calls SDPA")
     assert set(dequantized) == {ids.shape[1]}
 
 
@@ -84,8 +82,8 @@ def test_the_cache_seldom_moves_and_holds_little_spare_room(window):
         before = layer.keys.untyped_storage()
         keys, _ = layer.update(step, step)
         moves += layer.keys.untyped_storage() is not before
-        assert layer.keys.untyped_storage().nbytes() <= 32 * (keys.shape[2] + (16 if window else 68))
-    assert moves <= (6 if window else 1)
+        assert layer.keys.untyped_storage().nbytes() <= 32 * (keys.shape[2] + (64 if window else 68))
+    assert moves <= (2 if window else 1)
     assert ((keys - states[:, :, -(window or 1100) :]).abs() <= 0.501 * layer.scales[0][:, None]).float().mean() > 0.999
 
 
@@ -126,8 +124,9 @@ def test_gradients_autocast_causality_and_edits_are_honored():
             output = F.scaled_dot_product_attention(query.detach(), make(), make())
         yield output
 
+    launches = LaunchCache()
     for ours, theirs in zip(
-        results(lambda: CachedStates(codes, scale, torch.float32)), results(values.clone), strict=True
+        results(lambda: CachedStates(codes, scale, torch.float32, launches)), results(values.clone), strict=True
     ):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0.02 if ours.dtype == torch.bfloat16 else 0)
 

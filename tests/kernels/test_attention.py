@@ -93,3 +93,25 @@ def test_a_nan_reaches_only_its_own_head_and_a_query_with_no_tokens_gets_zeros(b
 def test_huge_logits_pick_one_token(backend):
     query, keys, values = operands(torch.Generator())
     check(backend, query * 1e8, keys, values, Softmax(1.0))
+
+
+@settings(max_examples=10)
+@given(data=st.data(), generator=generators, dtype=float_dtypes, layout=layouts, misalignment=misalignments)
+def test_new_states_are_rounded_into_the_last_tokens(backend, data, generator, dtype, layout, misalignment):
+    B, kv_heads, new = (data.draw(st.integers(1, most)) for most in (2, 3, 9))
+    _, *caches = operands(generator, B, kv_heads, T=11, key_size=data.draw(lengths(130)), value_size=32)
+    states = [torch.randn(B, new, kv_heads, each.scale.shape[1], generator=generator).to(dtype) for each in caches]
+    states = [with_layout(states[0].transpose(1, 2), layout), states[1].transpose(1, 2)]
+    _, (*_, keys, values) = backend.run_in_place("append_states", *states, *caches, misalignment=misalignment)
+    for actual, floats, (codes, scale) in zip((keys, values), states, caches, strict=True):
+        levels = (floats.float() / scale[:, None]).round().clamp(-128, 127)
+        assert torch.equal(actual.codes, torch.cat([codes[:, :, :-new], levels.to(torch.int8)], dim=2))
+
+
+def test_ties_round_to_even_infinities_saturate_and_a_nan_is_zero(backend):
+    states = 3 * torch.tensor([[[[0.5, 1.5, -2.5, 127.5, -1e30, torch.inf, -torch.inf, torch.nan]]]])
+    expected, scale = [0, 2, -2, 127, -128, 127, -128, 0], torch.full((1, 8), 3.0)
+    cache = Int8States(torch.ones(1, 1, 1, 8, dtype=torch.int8), scale)
+    _, (*_, keys, values) = backend.run_in_place("append_states", states, states, cache, cache)
+    reference.append_states(states, states, cache, cache)
+    assert [each.codes.flatten().tolist() for each in (keys, values, cache)] == [expected] * 3

@@ -1,7 +1,8 @@
 """The int8 KV cache as a transformers `Cache`. Importing this registers the attention function `int8_cache`."""
 
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from ...attention.cached_states import CachedStates, attend, dequantize
 from ...attention.growing_codes import GrowingCodes
 from ...attention.kv_cache import CacheScales, cache_keyword, caching_layers
+from ...kernels.reference.attention import quantize_states
 from ...models.hf.attention import attention_implementation, eager_attention
 from ...models.hf.model import is_pretrained
+from ...ops import FLOAT_DTYPES
 from ...ops.launch_cache import is_traced
+from ..wrapping import wraps
 
 _IMPLEMENTATION = "int8_cache"  # for models that cannot use SDPA
 _TAKE_SUBCLASSES = ("sdpa", "eager", _IMPLEMENTATION)  # other attention functions may read raw pointers, or compile
@@ -81,34 +85,39 @@ def _rename_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
 class _Int8Layer(DynamicLayer):
     """A cache layer that holds int8 codes. The base class crops and reorders any dtype."""
 
+    keys: Tensor
+    values: Tensor
     scales: CacheScales
     defers_dequantizing: bool
     float_dtype = torch.float32  # of the states that it was last given
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._buffers = GrowingCodes(), GrowingCodes()
+    @functools.cached_property
+    def _growing(self) -> GrowingCodes:
+        return GrowingCodes()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         super().lazy_initialization(key_states.to(torch.int8), value_states.to(torch.int8))
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        levels = self.scales.round(key_states, value_states)
-        self.float_dtype = key_states.dtype
-        wrap: Any = dequantize
-        if is_traced() or type(key_states) is not Tensor:
-            keys, values = super().update(*(each.to(torch.int8) for each in levels), *args, **kwargs)
+        (key_scale, value_scale, _), key_dtype, value_dtype = self.scales, key_states.dtype, value_states.dtype
+        self.float_dtype = key_dtype
+        if is_traced() or type(key_states) is not Tensor or key_dtype not in FLOAT_DTYPES:
+            self.scales.check(key_states, value_states)
+            codes = quantize_states(key_states, key_scale), quantize_states(value_states, value_scale)
+            keys, values = super().update(*codes, *args, **kwargs)
         else:
-            keys, values = self._append(*levels)
-            wrap = CachedStates if self.defers_dequantizing else dequantize
-        return wrap(keys, self.scales.key, key_states.dtype), wrap(values, self.scales.value, value_states.dtype)
+            keys, values = self._append(key_states, value_states)
+            if self.defers_dequantizing:
+                launches = self._growing.launches
+                keys = CachedStates(keys, key_scale, key_dtype, launches)
+                return keys, CachedStates(values, value_scale, value_dtype, launches)
+        return dequantize(keys, key_scale, key_dtype), dequantize(values, value_scale, value_dtype)
 
     def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Do what the base class's `update` does, without its copy."""
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        self.keys: Tensor = self._buffers[0].append(self.keys, keys)
-        self.values: Tensor = self._buffers[1].append(self.values, values)
+        self.keys, self.values = self._growing.append(self.keys, self.values, keys, values, self.scales)
         return self.keys, self.values
 
 
@@ -122,8 +131,14 @@ class _Int8SlidingLayer(_Int8Layer, DynamicSlidingWindowLayer):
         self.cumulative_length += new
         if self.record_past:  # speculative decoding will crop
             return keys[:, :, -past - new :], values[:, :, -past - new :]
-        self.keys, self.values = self._buffers[0].keep_last(keys, past), self._buffers[1].keep_last(values, past)
+        self.keys, self.values = self._growing.keep_last(keys, values, past)
         return keys, values
+
+
+@wraps("transformers.integrations.sdpa_attention:use_gqa_in_sdpa")
+def _keep_heads_grouped(decide: Callable[..., bool], attention_mask: Tensor | None, key: Tensor, value: Tensor) -> bool:
+    """Given a mask, the original has the keys repeated for each head, which would dequantize them."""
+    return type(key) is type(value) is CachedStates or decide(attention_mask, key, value)
 
 
 def _attend_from_codes(
