@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import private
 from ..kernels.blocks import MIN_SCALE
-from .grouped_linear import int8_grouped_linear
+from .grouped_linear import int8_grouped_linear, int8_routed_linear
 from .linear import int8_matmul, quantize_activations
 from .planned_linear import int8_linear
 
@@ -121,9 +121,14 @@ def _int8_grouped_linear(x: Tensor, offsets: Tensor, *operands: Any) -> Tensor:
     return _by_experts(x, ids, *operands)
 
 
+def _int8_routed_linear(x: Tensor, ids: Tensor, *operands: Any) -> Tensor:
+    return _by_experts(x.repeat_interleave(ids.shape[0] // x.shape[0], dim=0), ids, *operands)
+
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     quantize_activations: _quantize_activations,
     int8_matmul: _int8_matmul,
     int8_linear: _int8_linear,
     int8_grouped_linear: _int8_grouped_linear,
+    int8_routed_linear: _int8_routed_linear,
 }

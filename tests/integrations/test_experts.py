@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers.integrations import moe
 
-from qtensor import Int8DynamicConfig, Int8Weight, quantize_
+from qtensor import Int8DynamicConfig, Int8Weight, ops, quantize_
+from qtensor.ops.lowering import LOWERINGS
 from tests.tiny_models import family, tokens
 
 EXPERTS, WIDTH = 4, 32
@@ -103,3 +104,9 @@ def test_a_model_gives_the_same_logits_eagerly_and_in_one_graph(copies, name):
     block, x = model.model.layers[0].mlp, torch.randn(3, 1, 96)
     torch.testing.assert_close(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x), rtol=0, atol=0)
     assert not copies
+
+
+def test_the_op_lowers_to_stock_ones():
+    weight, ids = make_experts().down_proj, torch.tensor([3, 0, EXPERTS, 3, -1, 1])
+    operands = torch.randn(3, WIDTH), ids, *weight._quantizer, weight.codes, weight.scale
+    torch.testing.assert_close(LOWERINGS[ops.int8_routed_linear](*operands), ops.int8_routed_linear(*operands))
