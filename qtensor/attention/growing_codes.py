@@ -68,10 +68,11 @@ class GrowingCodes:
         first = self._length - tokens
         if first <= 0:
             return key_codes, value_codes
-        views = key_codes.narrow(_TOKENS, first, tokens), value_codes.narrow(_TOKENS, first, tokens)
         if self._capacity > _capacity_for(tokens + 1):  # a long prompt's buffers, which the next step is to free
             self._spare = 0
-        return self._hand_out(*views, tokens)
+        return self._hand_out(
+            key_codes.narrow(_TOKENS, first, tokens), value_codes.narrow(_TOKENS, first, tokens), tokens
+        )
 
     def _hand_out(self, key_codes: Tensor, value_codes: Tensor, length: int) -> Codes:
         self._last_keys, self._last_values = weakref.ref(key_codes), weakref.ref(value_codes)

@@ -141,3 +141,32 @@ def test_a_stock_cache_that_is_built_from_ours_gets_values_and_not_codes():
         model(tokens()[0], **{cache_keyword(model): cache})
     for copied, expected in zip(DynamicCache(ours), stock, strict=True):
         torch.testing.assert_close(copied[:2], expected[:2], rtol=0, atol=0.02)
+
+
+@torch.no_grad()
+def test_no_launch_is_repeated_on_operands_that_have_changed():
+    layer = qtensor.Int8KVCache(with_cache_scales(decoder("llama"))).layers[0]
+
+    def step(query, states, **options):
+        keys, values = layer.update(states, 2 * states.clone())
+        output = F.scaled_dot_product_attention(query, keys, values, enable_gqa=True, **options)
+        expected = F.scaled_dot_product_attention(query, keys.dense(), values.dense(), enable_gqa=True, **options)
+        torch.testing.assert_close(output, expected, rtol=0, atol=2e-2 if query.dtype == torch.bfloat16 else 1e-5)
+        return keys.dense()[:, :, -1:]
+
+    query, states = torch.randn(2, 4, 1, 16), layer.scales.key[:, None] * torch.randint(-60, 60, (2, 2, 1, 16))
+    step(query, states)
+    step(query, states, scale=9.0)
+    step(query, states, attn_mask=torch.randn(2, 1, 1, 3))
+    step(query, states, attn_mask=torch.tensor([[True, False, True, True]]))
+    step(query.bfloat16(), states.bfloat16())
+    for _ in range(2):
+        torch.testing.assert_close(step(torch._neg_view(query), torch._neg_view(states)), -states)
+    layer.keys.data = layer.keys.clone()
+    torch.testing.assert_close(step(query, states), states)
+    with pytest.raises(ValueError, match="batch of 2, not 1"):
+        step(query[:1], states[:1])
+    states.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        layer.update(states, query[:, :2])
+    assert layer.get_seq_length() == 8

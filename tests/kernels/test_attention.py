@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qtensor.attention.cached_states import CachedStates, attend
+from qtensor.attention.growing_codes import GrowingCodes
+from qtensor.attention.kv_cache import CacheScales
 from qtensor.kernels import reference
 from qtensor.kernels.attention import Int8States, Softmax
 from tests.kernels.cases import float_dtypes, generators, layouts, lengths, misalignments, random_codes, with_layout
@@ -115,3 +118,21 @@ def test_ties_round_to_even_infinities_saturate_and_a_nan_is_zero(backend):
     _, (*_, keys, values) = backend.run_in_place("append_states", states, states, cache, cache)
     reference.append_states(states, states, cache, cache)
     assert [each.codes.flatten().tolist() for each in (keys, values, cache)] == [expected] * 3
+
+
+@pytest.mark.parametrize(("prompt", "window"), [(254, None), (6, 5)], ids=["past a split", "sliding out of alignment"])
+def test_planned_steps_follow_the_cache_as_it_grows(backend, monkeypatch, prompt, window):
+    monkeypatch.setenv("QTENSOR_BACKEND", backend.name)
+    generator, growing = torch.Generator().manual_seed(0), GrowingCodes()
+    query, keys, values = operands(generator, B=1, kv_heads=1, T=prompt + 4, key_size=16, value_size=6)
+    scales = CacheScales(keys.scale.to(backend.device), values.scale.to(backend.device), "")
+    codes, start = [torch.empty(0, dtype=torch.int8, device=backend.device)] * 2, 0
+    for stop in range(prompt, prompt + 5):
+        new = [(each.codes[:, :, start:stop] * each.scale[:, None]).to(backend.device) for each in (keys, values)]
+        codes, first = growing.append(*codes, *new, scales), max(start - window, 0) if window else 0
+        seen = [Int8States(each.codes[:, :, first:stop], each.scale) for each in (keys, values)]
+        mask = torch.rand(1, 1, 1, stop - first, generator=generator) > 0.2
+        states = (CachedStates(*each, torch.float32, growing.launches) for each in zip(codes, scales[:2], strict=True))
+        output = attend(query.to(backend.device), *states, mask.to(backend.device), 0.25).cpu().double()
+        torch.testing.assert_close(output, exact(query, *seen, Softmax(0.25, mask=mask)), rtol=0, atol=4e-3)
+        codes, start = growing.keep_last(*codes, window) if window else codes, stop
