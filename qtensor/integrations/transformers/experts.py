@@ -30,7 +30,8 @@ def _forward(
 ) -> Tensor:
     """Leave float experts to the chosen function. Int8 ones take their ids if they can, and are grouped otherwise."""
     up_name = "gate_up_proj" if experts.has_gate else "up_proj"
-    up, down = getattr(experts, up_name, None), getattr(experts, "down_proj", None)
+    is_plain = not hasattr(experts, "parametrizations")  # reading a weight would compute one, such as LoRA's
+    up, down = (getattr(experts, name, None) if is_plain else None for name in (up_name, "down_proj"))
     is_exported = torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and _compat.is_jit_tracing())
     if not (isinstance(up, Int8Weight) and isinstance(down, Int8Weight)) or is_exported:
         return chosen(experts, hidden_states, top_k_index, top_k_weights)
