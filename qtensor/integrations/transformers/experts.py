@@ -32,11 +32,10 @@ def _forward(
     up_name = "gate_up_proj" if experts.has_gate else "up_proj"
     is_plain = not hasattr(experts, "parametrizations")  # reading a weight would compute one, such as LoRA's
     up, down = (getattr(experts, name, None) if is_plain else None for name in (up_name, "down_proj"))
-    is_exported = torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and _compat.is_jit_tracing())
-    if not (isinstance(up, Int8Weight) and isinstance(down, Int8Weight)) or is_exported:
+    if not (isinstance(up, Int8Weight) and isinstance(down, Int8Weight)):
         return chosen(experts, hidden_states, top_k_index, top_k_weights)
-    is_decoding = not (torch.is_grad_enabled() or _compat.is_forward_ad_active()) and top_k_index.numel() <= _MAX_IDS
-    if not (is_decoding and takes_ids(up, experts.is_transposed) and takes_ids(down, experts.is_transposed)):
+    can_take_ids = takes_ids(up, experts.is_transposed) and takes_ids(down, experts.is_transposed)
+    if not (can_take_ids and _is_short_inference(top_k_index)):
         return grouped(experts, hidden_states, top_k_index, top_k_weights)
 
     ids = top_k_index.reshape(-1)
@@ -56,3 +55,13 @@ def _forward(
         rows = experts._apply_post_expert_norm(rows, local_ids)
     weighted = rows.view(*top_k_index.shape, rows.shape[1]) * top_k_weights.unsqueeze(-1)
     return weighted.sum(dim=1).to(hidden_states.dtype)
+
+
+def _is_short_inference(ids: Tensor) -> bool:
+    if torch.is_grad_enabled() or _compat.is_forward_ad_active():
+        return False
+    if not torch.compiler.is_compiling():
+        return not _compat.is_jit_tracing() and ids.numel() <= _MAX_IDS
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
+
+    return statically_known_true(ids.numel() <= _MAX_IDS)  # a guard would limit an exported program's sizes
