@@ -1,5 +1,6 @@
 """A Triton driver with no GPU behind it. Kernels are compiled for a real target, and launching one runs nothing."""
 
+import inspect
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -29,6 +30,6 @@ def install(target: GPUTarget, make_launcher: Callable[[Any, Any], Callable[...,
     triton.runtime.driver.set_active(driver)
     vars(kernels).update(DEVICE_TYPES=("cpu",), check_machine=lambda: None)
     os.environ["QTENSOR_BACKEND"] = "triton"
-    for module in (kernels.runtime, kernels.matmul, kernels.linear, kernels.grouped):
+    for module in filter(inspect.ismodule, [*vars(kernels).values()]):
         for function in vars(module).values():
             getattr(function, "cache_clear", lambda: None)()
