@@ -46,16 +46,16 @@ def copy_module(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Mo
 @contextlib.contextmanager
 def evaluating(module: nn.Module, *, grad: bool = False) -> Iterator[None]:
     """Make calls of a module run eagerly and in eval mode, and then restore each submodule's mode."""
-    modes = {each: each.training for each in module.modules()}
-    if any(modes.values()):
+    modes = [(each, each.training) for _, each in module.named_modules(remove_duplicate=False)]
+    if any(training for _, training in modes):
         module.eval()
     try:
         with torch.set_grad_enabled(grad), torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        for each, training in modes.items():
-            if each.training != training:  # setting a module's attribute is slow
-                each.training = training
+        for each, training in modes:  # parents first
+            if each.training != training:
+                each.train(training)  # and not the flag alone: transformers chooses its hub kernels here
 
 
 @contextlib.contextmanager
