@@ -364,5 +364,6 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         if source._geometry == view and all(map(Tensor.is_set_to, source._inner.values(), destination._inner.values())):
             return destination
         source = source._compact()
-    write(destination, source.to(destination.device))
+    # The host would write at once, before a download has ended.
+    write(destination, source.to(destination.device, non_blocking=non_blocking and not destination.is_cpu))
     return destination
