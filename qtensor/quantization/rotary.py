@@ -67,9 +67,9 @@ def _find_partners(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
             call.arguments[_ANGLES] = torch.full_like(angles[0], cos), torch.full_like(angles[1], sin)
         keys.append(F.normalize(_keys(layer, call), dim=0))
     if not keys[0].numel():
-        return torch.arange(0)
+        return torch.arange(0, device="cpu")
     similarity, partners = (keys[1].T @ keys[0]).abs().max(dim=1)
-    return torch.where(similarity > _LEAST_SIMILARITY, partners, torch.arange(len(partners)))
+    return torch.where(similarity > _LEAST_SIMILARITY, partners, torch.arange(len(partners), device="cpu"))
 
 
 def _keys(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
@@ -84,12 +84,12 @@ def _keys(layer: nn.Module, call: inspect.BoundArguments) -> Tensor:
     except _Attended as attended:
         keys = attended.args[0].to("cpu", torch.float32)  # [batch, heads, tokens, head dim]
         return (keys - keys.mean(dim=(0, 2), keepdim=True)).flatten(0, 2)
-    return torch.empty(0, 0)  # calibration names a layer that never attends
+    return torch.empty(0, 0, device="cpu")  # calibration names a layer that never attends
 
 
 def _partners_by_config(layer: Any, head_dim: int, rotates: bool) -> Tensor:
     """For a layer that computes its own angles. It is taken to pair halves, as most do."""
     rope = rotates and getattr(layer.config, "rope_parameters", None)
     half = int(head_dim * rope.get("partial_rotary_factor", 1.0)) // 2 if rope else 0
-    channels = torch.arange(head_dim)
+    channels = torch.arange(head_dim, device="cpu")
     return torch.cat([channels[half : 2 * half], channels[:half], channels[2 * half :]])
