@@ -39,6 +39,12 @@ def pytest_runtest_protocol(item):
 
 
 @pytest.fixture
+def reference_kernels(monkeypatch):
+    """Give the CPU the mock's kernels, for a comparison between the two. It also spares compiling the CPU's."""
+    monkeypatch.setenv("QTENSOR_BACKEND", "reference")
+
+
+@pytest.fixture
 def mesh():
     """A mesh of one rank on "mock:0", for `fully_shard`."""
     import torch.distributed as dist

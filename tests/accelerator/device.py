@@ -5,9 +5,8 @@ import os
 import types
 
 import torch
-import wrapt
 
-from tests.accelerator import autocast, hub_kernels, kernels, runtime, usage
+from tests.accelerator import autocast, kernels, runtime, transformers_choices, usage
 
 CAPACITY = 80 << 30
 
@@ -61,5 +60,5 @@ torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 torch.accelerator.get_memory_info = _memory_info  # these two would ask a caching allocator
 torch.accelerator.empty_cache = lambda: None
 _libraries = kernels.register(), autocast.register()
-wrapt.register_post_import_hook(hub_kernels.serve_mock_device, "transformers.integrations.hub_kernels")
+transformers_choices.install()
 os.environ["ACCELERATE_TORCH_DEVICE"] = "mock:0"  # Accelerate and Trainer look only for the makes that they know

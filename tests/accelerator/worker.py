@@ -39,6 +39,7 @@ def _serve(pipe, options):
     os.environ.pop("PYTEST_ADDOPTS", None)
     plugins = ["-p", PLUGIN, "-p", "no:cacheprovider"]
     pytest.main([str(Path(__file__).parent), "-qq", "--no-summary", *plugins, *options], plugins=[_Server(pipe)])
+    os._exit(0)  # PyTorch holds the kernels past Python's end, and other libraries would report that as their leak
 
 
 class _Server:
