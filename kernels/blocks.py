@@ -39,6 +39,7 @@ CODE_BIAS = FINE_BITS >> FINE_SHIFT
 
 # Code that needs float temporaries works on about this many elements at a time.
 CHUNK_ELEMENTS = 1 << 20
+DEVICE_CHUNK_ELEMENTS = 1 << 24  # so that an accelerator takes longer to run an op than the host takes to launch it
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -54,15 +55,19 @@ def scale_shape(shape: Sequence[int], block_size: int) -> tuple[int, int]:
     return rows, (columns + block_size - 1) // block_size
 
 
-def row_chunks(rows: int, columns: int) -> list[slice]:
-    """Slices of whole rows, of about `CHUNK_ELEMENTS` elements each."""
-    height = max(1, CHUNK_ELEMENTS // max(1, columns))
+def chunk_elements(device: torch.device | None) -> int:
+    return CHUNK_ELEMENTS if device is None or device.type == "cpu" else DEVICE_CHUNK_ELEMENTS
+
+
+def row_chunks(rows: int, columns: int, device: torch.device | None = None) -> list[slice]:
+    """Slices of whole rows, of about `chunk_elements` each."""
+    height = max(1, chunk_elements(device) // max(1, columns))
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
 
-def chunk_slices(shape: Sequence[int]) -> list[Any]:
-    """Indices that split a tensor along dim 0 into chunks of about `CHUNK_ELEMENTS` elements, between blocks."""
-    return row_chunks(shape[0], math.prod(shape[1:])) if shape else [...]
+def chunk_slices(shape: Sequence[int], device: torch.device | None = None) -> list[Any]:
+    """Indices that split a tensor along dim 0 into chunks of about `chunk_elements`, between blocks."""
+    return row_chunks(shape[0], math.prod(shape[1:]), device) if shape else [...]
 
 
 def zero_code(qmap: str, signed: bool) -> int:

@@ -13,7 +13,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from .._compat import private
+
 Command = Callable[[], object]
+
+# The public ones look each handler up in an enum, and catch the error, which takes as long as a launch.
+_get_handler, _set_handler = private("_signal:getsignal"), private("_signal:signal")
 
 # Those whose handlers usually stop a job, or save it before it is preempted. Windows has only the first two.
 _SIGNALS = [
@@ -36,7 +41,7 @@ def run_whole(commands: Sequence[Command]) -> None:
     ):
         run()
         return
-    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
+    handlers: dict[int, Any] = {number: _get_handler(number) for number in _SIGNALS}
     handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
     received: list[Command] = []
 
@@ -46,8 +51,8 @@ def run_whole(commands: Sequence[Command]) -> None:
     with ExitStack() as afterwards:  # which makes all of its calls, even if a handler raises
         afterwards.callback(_run_each, received)
         for number, handler in handlers.items():
-            afterwards.callback(signal.signal, number, handler)
-            signal.signal(number, postpone)
+            afterwards.callback(_set_handler, number, handler)
+            _set_handler(number, postpone)
         run()
 
 

@@ -1,5 +1,7 @@
 """What every fused optimizer step shares: its operands, and the constants that make all backends round alike."""
 
+import ctypes
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import chunk_slices, matrix_shape
+from .blocks import chunk_elements, chunk_slices, matrix_shape
 from .commands import Command, NativeCall
 
 # Rounding noise is seed × SEED_STRIDE + element index × INDEX_STRIDE + step × STEP_STRIDE, modulo 2³². As a signed
@@ -51,7 +53,7 @@ class StepOperands(NamedTuple):
         if not self.param.ndim:
             return [self]
         chunks, is_vector = [], self.param.ndim == 1
-        for part in chunk_slices(self.param.shape):
+        for part in chunk_slices(self.param.shape, self.param.device):
             blocks = (..., slice(part.start // block_size, -(-part.stop // block_size))) if is_vector else part
             chunk = self._replace(
                 param=self.param[part],
@@ -61,8 +63,17 @@ class StepOperands(NamedTuple):
                 corrections=[correction[part] for correction in self.corrections],
                 first_index=self.first_index + part.start * (1 if is_vector else self.index_stride),
             )
-            chunks.append(chunk)
+            is_long_row = not is_vector and chunk.param.numel() > chunk_elements(self.param.device)  # as an expert is
+            chunks += chunk._flattened().chunks(block_size) if is_long_row and chunk.is_contiguous() else [chunk]
         return chunks
+
+    def _flattened(self) -> "StepOperands":
+        return self._replace(
+            param=self.param.view(-1),
+            grad=self.grad.view(-1),
+            moments=[moment.view(-1) for moment in self.moments],
+            corrections=[correction.view(-1) for correction in self.corrections],
+        )
 
     def kernel_shape(self) -> tuple[int, int]:
         """The rows and columns that a kernel iterates over. Without scales or gaps in the index, one row is enough."""
@@ -75,12 +86,35 @@ class StepOperands(NamedTuple):
         return [state[i].data_ptr() if i < len(state) else 0 for state, count in slots for i in range(count)]
 
 
-# A planned step on contiguous tensors. It takes the gradients' addresses, has captured all others, and returns the
-# commands to run. It keeps no tensor alive, so it may be repeated only while no tensor has moved and no gradient is
-# less aligned.
-Launch = Callable[[np.ndarray, Any], list[Command]]
+# A planned step on contiguous tensors. It takes the parameters' and the gradients' addresses, has captured all others,
+# and returns the commands to run. It keeps no tensor alive, so it may be repeated only while no state has moved and no
+# parameter or gradient is less aligned.
+Launch = Callable[[np.ndarray, np.ndarray, Any], list[Command]]
 Planner = Callable[[Sequence[StepOperands], Any], Launch]
 Variant = TypeVar("Variant", bound=Hashable)
+
+
+class HostCounts:
+    """Step counts in host memory, which NumPy reads or advances at once. It keeps none of them alive."""
+
+    def __init__(self, steps: Sequence[Tensor]) -> None:
+        addresses = addresses_of(steps)
+        first = int(addresses.min())
+        self._offsets = addresses - first
+        span = int(self._offsets.max()) + 1
+        # An fp32 number at every byte from the first count to the last. Only those at the offsets are ever touched.
+        memory = (ctypes.c_char * (span + 3)).from_address(first)
+        self._floats: np.ndarray = np.ndarray(span, np.float32, memory, strides=(1,))  # type: ignore[arg-type]
+
+    def read(self) -> np.ndarray:
+        return self._floats[self._offsets]
+
+    def increment(self) -> Command:
+        return NativeCall(operator.setitem, self._floats, self._offsets, self.read() + 1)
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> np.ndarray:
+    return np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
 
 
 def group_by_variant(batch: Sequence[StepOperands], key: Callable[[StepOperands], Variant]) -> dict[Variant, list[int]]:
@@ -96,11 +130,9 @@ def contiguous_commands(plan: Planner, batch: Sequence[StepOperands], options: A
     """Return the commands of a kernel that needs contiguous memory. Other tensors pass through a buffer, in chunks."""
 
     def step(batch: Sequence[StepOperands]) -> list[Command]:
+        params, grads = addresses_of([each.param for each in batch]), addresses_of([each.grad for each in batch])
         # The last command does nothing but keep the operands alive until the others have run.
-        return [
-            *plan(batch, options)(np.array([each.grad.data_ptr() for each in batch]), options),
-            NativeCall(len, batch),
-        ]
+        return [*plan(batch, options)(params, grads, options), NativeCall(len, batch)]
 
     contiguous = [each for each in batch if each.is_contiguous()]
     chunks = [chunk for each in batch if not each.is_contiguous() for chunk in each.chunks(options.block_size)]

@@ -4,8 +4,6 @@ import math
 import sys
 from collections.abc import Sequence
 
-import torch
-
 import triton
 import triton.language as tl
 
@@ -14,7 +12,7 @@ from ..commands import run_whole
 from ..optim import Launch, StepOperands, contiguous_commands
 from . import step_tiles as tiles
 from .floats import INFINITY, load_floats, widen
-from .step_plan import plan_step, to_device
+from .step_plan import plan_step
 from .step_table import GRAD, PARAM, find_entry, pointer_at, step_count
 
 
@@ -26,13 +24,12 @@ def plan_adam_step(batch: Sequence[StepOperands], options: AdamOptions) -> Launc
     return plan_step(_kernel, batch, options, _hyperparameters)
 
 
-def _hyperparameters(options: AdamOptions, device: torch.device) -> list[object]:
+def _hyperparameters(options: AdamOptions) -> tuple[list[float], bool]:
     log_betas = [math.log(max(beta, sys.float_info.min)) for beta in (options.beta1, options.beta2)]
     weights = 1 - options.beta1, 1 - options.beta2
     sign = -1 if options.maximize else 1
-    scaling = to_device(options.grad_scale, device), to_device(options.found_inf, device)
     scalars = options.weight_decay, sign, *weights, options.beta2, *log_betas, options.eps
-    return [*scaling, *map(float, scalars), options.decoupled_weight_decay]
+    return [*map(float, scalars)], options.decoupled_weight_decay
 
 
 @triton.jit

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 import triton
 import triton.language as tl
 
@@ -14,7 +12,7 @@ from ..optim import Launch, StepOperands, contiguous_commands
 from . import step_tiles as tiles
 from .block_codes import SIGNED_ZERO, block_scales, encode
 from .floats import INFINITY, bits_of, from_bits, load_floats, widen
-from .step_plan import plan_step, to_device
+from .step_plan import plan_step
 from .step_table import GRAD, PARAM, find_entry, pointer_at, step_count
 
 _COUNTER_MASK = tl.constexpr(momentum.COUNTER_MASK)
@@ -32,12 +30,11 @@ def plan_momentum_step(batch: Sequence[StepOperands], options: MomentumOptions) 
     return plan_step(_kernel, batch, options, _hyperparameters)
 
 
-def _hyperparameters(options: MomentumOptions, device: torch.device) -> list[object]:
+def _hyperparameters(options: MomentumOptions) -> tuple[list[float], bool]:
     rate, sign = options.weight_decay, -1 if options.maximize else 1
     decays = (rate, 0) if options.decoupled_weight_decay else (0, rate * sign)
     coefficients = options.beta, options.weight * sign, options.update_beta, options.update_weight * sign
-    scaling = to_device(options.grad_scale, device), to_device(options.found_inf, device)
-    return [*scaling, *map(float, (*decays, *coefficients)), options.use_sign]
+    return [*map(float, (*decays, *coefficients))], options.use_sign
 
 
 @triton.jit

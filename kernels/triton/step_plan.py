@@ -1,7 +1,6 @@
 """Planning a fused step: one launch for all tensors of a kernel variant."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +9,10 @@ from torch import Tensor
 
 import triton.language as tl
 
+from ..commands import Command
 from ..optim import Launch, StepOperands, group_by_variant
 from .block_codes import tile_width
-from .runtime import ceil_div, launch, target_of
+from .runtime import BoundKernel, Pointer, address_of, bind, ceil_div, on_device, target_of
 from .step_table import TensorTable
 from .step_tiles import TILES_PER_PROGRAM
 
@@ -36,27 +36,51 @@ class _StepVariant(NamedTuple):
 
 
 def plan_step(
-    kernel: Any, batch: Sequence[StepOperands], options: Any, hyperparameters: Callable[[Any, torch.device], list[Any]]
+    kernel: Any, batch: Sequence[StepOperands], options: Any, hyperparameters: Callable[[Any], tuple[list[float], bool]]
 ) -> Launch:
-    """Plan a kernel that takes the table, its length, the rate twice, its own `hyperparameters` and then a variant."""
+    """Plan a kernel that takes the table, its length, the rate twice, `grad_scale`, `found_inf` and then its own.
+
+    Its own arguments are the `hyperparameters`, which are floats and one compile-time flag, and then a variant.
+    """
     device, plans = batch[0].param.device, []
     warp_elements = target_of(device).warp_size * _ELEMENTS_PER_THREAD
     for variant, indices in group_by_variant(batch, lambda tensors: _variant_of(tensors, options)).items():
         height, warps = max(1, warp_elements // variant.width), max(1, variant.width // warp_elements)
         table = TensorTable([batch[index] for index in indices], variant.width, height * TILES_PER_PROGRAM.value)
-        plans.append((variant, np.array(indices), table, height, warps))
+        plans.append((np.array(indices), table, (*variant, height), warps))
+    bound: dict[Hashable, list[BoundKernel]] = {}
 
-    def launch_all(grads: np.ndarray, options: Any) -> None:
-        lr = (float(options.lr), None) if options.lr.is_cpu else (0.0, to_device(options.lr, device))
-        scalars = *lr, *hyperparameters(options, device)
-        for variant, indices, table, height, warps in plans:
-            arguments = table.send(grads[indices]), len(indices), *scalars, *variant, height
-            launch(kernel, table.programs, device, *arguments, num_warps=warps, enable_fp_fusion=True)
+    def launch(params: np.ndarray, grads: np.ndarray, options: Any) -> list[Command]:
+        host_lr, device_lr = (float(options.lr), None) if options.lr.is_cpu else (0.0, options.lr)
+        scalars = [_to_device(each, device) for each in (device_lr, options.grad_scale, options.found_inf)]
+        floats, flag = hyperparameters(options)
+        pointers = [*map(Pointer.to, scalars)]
+        if (flag, *pointers) not in bound:  # here, so that a kernel that fails to compile leaves the step not begun
+            bound[flag, *pointers] = [
+                bind(
+                    kernel,
+                    table.programs,
+                    device,
+                    [Pointer(torch.int64), len(indices), host_lr, *pointers, *floats],
+                    flag,
+                    *constants,
+                    num_warps=warps,
+                    enable_fp_fusion=True,
+                )
+                for indices, table, constants, warps in plans
+            ]
 
-    return lambda grads, options: [functools.partial(launch_all, grads, options)]
+        def launch_all(stream: int) -> None:
+            for (indices, table, _, _), run in zip(plans, bound[flag, *pointers], strict=True):
+                entries = table.send(params[indices], grads[indices])
+                run(stream, entries.data_ptr(), len(indices), host_lr, *map(address_of, scalars), *floats)
+
+        return [on_device(device, launch_all)]
+
+    return launch
 
 
-def to_device(scalar: Tensor | None, device: torch.device) -> Tensor | None:
+def _to_device(scalar: Tensor | None, device: torch.device) -> Tensor | None:
     return None if scalar is None else scalar.to(device, non_blocking=True)
 
 

@@ -1,6 +1,5 @@
 """The pointer table that makes a fused step a multi-tensor kernel: a row of int64 fields for each parameter."""
 
-import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 
-from ..optim import INDEX_STRIDE, SEED_STRIDE, StepOperands
+from ..optim import INDEX_STRIDE, SEED_STRIDE, HostCounts, StepOperands
 from .runtime import ceil_div
 
 FIRST_PROGRAM, ROWS, COLUMNS, BLOCKS, NOISE, ROW_NOISE, STEP, STEP_ADDRESS, PARAM, GRAD = map(tl.constexpr, range(10))
@@ -28,23 +27,24 @@ class TensorTable:
     def __init__(self, batch: Sequence[StepOperands], width: int, blocks_per_program: int) -> None:
         entries, self.programs, self._device = [], 0, batch[0].param.device
         for tensors in batch:
-            param, _, step, *_, seed, first_index, index_stride = tensors
+            _, _, step, *_, seed, first_index, index_stride = tensors
             rows, columns = tensors.kernel_shape()
             blocks = rows * ceil_div(columns, width)
             noise = (seed * SEED_STRIDE + first_index * INDEX_STRIDE) & _UINT32, (index_stride * INDEX_STRIDE) & _UINT32
             count = 0, 0 if step is None or step.is_cpu else step.data_ptr()
             state = tensors.state_addresses()
-            entries.append((self.programs, rows, columns, blocks, *noise, *count, param.data_ptr(), 0, *state))
+            entries.append((self.programs, rows, columns, blocks, *noise, *count, 0, 0, *state))
             self.programs += ceil_div(blocks, blocks_per_program)
         self._entries = np.array(entries, dtype=np.int64)
         on_host = {i: each.step for i, each in enumerate(batch) if each.step is not None and each.step.is_cpu}
         self._counted_on_host = np.array(list(on_host), dtype=np.int64)
-        self._host_counts = [ctypes.c_float.from_address(step.data_ptr()) for step in on_host.values()]
+        self._host_counts = HostCounts([*on_host.values()]) if on_host else None
 
-    def send(self, grads: np.ndarray) -> Tensor:
-        """Fill in this step's gradients and step counts, and start copying the table to the parameters' device."""
-        self._entries[:, GRAD.value] = grads
-        self._entries[self._counted_on_host, STEP.value] = [count.value for count in self._host_counts]
+    def send(self, params: np.ndarray, grads: np.ndarray) -> Tensor:
+        """Fill in this step's addresses and step counts, and start copying the table to the parameters' device."""
+        self._entries[:, PARAM.value], self._entries[:, GRAD.value] = params, grads
+        if self._host_counts:
+            self._entries[self._counted_on_host, STEP.value] = self._host_counts.read()
         table = torch.from_numpy(self._entries)
         return _send(table, self._device, bool(self._host_counts)) if self._device.type == "cuda" else table
 

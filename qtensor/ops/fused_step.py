@@ -36,6 +36,7 @@ class FusedStep:
 
     def __init__(self, name: str, options: Any, moment_counts: Sequence[int], needs_steps: bool = True) -> None:
         self.needs_steps = needs_steps
+        self.can_skip = {"grad_scale", "found_inf"} <= {*options._fields}
         self._name, self._options, self._moment_counts = name, options, moment_counts
         scalars = ", ".join(
             f"Tensor? {field}=None" if kind == Tensor | None else f"{kind.__name__} {field}"

@@ -7,11 +7,9 @@ from torch.optim.optimizer import ParamsT
 
 from ..kernels.adam import AdamOptions
 from ..ops.fused_step import FusedStep
-from .base import Optimizer8bit, parameters_of
+from .base import Optimizer8bit
 from .checks import check_betas, check_range
 from .state import Slot
-
-_SCALING_DEVICES = ("cuda",)  # whose kernel can skip a step by itself
 
 
 class Adam8bit(Optimizer8bit):
@@ -91,18 +89,8 @@ class Adam8bit(Optimizer8bit):
             weight_decay=float(group["weight_decay"]),
             decoupled_weight_decay=bool(group["decoupled_weight_decay"]),
             maximize=bool(group["maximize"]),
-            grad_scale=getattr(self, "grad_scale", None),
-            found_inf=getattr(self, "found_inf", None),
             **common,
         )
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Whether a GradScaler may set `grad_scale` and `found_inf`, and leave unscaling and skipping to the kernel."""
-        if not all(self._state_spec(number).counts_on_device for number in range(len(self.param_groups))):
-            return False
-        devices = {param.device for param in parameters_of(self)}
-        return len(devices) == 1 and devices.pop().type in _SCALING_DEVICES
 
 
 class AdamW8bit(Adam8bit):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,6 @@ from .._compat import disable_dynamo, private
 from ..distributed.dtensor import local, wrap_like
 from ..kernels.commands import Command, run_whole
 from ..ops.fused_step import FusedStep
-from ..ops.launch_cache import LaunchCache
 from ..tensors.base import as_dense
 from . import checks, loading
 from .clipping import SHARE, GradScaling, ensure_share, split_shares
@@ -51,7 +50,7 @@ class Optimizer8bit(Optimizer):
         self._master_weight_bits = master_bits and int(master_bits)
         self._state_bits: dict[int, int] = {}  # by group index
         self._known_groups: dict[int, tuple[dict[str, Any], int]] = {}  # by id, each with its state's bits
-        self._launches = LaunchCache()
+        self._plans: dict[Hashable, Any] = {}  # the last of each kind, by its first parameter's index
         self._write_hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._check_options(defaults)
         super().__init__(params, defaults)
@@ -81,6 +80,15 @@ class Optimizer8bit(Optimizer):
 
     def _clips_in_backward(self) -> bool:
         return self._backward_stepper is not None and self._backward_stepper._limit() is not None
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler may set `grad_scale` and `found_inf`, and leave unscaling and skipping to the kernel."""
+        specs = map(self._state_spec, range(len(self.param_groups)))
+        if not (self._fused_step.can_skip and all(spec.counts_on_device for spec in specs)):
+            return False
+        devices = {param.device for param in parameters_of(self)}
+        return len(devices) == 1 and devices.pop().type != "cpu"
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a parameter group, as `torch.optim.Optimizer.add_param_group` does.
@@ -151,7 +159,10 @@ class Optimizer8bit(Optimizer):
         lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
         rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
         options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
-        with_grads = [index for index in chosen if group["params"][index - first_index].grad is not None]
+        if hasattr(self, "found_inf"):  # a GradScaler sets both for the length of a step
+            options = options._replace(grad_scale=getattr(self, "grad_scale", None), found_inf=self.found_inf)
+        params = group["params"]
+        with_grads = [index for index in chosen if params[index - first_index].grad is not None]
         return GroupStep(group, first_index, with_grads, spec, options, scalings)
 
     def _register_write_hook(self, hook: Callable[[], None]) -> RemovableHandle:
@@ -252,7 +263,7 @@ class Optimizer8bit(Optimizer):
         return super().__getstate__() | options | {"_state_bits": self._state_bits_by_position()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_launches": LaunchCache()})
+        super().__setstate__(state | {"_plans": {}})
         groups = enumerate(self.param_groups)
         self._known_groups = {id(group): (group, self._state_bits.get(number, 8)) for number, group in groups}
         vars(self).setdefault("_write_hooks", OrderedDict())

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._compat import is_fsdp1, private
 from ..distributed.dtensor import local
-from ..ops import FLOAT_DTYPES, check_block_format
+from ..kernels.blocks import MAX_BLOCK_SIZE
+from ..ops.library import FLOAT_DTYPES, check_power_of_two
 from .applied_gradient import NO_GRADIENT, AppliedGradient
 
 is_wrapper_subclass = private("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
@@ -17,7 +18,7 @@ GROUP_OPTIONS = ("state_bits", "block_size", "master_weight_bits", "bf16_stochas
 
 def check_state_options(options: dict[str, Any]) -> None:
     """Check whichever options of the state's format a group sets."""
-    check_block_format("power", True, options.get("block_size", 1))
+    check_power_of_two("block_size", options.get("block_size", 1), MAX_BLOCK_SIZE)
     if options.get("state_bits", 8) not in (8, 32):
         raise ValueError(f"state_bits={options['state_bits']!r} is not supported. Use 8 or 32.")
     if options.get("master_weight_bits") not in (None, 24, 32):

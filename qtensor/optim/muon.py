@@ -20,7 +20,7 @@ from .hidden_matrices import hidden_matrices
 from .momentum import MomentumOptimizer8bit
 from .newton_schulz import newton_schulz, rounding_noise
 from .state import Slot
-from .stepping import GroupStep, count_step, operands_by_index
+from .stepping import GroupStep, count_step, launch_one, operands_by_index
 
 # What multiplies the learning rate of a matrix with so many rows and columns.
 _LR_FACTORS: dict[str, Callable[[int, int], float]] = {
@@ -154,7 +154,7 @@ class Muon8bit(MomentumOptimizer8bit):
         for operands, update, param in zip(batch, updates, params, strict=True):
             factor = _LR_FACTORS[group["adjust_lr_fn"] or "original"](*param.shape[-2:])
             options = step.options_for(operands.seed)._replace(update_weight=factor, grad_scale=None)
-            self._launch(operands._replace(grad=update, moments=[], scales=[]), options)
+            launch_one(self, ("update", operands.seed), operands._replace(grad=update, moments=[], scales=[]), options)
 
     def _advance_momentum(self, operands: StepOperands, step: GroupStep) -> Tensor:
         """Add the gradient to the momentum, and return this shard of the update in bf16."""
@@ -172,12 +172,8 @@ class Muon8bit(MomentumOptimizer8bit):
             update_beta=-update_beta,
             update_weight=update_beta - 1,
         )
-        self._launch(operands._replace(param=update, corrections=[]), options)
+        launch_one(self, ("momentum", operands.seed), operands._replace(param=update, corrections=[]), options)
         return update.bfloat16()
-
-    def _launch(self, operands: StepOperands, options: MomentumOptions) -> None:
-        for command in self._fused_step.commands([operands], options):
-            command()
 
 
 def _check_orthogonalization(group: dict[str, Any]) -> None:

@@ -92,6 +92,11 @@ class SGD8bit(MomentumOptimizer8bit):
             **common,
         )
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """With dampening the first step differs, so the host must know whether it was skipped."""
+        return super()._step_supports_amp_scaling and not any(group["dampening"] for group in self.param_groups)
+
     def _prepare_step(self, step: GroupStep) -> Sequence[Command]:
         if not step.group["dampening"]:
             return super()._prepare_step(step)

@@ -1,10 +1,7 @@
 """Turning the step of some parameters of one group into commands, by a cached launch plan where possible."""
 
-import ctypes
-import itertools
-import operator
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._compat import dtensor_spec, local_tensor, private
+from .. import backend
+from .._compat import private
 from ..distributed.dtensor import shard_like
 from ..kernels.commands import Command, NativeCall
-from ..kernels.optim import Launch, StepOperands
+from ..kernels.optim import HostCounts, Launch, StepOperands, addresses_of
 from ..ops.fused_step import FusedStep
-from ..ops.launch_cache import is_traced, memory_of
+from ..ops.launch_cache import is_traced
 from ..ops.validation import Footprint
-from ..tensors.blockwise.state import OptimState8bit
 from . import checks
 from .clipping import GradScaling
 from .state import State, StateSpec
+from .step_guard import ALIGNMENT, StepGuard, StepTensors
 
 foreach_add_ = private("torch:_foreach_add_")
 
@@ -43,75 +41,85 @@ class GroupStep(NamedTuple):
     def param(self, index: int) -> Any:
         return self.group["params"][index - self.first_index]
 
+    def params(self) -> list[Tensor]:
+        params = self.group["params"]
+        return params if len(params) == len(self.indices) else [*map(self.param, self.indices)]
+
     def name(self, index: int) -> str | int:
         names = self.group.get("param_names")
         return names[index - self.first_index] if names else index
 
 
-class _GroupLaunch(NamedTuple):
-    by_device: list[tuple[np.ndarray, Launch]]  # each with the positions of its gradients
-    host_counts: list[ctypes.c_float]  # adding to a scalar tensor takes 20 times as long
-    counted: list[int]  # the positions of the parameters that have step counts
+class _GroupPlan(NamedTuple):
+    settings: object  # all that it relies on besides tensors
+    guard: StepGuard
+    by_device: list[tuple[np.ndarray, np.ndarray, Launch]]  # each with its parameters' positions and addresses
+    host_counts: HostCounts | None  # adding to a scalar tensor takes 100 times as long
+    counted: list[int]  # the positions of the step counts in `StepTensors.state`
     written: Footprint  # sorted
     grads: Footprint
 
-    def commands(
-        self, params: list[Tensor], state: dict[Tensor, State], grads: list[Tensor], options: Any
-    ) -> list[Command] | None:
-        """Return the commands for these gradients, or None if one of them lies in memory that the step writes."""
-        addresses = np.array([*map(Tensor.data_ptr, grads)])
-        if self.grads.moved_to(addresses).count_overlaps(self.written).any():
+    def commands(self, tensors: StepTensors, options: Any) -> list[Command] | None:
+        """Return the commands, or None if a tensor has changed or a gradient lies in memory that the step writes."""
+        grads = self.guard.grad_addresses(tensors)
+        if grads is None or self.grads.moved_to(grads).count_overlaps(self.written).any():
             return None
-        counts = self.host_counts
-        if counts and _found_inf(options) is None:
-            # Iterators that native code drains, so that an interrupt cannot leave some counts behind.
-            values = map(operator.add, map(operator.attrgetter("value"), counts), itertools.repeat(1))
-            increments: list[Command] = [NativeCall(deque, map(setattr, counts, itertools.repeat("value"), values), 0)]
+        if self.host_counts and _found_inf(options) is None:
+            commands = [self.host_counts.increment()]
         else:
-            increments = count_step((state[params[position]]["step"] for position in self.counted), options)
-        return [
-            *increments,
-            *(each for positions, launch in self.by_device for each in launch(addresses[positions], options)),
-        ]
+            commands = count_step(map(tensors.state.__getitem__, self.counted), options)
+        for positions, params, launch in self.by_device:
+            commands += launch(params, grads[positions], options)
+        return commands
 
 
 def prepare_step(optimizer: Any, step: GroupStep) -> list[Command]:
     """Check the parameters, create their state, and return the commands that step them."""
     if step.scalings is not None:
         parts = (step._replace(indices=[index], options=step.options_for(index)) for index in step.indices)
-        return [command for part in parts for command in _prepare(optimizer, part)]
-    params = step.group["params"]
-    first_index = step.first_index
+        return [command for part in parts for command in _repeated(optimizer, part) or _planned(optimizer, part)]
+    if commands := step.indices and _repeated(optimizer, step):
+        return commands
     dense: list[int] = []
     strided: list[int] = []  # one such as a channels_last weight must not cost the others their plan
     for index in step.indices:
-        param = params[index - first_index]
+        param = step.param(index)
         (dense if param.layout == torch.strided and param.is_contiguous() else strided).append(index)
     parts = (step._replace(indices=indices) for indices in (dense, strided) if indices)
-    return [command for part in parts for command in _prepare(optimizer, part)]
+    return [command for part in parts for command in _repeated(optimizer, part) or _planned(optimizer, part)]
 
 
-def _prepare(optimizer: Any, step: GroupStep) -> list[Command]:
-    group, first_index, indices, spec, options, _ = step
-    params = [group["params"][index - first_index] for index in indices]
-    state = optimizer.state
-    op = optimizer._fused_step
-    options = options if is_traced() else op.validate_options(options)  # fake tensors have no memory to check
-    key = spec, indices, options.stochastic_round
-    settings, shards, grads = _dependencies(params, state, key)
-    launch = None if is_traced() else optimizer._launches.get(indices[0], settings, shards, grads)
-    commands: list[Command] | None = launch.commands(params, state, grads, options) if launch else None
-    if commands is None:
-        batch = _operands(state, step)
-        settings, shards, grads = _dependencies(params, state, key)
-        stages = [batch] if is_traced() else op.validate(batch, options)
-        if launch := _plan(op, stages, grads, options):
-            optimizer._launches.put(indices[0], settings, shards, grads, launch)
-            commands = launch.commands(params, state, grads, options)
-        if commands is None:
-            commands = [command for stage in stages for command in _unplanned(op, stage, options)]
-    _mark_written(shards, params)
+def _repeated(optimizer: Any, step: GroupStep) -> list[Command] | None:
+    """Return the commands of the last plan for these parameters, if it still holds."""
+    plan = optimizer._plans.get(step.indices[0])
+    if plan is None or is_traced() or plan.settings != _settings(step):
+        return None
+    params = step.params()
+    tensors = StepTensors.of(params, optimizer.state)
+    commands: list[Command] | None = plan.commands(tensors, optimizer._fused_step.validate_options(step.options))
+    if commands is not None:
+        _mark_written(tensors.shards, params)
     return commands
+
+
+def _planned(optimizer: Any, step: GroupStep) -> list[Command]:
+    """Validate every operand, and make a new plan if the backend and the operands allow one."""
+    op, options = optimizer._fused_step, step.options
+    batch = _operands(optimizer.state, step)
+    stages = [batch]
+    if not is_traced():  # fake tensors have no memory to check
+        options = op.validate_options(options)
+        stages = op.validate(batch, options)
+        if len(stages) == 1 and (plan := _plan(op, stages[0], step, optimizer.state)):
+            optimizer._plans[step.indices[0]] = plan
+            if commands := _repeated(optimizer, step):
+                return commands
+    _mark_written([each.param for each in batch], step.params())
+    return [command for stage in stages for command in _unplanned(op, stage, options)]
+
+
+def _settings(step: GroupStep) -> object:
+    return step.spec, step.indices, step.options.stochastic_round, backend.override()
 
 
 def operands_by_index(optimizer: Any, step: GroupStep) -> dict[int, StepOperands]:
@@ -120,8 +128,34 @@ def operands_by_index(optimizer: Any, step: GroupStep) -> dict[int, StepOperands
     op = optimizer._fused_step
     if batch and not is_traced():
         batch = [operands for stage in op.validate(batch, op.validate_options(step.options)) for operands in stage]
-    _mark_written([tensor for operands in batch for tensor in operands.written()], map(step.param, step.indices))
+    _mark_written([tensor for operands in batch for tensor in operands.written()], step.params())
     return {operands.seed: operands for operands in batch}
+
+
+def launch_one(optimizer: Any, key: Hashable, operands: StepOperands, options: Any) -> None:
+    """Step validated operands now. Their plan outlives the parameter and the gradient, so either may be a temporary."""
+    op = optimizer._fused_step
+    launch = None
+    if not is_traced() and operands.is_contiguous():
+        settings = _layout(operands), options.stochastic_round, options.block_size, backend.override()
+        planned_for, launch = optimizer._plans.get(key, (None, None))
+        if planned_for != settings:
+            launch = op.plan([operands], options)
+            optimizer._plans[key] = settings, launch
+    if launch is None:
+        commands = op.commands([operands], options)
+    else:
+        commands = launch(addresses_of([operands.param]), addresses_of([operands.grad]), options)
+    for command in commands:
+        command()
+
+
+def _layout(operands: StepOperands) -> object:
+    """All that a plan has taken from validated, contiguous operands."""
+    param, grad, step, _, _, _, *noise_keys = operands
+    passed = [(each.shape, each.dtype, each.device, each.data_ptr() % ALIGNMENT) for each in (param, grad)]
+    count = None if step is None else (step.device, step.data_ptr())
+    return passed, count, operands.state_addresses(), noise_keys
 
 
 def count_step(steps: Iterable[Tensor | None], options: Any) -> list[Command]:
@@ -152,8 +186,10 @@ def _operands(state: dict[Tensor, State], step: GroupStep) -> list[StepOperands]
     return batch
 
 
-def _mark_written(written: list[Tensor], params: Iterable[Tensor]) -> None:
-    torch.autograd.graph.increment_version([*written, *(param for param in params if type(param) is DTensor)])
+def _mark_written(written: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+    torch.autograd.graph.increment_version(written)
+    if written is not params:
+        torch.autograd.graph.increment_version([param for param in params if type(param) is DTensor])
 
 
 def _unplanned(op: FusedStep, batch: Sequence[StepOperands], options: Any) -> list[Command]:
@@ -167,24 +203,32 @@ def _unplanned(op: FusedStep, batch: Sequence[StepOperands], options: Any) -> li
     return commands
 
 
-def _plan(op: FusedStep, stages: list[list[StepOperands]], grads: list[Tensor], options: Any) -> _GroupLaunch | None:
-    if is_traced() or len(stages) > 1:
-        return None
+def _plan(op: FusedStep, batch: list[StepOperands], step: GroupStep, state: dict[Tensor, State]) -> _GroupPlan | None:
+    tensors = StepTensors.of(step.params(), state)
     # A gradient that had to be redistributed, waited for or copied cannot be found by its address.
-    batch = stages[0]
-    launches = []
-    if any(type(grad) is not Tensor or each.grad is not grad for each, grad in zip(batch, grads, strict=True)):
+    if any(type(grad) is not Tensor or each.grad is not grad for each, grad in zip(batch, tensors.grads, strict=True)):
         return None
+    launches = []
     for positions in _group(batch, lambda each: each.param.device):
-        launch = op.plan([batch[position] for position in positions], options)
+        alike = [batch[position] for position in positions]
+        launch = op.plan(alike, step.options)
         if launch is None:
             return None
-        launches.append((np.array(positions), launch))
-    steps = {position: each.step for position, each in enumerate(batch) if each.step is not None}
-    on_host = all(step.is_cpu for step in steps.values())
-    counts = [ctypes.c_float.from_address(step.data_ptr()) for step in steps.values() if on_host]
-    footprint = Footprint.of(tensor for each in batch for tensor in each.written()).sorted()
-    return _GroupLaunch(launches, counts, list(steps), footprint, Footprint.of(grads))
+        launches.append((np.array(positions), addresses_of([each.param for each in alike]), launch))
+    try:
+        guard = StepGuard(tensors)
+    except RuntimeError:  # other code keeps a tensor with no memory in the state
+        return None
+    counts = [each.step for each in batch if each.step is not None]
+    host_counts = HostCounts(counts) if counts and all(count.is_cpu for count in counts) else None
+    position_of = {id(tensor): position for position, tensor in enumerate(tensors.state)}
+    counted = [
+        position_of[id(state[param]["step"])]
+        for param, each in zip(step.params(), batch, strict=True)
+        if each.step is not None
+    ]
+    written = Footprint.of(tensor for each in batch for tensor in each.written()).sorted()
+    return _GroupPlan(_settings(step), guard, launches, host_counts, counted, written, Footprint.of(tensors.grads))
 
 
 def _group(batch: Sequence[StepOperands], key: Callable[[StepOperands], object]) -> list[list[int]]:
@@ -192,31 +236,3 @@ def _group(batch: Sequence[StepOperands], key: Callable[[StepOperands], object])
     for position, operands in enumerate(batch):
         groups[key(operands)].append(position)
     return list(groups.values())
-
-
-def _dependencies(
-    params: list[Any], state: dict[Tensor, State], key: object
-) -> tuple[list, list[Tensor], list[Tensor]]:
-    """The settings, the parameters' shards and the gradients that a launch relies on. This runs on every step.
-
-    Most of its time goes to cache misses. So the state, which is five tensors in seven, is not guarded as operands are:
-    it must be the same objects, in the same memory.
-    """
-    settings, shards, grads = [key], [], []
-    owned: list[Tensor] = []
-    for param in params:
-        shard, grad = param, param.grad
-        if type(param) is DTensor and type(grad) is DTensor:
-            settings += dtensor_spec(param).placements, dtensor_spec(grad).placements
-            shard, grad = local_tensor(param), local_tensor(grad)
-        shards.append(shard)
-        grads.append(grad)
-        for value in state.get(param, {}).values():
-            value = local_tensor(value) if type(value) is DTensor else value
-            if type(value) is OptimState8bit:
-                settings += value._format, value._view
-                owned += value.codes, value.scale
-            elif isinstance(value, Tensor):
-                owned.append(value)
-    settings += [*map(id, owned)], None if is_traced() else memory_of(owned)
-    return settings, shards, grads

@@ -197,13 +197,9 @@ def test_grad_scaler_clipping_and_accumulation_match_torch_optim():
     assert distance(run(AdamW8bit), run(torch.optim.AdamW), parameters(*SHAPES)) < 0.02
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.gpu
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_with_fused_a_grad_scaler_leaves_unscaling_and_skipping_to_the_kernel(monkeypatch, device, unscale_first):
-    if device == "cpu":
-        monkeypatch.setenv("QTENSOR_BACKEND", "reference")
-        monkeypatch.setattr("qtensor.optim.adam._SCALING_DEVICES", ("cpu",))
-
+def test_with_fused_a_grad_scaler_leaves_unscaling_and_skipping_to_the_kernel(unscale_first, device="cuda"):
     def run(fused):
         params = [nn.Parameter(param.detach().to(device)) for param in parameters(*SHAPES)]
         optimizer, scaler = AdamW8bit(params, lr=1e-2, eps=0.1, fused=fused), torch.amp.GradScaler(device)

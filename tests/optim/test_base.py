@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from qtensor import AdamW8bit, fuse_, step_in_backward
+from qtensor import AdamW8bit, Muon8bit, fuse_, step_in_backward
 from qtensor.kernels import reference
 from qtensor.kernels.reference.optim import load_grad, step_chunks
 from qtensor.ops.fused_step import FusedStep
@@ -118,3 +118,59 @@ def test_each_subset_is_planned_once(monkeypatch):
             optimizer._step_subset([index])
         monkeypatch.setattr(FusedStep, "plan", None)
     assert [optimizer.state[param]["step"] for param in params] == [2] * 4
+
+
+def test_muon_plans_each_matrix_once(monkeypatch):
+    planned, unplanned = (parameters((64, 64), (8, 16), dtype=torch.bfloat16) for _ in range(2))
+    train(optimizer := Muon8bit(planned), [0])
+    with monkeypatch.context() as patch:
+        patch.setattr("qtensor.ops.fused_step.planner", None)
+        train(optimizer, [1, 2])
+    monkeypatch.setattr(FusedStep, "plan", lambda *_: None)
+    train(Muon8bit(unplanned), range(3))
+    assert_same_bits(planned, unplanned)
+
+
+def move(tensor):
+    tensor.data = tensor.data.clone()
+
+
+def swap(first, second, key):
+    first[key], second[key] = second[key], first[key]
+
+
+CHANGES = {
+    "parameter moved": lambda group, params, states: move(params[0]),
+    "parameter cast": lambda group, params, states: setattr(params[0], "data", params[0].data.view(torch.float16)),
+    "parameters swapped": lambda group, params, states: group["params"].reverse(),
+    "parameter frozen": lambda group, params, states: params[1].requires_grad_(False),
+    "codes moved": lambda group, params, states: move(states[0][[*states[0]][1]].codes),
+    "scales shared": lambda group, params, states: states[0][[*states[0]][1]].scale.share_memory_(),
+    "count moved": lambda group, params, states: move(states[0]["step"]),
+    "count edited": lambda group, params, states: states[0]["step"].add_(5),
+    "moments swapped": lambda group, params, states: swap(*states[:2], [*states[0]][1]),
+    "moment renamed": lambda group, params, states: states[0].update(other=states[0].popitem()[1]),
+    "moment transposed": lambda group, params, states: states[2].update({k: v.t() for k, v in states[2].items()}),
+    "state cleared": lambda group, params, states: states[0].clear(),
+    "options": lambda group, params, states: group.update(lr=0.1, weight_decay=0.5, maximize=True),
+    "rounding": lambda group, params, states: group.update(bf16_stochastic_round=False),
+    "format": lambda group, params, states: group.update(block_size=32, master_weight_bits=24),
+}
+
+
+@pytest.mark.parametrize("make", [AdamW8bit, Muon8bit])
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_plan_outlives_a_change(make, change):
+    def run(keeps_plans):
+        optimizer = make(params := parameters((64, 64), (64, 64), (8, 8), dtype=torch.bfloat16), lr=0.02)
+        train(optimizer, range(2))
+        states = [*optimizer.state.values()]
+        old_memory = [each.untyped_storage() for each in (*params, states[0]["step"], [*states[0].values()][1].codes)]
+        CHANGES[change](optimizer.param_groups[0], params, states)
+        if not keeps_plans:
+            optimizer._plans.clear()
+        train(optimizer, range(2, 4))
+        del old_memory
+        return params, optimizer.float_state_dict()["state"]
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)

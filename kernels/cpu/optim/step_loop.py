@@ -44,13 +44,13 @@ def plan_step(
         for variant, indices in group_by_variant(batch, variant_of).items()
     ]
 
-    def launch(grads: np.ndarray, options: Any) -> list[Command]:
+    def launch(params: np.ndarray, grads: np.ndarray, options: Any) -> list[Command]:
         if options.found_inf is not None and options.found_inf:
             return []
         grad_factor = 1.0 if options.grad_scale is None else 1 / float(options.grad_scale)
         commands = []
         for variant, indices, table, tasks, elements in plans:
-            table["grad"] = grads[indices]
+            table["param"], table["grad"] = params[indices], grads[indices]
             kernel, make_job, hyperparameters = configure(variant, options)
             job = make_job(
                 table.ctypes.data, tasks, block_size, options.stochastic_round, grad_factor, *hyperparameters
@@ -66,22 +66,15 @@ def _table(batch: Sequence[StepOperands], block_size: int) -> tuple[np.ndarray, 
     """Build a `TensorEntry` for each parameter, and count the tasks and elements in all of them."""
     entries, tasks, elements = [], 0, 0
     for tensors in batch:
-        param, _, step, *_, seed, first_index, index_stride = tensors
+        _, _, step, *_, seed, first_index, index_stride = tensors
         rows, columns = tensors.kernel_shape()
         elements += rows * columns
         blocks_per_row = -(-columns // block_size)
         blocks_per_task = _TASK_ELEMENTS // min(columns, block_size)
         first_task, tasks = tasks, tasks + -(-rows * blocks_per_row // blocks_per_task)
-        operands = (
-            param.data_ptr(),
-            0,
-            _NO_STEP.ctypes.data if step is None else step.data_ptr(),
-            seed,
-            first_index,
-            index_stride,
-        )
+        count = _NO_STEP.ctypes.data if step is None else step.data_ptr()
         work = columns, blocks_per_row, rows * blocks_per_row, blocks_per_task, first_task, tasks
-        entries.append((*operands, *work, *tensors.state_addresses()))
+        entries.append((0, 0, count, seed, first_index, index_stride, *work, *tensors.state_addresses()))
     return np.array(entries, dtype=np.dtype(TensorEntry)), tasks, elements
 
 

@@ -31,9 +31,9 @@ def on_the_reference():
 
 def test_launches_do_not_grow_with_the_number_of_parameters(backend):
     batch = [adam_tensors(VARIANTS["fp32"], (1, 16), torch.Generator()) for _ in range(40)]
-    with mock.patch.object(backend.module.step_plan, "launch", wraps=backend.module.step_plan.launch) as launch:
+    with mock.patch.object(backend.module.step_plan, "bind", wraps=backend.module.step_plan.bind) as bind:
         _, (stepped, _) = backend.run_in_place("adam_step", batch, OPTIONS)
-    assert launch.call_count == 1
+    assert bind.call_count == 1
     assert not any(torch.equal(after.param, before.param) for after, before in zip(stepped, batch, strict=True))
 
 
