@@ -1,5 +1,7 @@
 """Blockwise quantize and dequantize."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,12 +20,14 @@ from ..blocks import (
     scale_shape,
 )
 
+_table_on = functools.cache(code_table)  # uploading one waits for the device
+
 
 def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) -> tuple[Tensor, Tensor]:
     """Quantize a matrix to codes and scales, rounding to nearest. Non-finite values become zero."""
     codes = values.new_empty(values.shape, dtype=torch.uint8)
     scale = values.new_empty(scale_shape(values.shape, block_size), dtype=torch.float32)
-    for rows in row_chunks(*values.shape):
+    for rows in row_chunks(values.shape[0], values.shape[1], values.device):
         finite = values[rows].float().nan_to_num(0.0, 0.0, 0.0)
         codes[rows], scale[rows] = encode(finite, qmap, signed, block_size, 0.0)
     return codes, scale
@@ -31,9 +35,9 @@ def quantize_blocks(values: Tensor, qmap: str, signed: bool, block_size: int) ->
 
 def dequantize_blocks(codes: Tensor, scale: Tensor, qmap: str, signed: bool, block_size: int) -> Tensor:
     """Decode a matrix of codes to fp32."""
-    table = code_table(qmap, signed, codes.device)
+    table = _table_on(qmap, signed, codes.device)
     values = scale.new_empty(codes.shape)
-    for rows in row_chunks(*codes.shape):
+    for rows in row_chunks(codes.shape[0], codes.shape[1], codes.device):
         values[rows] = table[codes[rows].int()] * per_element(scale[rows], block_size, codes.shape[1])
     return values
 
@@ -50,7 +54,7 @@ def encode(values: Tensor, qmap: str, signed: bool, block_size: int, dither: Ten
     scale = blocks.amax(dim=2).clamp(min=MIN_SCALE)
     scales = per_element(scale, block_size, columns)
     if qmap == "dynamic":
-        table = code_table(qmap, signed, values.device)
+        table = _table_on(qmap, signed, values.device)
         codes = torch.bucketize((values / scales).contiguous(), (table[:-1] + table[1:]) / 2, right=True)
     elif signed:
         levels = ((magnitudes / scales).sqrt() * SIGNED_LEVELS + dither).round()

@@ -76,11 +76,12 @@ def _truncate(values: Tensor, carry: Tensor, dropped_bits: int) -> Tensor:
 def rounding_noise(tensors: StepOperands, rows: int, columns: int) -> Tensor:
     """int32 noise for each element. It depends on the index in the full parameter, and so not on the sharding."""
     device = tensors.param.device
-    row_starts = torch.arange(rows, device=device)[:, None] * tensors.index_stride + tensors.first_index
-    index = row_starts + torch.arange(columns, device=device)
     step = 0 if tensors.step is None else tensors.step.long()
-    return wrap_to_int32(tensors.seed * SEED_STRIDE + index * INDEX_STRIDE + step * STEP_STRIDE)
+    row_starts = torch.arange(rows, device=device)[:, None] * tensors.index_stride + tensors.first_index
+    by_row = row_starts * INDEX_STRIDE + (tensors.seed * SEED_STRIDE + step * STEP_STRIDE)
+    return wrap_to_int32(by_row + torch.arange(columns, device=device) * INDEX_STRIDE)
 
 
 def wrap_to_int32(values: Tensor) -> Tensor:
-    return (((values + 2**31) & 0xFFFF_FFFF) - 2**31).int()
+    """Reduce int64 values modulo 2³², overwriting them. Some devices' own conversion saturates."""
+    return values.add_(2**31).bitwise_and_(0xFFFF_FFFF).sub_(2**31).int()

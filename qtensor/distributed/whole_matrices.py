@@ -85,7 +85,7 @@ def _map(
     """Deal the matrices out along the last mesh dimension, recurse on this rank's, and send the results back."""
     if mesh is None or not mesh_dims or not batch:
         for matrix, _ in batch:
-            matrix.copy_(function(matrix))
+            matrix.copy_(function(matrix if mesh is None else matrix.to(mesh.device_type)))  # FSDP2 may offload it
         return
     group = mesh.get_group(mesh_dims[-1])
     device = torch.device(mesh.device_type)  # FSDP2 may offload the shards

@@ -9,6 +9,7 @@ The first matrix, usually the head, has a large share and would be judged by its
 of the gradients have come, which is before the embedding needs as much memory.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -105,14 +106,14 @@ class GradientClipper:
         weight = torch.where(self._last_total > 0, self._last_total / (self._last_total + total), 1)
         new = self._shares.lerp(squares / total, weight) * total
         new = torch.where((total > 0) & (total < torch.inf), new, self._last)
-        stored, values = [], []
+        by_device = defaultdict(list)
         for param, value in zip(self._share_of, new, strict=True):
             state = states.get(param, {})
             if SHARE in state or self._squares[param] is not self._zero:  # one that never got a gradient has no state
-                stored.append(ensure_share(state, param))
-                values.append(value)
-        if stored:
-            foreach_copy_(stored, values)
+                share = ensure_share(state, param)
+                by_device[share.device].append((share, value.to(share.device)))
+        for pairs in by_device.values():
+            foreach_copy_(*zip(*pairs, strict=True))
 
     def _scaling(self, param: Tensor) -> GradScaling:
         square, device = self._squares[param], local(param).device
@@ -165,8 +166,8 @@ def squared_norm(param: Tensor) -> Tensor:
     square = torch.stack([torch.linalg.vector_norm(chunk, dtype=torch.float32) for chunk in chunks]).square().sum()
     if isinstance(param, DTensor) and param.device_mesh.get_coordinate() is not None:
         mesh = param.device_mesh
-        square = square.to(mesh.device_type)  # FSDP2 may offload the shards
         for mesh_dim, placement in enumerate(param.placements):
             if not placement.is_replicate() and mesh.size(mesh_dim) > 1:
+                square = square.to(mesh.device_type)  # FSDP2 may offload the shards
                 dist.all_reduce(square, group=mesh.get_group(mesh_dim))
     return square

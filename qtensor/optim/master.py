@@ -120,5 +120,5 @@ def _check_fits(own: Mapping[str, Any], state_dict: Mapping[str, Any]) -> None:
 def _chunks(values: Tensor, param: Tensor, state: State) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
     """Matching views of a shard's values, its parameter and its corrections, whose temporaries are small."""
     corrections = [as_dense(local(state[key])) for key in CORRECTIONS if key in state]
-    for part in chunk_slices(values.shape):
+    for part in chunk_slices(values.shape, local(param).device):
         yield values[part], local(param)[part], [correction[part] for correction in corrections]

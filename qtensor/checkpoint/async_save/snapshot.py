@@ -64,7 +64,8 @@ class Snapshotter:
         self.mirror = HostMirror(buffer._storage.handle())  # in this process, the buffer need not be shared
         self._sums: list[tuple[slice, Tensor]] = []  # of the ranges that are copied after `take` has returned
         self._overflow: SharedMemory | None = None  # for the tensors that are not in the buffer
-        if not buffer._state.include_model:  # so that the first save neither faults pages in nor is the first to fail
+        if buffer._state.pinned or not buffer._state.include_model:
+            # So that the first save neither faults pages in nor is the first to fail.
             self._describe_tensors(flatten_state_dict(buffer._state.state_dict())[0])
 
     def take(self, folder: Path, keep: int | None, extra: Any) -> SaveJob:

@@ -54,14 +54,14 @@ def _send(shard: Tensor) -> None:
     archive = io.BytesIO()
     torch.save(shard, archive)
     data = torch.frombuffer(archive.getbuffer(), dtype=torch.uint8)
-    dist.send(torch.tensor([len(data)]), 0)
+    dist.send(torch.tensor([len(data)], device="cpu"), 0)
     dist.send(data, 0)
 
 
 def _receive(rank: int) -> Tensor:
-    length = torch.zeros(1, dtype=torch.int64)
+    length = torch.zeros(1, dtype=torch.int64, device="cpu")
     dist.recv(length, rank)
-    data = torch.empty(int(length), dtype=torch.uint8)
+    data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
     dist.recv(data, rank)
     return torch.load(io.BytesIO(data.numpy().data), weights_only=True)
 

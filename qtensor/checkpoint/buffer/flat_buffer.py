@@ -19,7 +19,7 @@ from .copy_queue import CopyQueue
 from .optimizer_state import register_in_place_load, rewrap_state
 from .packing import Packing, pack
 from .storage import BufferHandle, BufferStorage
-from .tensor_metadata import TensorMetadata, metadata_of
+from .tensor_metadata import TensorMetadata, fqn, metadata_of
 from .training_state import TrainingState, check_fusable
 
 TABLE_VERSION = 1
@@ -34,6 +34,7 @@ def fuse_(
     """Move the optimizers' state, and the model's parameters and persistent buffers, into one `FlatBuffer`.
 
     Training gives bitwise the same results afterwards. Call this after sharding the model and moving it to its device.
+    Pinned tensors, such as the shards that FSDP2 offloads, stay where they are. Checkpoints still hold them.
 
     Args:
         model: The model, which may be wrapped in DDP or sharded with `fully_shard`. Or a list of this rank's parts
@@ -145,6 +146,12 @@ class FlatBuffer:
             and sent to another process on this machine.
         """
         self.refresh()
+        if self._state.pinned:
+            raise ValueError(
+                f"{min(map(fqn, self._state.pinned))} is in pinned memory, as under FSDP2's CPUOffloadPolicy. That "
+                "stays outside the buffer, so a mirror would lack it. Save with AsyncCheckpointer, or pass "
+                "include_model=False to fuse_ and copy the model's tensors yourself."
+            )
         for allocation in self._storage.allocations.values():
             allocation.share()
         return self._storage.handle()

@@ -41,6 +41,7 @@ class TrainingState:
         self.include_model = include_model
         self.optimizers = [fusable_optimizer(optimizer) for optimizer in optimizers]
         self._parameter_names: dict[int, str] = {}  # by id, as of the last call of `tensors`
+        self.pinned: set[StateKey] = set()  # the model's tensors that stay out of the buffer, as of that call too
         self._frozen = FrozenParameters() if trainable_only else None
         self._left_out: dict[str, Tensor] = {}  # as of the last call of `tensors`
 
@@ -64,7 +65,9 @@ class TrainingState:
             if missing := [param for param in parameters_of(optimizer) if needs_state(optimizer, param)]:
                 check_fusable(tensors)
                 create_state(optimizer, missing)
-        tensors = tensors if self.include_model else []
+        # FSDP2 pins the shards that it offloads. If they moved, it would pin copies, and go on gathering the originals.
+        self.pinned = {key for key, tensor, _ in tensors if self.include_model and _is_pinned(tensor)}
+        tensors = [each for each in tensors if self.include_model and each.key not in self.pinned]
         for optimizer in self.optimizers:
             for param in parameters_of(optimizer):
                 prefix = "optim", "state", self._parameter_names[id(param)]
@@ -164,6 +167,12 @@ def _why_not_fusable(tensor: Tensor) -> str | None:
         if not is_dense or leaf.is_conj() or leaf.is_neg() or (leaf.numel() and not leaf.data_ptr()):
             return "is not stored as plain dense memory. Convert it, or keep it out of the state dict"
     return None
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
+    return any(leaf.is_cpu and leaf.layout == torch.strided and leaf.is_pinned() for _, leaf in plain_tensors(tensor))
 
 
 def _names_by_id(entries: Sequence[ModelTensor], optimizers: Sequence[Optimizer]) -> dict[int, str]:

@@ -1,0 +1,261 @@
+"""Optimizers and checkpoints on a device: results against the CPU's, host syncs, launches and the bytes copied."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.testing import assert_close
+
+import qtensor
+from qtensor import AdamW8bit, AsyncCheckpointer, HostMirror, Lion8bit, Muon8bit, SGD8bit, fuse_, step_in_backward
+from qtensor.distributed.dtensor import local
+from qtensor.kernels import blocks, reference
+from qtensor.tensors.base import as_dense
+from tests.accelerator.usage import allocated_bytes, measure, no_syncs
+from tests.optim.helpers import gradient, parameters
+
+OPTIMIZERS = {
+    "adamw": AdamW8bit,
+    "fused amsgrad": partial(AdamW8bit, fused=True, amsgrad=True),
+    "sgd": partial(SGD8bit, momentum=0.9),
+    "dampened sgd": partial(SGD8bit, momentum=0.9, dampening=0.5),
+    "lion": Lion8bit,
+    "muon": partial(Muon8bit, ns_steps=4),
+}
+every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+
+
+def network(dtype=torch.float32):
+    """One weight with 8-bit state, one with fp32 state, and a buffer."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 3, bias=False)).to(dtype)
+    model.register_buffer("statistics", torch.randn(3))
+    return model
+
+
+def offloaded(mesh, **options):
+    model = network()
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh, offload_policy=CPUOffloadPolicy(), **options)
+    return model
+
+
+def inputs(step, device="mock", dtype=torch.float32):
+    return torch.randn(4, 64, generator=torch.Generator().manual_seed(step)).to(device, dtype)
+
+
+def train(model, optimizer, batches, before_step=lambda: None):
+    for batch in batches:
+        model(batch).square().sum().backward()
+        before_step()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def weights(model):
+    return [local(param).detach().cpu() for param in model.parameters()]
+
+
+def state_of(optimizer):
+    states = optimizer.state.values()
+    return [{key: as_dense(local(value)).cpu() for key, value in state.items()} for state in states]
+
+
+def assert_equal(ours, theirs):
+    assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@every_optimizer
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, None), (torch.float16, None), (torch.bfloat16, 24)])
+def test_a_step_has_the_cpus_bits_and_neither_waits_nor_copies(make, dtype, bits, monkeypatch):
+    monkeypatch.setenv("QTENSOR_BACKEND", "reference")
+    results = []
+    for device in ("cpu", "mock:1"):
+        optimizer = make((model := network(dtype).to(device)).parameters(), master_weight_bits=bits)
+        batches = [inputs(step, device, dtype) for step in range(3)]
+        train(model, optimizer, batches[:2])
+        with no_syncs() as usage:
+            train(model, optimizer, batches[2:])
+        assert (usage.uploaded, usage.downloaded, usage.between_devices) == (0, 0, 0)
+        masters = qtensor.master_state_dict(model, optimizer)
+        results.append(({name: value.cpu() for name, value in masters.items()}, state_of(optimizer)))
+    assert_equal(*results)
+
+
+def test_master_weights_load_from_the_host():
+    expected, model = network().state_dict(), network(torch.bfloat16).to("mock")
+    qtensor.load_master_state_dict(model, optimizer := AdamW8bit(model.parameters(), master_weight_bits=32), expected)
+    with no_syncs():
+        masters = qtensor.master_state_dict(model, optimizer)
+    assert_close(masters["0.weight"].cpu(), expected["0.weight"], rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("name", ["fused amsgrad", "sgd", "lion", "muon"])
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_grad_scaler_skips_steps_without_waiting(name, unscales_first):
+    model, unscaled = (network().to("mock") for _ in range(2))
+    optimizer, scaler = OPTIMIZERS[name](model.parameters()), torch.amp.GradScaler("mock")
+    batches = [inputs(step) for step in range(4)]
+    for step, batch in enumerate(batches):
+        with no_syncs() if step else measure():
+            scaler.scale(model(batch).square().sum() * (1 if step % 2 else torch.inf)).backward()
+            if unscales_first:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    train(unscaled, expected := OPTIMIZERS[name](unscaled.parameters()), batches[1::2])
+    assert_equal((weights(model), state_of(optimizer)), (weights(unscaled), state_of(expected)))
+
+
+@every_optimizer
+def test_clipping_in_backward_has_the_cpus_bits_and_does_not_wait(make, monkeypatch):
+    monkeypatch.setenv("QTENSOR_BACKEND", "reference")
+    results = []
+    for device in ("cpu", "mock"):
+        handle = step_in_backward(optimizer := make((model := network().to(device)).parameters()), max_grad_norm=1.0)
+        batches = [inputs(step, device) for step in range(3)]
+        train(model, optimizer, batches[:2])
+        with no_syncs() as usage:
+            train(model, optimizer, batches[2:])
+        assert usage.uploaded == usage.downloaded == 0
+        results.append((weights(model), handle.grad_norm.cpu()))
+    assert_equal(*results)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_model_may_span_devices(in_backward):
+    results = []
+    for devices in (("mock:0", "mock:0"), ("mock:0", "mock:1")):
+        params = [nn.Parameter(each.data.to(at)) for each, at in zip(parameters((64, 64), (7,)), devices, strict=True)]
+        optimizer = AdamW8bit(params, fused=True)
+        if in_backward:
+            step_in_backward(optimizer, max_grad_norm=1.0)
+        for step in range(2):
+            with no_syncs() if step else measure():
+                sum(param.square().sum().to("mock:0") for param in params).backward()
+                optimizer.step()
+        results.append([param.detach().cpu() for param in params])
+    assert_close(*results)  # autograd has a thread for each device, so the gradients come in another order
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion"])
+@pytest.mark.parametrize("shape", [(256, 256), (2, 128, 256)])
+def test_chunks_bound_the_memory_and_leave_the_bits(name, shape, monkeypatch):
+    def step(elements):
+        monkeypatch.setattr(blocks, "DEVICE_CHUNK_ELEMENTS", elements)
+        param = nn.Parameter(parameters(shape, dtype=torch.bfloat16)[0].data.to("mock"))
+        optimizer, param.grad = OPTIMIZERS[name]([param]), gradient(param, 0, 0).to("mock")
+        optimizer.step()
+        with measure() as usage:
+            optimizer.step()
+        assert usage.peak_memory < 80 * elements
+        return usage.ops.total(), (param.detach().cpu(), state_of(optimizer))
+
+    monkeypatch.setattr(blocks, "CHUNK_ELEMENTS", 2048)  # which is for the CPU alone
+    (launches, whole), (_, in_chunks) = step(2**16), step(2**14)
+    assert launches < 150
+    assert_equal(in_chunks, whole)
+
+
+def test_a_mirror_downloads_each_byte_once():
+    optimizer = AdamW8bit((model := network().to("mock")).parameters(), fused=True)
+    mirror = HostMirror((buffer := fuse_(model, optimizer)).handle())
+    train(model, optimizer, [inputs(0)])
+    expected = weights(model)
+    with measure() as usage:
+        mirror.copy()
+        mirror.wait()
+    assert (usage.downloaded, usage.uploaded) == (buffer.nbytes, 0)
+    assert_equal([mirror.state_dict()["model"][name] for name, _ in model.named_parameters()], expected)
+
+
+@every_optimizer
+def test_fsdp_steps_its_shards_without_waiting(make, mesh):
+    sharded, whole = fully_shard(network(), mesh=mesh), network().to("mock")
+    batches = [inputs(step) for step in range(3)]
+    train(sharded, optimizer := make(sharded.parameters()), batches[:2])
+    with no_syncs() as usage:
+        train(sharded, optimizer, batches[2:])
+    assert usage.uploaded == usage.downloaded == 0
+    train(whole, make(whole.parameters()), batches)
+    assert_equal(weights(sharded), weights(whole))
+
+
+@every_optimizer
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_cpu_kernel_steps_offloaded_shards(make, in_backward, mesh, monkeypatch):
+    for kernel in ("adam_step", "momentum_step"):
+        monkeypatch.delattr(reference, kernel)
+    results = []
+    for model, device in ((network(), "cpu"), (offloaded(mesh), "mock")):
+        optimizer = make(model.parameters())
+        if in_backward:
+            step_in_backward(optimizer, max_grad_norm=1.0)
+        clip = partial(nn.utils.clip_grad_norm_, [*model.parameters()], 1.0)
+        fuse_(model, optimizer)  # before FSDP2's first forward pass, which pins whatever is not pinned
+        train(model, optimizer, [inputs(step, device) for step in range(3)], (lambda: None) if in_backward else clip)
+        results.append((weights(model), state_of(optimizer)))
+    assert_equal(*results)
+    assert all(local(param).is_pinned() for param in model.parameters())
+    assert all(local(value).is_cpu for state in optimizer.state.values() for value in state.values())
+
+
+@pytest.mark.parametrize(("name", "bytes_each_way"), [("adamw", 0), ("muon", 2)])
+def test_an_offloaded_step_uses_the_device_only_to_orthogonalize(name, bytes_each_way, mesh):
+    model = offloaded(mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    optimizer, count = OPTIMIZERS[name](model.parameters()), sum(param.numel() for param in model.parameters())
+    model(inputs(0)).sum().backward()
+    before = allocated_bytes()
+    with measure() as usage:
+        optimizer.step()
+    assert usage.uploaded == usage.downloaded == bytes_each_way * count
+    assert bool(usage.ops["addmm"]) == (name == "muon") and allocated_bytes() == before
+
+
+def test_a_mirror_refuses_to_leave_pinned_weights_out(mesh):
+    optimizer = AdamW8bit((model := offloaded(mesh)).parameters())
+    with pytest.raises(ValueError, match=r"model\.0\.weight is in pinned memory.*include_model=False"):
+        fuse_(model, optimizer).handle()
+    assert HostMirror(fuse_(model, optimizer, include_model=False).handle()).nbytes
+
+
+def test_a_run_resumes_across_placements(mesh, tmp_path):
+    def start(model):
+        return model, Muon8bit(model[0].parameters()), AdamW8bit(model[1].parameters(), fused=True)
+
+    def advance(step, model, *optimizers):
+        model(inputs(step)).square().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def values(model, *optimizers):
+        return copy.deepcopy((weights(model), model.statistics.cpu(), *map(state_of, optimizers)))
+
+    makers = {
+        "resident": lambda: network().to("mock"),
+        "sharded": lambda: fully_shard(network(), mesh=mesh),
+        "offloaded": lambda: offloaded(mesh),
+    }
+    for name in ("resident", "offloaded"):
+        run = start(makers[name]())
+        with AsyncCheckpointer(buffer := fuse_(*run)) as checkpointer:
+            run[0].statistics.add_(1)
+            advance(0, *run)
+            saved = values(*run)
+            with measure() as usage:
+                checkpointer.save(tmp_path / name).result()
+        assert usage.uploaded == 0 and usage.downloaded == (buffer.nbytes if name == "resident" else 256)
+        advance(1, *run)
+        for other, make in makers.items():
+            resumed = start(make())
+            buffer = fuse_(*resumed) if other == name else None
+            qtensor.resume(tmp_path / name, *resumed)
+            assert_equal(values(*resumed), saved)
+            advance(1, *resumed)
+            assert_close(weights(resumed[0]), weights(run[0]), rtol=0, atol=0 if other == name else 1e-4)
+        assert all(local(param).is_pinned() for param in resumed[0].parameters())
