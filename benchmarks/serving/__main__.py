@@ -1,9 +1,11 @@
 """Run our exports and shards in a real vLLM, and compare its log-probabilities with qtensor's.
 
-    python -m benchmarks.serving --python PYTHON_WITH_VLLM [--checks model families shards] [--families NAME ...]
+    python -m benchmarks.serving --python PYTHON_WITH_VLLM [--checks CHECK ...] [--families NAME ...]
 
 `model` serves SmolLM2-135M, whole and from shards at 3 ranks. `families` serves a tiny model of each family.
 `shards` gives each family to vLLM's two loaders at 2 ranks, which must fill each rank with the same values.
+`drafts` compares the logits of a tiny model's draft, served from the export and from its float source.
+`pooling` serves an embedder and a reranker, and compares them with the float models in sentence-transformers.
 The exports and vLLM's logs stay in the --output folder.
 """
 
@@ -11,6 +13,7 @@ import argparse
 import copy
 import json
 import math
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,18 +25,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 import qtensor
 from qtensor.formats.engines.families import FAMILIES
+from qtensor.formats.serving import VLLM, export_commands
 from qtensor.formats.vllm_shards.writer import shard
 
-from .. import common
+from .. import common, tasks
 from ..common import Row
-from .tiny_models import OPTIONS, VOCABULARY, tiny_model
+from .tiny_models import OPTIONS, VOCABULARY, save_with_draft, tiny_model
 
 PROMPT = "The capital of France is"
 NOISE_TARGET = 1.5  # two independent roundings to int8 differ by √2 times the error of one
+DRAFT_TARGET = 0.1  # it reads the int8 model's hidden state. One that was not loaded is off by more than 1.
+WITH_DRAFTS = ("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
 class Jobs:
@@ -112,7 +118,7 @@ def families(options: argparse.Namespace) -> Iterator[Row]:
         exact, model = log_probs(tiny_model(name, torch.float32), rows), tiny_model(name)
         qtensor.quantize_(model, qtensor.Int8StaticConfig(batches))
         qtensor.export(model, jobs.folder / name)
-        jobs.add(name, jobs.folder / name, _text_only(model), rows=rows.tolist(), prompt=[3, 4, 5], new_tokens=4)
+        jobs.add(name, jobs.folder / name, _text_only(model.config), rows=rows.tolist(), prompt=[3, 4, 5], new_tokens=4)
         expected[name] = log_probs(model, rows), exact
     for name, results in jobs.run():
         yield agreement(name, results, *expected[name])
@@ -126,7 +132,7 @@ def shards(options: argparse.Namespace) -> Iterator[Row]:
         qtensor.export(model, whole := jobs.folder / name)
         if is_shardable := name in FAMILIES and FAMILIES[name].is_shardable:
             shard(whole, jobs.folder / f"{name}-shards", 2)
-        jobs.add(name, whole, {}, shards=f"{whole}-shards" if is_shardable else None, ranks=2)
+        jobs.add(name, whole, {}, action="load", shards=f"{whole}-shards" if is_shardable else None, ranks=2)
     for name, results in jobs.run():
         wrong = [key for result in results for key in result["differing"] + result["unfilled"]]
         if results:
@@ -137,11 +143,63 @@ def shards(options: argparse.Namespace) -> Iterator[Row]:
     (jobs.folder / "digests.json").write_text(json.dumps(digests, indent=1))
 
 
-def _text_only(model: Any) -> dict[str, Any]:
-    return {"language_model_only": True} if hasattr(model.config, "vision_config") else {}
+def drafts(options: argparse.Namespace) -> Iterator[Row]:
+    jobs, names = Jobs(options, "drafts"), [name for name in options.families if name in WITH_DRAFTS]
+    rows = torch.randint(3, VOCABULARY - 4, (8, 32), generator=torch.Generator().manual_seed(0)).tolist()
+    for name in names:
+        save_with_draft(name, source := jobs.folder / f"{name}-float")
+        export = tasks.quantize(source, jobs.folder / name, "--format=compressed-tensors")
+        words = shlex.split(export_commands(export)[VLLM])
+        settings = {"speculative_config": json.loads(words[words.index("--speculative-config") + 1])}
+        for folder in (source, export):
+            jobs.add(
+                folder.name,
+                folder,
+                settings | _text_only(AutoConfig.from_pretrained(source)),
+                action="draft",
+                rows=rows,
+            )
+    served = {name: _outputs(results) for name, results in jobs.run()}
+    for name in names:
+        actual, expected = served[name], served[f"{name}-float"]
+        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+        yield Row(f"{name}: the draft's median error, export against source", errors.median().item(), DRAFT_TARGET)
 
 
-CHECKS = {"model": real_model, "families": families, "shards": shards}
+def pooling(options: argparse.Namespace) -> Iterator[Row]:
+    """A float block, and a mix of static and per-token layers, are listed by name, which vLLM has to recognize."""
+    jobs, expected = Jobs(options, "pooling"), {}
+    calibration, evaluation = common.texts(options)
+    (text := jobs.folder / "calibration.txt").write_text(calibration)
+    recipes = {
+        "no options": [],
+        "a float block": ["--skip=*.layer.0"],
+        "static": ["--static", f"--calibration={text}", "--samples=8"],
+    }
+    for task in (tasks.EMBEDDER, tasks.RERANKER):
+        inputs = task.inputs(evaluation)
+        exact = task.run(task.model, inputs)
+        for recipe, flags in recipes.items():
+            name = f"{task.name}, {recipe}"
+            export = tasks.quantize(task.model, jobs.folder / name, "--format=compressed-tensors", *flags)
+            settings = {"runner": "pooling", "skip_tokenizer_init": False, "max_model_len": 256}
+            jobs.add(name, export, settings, action="pool", inputs=inputs)
+            expected[name] = task, exact, task.distance(task.run(str(export), inputs), exact)
+    for name, results in jobs.run():
+        task, exact, weights_only = expected[name]
+        distance = task.distance(_outputs(results), exact) if results else math.inf
+        yield Row(f"{name}: {task.measure}", distance, task.target, {"with float inputs": weights_only})
+
+
+def _outputs(results: list[dict[str, Any]]) -> Tensor:
+    return torch.tensor(results[0]["outputs"] if results else [[math.nan]])
+
+
+def _text_only(config: Any) -> dict[str, Any]:
+    return {"language_model_only": True} if hasattr(config, "vision_config") else {}
+
+
+CHECKS = {"model": real_model, "families": families, "shards": shards, "drafts": drafts, "pooling": pooling}
 
 
 def main(options: argparse.Namespace) -> Iterator[Row]:

@@ -22,6 +22,7 @@ os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "HF_HUB_OFFLINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # even when eager, it would compile its sampler in every job
 }
 
 import torch
@@ -35,12 +36,17 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 OPTIONS = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 320, "max_num_batched_tokens": 512}
+DRAFTS = ("DeepSeekMTPModel", "Glm4MoeMTPModel", "Qwen3NextMTP", "Qwen3_5MTP", "Qwen3_5MoeMTP")
+
+
+def start(job: dict[str, Any]) -> Any:
+    os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU's kernels for latent attention take only DeepSeek's real sizes
+    return LLM(job["folder"], kv_cache_memory_bytes=2**27, max_num_seqs=4, **OPTIONS | job["options"])
 
 
 def serve(job: dict[str, Any], rank: int) -> dict[str, Any]:
     """Score each row of tokens, and continue the prompt greedily."""
-    os.environ["VLLM_MLA_DISABLE"] = "1"  # the CPU's kernels for latent attention take only DeepSeek's real sizes
-    engine = LLM(job["folder"], kv_cache_memory_bytes=2**27, max_num_seqs=4, **OPTIONS, **job["options"])
+    engine = start(job)
     rows = [{"prompt_token_ids": row} for row in job["rows"]]
     scored = engine.generate(rows, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
     greedy = SamplingParams(max_tokens=job["new_tokens"], temperature=0, ignore_eos=True, detokenize=False)
@@ -51,6 +57,30 @@ def serve(job: dict[str, Any], rank: int) -> dict[str, Any]:
         for row, output in zip(job["rows"], scored, strict=True)
     ]
     return {"log_probs": log_probs, "generated": list(generated.outputs[0].token_ids)}
+
+
+def draft(job: dict[str, Any], rank: int) -> dict[str, Any]:
+    """Record the draft's logits after each row. The model is made to choose the row's last token."""
+    engine, recorded = start(job), []
+    [model] = engine.collective_rpc(lambda worker: worker.model_runner.get_draft_model())
+    compute_logits = model.compute_logits
+    model.compute_logits = lambda *arguments: recorded.append(compute_logits(*arguments)) or recorded[-1]
+    outputs = []
+    for *prompt, last in job["rows"]:
+        recorded.clear()
+        forced = SamplingParams(max_tokens=2, temperature=0, allowed_token_ids=[last], detokenize=False)
+        engine.generate([{"prompt_token_ids": prompt}], forced)
+        outputs.append(recorded[0][0].tolist())
+    return {"outputs": outputs}
+
+
+def pool(job: dict[str, Any], rank: int) -> dict[str, Any]:
+    """Embed each text, or score each pair of texts."""
+    engine, inputs = start(job), job["inputs"]
+    if isinstance(inputs[0], str):
+        return {"outputs": [result.outputs.embedding for result in engine.embed(inputs)]}
+    scored = engine.score(*map(list, zip(*inputs, strict=True)))
+    return {"outputs": [result.outputs.score for result in scored]}
 
 
 def load(job: dict[str, Any], rank: int) -> dict[str, Any]:
@@ -85,6 +115,9 @@ def describe(tensor: torch.Tensor) -> list[Any]:
     return [list(tensor.shape), zlib.crc32(tensor.float().numpy().tobytes()) if tensor.numel() > 1 else 0]
 
 
+ACTIONS = {action.__name__: action for action in (serve, draft, pool, load)}
+
+
 def run(action: Callable[[dict[str, Any], int], dict[str, Any]], job: dict[str, Any], rank: int) -> None:
     with Path(f"{job['stem']}.{rank}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
@@ -101,7 +134,8 @@ def preload(job: dict[str, Any]) -> None:
     """Import the model before forking. Otherwise vLLM starts a Python for that, which takes longer than the job."""
     get_quantization_config("compressed-tensors")
     [name] = json.loads(Path(job["folder"], "config.json").read_text())["architectures"]
-    for architecture in (name, "TransformersForCausalLM", "TransformersMoEForCausalLM"):
+    drafts = DRAFTS if job.get("action") == "draft" else ()
+    for architecture in (name, "TransformersForCausalLM", "TransformersMoEForCausalLM", *drafts):
         with contextlib.suppress(KeyError, ImportError):  # the job reports it
             ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
 
@@ -110,8 +144,8 @@ def main() -> None:
     context = multiprocessing.get_context("fork")
     for job in json.loads(Path(sys.argv[1]).read_text()):
         preload(job)
-        action, count = (load, job["ranks"]) if "shards" in job else (serve, 1)
-        processes = [context.Process(target=run, args=(action, job, rank)) for rank in range(count)]
+        action = ACTIONS[job.get("action", "serve")]
+        processes = [context.Process(target=run, args=(action, job, rank)) for rank in range(job.get("ranks", 1))]
         for process in processes:
             process.start()
         for process in processes:

@@ -21,7 +21,7 @@ from ..quantization.selection import LayerSelection
 from ..quantization.unrotating import ENGINE_CONFIG, describe_cost, is_rotated, rotated_layers, unrotated_scales
 from ..streaming.footprint import estimate_footprint, whole_model_memory
 from ..streaming.output import OutputWriter, Piece, write_whole
-from ..streaming.quality import text_batch
+from ..streaming.quality import runs_on_text, text_batch
 from ..streaming.quantizer import BlockQuantizer
 from ..streaming.schedule import Step, make_schedule
 from ..streaming.streamed_model import StreamedModel
@@ -74,13 +74,14 @@ def _quantize_again(
     source: StreamedModel, selection: LayerSelection, encoder: Encoder, arguments: argparse.Namespace
 ) -> float | None:
     """Write what `qtensor.export` would of a rotated model, and return the KL divergence from that."""
-    held_out = [text_batch(source.model, random_ids(source.model, seed=1)[0])]
+    model = source.model
+    held_out = [text_batch(model, random_ids(model, seed=1)[0])] if runs_on_text(model) else []
     try:
         quantizer = BlockQuantizer(source, selection, ENGINE_CONFIG, held_out, encoder)
     except NotStreamableError as error:
         size = size_of(source.reader.files.specs)
         keys = [source.meta_model.keys[layer.keys[0]] for layer in selection.layers]
-        needed = whole_model_memory(source, keys, held_out[0]["input_ids"].numel())
+        needed = whole_model_memory(source, keys, sum(batch["input_ids"].numel() for batch in held_out))
         check_memory(needed, source.device, f"The model must be held whole, since {error}. That", "Free some.")
         with resumable(arguments, source, size) as journal, source.loaded():
             scales, kl = unrotated_scales(source.model, selection.layers)

@@ -23,6 +23,7 @@ from ..models.hf.model import (
     build_on_meta,
     copy_remote_code,
     float32_keys,
+    import_transformers,
     without_quantization,
 )
 from ..models.meta_model import MetaModel
@@ -55,6 +56,7 @@ _UNSMOOTHED = (
     "lost smoothing that cannot be folded, and use per-token scales. "
     "Quantizing for export from the start (exportable=True, or the command's --format) is better"
 )
+_SHARED_INPUT = "lost their smoothing and use per-token scales, since a draft or another head reads the same input"
 _PER_TOKEN = "use per-token scales, since engines have no static ones for them"
 _CONVERTED = (
     "use per-token scales, since transformers splits or joins them as it loads, and cannot do so to static ones"
@@ -98,7 +100,6 @@ class Encoder:
     ) -> None:
         if format not in FORMATS:
             raise ValueError(f"format={format!r} is not known. Use {' or '.join(map(repr, FORMATS))}, or qtensor.save.")
-        _check_kind(model)
         self._model, self._format = model, format
         self._dtype = served_dtype(format, dtype, model.dtype)
         self.inventory = inventory or Inventory.behind(model)
@@ -123,6 +124,8 @@ class Encoder:
         names = {module: name for name, module in model.named_modules()}
         self._head = None if head is None else names[head]
         self._head_weights = {f"{names[module]}.weight" for module in head_modules(model)}
+        # A draft shares the head, and another head reads the same hidden state.
+        self._unfoldable = self._head_weights if self.inventory.may_have_draft else set()
         float_layers = [name for module, name in names.items() if isinstance(module, nn.Embedding)]
         self._float_weights = {self._first_names.get(f"{name}.weight") for name in float_layers}
         if config.model_type in FLOAT_HEADS or not model.can_generate():
@@ -138,7 +141,8 @@ class Encoder:
         try:
             folds = find_folds(self._meta_model)
         except ValueError as error:
-            warnings.warn(str(error), stacklevel=1)
+            if self._model.can_generate() and not self._config.is_encoder_decoder:  # others may need more than text
+                warnings.warn(str(error), stacklevel=1)
             return []
         for name in (fold.producer.rpartition(".")[0] for fold in folds):
             found, expected = (type(each.get_submodule(name)) for each in (self._model, self._meta_model))
@@ -147,9 +151,7 @@ class Encoder:
                     f"{name} is a {found.__name__}, where engines will build a {expected.__name__}, so smoothing "
                     "cannot be folded into it. Put the original module back, or quantize with smooth=False."
                 )
-        if self.inventory.extras:  # a draft shares the head, and another head reads the same hidden state
-            return [fold for fold in folds if self._head_weights.isdisjoint(fold.readers)]
-        return folds
+        return [fold for fold in folds if self._unfoldable.isdisjoint(fold.readers)]
 
     def check_selection(self, keys: Collection[str]) -> None:
         """Raise, before any work, if the model could not be exported with just these parameters in int8."""
@@ -192,6 +194,8 @@ class Encoder:
         """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
         copy_remote_code(self._model, folder, self._config)
         content = config_with_source_keys(self._config)
+        if self._config.model_type not in import_transformers().CONFIG_MAPPING:
+            content["model_type"] = self._config.model_type  # not its class's: engines know Kimi-K2's tool calls by it
         if not self.inventory.may_have_draft:
             content = without_drafts(content)
         if self._format == ascend.FORMAT:
@@ -228,7 +232,7 @@ class Encoder:
                 is_expert = tensor.ndim == 3 or EXPERT_LAYER.fullmatch(key.removesuffix(".weight"))
                 if is_smoothed(tensor):
                     tensor = without_smoothing(tensor)
-                    notes[key].append(_UNSMOOTHED)
+                    notes[key].append(_SHARED_INPUT if key in self._unfoldable else _UNSMOOTHED)
                 elif tensor.is_static and (is_expert or ALWAYS_PER_TOKEN.search(key)):
                     tensor = per_token(tensor)
                     notes[key].append(_PER_TOKEN)
@@ -269,19 +273,6 @@ class Encoder:
                 f"The model differs from its config at {min(differences)[0]}, so an engine could not rebuild it. "
                 "Merge any adapters and update the config, or keep to qtensor's own format."
             )
-
-
-def _check_kind(model: Any) -> None:
-    config = model.config
-    if model.can_generate():
-        is_covered = output_head(model) is not None
-    else:
-        is_covered = model.main_input_name == "input_ids" and config.get_text_config() is config
-    if config.is_encoder_decoder or not is_covered:
-        raise ValueError(
-            f"The model is of type {config.model_type!r} ({type(model).__name__}). Exports cover causal language "
-            "models, with or without vision, and encoders and classifiers of text. Use qtensor's own format."
-        )
 
 
 def served_dtype(format: str, dtype: torch.dtype | None, model_dtype: torch.dtype) -> torch.dtype:

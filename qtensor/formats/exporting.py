@@ -17,6 +17,7 @@ from ..models.offloading import on_disk
 from ..quantization.unrotating import describe_cost, is_rotated, rotated_layers, unrotated_scales
 from .compressed_tensors import schema as compressed_tensors
 from .encoder import Encoder
+from .serving import log_commands
 from .weights import check_materialized, check_scales
 
 
@@ -34,11 +35,11 @@ def export(
     No engine rotates, so rotated layers are quantized again, and smoothed on random tokens. A warning gives the cost.
     Smoothing is folded into the layers before. A weight that engines cannot run as it is, such as one whose smoothing
     has nowhere to go, is written in the nearest form that they can, with a warning. Anything else that the format
-    cannot represent raises an error before a file is written.
+    cannot represent raises an error before a file is written. The command that serves the result in each engine goes
+    to the logger `qtensor.serving`, which prints it by default.
 
     Args:
-        model: A quantized transformers model: a causal language model, with or without vision, or an encoder or
-            classifier of text. Ascend takes fewer families.
+        model: A quantized transformers model, of any task. Ascend takes only some families of language models.
         folder: The folder to create.
         format: `"compressed-tensors"` for transformers and vLLM, or `"ascend"` for vllm-ascend.
         dtype: The dtype that the engine will serve in. Defaults to the model's, but to bf16 for fp32 on Ascend.
@@ -72,6 +73,7 @@ def export(
             f"If you have changed any of those in memory, save them into {folder}.",
             stacklevel=2,
         )
+    log_commands(Path(folder))
 
 
 def _unrotated_state(model: nn.Module, folder: Path) -> dict[str, Tensor]:

@@ -192,19 +192,6 @@ def test_config_records_a_head_that_is_no_longer_tied(tmp_path):
     assert torch.equal(stored(tmp_path)["lm_head.weight"], model.lm_head.weight)
 
 
-@pytest.mark.parametrize("kind", ["vit", "clip", "llava"])
-def test_model_that_is_no_decoder_is_refused_by_its_type(kind, tmp_path):
-    from transformers import AutoConfig, AutoModel
-
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
-    options = {"text_config": dict(sizes), "vision_config": dict(sizes)} if kind in ("clip", "llava") else sizes
-    model = AutoModel.from_config(AutoConfig.for_model(kind, **options))
-    qtensor.quantize_(model, qtensor.Int8DynamicConfig())
-    with pytest.raises(ValueError, match=f"of type '{kind}'.*causal language models"):
-        qtensor.export(model, tmp_path / "out")
-    assert not any(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [(gpt2, "type 'gpt2'"), (lambda: llama("Qwen3", attention_bias=True), "sets attention_bias, which vLLM's qwen3")],

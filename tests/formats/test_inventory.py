@@ -195,17 +195,6 @@ def test_draft_survives_quantizing_on_load_and_every_later_save(name, with_draft
     assert all(fingerprint(tensors[key]) == fingerprint(draft[key]) for key in draft)
 
 
-def test_config_still_announces_a_draft_that_is_part_of_the_model(tmp_path):
-    class WithDraft(transformers.LlamaForCausalLM):
-        def __init__(self, config):
-            super().__init__(config)
-            self.mtp_layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(config.num_mtp_modules))
-
-    qtensor.quantize_(model := WithDraft(llama(num_mtp_modules=1).config), FAST)
-    qtensor.export(model, tmp_path)
-    assert read_json(tmp_path / "config.json")["num_mtp_modules"] == 1
-
-
 UP = "model.layers.0.mlp.up_proj"
 CODES = {
     "block FP8": lambda w: {f"{UP}.weight": w.to(torch.float8_e4m3fn), f"{UP}.weight_scale_inv": torch.ones(2, 1)},

@@ -75,13 +75,15 @@ def test_model_that_does_not_generate_gets_a_pooling_runner(head):
     assert (found[VLLM], found[SGLANG]) == ("vllm serve out --runner pooling", f"{SGLANG_OUT} --is-embedding")
 
 
-def test_every_export_ends_with_commands_that_a_shell_reads_back(capsys):
+def test_every_export_ends_with_commands_that_a_shell_reads_back(capsys, caplog):
     def last_commands(text):
         return [shlex.split(line[line.index("vllm serve") :]) for line in text.splitlines() if "vllm serve" in line]
 
     name = "-it's $HOME; (x)"
     family("llama").save_pretrained("float")
-    qtensor.save(per_token(family("llama")), "own")
+    qtensor.save(model := per_token(family("llama")), "own")
+    qtensor.export(model, name)
+    assert last_commands(caplog.text)[0] == ["vllm", "serve", f"./{name}"]
     for arguments in (["quantize", "float", "--format=compressed-tensors", "--smooth=false"], ["export", "own"]):
         assert main([*arguments, f"--output={name}", "--overwrite"]) == 0
         assert last_commands(capsys.readouterr().out)[0] == ["vllm", "serve", f"./{name}"]

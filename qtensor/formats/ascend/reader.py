@@ -91,9 +91,9 @@ class AscendCheckpoint(HFCheckpoint):
         decoder, found = DecoderSpec(self.config, self.folder / CONFIG), {}
         _, kv = heads(decoder.settings)
         shape, channels = (kv.units, kv.width), kv.length
-        for attention in decoder.attention_names():
+        for stored, attention in decoder.attention_names().items():
             for buffer, stem in CACHE_STEMS.items():
-                key = f"{attention}.{stem}_scale"
+                key = f"{stored}.{stem}_scale"
                 found[f"{attention}.{buffer}"] = self._read_scales(key, (channels,), (channels, 1), shape).view(shape)
         return found
 

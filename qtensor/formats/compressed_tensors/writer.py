@@ -12,6 +12,7 @@ from ...models.hf.conversions import converted_keys
 from ...models.module_view import output_head
 from ...quantization.attention_scales import KEY_SCALE
 from ...tensors.int8.weight import Int8Weight
+from ..engines.rules import engine_patterns
 from ..hf_checkpoint import FLOAT
 from ..inventory import Inventory
 from ..stored_layout import EXPERT_LAYER, stored_name
@@ -55,8 +56,9 @@ def quantization_config(model: Any, schemes: Mapping[str, str], inventory: Inven
     has_experts = any(parameter.ndim == 3 and ".experts." in name for name, parameter in model.named_parameters())
     if has_experts or converted_keys(model):
         groups = {"experts_for_transformers": EXPERTS_FOR_TRANSFORMERS} | groups
-    # sentence-transformers calls `forward` directly, past the hook that would decompress the weights.
-    loading = {"dequantize": True} if inventory.is_embedder or not model.can_generate() else {}
+    # sentence-transformers calls `forward` directly, and `generate` an encoder, past the hook that would decompress.
+    is_decoder = model.can_generate() and not model.config.is_encoder_decoder and not inventory.is_embedder
+    loading = {} if is_decoder else {"dequantize": True}
     return {
         "quant_method": FORMAT,
         "format": "int-quantized",
@@ -69,7 +71,7 @@ def quantization_config(model: Any, schemes: Mapping[str, str], inventory: Inven
 
 def _extra_layers(model: nn.Module, inventory: Inventory) -> list[str]:
     """The names and patterns of the layers that are copied. A reader that builds them must build them in float."""
-    drafts = {key: inventory.draft_module(key) for key in inventory.extras}
+    drafts = {key: inventory.draft_module(key) for key in (*inventory.extras, *model.state_dict())}
     others = (key for key, spec in inventory.extras.items() if not drafts[key] and len(spec.shape) == 2)
     targets = [name for key in others for name in _spellings(model, key.removesuffix(".weight"))]
     for draft in sorted(set(filter(None, drafts.values()))):
@@ -115,6 +117,7 @@ def _targets(model: Any, schemes: Mapping[str, str]) -> dict[str, list[str]]:
             if scheme != FLOAT and module is head:  # vLLM's head is not a Linear, and may have another parent
                 patterns[rf"re:(.*\.)?{name.rpartition('.')[2]}$"] = scheme
     by_name |= dense
+    by_name |= {pattern: scheme for name, scheme in by_name.items() for pattern in engine_patterns(name)}
     if head is None:  # a language model that is built from this folder ties one to the embedding
         by_name.setdefault("lm_head", FLOAT)
     if len(set(dense.values())) == 1:

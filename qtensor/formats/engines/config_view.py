@@ -18,21 +18,23 @@ class DecoderSpec:
     """The tensors that a config describes, under the names that checkpoints store. `source` names it in errors."""
 
     def __init__(self, config: Mapping[str, Any], source: str | Path) -> None:
-        if not is_in_table(config):
+        model_type = family_name(config)
+        if model_type is None:
             raise ValueError(
                 f"{source} is of type {config.get('model_type')!r} ({config.get('architectures')}). Ascend exports "
                 f"and per-rank shards cover the language models of {', '.join(FAMILIES)}. Use the format "
                 "compressed-tensors, which engines shard as they load it, or qtensor's own."
             )
-        self.model_type, self._config, self._source = config["model_type"], config, source
+        self.model_type, self._config, self._source = model_type, config, source
         self.family = FAMILIES[self.model_type]
-        self.settings = self._nested("text_config") if self.family.vision_tower else Settings(config, source)
+        is_nested = self.family.text_prefix and ("text_config" in config or "hidden_size" not in config)
+        self.settings = self._nested("text_config") if is_nested else Settings(config, source)
         self.block_count = self.settings.size("num_hidden_layers")
         is_tied = self.settings.get("tie_word_embeddings", self.family.is_tied_by_default)
         self.is_tied = bool(config.get("tie_word_embeddings", is_tied))
-        self._prefix = "model.language_model." if self.family.vision_tower else "model."
+        self._prefix = self.family.text_prefix or "model."
         self.embedding = f"{self._prefix}embed_tokens.weight"
-        self._wrapper = _ENGINE_WRAPPER if self.family.vision_tower else ""
+        self._wrapper = _ENGINE_WRAPPER if self.family.text_prefix else ""
 
     def check_servable(self) -> None:
         """Raise unless serving engines have a model with exactly these tensors."""
@@ -41,6 +43,12 @@ class DecoderSpec:
             raise ValueError(
                 f"{self._source} sets {unsupported[0]}, which vLLM's {self.model_type} model does not follow. "
                 "Use qtensor's own format."
+            )
+        text_types, found = self.family.text_types, self.settings.get("model_type")
+        if text_types and found not in (*text_types, None):
+            raise ValueError(
+                f"{self._source} has a decoder of type {found!r}, and the layout of {self.model_type} is known with "
+                f"{' or '.join(text_types)}. Use the format compressed-tensors, or qtensor's own."
             )
 
     def modules(self) -> Iterator[EngineModule]:
@@ -66,10 +74,12 @@ class DecoderSpec:
         """Yield the layers that a checkpoint stores a `.weight` for, in order."""
         return (layer for module in self.modules() if module.kind is not Kind.PARAMETER for layer in module.layers)
 
-    def attention_names(self) -> list[str]:
-        """The stored names of the attention modules that cache keys and values head by head."""
+    def attention_names(self) -> dict[str, str]:
+        """The attention modules that cache keys and values head by head: each stored name, and transformers'."""
         projections = (layer.name for layer in self.layers() if layer.name.endswith((".k_proj", ".qkv_proj")))
-        return [name.rpartition(".")[0] for name in projections]
+        stored = [name.rpartition(".")[0] for name in projections]
+        prefix = "model.language_model." if self.family.text_prefix else "model."
+        return {name: prefix + name.removeprefix(self._prefix) for name in stored}
 
     def _nested(self, key: str) -> Settings:
         config = self._config.get(key)
@@ -78,14 +88,34 @@ class DecoderSpec:
         return Settings(config, self._source)
 
 
+def family_name(config: Mapping[str, Any]) -> str | None:
+    """The key in `FAMILIES` of a model that generates text, or None.
+
+    Engines choose a model by its architecture, so that stands in for an unknown type, such as Kimi-K2's.
+    """
+    model_type, names = str(config.get("model_type")), config.get("architectures")
+    if not names:
+        return model_type if model_type in FAMILIES else None
+    if not isinstance(names, list):
+        return None
+    if model_type in FAMILIES:
+        return model_type if _task(model_type) in str(names[0]) else None
+    by_class = {_plain(name.removesuffix("_text") + _task(name)): name for name in FAMILIES}
+    return by_class.get(_plain(str(names[0])))
+
+
 def is_in_table(config: Mapping[str, Any]) -> bool:
-    """Whether the config is that of a model in `FAMILIES` that generates text."""
-    family = FAMILIES.get(str(config.get("model_type")))
-    task = "ForConditionalGeneration" if family and family.vision_tower else "ForCausalLM"
-    names = config.get("architectures") or [task]
-    return family is not None and isinstance(names, list) and task in str(names[0])
+    return family_name(config) is not None
 
 
 def is_known_decoder(config: Mapping[str, Any]) -> bool:
     """Whether every checkpoint with this config has exactly the tensors of `DecoderSpec.layers`."""
-    return is_in_table(config) and config["model_type"] in ("llama", "mistral", "qwen2", "qwen3")
+    return is_in_table(config) and config.get("model_type") in ("llama", "mistral", "qwen2", "qwen3")
+
+
+def _task(model_type: str) -> str:
+    return "ForConditionalGeneration" if FAMILIES[model_type].text_prefix else "ForCausalLM"
+
+
+def _plain(name: str) -> str:
+    return name.replace("_", "").lower()

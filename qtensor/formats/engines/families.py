@@ -28,8 +28,10 @@ class ModelFamily:
         norm_kind: Their kind, and that of the final norm.
         is_tied_by_default: What a config without `tie_word_embeddings` means.
         has_tied_head: False if the engine's tied model has only the embedding, and no module for the head.
-        vision_tower: Lists the modules of a vision-language model's encoder.
-        is_shardable: False if the engine's tensors depend on its release or its kernels.
+        text_prefix: In a vision-language model, how the stored names of the decoder's tensors begin.
+        text_types: The `model_type`s that its decoder may have, if the family allows others too.
+        vision_tower: Lists the modules of its encoder, which only shards need.
+        is_shardable: False if the engine's tensors are not all listed, or depend on its release or its kernels.
     """
 
     block: Callable[[Settings, int], Block]
@@ -38,6 +40,8 @@ class ModelFamily:
     norm_kind: Kind = Kind.RMS_NORM
     is_tied_by_default: bool = False
     has_tied_head: bool = True
+    text_prefix: str | None = None
+    text_types: tuple[str, ...] = ()
     vision_tower: Callable[[Settings], Block] | None = None
     is_shardable: bool = True
 
@@ -148,7 +152,11 @@ def _sparse_deepseek(config: Settings, index: int) -> Block:
 
 
 def _with_vision(family: ModelFamily) -> ModelFamily:
-    return replace(family, vision_tower=parts.qwen_vision_tower)
+    return replace(family, text_prefix="model.language_model.", vision_tower=parts.qwen_vision_tower)
+
+
+def _with_unlisted_vision(family: ModelFamily, text_prefix: str, *text_types: str) -> ModelFamily:
+    return replace(family, text_prefix=text_prefix, text_types=text_types, is_shardable=False)
 
 
 def _hybrid(**options: Any) -> ModelFamily:
@@ -161,6 +169,7 @@ def _gemma(head_norm: Kind | None) -> ModelFamily:
     return ModelFamily(block, norms=norms, norm_kind=Kind.FLOAT, is_tied_by_default=True)
 
 
+_QWEN2, _GEMMA3 = ModelFamily(functools.partial(_mistral, qkv_bias=True)), _gemma(head_norm=Kind.FLOAT)
 _QWEN3, _QWEN3_MOE = ModelFamily(_qwen3, ("attention_bias",)), ModelFamily(_qwen3_moe, ("attention_bias",))
 _DEEPSEEK = ModelFamily(_deepseek, ("attention_bias", "mlp_bias", "tie_word_embeddings"))
 _SPARSE_DEEPSEEK = replace(_DEEPSEEK, block=_sparse_deepseek, is_shardable=False)
@@ -169,13 +178,16 @@ FAMILIES = {  # by `config.model_type`
     "llama": ModelFamily(_llama),
     "mistral": ModelFamily(_mistral),
     "ministral3": ModelFamily(_mistral),
+    "mistral3": _with_unlisted_vision(ModelFamily(_mistral), "language_model.model.", "mistral", "ministral3"),
     "granite": ModelFamily(_llama),
     "smollm3": ModelFamily(_llama, is_tied_by_default=True),
     "phi3": ModelFamily(_phi3, is_shardable=False),  # vLLM 0.32 and 0.35 order gate_up_proj's rows differently
     "gemma2": replace(_gemma(head_norm=None), has_tied_head=False),
-    "gemma3_text": _gemma(head_norm=Kind.FLOAT),
+    "gemma3_text": _GEMMA3,
+    "gemma3": _with_unlisted_vision(_GEMMA3, "language_model.model."),
     "glm4": ModelFamily(_glm4, norms=(*_PRE_NORMS, "post_self_attn_layernorm", "post_mlp_layernorm")),
-    "qwen2": ModelFamily(functools.partial(_mistral, qkv_bias=True)),
+    "qwen2": _QWEN2,
+    "qwen2_5_vl": _with_unlisted_vision(_QWEN2, "model."),
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_vl": _with_vision(_QWEN3),

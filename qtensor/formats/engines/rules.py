@@ -1,5 +1,6 @@
 """What serving engines ask of an int8 model, beyond what a format can hold."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -22,7 +23,24 @@ _FUSED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
+_CROSS_QUERY = ".encoder_attn.q_proj"  # it reads the decoder, where its keys and values read the encoder
+_BERT_LAYER = re.compile(r"(\w+\.)?(?P<block>encoder\.layer\.\d+\.)(?P<layer>.+)")
+_WHISPER_MLP = re.compile(r"model\.(?P<block>(en|de)coder\.layers\.\d+\.)(?P<layer>fc[12])")
 _LARGEST_BIAS_STEPS = 2**30  # Ascend adds the bias to the int32 accumulator
+
+
+def engine_patterns(name: str) -> list[str]:
+    """Match a layer of BERT or Whisper, whose names in vLLM and SGLang are neither transformers' nor the checkpoint's.
+
+    An engine that fails to match a float layer builds it in int8, and silently truncates its weight.
+    """
+    if bert := _BERT_LAYER.fullmatch(name):
+        layer = bert["layer"].replace("attention.self.", "attention.output.")
+        fused = ["attention.output.qkv_proj"] if layer.endswith(".query") else []
+        return [rf"re:(.*\.)?{re.escape(bert['block'] + each)}$" for each in (layer, *fused)]
+    if whisper := _WHISPER_MLP.fullmatch(name):
+        return [rf"re:(.*\.)?{re.escape(whisper['block'])}mlp\.{whisper['layer']}$"]
+    return []
 
 
 def check_fused_layers(schemes: Mapping[str, str], stored_as: Mapping[str, str]) -> None:
@@ -42,7 +60,7 @@ def check_fused_layers(schemes: Mapping[str, str], stored_as: Mapping[str, str])
             modules[expert["owner"]].setdefault(scheme, name)
         elif parent.endswith(".experts") and not layer.endswith("bias"):
             modules[parent].setdefault(scheme, name)
-        elif name != key and layer in _FUSED_INTO:
+        elif name != key and layer in _FUSED_INTO and not name.endswith(_CROSS_QUERY):
             modules[f"{parent}.{_FUSED_INTO[layer]}"].setdefault(scheme, name)
     for module, layers in modules.items():
         check_same_scheme(module, layers)

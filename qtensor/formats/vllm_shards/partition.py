@@ -101,7 +101,8 @@ class RankPartition:
         if not decoder.family.is_shardable or (has_latent_attention and checkpoint.format == ASCEND):
             raise ValueError(
                 f"{checkpoint.folder} is a {decoder.model_type} model in the format {checkpoint.format}, whose "
-                "layout in the engine depends on its release or kernels. Serve it unsharded: the engine splits it."
+                "layout in the engine is not known for every release and kernel. Serve it unsharded: "
+                "the engine splits it."
             )
         stacked = [key for key in checkpoint.files.specs if key.endswith(".experts.down_proj")]
         if stacked:

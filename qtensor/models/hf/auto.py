@@ -21,7 +21,7 @@ def import_quietly() -> None:
 
 
 def choose_class(folder: Path, *, trust_remote_code: bool) -> Any:
-    """The class that the folder names. A language model's unknown name stands for transformers' one of its type."""
+    """The class that the folder names. A language model needs only its name or its type to be known."""
     transformers, config = import_transformers(), read_json(folder, CONFIG)
     has_code = bool(config.get("auto_map"))
     if has_code and trust_remote_code:
@@ -33,17 +33,19 @@ def choose_class(folder: Path, *, trust_remote_code: bool) -> Any:
                 "Install what it needs, or leave out --trust-remote-code if transformers has this model."
             ) from error
 
-    model_type = str(config.get("model_type"))
+    model_type, names = str(config.get("model_type")), config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    named: Any = getattr(transformers, name, None)
+    is_model = transformers.PreTrainedModel in getattr(named, "__mro__", ())
     if model_type not in transformers.CONFIG_MAPPING:
+        if is_model and name.endswith(_LANGUAGE_MODELS):  # as engines choose it: Kimi-K2 names DeepSeek-V3's
+            return named
         way_out = "Add --trust-remote-code to run the code in it" if has_code else "Upgrade transformers"
         raise ValueError(
             f"{folder} is of type {model_type!r}, which transformers {transformers.__version__} lacks. {way_out}."
         )
-    config_class, names = transformers.CONFIG_MAPPING[model_type], config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else ""
-    named: Any = getattr(transformers, name, None)
-    is_model = transformers.PreTrainedModel in getattr(named, "__mro__", ()) and named.config_class is config_class
-    if is_model:
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    if is_model and named.config_class is config_class:
         return named
     mappings = (
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,

@@ -49,15 +49,15 @@ def layer_folds(model: nn.Module, layers: Sequence[LinearLayer], config: Int8Con
 
 
 def _find_folds(model: Any, config: Int8Config) -> list[Fold]:
-    """Find a model's folds. A failure is reported, unless the model takes more than token ids and so has no export."""
+    """Find a model's folds. A failure is reported, unless the model takes more than token ids."""
     try:
         return find_folds(model)
     except ValueError as error:
         should_run = _runs_on_ids_alone(model)
-        if config.exportable and config._is_random:
+        if config.exportable and (config._is_random or (is_pretrained(model) and not should_run)):
             return []  # the report lists the layers as unfolded
         if config.exportable:
-            need = "to fold the smoothing" if should_run else "a causal language model"
+            need = "to fold the smoothing" if should_run else "a transformers model"
             raise ValueError(f"exportable=True needs {need}. Leave it out. {error}") from error
         if should_run:
             warnings.warn(f"Smoothing ignores the folds, so an export may be less accurate. {error}", stacklevel=1)

@@ -33,8 +33,8 @@ def test_query_heads_that_share_values_share_their_smoothing_in_any_family():
     assert (by_head == by_head[:, :1]).all() and not torch.equal(by_head[0], by_head[1])
 
 
-def test_exportable_needs_a_language_model():
-    with pytest.raises(ValueError, match="exportable=True needs a causal language model"):
+def test_exportable_needs_a_transformers_model():
+    with pytest.raises(ValueError, match="exportable=True needs a transformers model"):
         quantize_(mlp(), Int8StaticConfig(activations(), exportable=True))
     with pytest.raises(ValueError, match="engines cannot rotate"):
         Int8DynamicConfig(rotate=True, exportable=True)
