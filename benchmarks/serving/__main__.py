@@ -148,9 +148,12 @@ def drafts(options: argparse.Namespace) -> Iterator[Row]:
     rows = torch.randint(3, VOCABULARY - 4, (8, 32), generator=torch.Generator().manual_seed(0)).tolist()
     for name in names:
         save_with_draft(name, source := jobs.folder / f"{name}-float")
-        export = tasks.quantize(source, jobs.folder / name, "--format=compressed-tensors")
+        skip = [] if name == "qwen3_5" else ["--skip=*.experts"]  # the CPU backend needs AMX for int8 experts
+        export = tasks.quantize(source, jobs.folder / name, "--format=compressed-tensors", *skip)
         words = shlex.split(export_commands(export)[VLLM])
         settings = {"speculative_config": json.loads(words[words.index("--speculative-config") + 1])}
+        settings |= _text_only(AutoConfig.from_pretrained(source))
+        settings["enable_prefix_caching"] = False  # with linear attention, it needs Triton
         for folder in (source, export):
             jobs.add(
                 folder.name,

@@ -68,7 +68,7 @@ def draft(job: dict[str, Any], rank: int) -> dict[str, Any]:
     outputs = []
     for *prompt, last in job["rows"]:
         recorded.clear()
-        forced = SamplingParams(max_tokens=2, temperature=0, allowed_token_ids=[last], detokenize=False)
+        forced = SamplingParams(max_tokens=1, temperature=0, allowed_token_ids=[last], detokenize=False)
         engine.generate([{"prompt_token_ids": prompt}], forced)
         outputs.append(recorded[0][0].tolist())
     return {"outputs": outputs}

@@ -71,12 +71,12 @@ def balance_rotated(channels: InputChannels, weight: Tensor, block: int) -> Tens
     Both terms of the noise are then proportional to Σₖ ‖weight[:, k]‖² / sₖ². Given a dual variable for each
     block's bound on the input's range, the best factors have a closed form, so the duals are iterated.
     """
-    blocks = torch.arange(weight.shape[1]) // block
+    blocks = torch.arange(weight.shape[1], device="cpu") // block
     columns = weight.double().square().sum(dim=0)
     columns = columns.clamp(min=columns.max() / _MAX_SHRINK**4) if columns.any() else columns + 1
     peaks = channels.range.double().square() / block
     energy = channels.energy * _WEIGHT_CREST**2 / len(blocks)
-    duals = torch.ones(int(blocks[-1]) + 1, dtype=torch.float64)
+    duals = torch.ones(int(blocks[-1]) + 1, dtype=torch.float64, device="cpu")
     for _ in range(_ITERATIONS):
         squares = (columns / (duals[blocks] / duals.sum() * peaks + energy)).sqrt()
         ranges = torch.zeros_like(duals).index_add_(0, blocks, peaks * squares)
