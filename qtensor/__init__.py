@@ -26,6 +26,7 @@ from .optim.muon import Muon8bit
 from .optim.sgd import SGD8bit
 from .quantization.api import quantize_
 from .quantization.calibration.pipeline import calibrate
+from .quantization.calibration.recording import record_inputs
 from .quantization.config import Int8DynamicConfig, Int8StaticConfig
 from .quantization.measured import Int8MeasuredConfig
 from .tensors.blockwise.state import OptimState8bit
@@ -65,6 +66,7 @@ __all__ = [
     "load_shard",
     "master_state_dict",
     "quantize_",
+    "record_inputs",
     "resume",
     "save",
     "step_in_backward",

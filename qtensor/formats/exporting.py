@@ -15,6 +15,8 @@ from ..models.hf.model import is_pretrained
 from ..models.module_view import unwrap
 from ..models.offloading import on_disk
 from ..quantization.unrotating import describe_cost, is_rotated, rotated_layers, unrotated_scales
+from .comfy import schema as comfy
+from .comfy.writer import ComfyWriter
 from .compressed_tensors import schema as compressed_tensors
 from .encoder import Encoder
 from .serving import log_commands
@@ -38,19 +40,26 @@ def export(
     cannot represent raises an error before a file is written. The command that serves the result in each engine goes
     to the logger `qtensor.serving`, which prints it by default.
 
+    `"comfy"` differs: it is one file, of a diffusers model or any other, and it keeps ConvRot's rotation. A diffusers
+    model that was quantized without smoothing is written exactly. Other weights are rounded again, with a warning.
+
     Args:
         model: A quantized transformers model, of any task. Ascend takes only some families of language models.
-        folder: The folder to create.
-        format: `"compressed-tensors"` for transformers and vLLM, or `"ascend"` for vllm-ascend.
+        folder: The folder to create, or for `"comfy"` the .safetensors file.
+        format: `"compressed-tensors"` for transformers and vLLM, `"ascend"` for vllm-ascend, or `"comfy"` for
+            ComfyUI and diffusers' `from_single_file`.
         dtype: The dtype that the engine will serve in. Defaults to the model's, but to bf16 for fp32 on Ascend.
-        overwrite: Whether to replace a folder that is not empty, with all that is in it.
+        overwrite: Whether to replace a file, or a folder that is not empty, with all that is in it.
         max_part_size: The most bytes in one file, unless a single tensor is larger.
     """
     model = unwrap(model) if isinstance(model, nn.Module) else model
+    if format == comfy.FORMAT:
+        ComfyWriter(model, dtype).write(Path(folder), overwrite=overwrite)
+        return
     if not is_pretrained(model):
         raise TypeError(
             f"export needs a transformers model, not a {type(model).__name__}. Merge any adapters into it, "
-            "or use qtensor.save."
+            "or use qtensor.save. For ComfyUI, pass format='comfy'."
         )
     encoder = Encoder(model, format, dtype)
     check_output_folder(Path(folder), overwrite=overwrite)

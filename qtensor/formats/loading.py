@@ -15,6 +15,7 @@ from ..models.hf.loading import locate_tensor, planned_dtypes
 from ..models.hf.model import empty_model, model_class
 from ..tensors.int8.weight import Int8Weight
 from . import hub
+from .comfy.reader import ComfyReader
 from .detection import open_model, open_reader
 from .hf_checkpoint import SERVED_DTYPES, cast
 from .load_state import load_state
@@ -27,19 +28,25 @@ from .saving import checked_target
 def load(
     model: nn.Module | Optimizer, folder: str | os.PathLike[str], *, device: torch.device | str | None = None
 ) -> None:
-    """Load a folder into a model or an optimizer, in place. If this raises, the model is unchanged.
+    """Load a folder or a file into a model or an optimizer, in place. If this raises, the model is unchanged.
 
     The one exception is an interrupt that arrives as the call returns, when everything has been loaded. An
     optimizer that has begun to load finishes before the interrupt is raised.
-    Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype.
+    Layers that are int8 in the folder become int8, and every tensor takes the folder's dtype. With a file, the
+    model keeps its dtypes.
 
     Args:
         model: A float, quantized or meta-device model, or an optimizer.
-        folder: A folder from `save` or `save_pretrained`, or in the compressed-tensors or Ascend format. An optimizer
-            needs one from `save`.
+        folder: A folder from `save` or `save_pretrained`, or in the compressed-tensors or Ascend format, or one of
+            ComfyUI's int8 .safetensors files. An optimizer needs a folder from `save`.
         device: The device for tensors that are on the meta device. Defaults to the CPU.
     """
-    target, path = checked_target(model), existing_folder(folder)
+    target = checked_target(model)
+    if isinstance(target, nn.Module) and Path(folder).is_file():
+        state = ComfyReader(Path(folder)).read(target)
+        load_state(target, state, {}, Path(folder), None if device is None else torch.device(device))
+        return
+    path = existing_folder(folder)
     if isinstance(target, Optimizer) and (path / MANIFEST).exists():  # save_pretrained may have added a model
         _load(target, NativeReader(path), device)
     else:

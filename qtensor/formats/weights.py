@@ -81,7 +81,8 @@ def check_dense(name: str, tensor: Tensor) -> None:
 def check_scales(name: str, tensor: Tensor) -> None:
     """Raise if a quantized tensor has an invalid scale or zero point."""
     if isinstance(tensor, Int8Weight):
-        scales = [tensor.scale, tensor.smoothing, tensor.input_scale]
+        signed = (each.abs() if tensor.rotation > 1 else each for each in (tensor.scale, tensor.smoothing))  # ConvRot
+        scales = [*signed, tensor.input_scale]
         if tensor.zero_point is not None and ((tensor.zero_point < -128) | (tensor.zero_point > 127)).any():
             raise ValueError(f"{name} has a zero point that is not an int8. {DAMAGE_HINT}")
     else:

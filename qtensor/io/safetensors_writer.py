@@ -78,7 +78,7 @@ class PartWriter:
                 return
             name = self._unopened.popleft()
             specs = self.parts[name]
-            header = _header(specs)
+            header = header_bytes(specs)
             self._file = (self._folder / name).open("wb")
             self._remaining = len(header) + size_of(specs)
             self._checksum = self._written_back = 0
@@ -133,7 +133,7 @@ def size_of(tensors: Mapping[str, Tensor | TensorSpec]) -> int:
 def _group(specs: Mapping[str, TensorSpec], max_part_size: int) -> list[dict[str, TensorSpec]]:
     """Group tensors into parts. Headers count, so only a part with a single tensor can exceed the limit."""
     groups: list[dict[str, TensorSpec]] = [{}]
-    size = empty_size = len(_header({})) + 8
+    size = empty_size = len(header_bytes({})) + 8
     for key, spec in specs.items():
         if spec.dtype not in _DTYPE_CODES:
             raise ValueError(f"{key} is {spec.dtype}, which safetensors cannot hold. Convert it, or use torch.save.")
@@ -146,8 +146,9 @@ def _group(specs: Mapping[str, TensorSpec], max_part_size: int) -> list[dict[str
     return groups
 
 
-def _header(specs: Mapping[str, TensorSpec]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def header_bytes(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] = {}) -> bytes:
+    """All that comes before the data of these tensors, which follow in this order."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for key, spec in specs.items():
         entries[key] = _entry(spec, start)

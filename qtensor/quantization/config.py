@@ -1,16 +1,20 @@
 """The configs that `quantize_` and `calibrate` take."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ..kernels.hadamard import MAX_ROTATION
+from ..models.diffusion import is_diffusers_model
 from ..models.hf.loading import QUANT_METHOD
+from ..tensors.int8.convrot import GROUP_SIZES
+from .layer_scales import LayerScales
 
 RANDOM: Literal["random"] = "random"
+CONVROT: Literal["convrot"] = "convrot"
 _ROTATION = 128
 
 
@@ -21,7 +25,7 @@ class _Int8Config:
     skip: Sequence[str] = ()
     quantize_head: bool = False
     quantize_vision: bool = False
-    rotate: bool | int | None = None
+    rotate: bool | int | Literal["convrot"] | None = None
     smooth: bool | float = True
     exportable: bool = False
     kv_cache: bool = False
@@ -32,10 +36,11 @@ class _Int8Config:
         self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip)
         if not all(isinstance(glob, str) for glob in self.skip):
             raise TypeError(f"skip={self.skip!r} must list patterns of module names, such as '*.down_proj'.")
-        block = 1 if self.rotate is None else self.rotate
+        block = 1 if self.rotate in (None, CONVROT) else self.rotate
         if not isinstance(block, int) or not 0 <= block <= MAX_ROTATION or block & (block - 1):
             raise ValueError(
-                f"rotate={self.rotate!r} is invalid. Use rotate=True, or a power of two up to {MAX_ROTATION}."
+                f"rotate={self.rotate!r} is invalid. Use rotate=True, a power of two up to {MAX_ROTATION}, "
+                f"or {CONVROT!r}."
             )
         if self.exportable and self._rotation > 1:
             raise ValueError("Serving engines cannot rotate. Leave out rotate= or exportable=True.")
@@ -44,8 +49,26 @@ class _Int8Config:
                 f"smooth={self.smooth!r} is not supported. Use smooth=True, smooth=False, or a strength from 0 to 1."
             )
 
+    def _for_model(self: Any, model: nn.Module) -> Self:
+        """Return the options as they apply to this model. A diffusers model's engine is ComfyUI, which rotates."""
+        if not any(map(is_diffusers_model, model.modules())):
+            return self
+        config = self
+        if self.exportable:  # ComfyUI has neither smoothing nor static scales
+            per_token = {} if self.dynamic_fraction == 1 else {"dynamic_fraction": 1}
+            config = replace(self, exportable=False, smooth=False, **per_token)
+        return replace(config, rotate=CONVROT) if config.rotate is None and config._rotation > 1 else config
+
+    def _layer_scales(self, width: int, solved: LayerScales | None = None) -> LayerScales:
+        """Give an input of this width its rotation. Without `solved`, it is unsmoothed and scaled per token."""
+        scales = solved or LayerScales(None, self._rotation)
+        return scales.as_convrot(width) if self.rotate == CONVROT else scales
+
     @property
     def _rotation(self: Any) -> int:
+        """The block size. With ConvRot, that of a layer whose width it does not divide is smaller."""
+        if self.rotate == CONVROT:
+            return max(GROUP_SIZES)
         is_per_token = self.dynamic_fraction == 1
         rotate = is_per_token and not self.exportable if self.rotate is None else self.rotate
         return _ROTATION if rotate is True else max(1, int(rotate))
@@ -75,9 +98,11 @@ class Int8DynamicConfig(_Int8Config):
             model, whether to include the layers outside its blocks.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            It is far more accurate, and the default unless `exportable`.
+            It is far more accurate, and the default unless `exportable`. "convrot" is the rotation of ComfyUI's files,
+            and the default for a diffusers model.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
-        exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
+        exportable: Whether to choose only what serving engines can run, so that `export` changes nothing. For a
+            diffusers model, the engine is ComfyUI.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs. That takes real batches.
         recalibrate: Whether to calibrate the layers that are int8 already, too.
         process_group: The ranks that calibrate together and agree on the scales. Defaults to all ranks.
@@ -117,9 +142,11 @@ class Int8StaticConfig(_Int8Config):
             model, whether to include the layers outside its blocks.
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
-            It is more accurate, and the default if `dynamic_fraction` is 1, unless `exportable`.
+            It is more accurate, and the default if `dynamic_fraction` is 1, unless `exportable`. "convrot" is the
+            rotation of ComfyUI's files.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
-        exportable: Whether to choose only what serving engines can run, so that `export` changes nothing.
+        exportable: Whether to choose only what serving engines can run, so that `export` changes nothing. For a
+            diffusers model, the engine is ComfyUI.
         kv_cache: Whether to also measure the scales that `Int8KVCache` needs.
         recalibrate: Whether to calibrate the layers that are int8 already, too. Static ones are calibrated again in any
             case if this process has changed one's values, as merging an adapter does.

@@ -1,7 +1,7 @@
 """The quantization parameters of one input, and the `Int8Weight` that they produce."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..distributed.dtensor import shard_like, wrap_like
 from ..io.resident_memory import return_freed_memory
 from ..kernels.hadamard import rotate
 from ..tensors.base import as_dense
+from ..tensors.int8.convrot import group_size, input_signs
 from ..tensors.int8.weight import Int8Weight
 
 _LARGE_WEIGHT = 2**20
@@ -45,6 +46,12 @@ class LayerScales:
             return self
         static = (field[expert] for field in (self.input_scale, self.zero_point) if isinstance(field, list))
         return LayerScales(self.smoothing[expert], self.rotation, *static)  # type: ignore[arg-type]
+
+    def as_convrot(self, width: int) -> "LayerScales":
+        """Return these scales with the rotation that ComfyUI's files have for an input of this width."""
+        group = group_size(width)
+        signs = input_signs(width, group)
+        return replace(self, smoothing=signs if self.smoothing is None else self.smoothing * signs, rotation=group)
 
     def transform(self, rows: Tensor) -> Tensor:
         """Smooth and rotate an input, as the layer does before it rounds."""

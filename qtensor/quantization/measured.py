@@ -129,9 +129,11 @@ def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
     if fields["version"] > 1 and fields["tensors"] != tensors_checksum(tensors):
         raise ValueError("its tensors do not match their checksum")
 
-    def positive(key: str, ndim: int) -> Tensor:
+    def positive(key: str, ndim: int, *, or_negative: bool = False) -> Tensor:
         tensor = tensors[key]
-        if (tensor.ndim, tensor.dtype) != (ndim, torch.float32) or not are_scales(tensor):
+        if (tensor.ndim, tensor.dtype) != (ndim, torch.float32) or not are_scales(
+            tensor.abs() if or_negative else tensor
+        ):
             raise ValueError(f"{key} is not a {ndim}-D fp32 tensor of finite positive values")
         return tensor
 
@@ -139,7 +141,8 @@ def rebuild(tensors: dict[str, Tensor], description: str) -> Int8MeasuredConfig:
     for number, stored in enumerate(fields["inputs"]):
         key = f"inputs.{number}.smoothing"
         ndim = 2 if fields["version"] > 2 and key in tensors and tensors[key].ndim == 2 else 1
-        inputs[number] = scales = LayerScales(positive(key, ndim) if key in tensors else None, **stored)
+        smoothing = positive(key, ndim, or_negative=stored["rotation"] > 1) if key in tensors else None
+        inputs[number] = scales = LayerScales(smoothing, **stored)
         ops.check_rotation(scales.rotation)
         scale, zero_point = stored["input_scale"], stored["zero_point"]
         if scale is None:

@@ -1,1 +1,1 @@
-"""The int8 ConvRot file that ComfyUI, diffusers and SGLang read."""
+"""ComfyUI's int8 format: one safetensors file, whose layers are rotated as ConvRot does it."""

@@ -101,6 +101,7 @@ def solve_inputs(
             own = LayerScales.stack([solve(solver) for solver in solvers])
         else:
             own = solve(ScaleSolver(statistics, _sample_weights(layers), groups, config))
+        own = config._layer_scales(layers[0].in_features, own)
         scales |= {layer.name: own for layer in layers}
         if own.input_scale is not None:
             scales |= dict.fromkeys(routed, LayerScales(own.smoothing, own.rotation))

@@ -66,6 +66,7 @@ def run_calibration(
     """Select and measure the layers. With `validate`, also run a `HeldOutCheck`, which takes `in_turn`."""
     if not isinstance(config, Int8Config):
         raise TypeError(f"The config must be qtensor's Int8StaticConfig or Int8DynamicConfig, not {config!r}.")
+    config = config._for_model(model)
     unshare_offloaded(model)
     restore_ties(model)
     selection = select(
@@ -80,7 +81,7 @@ def run_calibration(
     layers = selection.layers
     runner = _runner(model, config) if layers or config.kv_cache else None
     if runner is None:
-        result = _with_unsmoothed(Measurement({}), [layer.name for layer in layers], config)
+        result = _with_unsmoothed(Measurement({}), layers, config)
         return Calibration(_measured_config(model, selection, result), unreached=result.unreached)
 
     with dequantize(layers):  # stale scales would clip what later layers see
@@ -91,7 +92,7 @@ def run_calibration(
         check = HeldOutCheck(runner, layers, config, folds, result.scales, in_turn)
         held_out = check.run(result.before_held_out) if validate and layers else HeldOutResult()
         if config._is_random:
-            result = _with_unsmoothed(result, [layer.name for layer in unused_layers(runner, uncalled)], config)
+            result = _with_unsmoothed(result, unused_layers(runner, uncalled), config)
     return Calibration(_measured_config(model, selection, result), runner, held_out, result.unreached)
 
 
@@ -109,9 +110,9 @@ def _runner(model: nn.Module, config: Int8Config) -> ModelRunner | None:
     return ModelRunner(model, config.calibration, group=config.process_group, replay=replay, spread=True)
 
 
-def _with_unsmoothed(measurement: Measurement, names: Sequence[str], config: Int8Config) -> Measurement:
-    scales = {name: LayerScales(None, config._rotation) for name in names}
-    unreached = [*measurement.unreached, *names] if config._is_random else []
+def _with_unsmoothed(measurement: Measurement, layers: Sequence[LinearLayer], config: Int8Config) -> Measurement:
+    scales = {layer.name: config._layer_scales(layer.in_features) for layer in layers}
+    unreached = [*measurement.unreached, *scales] if config._is_random else []
     return measurement._replace(scales=measurement.scales | scales, unreached=unreached)
 
 
@@ -148,6 +149,7 @@ def measure(
     observation = observe(
         runner, layers, attention_layers=attention, hold_out=hold_out, must_reach=is_real, must_be_finite=is_real
     )
+    overflowed = [layer for name in observation.overflowed for layer in layers if layer.name == name]
     inputs = group_by_fold(observation.inputs, folds)
     layers = [layer for _, readers in inputs for layer in readers]
     names = {layer.name for layer in layers}
@@ -163,7 +165,7 @@ def measure(
     attended = {name: solve_attention(*observed) for name, observed in observation.attention.items()}
     unfolded = [layer.name for layer in unfolded_layers(layers, config, folds)]
     measurement = Measurement(scales, attended, observation.rare_experts, unfolded, observation.before_held_out)
-    return _with_unsmoothed(measurement, observation.overflowed, config)
+    return _with_unsmoothed(measurement, overflowed, config)
 
 
 def uncalled_layers(layers: Sequence[LinearLayer], measurement: Measurement) -> dict[str, str]:

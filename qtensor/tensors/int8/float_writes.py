@@ -118,7 +118,7 @@ def add_floats(view: Int8Weight, other: Tensor, alpha: float) -> None:
         update = torch.zeros_like(old.codes, dtype=weight.dtype)
         update[:, region[IN]].add_(part, alpha=alpha)  # in one dtype, so that subtracting undoes adding
         new = add_steps(old, band.steps(update, old))
-        shrinks = bool((new.scale < old.scale / 2).any())  # scales that only grow soon settle
+        shrinks = bool((new.scale.abs() < old.scale.abs() / 2).any())  # scales that only grow soon settle
         edit.store(band, old, new, inexact_edits=edit.earlier_count + shrinks)
 
 

@@ -50,7 +50,7 @@ def merge_steps(rows: Rows, steps: Tensor) -> tuple[Tensor, Rows]:
     gain = 1 + (steps * values).sum(dim=1) / values.square().sum(dim=1).clamp(min=1)
     rest = (steps - (gain[:, None] - 1) * values) / gain[:, None]
     is_useful = rest.abs().sum(dim=1) < _USEFUL_GAIN * steps.abs().sum(dim=1)
-    is_rescaled = is_useful & (gain > _LEAST_GAIN) & (gain * scale > MIN_SCALE)
+    is_rescaled = is_useful & (gain > _LEAST_GAIN) & (gain * scale.abs() > MIN_SCALE)
     steps = torch.where(is_rescaled[:, None], rest, steps)
 
     fixed_dither = _dither(rows)
@@ -98,7 +98,7 @@ def _round(rows: Rows, steps: Tensor, dither: Tensor) -> Rows:
     clipped = exact - exact.clamp(-127, 127)
     # A new scale rounds the whole row again, which costs more than putting off up to one code.
     refit = ((clipped.abs().sum(dim=1) > 1) | (peak < 64)) & is_updated
-    scale = torch.where(refit, (rows.scale * peak / _NEW_PEAK).clamp(min=MIN_SCALE), rows.scale)
+    scale = torch.where(refit, (rows.scale.abs() * peak / _NEW_PEAK).clamp(min=MIN_SCALE), rows.scale)
     new[refit] = (exact[refit] * (rows.scale / scale)[refit, None]).round_()
     clipped[refit] = 0
     return Rows(rows.ids, new.clamp_(-127, 127).to(torch.int8), scale, clipped)
