@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ..io.atomic import check_output_folder, write_folder
 from ..io.full_disk import naming_full_disk
 from ..io.safetensors_writer import MAX_PART_SIZE, size_of, write_tensors
+from ..models.hf.loading import locate_tensor
 from ..models.hf.model import is_pretrained
 from ..models.module_view import unwrap
-from ..models.offloading import on_disk
+from ..models.offloading import on_disk, stored_value
 from ..quantization.unrotating import describe_cost, is_rotated, rotated_layers, unrotated_scales
 from .comfy import schema as comfy
 from .comfy.writer import ComfyWriter
@@ -87,7 +88,10 @@ def export(
 
 def _unrotated_state(model: nn.Module, folder: Path) -> dict[str, Tensor]:
     """The state dict, with each rotated layer quantized again. The new weights wait on the disk that `folder` is on."""
-    state = model.state_dict()
+    state = {
+        key: stored_value(*locate_tensor(model, key)) if tensor.is_meta else tensor  # Accelerate has offloaded it
+        for key, tensor in model.state_dict().items()
+    }
     rotated = {key for key, tensor in state.items() if is_rotated(tensor)}
     if not rotated:
         return state
@@ -98,7 +102,7 @@ def _unrotated_state(model: nn.Module, folder: Path) -> dict[str, Tensor]:
     scales, kl = unrotated_scales(model, layers)
     scratch = next(parent for parent in folder.resolve().parents if parent.exists())
     for layer in layers:
-        weight: Any = scales[layer.name].quantize(layer.name, layer.weight, layer.transposed)
+        weight: Any = scales[layer.name].quantize(layer.name, layer.values(), layer.transposed)
         with naming_full_disk(folder):
             state |= dict.fromkeys(layer.keys, on_disk(layer.name, weight, scratch))
     if layers:

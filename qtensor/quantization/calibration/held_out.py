@@ -110,7 +110,7 @@ class HeldOutCheck:
                 with apply(layers, scales):
                     actual = self._outputs(batches)
             own = [ours.distances(theirs) for ours, theirs in zip(actual, exact, strict=True)]
-            distances = torch.cat(self.runner.on_every_rank(lambda: torch.cat([torch.empty(0), *own])))
+            distances = torch.cat(self.runner.on_every_rank(lambda: torch.cat([torch.empty(0, device="cpu"), *own])))
             return max(0.0, float(distances.mean())) if len(distances) else None
 
         inputs = group_by_fold(observed, self.folds)

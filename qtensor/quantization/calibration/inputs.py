@@ -91,7 +91,9 @@ def solve_inputs(
         routed = [layer.name for layer in layers if config.exportable and _is_served_per_token(layer)]
         solve = ScaleSolver.dynamic if layers[0].name in per_token or len(routed) == len(layers) else ScaleSolver.static
         fold = folds.get(layers[0].name)
-        groups = fold.channels.unique(return_inverse=True)[1] if fold else torch.arange(layers[0].in_features)
+        groups = (
+            fold.channels.unique(return_inverse=True)[1] if fold else torch.arange(layers[0].in_features, device="cpu")
+        )
         if unfolded_layers(layers, config, folds):
             own = LayerScales(None, config._rotation)  # one static scale cannot serve channels that are not smoothed
         elif isinstance(statistics, list):

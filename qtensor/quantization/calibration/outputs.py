@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
 
     def distances(self, exact: "Outputs") -> Tensor:
         """Each token's distance from its `exact` self, unless that is NaN. It is inf where only ours is not finite."""
-        parts = [torch.empty(0)]
+        parts = [torch.empty(0, device="cpu")]
         for ours, theirs in zip(self.matrices, exact.matrices, strict=False):
             if ours.shape != theirs.shape:  # the shape depends on the values, as a list of detections does
                 continue
@@ -46,7 +46,7 @@ class Outputs(NamedTuple):
         cotangents = []
         for rows in self.matrices:
             values = rows.detach().float()
-            noise = torch.randn(rows.shape, generator=generator).to(rows.device)
+            noise = torch.randn(rows.shape, generator=generator, device="cpu").to(rows.device)
             if self.are_logits:
                 probabilities = values.softmax(dim=1)
                 noise *= probabilities.sqrt()
