@@ -1,5 +1,6 @@
 """The int8 GEMM on tensor cores, with the zero point, scales and bias applied in its epilogue."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .gemm_steps import finish_tile, load_slice, multiply, row_starts, subtract_last_row, tile_position
-from .runtime import Pointer, bind, ceil_div, launch
+from .runtime import Pointer, bind, ceil_div
 from .tiles import Tile
 
 MAX_DECODING_M = 64  # up to here the GEMM is memory-bound, and a row of ones gives the weight's row sums
@@ -67,12 +68,21 @@ def bind_tile(gemm: Gemm, tile: Tile) -> BoundGemm:
     return BoundGemm(run, counters, 4 * (counters + tile.split_k * M * N) if splits else 0)
 
 
-def sum_rows(codes: Tensor) -> Tensor:
-    N, K = codes.shape
-    row_sums = codes.new_empty(N, dtype=torch.int32)
-    arguments = codes, row_sums, N, codes.stride(0), K, _ROW_SUMS_HEIGHT, _ROW_SUMS_WIDTH
-    launch(_row_sums_kernel, ceil_div(N, _ROW_SUMS_HEIGHT), codes.device, *arguments)
-    return row_sums
+@functools.lru_cache(maxsize=1024)
+def bind_row_sums(gemm: Gemm) -> Callable[[int, Tensor], Tensor | None]:
+    """Return a function of a stream and the codes, which sums their rows if the GEMM needs that."""
+    if not gemm.needs_row_sums:
+        return lambda stream, codes: None
+    _, N, K, device, pointers, strides = gemm
+    scalars = N, strides[1], K, _ROW_SUMS_HEIGHT, _ROW_SUMS_WIDTH
+    kernel = bind(_row_sums_kernel, ceil_div(N, _ROW_SUMS_HEIGHT), device, (pointers[1], gemm.row_sums), *scalars)
+
+    def sum_rows(stream: int, codes: Tensor) -> Tensor:
+        row_sums = codes.new_empty(N, dtype=torch.int32)
+        kernel(stream, codes.data_ptr(), row_sums.data_ptr())
+        return row_sums
+
+    return sum_rows
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..activations import LAYER_TENSORS, ActivationQuantizer, LinearOperands, unfused_linear
 from .activations import bind_quantizer, bind_sibling_quantizers, k_major, quantize_activations
 from .fused_gemm import MAX_FUSED_M, bind_fused_layer
-from .gemm import Gemm, sum_rows
+from .gemm import Gemm, bind_row_sums
 from .matmul import bind_gemm, choose_candidate, int8_matmul
 from .runtime import ALIGNMENT, Pointer, address_of, allocator, ceil_div, on_device, target_of
 from .tiles import has_int8_cores
@@ -134,13 +134,13 @@ def _plan_gemm(x: Tensor, layer: LinearOperands) -> _GemmPlan:
     # The workspace is a matrix whose first rows are the input's codes and a row of ones.
     scales_offset = ALIGNMENT * ceil_div((M + 1) * K, ALIGNMENT)
     scratch_offset = scales_offset + ALIGNMENT * ceil_div(4 * M, ALIGNMENT)
-    workspace_rows, needs_row_sums = ceil_div(scratch_offset + scratch_bytes, K), gemm.needs_row_sums
+    workspace_rows, sum_rows = ceil_div(scratch_offset + scratch_bytes, K), bind_row_sums(gemm)
     zero_point_at, scale_at, bias_at = map(address_of, (zero_point, scale, bias))
 
     def multiply(stream: int, workspace: Tensor, codes: Tensor) -> Tensor:
         start, output = workspace.data_ptr(), new_output()
-        row_sums = sum_rows(codes) if needs_row_sums else None  # never kept: a write to the codes may leave no sign
-        outputs = output.data_ptr(), 0 if row_sums is None else row_sums.data_ptr(), start + scratch_offset
+        row_sums = sum_rows(stream, codes)  # never kept: a write to the codes may leave no sign
+        outputs = output.data_ptr(), address_of(row_sums), start + scratch_offset
         run_gemm(stream, workspace, codes, start + scales_offset, zero_point_at, scale_at, bias_at, *outputs)
         return output
 

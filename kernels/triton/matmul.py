@@ -11,7 +11,7 @@ from .. import reference
 from ..activations import Int8Input
 from . import tuning
 from .activations import k_major
-from .gemm import MAX_DECODING_M, BoundGemm, Gemm, bind_tile, sum_rows
+from .gemm import MAX_DECODING_M, BoundGemm, Gemm, bind_row_sums, bind_tile
 from .runtime import ALIGNMENT, INTERPRETED, Pointer, address_of, next_power_of_2, on_device, target_of
 from .tiles import ASYNC_BLOCK_K, ASYNC_TILES, SLOW_INT8_ARCHS, AsyncTile, Tile, has_int8_cores, rank_tiles
 from .vendor_gemm import bind_vendor
@@ -46,7 +46,7 @@ def prepare_matmul(
         x_codes = F.pad(x_codes, (0, 0, 0, 1), value=1).contiguous()
         gemm = describe()
     bound = bind_gemm(gemm, forced or choose_candidate(gemm, codes, zero_point, scale, bias))
-    output, row_sums = scale.new_empty((M, N), dtype=dtype), sum_rows(codes) if gemm.needs_row_sums else None
+    output, row_sums = scale.new_empty((M, N), dtype=dtype), on_device(codes.device, bind_row_sums(gemm))(codes)
     scratch = scale.new_empty(bound.scratch_bytes // 4, dtype=torch.int32)
     scratch[: bound.counters].zero_()
     run = on_device(codes.device, bound.run)

@@ -203,8 +203,11 @@ def describe(kernel):
             cubin.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
             usage = subprocess.check_output(command, text=True)
-            text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name], text=True)
-        instructions = re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", text)
+            if kernel.metadata.target.arch == 103:  # which Triton 3.6 cannot disassemble
+                text, instructions = "", re.findall(r"\S*mma\S*", kernel.asm["ptx"])
+            else:
+                text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name], text=True)
+                instructions = re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", text)
         spilled = re.search(r"STACK:(\d+)", usage)
         facts |= {"registers": int(re.search(r"REG:(\d+)", usage)[1]), "loop": main_loop(text)}
     return facts | {"instructions": Counter(instructions), "spilled": int(spilled[1])}

@@ -41,7 +41,7 @@ def test_the_step_and_the_layer_never_synchronize(lr_device):
     assert not torch.equal(params[0], before[0])
 
 
-@pytest.mark.parametrize("tokens", [1, 100])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 100])
 def test_a_captured_layer_replays_on_new_input(tokens):
     layer, x, graph = int8_layer("cuda"), torch.randn(tokens, 512, device="cuda"), torch.cuda.CUDAGraph()
     layer(x)
@@ -72,6 +72,19 @@ def test_kernels_run_on_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)  # a kernel on any other stream would see zeros
         assert torch.equal(layer(late.copy_(x)), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 17])
+def test_one_layer_runs_on_several_streams_at_once(tokens):
+    layer, inputs, outputs = int8_layer("cuda"), torch.randn(4, tokens, 512, device="cuda"), []
+    expected = [layer(x) for x in inputs]
+    torch.cuda.synchronize()
+    for x in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)  # so that all streams' work is queued before any starts
+            outputs.append([layer(x) for _ in range(50)])
+    torch.cuda.synchronize()
+    assert all(torch.equal(output, wanted) for own, wanted in zip(outputs, expected, strict=True) for output in own)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -113,7 +126,7 @@ def test_a_captured_layer_follows_a_write_to_its_weight():
 
 
 @pytest.mark.filterwarnings("error:qtensor leaves out")
-@pytest.mark.parametrize("tokens", [1, 512])
+@pytest.mark.parametrize("tokens", [17, 512])
 def test_every_candidate_passes_real_tuning(monkeypatch, tokens):
     weight = qtensor.Int8Weight.from_float(torch.randn(1024, 2048, device="cuda"), input_scale=0.03, zero_point=7)
     x = torch.randn(tokens, 2048, device="cuda")
