@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .. import backend
 from .._compat import is_forward_ad_active, is_jit_tracing, private
@@ -73,19 +73,6 @@ class LaunchCache:
 
     def __reduce__(self) -> Any:
         return LaunchCache, (), {"_depth": self._depth}
-
-
-def memory_of(tensors: Sequence[Tensor]) -> object:
-    """Where tensors lie, for a launch's settings. If one has no memory, the result equals nothing else."""
-    try:
-        return [*map(Tensor.data_ptr, tensors)], _storage_sizes(tensors)
-    except RuntimeError:
-        return object()
-
-
-def _storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
-    """A storage can shrink and keep its address."""
-    return [*map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))]
 
 
 def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Tensor]) -> list[Any] | None:
