@@ -96,7 +96,8 @@ class HFCheckpoint(FolderReader):
         shapes = [self.files.specs[key].shape for key in source.keys]
         is_stacked = all(len(shape) == 3 and shape[0] == count for shape in shapes)
         is_listed = all(len(shape) == 2 for shape in shapes) and {*map(expert_number, source.keys)} == {*range(count)}
-        return len(source.shapes) == 1 and (is_stacked or is_listed)
+        is_one_kind = len({self._layer_of(key) is None for key in source.keys}) == 1  # all int8, or all float
+        return len(source.shapes) == 1 and (is_stacked or is_listed) and is_one_kind
 
     def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
         source = self.sources_of(model)[name]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import TO_COPY, make_wrapper_subclass
+from .experts import StackedExperts
 from .probing import copy_module
 
 TOKENS_AT_ONCE = 8192  # calls wait until they have this many, since every turn reads all of the experts
@@ -46,7 +47,7 @@ class LazyStack(Tensor):
 
 
 class RoutedCall(NamedTuple):
-    """The arguments of transformers' experts."""
+    """The arguments of transformers' experts. Llama 4's take only the first, and give each expert an equal share."""
 
     hidden: Tensor  # [tokens, hidden]
     ids: Tensor  # [tokens, top k]
@@ -54,7 +55,15 @@ class RoutedCall(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module, args: Any, kwargs: Any) -> Self:
-        return cls(*inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:])
+        hidden, *routing = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
+        if routing:
+            return cls(hidden, *routing)
+        count = groups_of(module)[-1].stop
+        ids = torch.arange(count, device=hidden.device).repeat_interleave(len(hidden) // count)[:, None]
+        return cls(hidden, ids, hidden.new_ones(ids.shape))
+
+    def arguments(self, module: nn.Module) -> Sequence[Tensor]:
+        return self[: _argument_count(module)]
 
     def is_routed_to(self, group: range) -> Tensor:
         return (self.ids >= group.start) & (self.ids < group.stop)
@@ -66,13 +75,18 @@ class RoutedCall(NamedTuple):
         return RoutedCall(self.hidden[tokens], ids, self.weights.new_ones(ids.shape))
 
 
-def can_be_grouped(module: nn.Module) -> bool:
-    """Whether a module follows transformers' interface for experts, and has no tensor that the experts share."""
-    count = getattr(module, "num_experts", None)
-    is_per_expert = all(
-        tensor.ndim > 1 and len(tensor) == count for tensor in (*module.parameters(), *module.buffers())
-    )
-    return hasattr(module, "has_gate") and is_per_expert and len(inspect.signature(module.forward).parameters) == 3
+def can_be_grouped(experts: StackedExperts) -> bool:
+    """Whether a module takes a `RoutedCall`, and has no tensor that its experts share."""
+    module = experts.module
+    is_routed = hasattr(module, "has_gate") and _argument_count(module) == 3  # transformers' interface sets that
+    tensors = (*module.parameters(), *module.buffers())
+    is_per_expert = all(each.ndim > 1 and len(each) == getattr(module, "num_experts", None) for each in tensors)
+    return (is_routed or sees_every_token(experts)) and is_per_expert
+
+
+def sees_every_token(experts: StackedExperts) -> bool:
+    """Whether the module is given a copy of all tokens for each expert, as in Llama 4."""
+    return not experts.convention.is_per_token and _argument_count(experts.module) == 1
 
 
 def groups_of(module: nn.Module) -> Sequence[range]:
@@ -109,4 +123,8 @@ def _fill(rows: Sequence[Tensor], module: nn.Module, group: range, calls: Sequen
     for own, call in zip(rows, calls, strict=True):
         share = call.share_of(group)
         if len(share.ids):
-            own[call.is_routed_to(group)] = module(*share)
+            own[call.is_routed_to(group)] = module(*share.arguments(module))
+
+
+def _argument_count(module: nn.Module) -> int:
+    return len(inspect.signature(type(module).forward).parameters) - 1

@@ -19,7 +19,7 @@ _BYTES_PER_SOLVED_COLUMN = 24 * 1024  # smoothing works on 1,024 rows, with copi
 _SCAN_CHUNK = 512  # what a chunked state-space scan holds for each token and head
 _USUAL_ROUTES = 8  # experts for each token, if the config has another name for that
 _STACKING_COPIES = 2  # experts are read one by one, stacked, and joined with another stack
-_STORED_ACTIVATIONS = 3  # a block's input, its output, and that of experts which run in groups
+_STORED_ACTIVATIONS = 2  # a block's input and its output
 
 
 class RunFootprint(NamedTuple):
@@ -44,22 +44,28 @@ def estimate_footprint(
 
     def memory(step: Step) -> int:
         quantized = [key for key in step.writes if key in int8]
-        tokens = max(lengths) if step.calls else 0
+        held, tokens = {*step.reads, *schedule.resident}, max(lengths) if step.calls else 0
         if step.grouping is None:
-            return bound.of({*step.reads, *schedule.resident}, quantized, tokens)
+            return bound.of(held, quantized, tokens)
         group = {key: _of_experts(specs[key], len(step.grouping.groups[0])) for key in step.grouping.stacks}
-        waiting = min(sum(lengths), TOKENS_AT_ONCE + tokens) if step.calls else 0
-        # A group is read while the one before it, or its own int8 form, is held. Each token waits with its outputs.
-        rows = waiting * (2 + _routes(source.model.config)) * hidden * source.model.dtype.itemsize
-        return bound.of({*step.reads, *schedule.resident}, quantized, tokens, group) + size_of(group) + rows
+        rows = tokens * step.grouping.copies
+        # Rows wait for their turn with their outputs. A group is read while the one before, or its int8 form, is held.
+        waiting = min(sum(lengths) * step.grouping.copies, TOKENS_AT_ONCE + rows) if rows else 0
+        row_bytes = (2 + _routes(source.model.config)) * source.model.dtype.itemsize
+        extra = size_of(group) + hidden * (waiting * row_bytes + rows * _BYTES_PER_ACTIVATION)
+        return bound.of(held, quantized, tokens, group) + extra
 
     output = written(specs)
     disk = output + min(output, max_part_size + max(written(step.writes) for step in schedule.steps))
     if batches:
-        values = _STORED_ACTIVATIONS * sum(lengths) * hidden + min(sum(lengths), COMPARED_TOKENS) * vocabulary
+        stored = _STORED_ACTIVATIONS + max(step.grouping.copies if step.grouping else 0 for step in schedule.steps)
+        values = stored * sum(lengths) * hidden + min(sum(lengths), COMPARED_TOKENS) * vocabulary
         disk += values * source.model.dtype.itemsize
     largest = max(schedule.steps, key=memory)
-    return RunFootprint(memory(largest), largest.name, disk)
+    needs = {key: _OVERHEAD + spec.nbytes for key, spec in source.inventory.extras.items()}  # they may be dequantized
+    needs[largest.name] = memory(largest)
+    name = max(needs, key=needs.__getitem__)
+    return RunFootprint(needs[name], name, disk)
 
 
 def whole_model_memory(source: StreamedModel, int8: Collection[str], tokens: int) -> int:
@@ -68,7 +74,7 @@ def whole_model_memory(source: StreamedModel, int8: Collection[str], tokens: int
     vocabulary, _ = _vocabulary_and_width(source.model)
     logits = _BYTES_PER_ACTIVATION * RECENT_BATCHES * vocabulary
     saved = _BYTES_PER_SAVED_ACTIVATION * sum(sum(specs[key].shape[-2:]) for key in int8)
-    return _MemoryBound(source).of(specs, int8, tokens) + tokens * (logits + saved)
+    return _MemoryBound(source).of(specs, int8, tokens) + size_of(source.inventory.extras) + tokens * (logits + saved)
 
 
 def int8_bytes(shape: Sequence[int]) -> int:
@@ -102,7 +108,8 @@ class _MemoryBound:
             temporaries += [4 * math.prod(shape[-2:]) for shape in shapes]  # a layer's error is measured in fp32
             temporaries += [_BYTES_PER_SOLVED_COLUMN * _input_width(shape, self._vocabulary) for shape in shapes]
         activations = _BYTES_PER_ACTIVATION * tokens * _values_per_token(self._config, specs, tokens)
-        return _OVERHEAD + size_of(specs) + max(self._largest_cast + stacking, codes + max(temporaries) + activations)
+        cast = min(self._largest_cast, 4 * max((math.prod(spec.shape) for spec in specs.values()), default=0))
+        return _OVERHEAD + size_of(specs) + max(cast + stacking, codes + max(temporaries) + activations)
 
 
 def _input_width(shape: Sequence[int], vocabulary: int) -> int:

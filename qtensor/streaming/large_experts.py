@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.reader import FolderReader
-from ..models.expert_groups import TOKENS_AT_ONCE, LazyStack, RoutedCall, can_be_grouped, run_in_groups
+from ..models.expert_groups import (
+    TOKENS_AT_ONCE,
+    LazyStack,
+    RoutedCall,
+    can_be_grouped,
+    run_in_groups,
+    sees_every_token,
+)
 from ..models.probing import intercept_calls
 from ..quantization.layer_scales import LayerScales
 from ..quantization.selection import LinearLayer
@@ -39,18 +46,19 @@ def choose_groups(
     owners, size = {key.rpartition(".")[0] for key in stacks}, sum(stack.nbytes for stack in stacks.values())
     if len(owners) != 1 or size <= LARGEST_WHOLE:
         return None
-    [name] = owners
-    module = model.get_submodule(name)
-    others = {key: each for key, each in module.named_parameters(name) if key not in stacks}
-    if not can_be_grouped(module) or any(each.ndim == 3 or key in folded for key, each in others.items()):
+    [name], experts = owners, layers[min(stacks)].experts
+    if experts is None or experts.module is not model.get_submodule(name) or not can_be_grouped(experts):
+        return None
+    others = {key: each for key, each in experts.module.named_parameters(name) if key not in stacks}
+    if any(each.ndim == 3 or key in folded for key, each in others.items()):
         return None
     if not all(reader.can_read_experts(model, key) for key in stacks):
         return None
-    count = len(next(iter(stacks.values())))
-    length = max(1, GROUP_SIZE * count // size)
-    return ExpertGrouping(
-        name, list(stacks), [range(count)[start : start + length] for start in range(0, count, length)]
-    )
+    # Groups are equal, since a fold takes its factors from its largest reader, which must be the same one for all.
+    count = experts.count
+    length = max(each for each in range(1, max(1, GROUP_SIZE * count // size) + 1) if count % each == 0)
+    groups = [range(start, start + length) for start in range(0, count, length)]
+    return ExpertGrouping(name, list(stacks), groups, count if sees_every_token(experts) else 1)
 
 
 def quantized_lazily(layer: LinearLayer, scales: LayerScales) -> LazyStack:

@@ -15,6 +15,7 @@ class ExpertGrouping(NamedTuple):
     module: str
     stacks: list[str]  # the keys of its 3-D weights
     groups: list[range]
+    copies: int  # of each token, in a call of the module
 
 
 class Step(NamedTuple):

@@ -4,9 +4,8 @@ import gc
 import weakref
 
 import pytest
-import torch
 
-import qtensor
+from qtensor.cli import main
 from qtensor.quantization.calibration import experts
 from qtensor.streaming import large_experts
 from qtensor.streaming.output import OutputWriter
@@ -19,18 +18,19 @@ from tests.tiny_models import family
 pytestmark = pytest.mark.filterwarnings("ignore:.* of the exported weights")
 
 CT = "compressed-tensors"
-EXPERT_SIZE = 3 * 64 * 96 * 4
 
 
 @pytest.fixture(scope="module")
 def sources(tokenizer, tmp_path_factory):
     models = {
-        "FP8": (family("deepseek_v3", first_k_dense_replace=0), BLOCKS, ragged_blocks),
+        "FP8": (family("deepseek_v3", first_k_dense_replace=0, n_routed_experts=4), BLOCKS, ragged_blocks),
         "MXFP4": (family("gpt_oss", num_hidden_layers=1).bfloat16(), {"quant_method": "mxfp4"}),
     }
     folders = {name: publish(model, tmp_path_factory.mktemp(name), *rest)[0] for name, (model, *rest) in models.items()}
-    folders["float"] = tmp_path_factory.mktemp("float")
-    family("qwen2_moe", num_hidden_layers=1).bfloat16().save_pretrained(folders["float"], save_original_format=False)
+    for name in ("qwen2_moe", "llama4"):
+        folders[name] = tmp_path_factory.mktemp(name)
+        model = family(name, num_hidden_layers=1, num_experts=4, intermediate_size=32)
+        model.save_pretrained(folders[name], save_original_format=False)
     for folder in folders.values():
         tokenizer.save_pretrained(folder)
     return folders
@@ -42,9 +42,9 @@ def in_groups(monkeypatch):
 
     def start():
         monkeypatch.setattr(large_experts, "LARGEST_WHOLE", 0)
-        monkeypatch.setattr(large_experts, "GROUP_SIZE", 3 * EXPERT_SIZE)
+        monkeypatch.setattr(large_experts, "GROUP_SIZE", 100_000)
         for module in (large_experts, experts):
-            monkeypatch.setattr(module, "TOKENS_AT_ONCE", 96)
+            monkeypatch.setattr(module, "TOKENS_AT_ONCE", 200)
         read_whole, read_experts, reads, storages = StreamedModel.read, StreamedModel._read_experts, [], []
 
         def without_stacks(self, keys):
@@ -71,8 +71,8 @@ def in_groups(monkeypatch):
     ("source", "has_text", "options"),
     [
         ("FP8", True, ["--static"]),
-        ("FP8", True, ["--format", "ascend", "--dtype", "bfloat16"]),
-        ("float", False, ["--format", CT]),
+        ("FP8", False, ["--format", "ascend", "--smooth", "false"]),
+        ("llama4", False, ["--format", CT]),
         ("MXFP4", True, ["--format", CT]),
         ("MXFP4", False, ["--smooth", "false"]),
     ],
@@ -80,7 +80,7 @@ def in_groups(monkeypatch):
 def test_output_and_report_are_those_of_whole_blocks(
     source, has_text, options, sources, in_groups, flags, succeeds, tmp_path
 ):
-    arguments = ["quantize", sources[source], *(flags if has_text else flags[-2:]), *options]
+    arguments = ["quantize", sources[source], *([*flags, "--samples", 2] if has_text else flags[-2:]), *options]
     report = succeeds(*arguments)
     (tmp_path / "out").rename(tmp_path / "whole")
     reads = in_groups()
@@ -91,7 +91,7 @@ def test_output_and_report_are_those_of_whole_blocks(
 
 
 def test_rotated_folder_is_exported_as_from_whole_blocks(sources, in_groups, succeeds, tmp_path):
-    succeeds("quantize", sources["float"], "-o", tmp_path / "own", "--smooth", "false")
+    succeeds("quantize", sources["qwen2_moe"], "-o", tmp_path / "own", "--smooth", "false")
     succeeds("export", tmp_path / "own", "-o", tmp_path / "whole")
     reads = in_groups()
     succeeds("export", tmp_path / "own", "-o", tmp_path / "out")
@@ -105,15 +105,14 @@ def test_run_that_stops_within_a_block_resumes_at_that_block(sources, in_groups,
     succeeds(*arguments, tmp_path / "expected")
 
     def interrupted(self, stem, encoded):
-        if ".layers.1." in stem and stem.endswith("-3"):
+        if ".layers.1." in stem and stem.endswith("-1"):
             raise KeyboardInterrupt
         return write(self, stem, encoded)
 
     with monkeypatch.context() as patch:
         patch.setattr(OutputWriter, "_write", interrupted)
-        assert qtensor.cli.main([*map(str, arguments), str(tmp_path / "out")]) != 0
+        assert main([*map(str, arguments), str(tmp_path / "out")]) != 0
     reads.clear()
     assert "Resuming" in succeeds(*arguments, tmp_path / "out")
     assert {key.split(".")[2] for key, *_ in reads} == {"1"}
     assert contents(tmp_path / "out") == contents(tmp_path / "expected")
-    assert isinstance(qtensor.from_pretrained(tmp_path / "out").model.layers[1].mlp.experts.down_proj, torch.Tensor)

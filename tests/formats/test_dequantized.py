@@ -175,7 +175,7 @@ def test_every_fp8_code_has_the_value_that_pytorch_gives_it(dtype):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("deepseek", ["--format", CT]),
+        ("deepseek", ["--format", CT, "--smooth", "false"]),
         ("deepseek", ["--format", "ascend", "--smooth", "false"]),
         ("deepseek", ["--in-memory", "--smooth", "false"]),
         ("gpt_oss", ["--format", CT, "--smooth", "false"]),

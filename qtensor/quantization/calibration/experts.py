@@ -128,7 +128,7 @@ class ExpertWatcher:
             copy = self._float_copy(experts, group)
             for call, sample in calls:
                 if call.is_routed_to(group).any():
-                    self._run_routed(experts, copy, group, call.share_of(group), {})
+                    self._run_routed(experts, copy, group, call.share_of(group).arguments(copy), {})
                 self._run_rare_stacked(experts, copy, group, sample)
             del copy  # before the next group is read
 
@@ -170,7 +170,7 @@ class ExpertWatcher:
 
         def repeated(expert: int, tensor: Tensor) -> Tensor:
             has_experts = tensor.shape[:1] == (len(group),) and tensor.is_floating_point()
-            return tensor[expert - group.start].expand_as(tensor) if has_experts else tensor
+            return tensor[expert - group.start].expand(experts.count, *tensor.shape[1:]) if has_experts else tensor
 
         def record(expert: int, matmul: ExpertMatmul) -> None:
             self._record(layers[matmul.name], matmul.rows, expert)
@@ -179,7 +179,9 @@ class ExpertWatcher:
         for expert in group:
             if self._route_extra and len(rows) and self.tokens[stacked_name(counted, expert)] < FEW_TOKENS:
                 copy = copy_module(module, partial(repeated, expert))
-                _run(copy, layers, partial(record, expert), experts.convention.arguments(rows, len(group)), {})
+                if len(group) < experts.count:
+                    vars(copy)["num_experts"] = experts.count
+                _run(copy, layers, partial(record, expert), experts.convention.arguments(rows, experts.count), {})
         self.is_extra = False
 
     def _without_padding(self, args: Any, kwargs: Any) -> Any:
