@@ -12,12 +12,11 @@ from ...formats.foreign_codes import check_weight_files
 from ...formats.pretrained.schema import SETTINGS_KEY, own_settings
 from ...models.hf.loading import QUANT_METHOD
 from ...models.hf.model import drop_weights_name
-from ...models.offloading import replace_weight, stored_value, unshare_offloaded
 from ...models.packed_state import add_unpack_hooks
 from ...quantization.config import Int8DynamicConfig
-from ...quantization.layer_scales import float_parameter
 from ...quantization.measured import Int8MeasuredConfig
 from ...quantization.selection import is_int8
+from ..pretrained import dequantize_model
 from ..wrapping import wraps
 from .config import QTensorConfig
 from .quantized_sources import QuantizedSource, take_scheme
@@ -114,16 +113,7 @@ class QTensorQuantizer(HfQuantizer):
         return True
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        floats: dict[Tensor, nn.Parameter] = {}  # by the codes, so that ties are kept
-        unshare_offloaded(model)
-        for module in model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                if is_int8(parameter):
-                    weight = stored_value(module, name)
-                    codes = getattr(weight, "codes", weight)
-                    if codes not in floats:
-                        floats[codes] = nn.Parameter(float_parameter(weight.to(dtype)))
-                    replace_weight(module, name, floats[codes])
+        dequantize_model(model, dtype)
         return model
 
 
