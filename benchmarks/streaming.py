@@ -33,16 +33,23 @@ TOY = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256, "num_atte
 SHORT_CALIBRATION = ("--samples", "2", "--sequence-length", "64")
 
 
-def write_checkpoint(folder: Path, blocks: int, sizes: dict[str, int]) -> int:
-    """Write a bf16 Llama whose matrices repeat one piece of noise, with a tokenizer of bytes. Return its size."""
+def write_tokenizer(folder: Path) -> None:
+    """Write a tokenizer of bytes."""
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(
         models.BPE({char: n for n, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def write_checkpoint(folder: Path, blocks: int, sizes: dict[str, int]) -> int:
+    """Write a bf16 Llama whose matrices repeat one piece of noise, with a tokenizer. Return its size."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    write_tokenizer(folder)
     config = LlamaConfig(num_hidden_layers=blocks, num_key_value_heads=8, dtype=torch.bfloat16, **sizes)
     config.save_pretrained(folder)
     with torch.device("meta"):
