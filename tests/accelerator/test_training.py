@@ -216,6 +216,15 @@ def test_an_offloaded_step_uses_the_device_only_to_orthogonalize(name, bytes_eac
     assert bool(usage.ops["addmm"]) == (name == "muon") and allocated_bytes() == before
 
 
+def test_an_int8_base_stays_frozen_and_pinned_when_it_is_offloaded(mesh):
+    model = network()
+    qtensor.quantize_(model[0], qtensor.Int8DynamicConfig())
+    fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy())
+    fuse_(model, optimizer := AdamW8bit(model.parameters()), trainable_only=True)
+    train(model, optimizer, [inputs(0)])
+    assert [*optimizer.state] == [model[1].weight] and local(model[0].weight).codes.is_pinned()
+
+
 def test_a_mirror_refuses_to_leave_pinned_weights_out(mesh):
     optimizer = AdamW8bit((model := offloaded(mesh)).parameters())
     with pytest.raises(ValueError, match=r"model\.0\.weight is in pinned memory.*include_model=False"):
