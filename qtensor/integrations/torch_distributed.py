@@ -72,6 +72,15 @@ def _refuse_fsdp1(initialize: Callable, handle: Any, params: Sequence[Tensor], *
     initialize(handle, params, *args, **kwargs)
 
 
+@wraps("torch.distributed.fsdp._fully_shard._fsdp_init:_move_states_to_device")  # under fully_shard
+def _keep_frozen(move: Callable, params: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
+    """PyTorch unfreezes each tensor subclass that it moves to the mesh's device."""
+    frozen = [param for param in params if is_int8(param) and not param.requires_grad]
+    move(params, *args, **kwargs)
+    for param in frozen:
+        param.requires_grad_(False)
+
+
 @wraps("torch.distributed.tensor.placement_types:mesh_broadcast")  # under distribute_tensor, for a Replicate placement
 def _replicate(broadcast: Callable, tensor: Tensor, mesh: DeviceMesh, mesh_dim: int = 0, **options: Any) -> Any:
     """A broadcast sends floats, since a receiver may be plain. Here every rank has an int8 weight."""
