@@ -3,9 +3,13 @@
 In a table, `#` stands for a block's index, and several modules are joined by rows. A module in none keeps its name.
 """
 
+import itertools
 from collections.abc import Mapping
+from typing import Any
 
 Names = Mapping[str, tuple[str, ...]]  # diffusers' modules, by ComfyUI's
+
+PREFIX = "model.diffusion_model."  # of the denoiser, in a file that may hold other models too
 
 _QKV = "to_q to_k to_v"
 _ADDED_QKV = "add_q_proj add_k_proj add_v_proj"
@@ -50,6 +54,10 @@ _FLUX = {
     **_names(*_SINGLE, {"linear1": "attn.to_q attn.to_k attn.to_v proj_mlp", "linear2": "proj_out"}),
     **_names(*_SINGLE, {"modulation.lin": "norm.linear"}),
 }
+
+_APPROXIMATOR = {"layers.#.in_layer": "layers.#.linear_1", "layers.#.out_layer": "layers.#.linear_2"}
+_APPROXIMATOR |= {"norms.#.scale": "norms.#.weight"}
+_CHROMA = _FLUX | _names("distilled_guidance_layer.", "distilled_guidance_layer.", _APPROXIMATOR)
 
 _FLUX2 = {
     **_ANY_FLUX,
@@ -104,11 +112,52 @@ _Z_IMAGE = {
     **_names("context_refiner.#.attention.", "context_refiner.#.attention.", _Z_ATTENTION),
 }
 
+_LTX = {
+    **_names("", "", {"patchify_proj": "proj_in", "adaln_single": "time_embed"}),
+    **_names(f"{_BLOCK}attn1.", f"{_BLOCK}attn1.", {"q_norm": "norm_q", "k_norm": "norm_k"}),
+    **_names(f"{_BLOCK}attn2.", f"{_BLOCK}attn2.", {"q_norm": "norm_q", "k_norm": "norm_k"}),
+}
+
 FAMILIES: dict[str, Names] = {  # by diffusers' class
+    "ChromaTransformer2DModel": _CHROMA,
     "FluxTransformer2DModel": _FLUX,
     "Flux2Transformer2DModel": _FLUX2,
+    "LTXVideoTransformer3DModel": _LTX,
     "QwenImageTransformer2DModel": {},
     "SD3Transformer2DModel": _SD3,
     "WanTransformer3DModel": _WAN,
     "ZImageTransformer2DModel": _Z_IMAGE,
 }
+
+_RESNET = {"in_layers.0": "norm1", "in_layers.2": "conv1", "emb_layers.1": "time_emb_proj"}
+_RESNET |= {"out_layers.0": "norm2", "out_layers.3": "conv2", "skip_connection": "conv_shortcut"}
+_UNET_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UNetMidBlock2DCrossAttn", "CrossAttnUpBlock2D", "UpBlock2D"}
+
+
+def unet_names(unet: Any) -> Names | None:
+    """Stable Diffusion's names, which number the layers of all blocks in a row. None for another kind of UNet."""
+    if not {type(block).__name__ for block in (*unet.down_blocks, unet.mid_block, *unet.up_blocks)} <= _UNET_BLOCKS:
+        return None
+    labels = "class_embedding" if unet.class_embedding else "add_embedding"
+    names = {
+        **_names("", "", {"input_blocks.0.0": "conv_in", "out.0": "conv_norm_out", "out.2": "conv_out"}),
+        **_embedder("time_embed", ("0", "2"), "time_embedding"),
+        **_embedder("label_emb.0", ("0", "2"), labels),
+        **_names("middle_block.0.", "mid_block.resnets.0.", _RESNET),
+        **_names("middle_block.", "mid_block.", {"1": "attentions.0"}),
+        **_names("middle_block.2.", "mid_block.resnets.1.", _RESNET),
+    }
+    for side, blocks, numbers in (("input", "down", itertools.count(1)), ("output", "up", itertools.count())):
+        for index, block in enumerate(getattr(unet, f"{blocks}_blocks")):
+            ours, attends = f"{blocks}_blocks.{index}.", hasattr(block, "attentions")
+            for layer in range(len(block.resnets)):
+                theirs = f"{side}_blocks.{next(numbers)}."
+                names |= _names(f"{theirs}0.", f"{ours}resnets.{layer}.", _RESNET)
+                names |= _names(theirs, ours, {"1": f"attentions.{layer}"})
+            if blocks == "up":
+                names |= _names(theirs, ours, {"2" if attends else "1": "upsamplers.0"})
+            else:
+                names |= _names(f"input_blocks.{next(numbers)}.", ours, {"0.op": "downsamplers.0.conv"})
+    names = {PREFIX + name: parts for name, parts in names.items()}  # diffusers finds a UNet only by its prefix
+    modules = tuple(f"{part}." for parts in names.values() for part in parts)
+    return names if all(key.startswith(modules) for key in unet.state_dict()) else None

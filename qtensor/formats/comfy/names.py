@@ -2,16 +2,16 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ...models.diffusion import is_diffusers_model
-from .families import FAMILIES, Names
+from .families import FAMILIES, PREFIX, Names, unet_names
 
 _FLUX_WIDTH = 3072  # ComfyUI and diffusers assume it of a file with Flux.1's original names
-_PREFIX = "model.diffusion_model."  # of the denoiser, in a file that may hold other models too
+_UNET = "UNet2DConditionModel"
 _FLUX_NORM = re.compile(r"(\.norm\.(?:query|key)_norm)\.weight$")  # ComfyUI also takes this for `.scale`
 
 
@@ -26,8 +26,10 @@ def comfy_names(model: Any) -> Names | None:
     """The table of a model's family, or None if it has none. Only diffusers' names differ from ComfyUI's."""
     if not is_diffusers_model(model):
         return {}
-    family = next((kind.__name__ for kind in type(model).__mro__ if kind.__name__ in FAMILIES), "")
-    if family == "FluxTransformer2DModel" and model.inner_dim != _FLUX_WIDTH:
+    family = _family(model, (*FAMILIES, _UNET))
+    if family == _UNET:
+        return unet_names(model)
+    if family in ("FluxTransformer2DModel", "ChromaTransformer2DModel") and model.inner_dim != _FLUX_WIDTH:
         return None
     return FAMILIES.get(family)
 
@@ -57,16 +59,21 @@ def stored_tensors(model: nn.Module, keys: Iterable[str], names: Names) -> dict[
 def denoiser_keys(keys: Iterable[str]) -> dict[str, str]:
     """The keys of a file's denoiser, by their names without a prefix. With no prefix, that is all of them."""
     keys = list(keys)
-    return {key.removeprefix(_PREFIX): key for key in [key for key in keys if key.startswith(_PREFIX)] or keys}
+    return {key.removeprefix(PREFIX): key for key in [key for key in keys if key.startswith(PREFIX)] or keys}
 
 
 def to_model_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rename and split a file's tensors as `from_single_file` does, which knows far more families than are written."""
     loaders = sys.modules.get("diffusers.loaders.single_file_model")
     converters = loaders.SINGLE_FILE_LOADABLE_CLASSES if loaders and is_diffusers_model(model) else {}
-    family = next((kind.__name__ for kind in type(model).__mro__ if kind.__name__ in converters), None)
-    if family is None or model.state_dict().keys() <= state.keys():
+    family = _family(model, converters)
+    if not family or model.state_dict().keys() <= state.keys():
         return state
-    prefix = _PREFIX if family == "UNet2DConditionModel" else ""  # the one converter that requires it
+    prefix = PREFIX if family == _UNET else ""  # the one converter that requires it
     original = {prefix + _FLUX_NORM.sub(r"\1.scale", key): state.pop(key) for key in list(state)}
     return converters[family]["checkpoint_mapping_fn"](checkpoint=original, config=dict(model.config))
+
+
+def _family(model: nn.Module, known: Container[str]) -> str:
+    """The name of the model's class, or of its nearest base, that is known. Empty if none is."""
+    return next((kind.__name__ for kind in type(model).__mro__ if kind.__name__ in known), "")
