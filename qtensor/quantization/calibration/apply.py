@@ -49,7 +49,9 @@ def run_in_turn(
     cleanups = [restore for own in restorers.values() for restore in own]
 
     def enter(layer: LinearLayer, *_: object) -> None:
-        _install([layer], [_quantized(layer, scales)])
+        weight = _quantized(layer, scales)
+        for module, attribute in layer.owners:
+            replace_weight(module, attribute, weight)
 
     def leave(layer: LinearLayer, *_: object) -> None:
         _call_each(restorers[layer.name])
