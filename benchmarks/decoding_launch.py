@@ -3,10 +3,11 @@
     python -m benchmarks.decoding_launch
 
 The baseline is a dense int8 layer on the same backend. A call of experts is one matmul. The cache's time is for
-`update` and attention, over 256 steps that start from a prompt, so it includes moving to larger buffers.
+`update` and attention, over 256 steps after a prompt of as many tokens, so it includes moving to larger buffers.
 """
 
 import argparse
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -45,14 +46,17 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         "the cache, with a full window": (partial(_decode, sliding, [None] * calls), _CACHE_TARGET),
     }
     for name, (action, target) in cases.items():
-        actions = {"ours": action, "dense": partial(_repeat, calls, partial(F.linear, x, layer))}
-        ours, baseline = (1e6 * seconds / calls for seconds in common.median_times(actions, rounds).values())
+        samples = common.interleave([action, partial(_repeat, calls, partial(F.linear, x, layer))], rounds)
+        ours, baseline = (1e6 * statistics.median(seconds) / calls for seconds in samples)
         yield Row.ratio(f"Python time / a dense Triton layer's, {name}", ours, baseline, "µs", target)
 
 
-def _repeat(calls: int, action: Callable[[], object]) -> None:
-    for _ in range(calls):
-        action()
+def _repeat(calls: int, action: Callable[[], object]) -> float:
+    def repeat() -> None:
+        for _ in range(calls):
+            action()
+
+    return common.seconds(repeat)
 
 
 def _cache_layer(window: int | None) -> Any:
@@ -62,14 +66,18 @@ def _cache_layer(window: int | None) -> Any:
     return qtensor.Int8KVCache(model).layers[0]
 
 
-def _decode(layer: Any, masks: list[Tensor | None]) -> None:
+def _decode(layer: Any, masks: list[Tensor | None]) -> float:
     prompt, token = ([torch.empty(1, 1, length, 16) for _ in range(2)] for length in (_PROMPT, 1))
     query = torch.empty(1, 2, 1, 16)
     layer.is_initialized = False
     layer.update(*prompt)
-    for mask in masks:
-        keys, values = layer.update(*token)
-        F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, enable_gqa=True)
+
+    def steps() -> None:
+        for mask in masks:
+            keys, values = layer.update(*token)
+            F.scaled_dot_product_attention(query, keys, values, attn_mask=mask, enable_gqa=True)
+
+    return common.seconds(steps)
 
 
 if __name__ == "__main__":

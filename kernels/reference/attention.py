@@ -11,10 +11,10 @@ def quantize_states(states: Tensor, scale: Tensor) -> Tensor:
     return (states.detach() / scale.unsqueeze(1)).round_().nan_to_num_(0.0).clamp_(-128, 127).to(torch.int8)
 
 
-def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States) -> None:
-    """Write the codes of new keys and values to the last tokens of the caches, whose rows must be dense."""
+def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States, start: int) -> None:
+    """Write the codes of new keys and values to the caches, whose rows must be dense, from the token `start`."""
     for states, (codes, scale) in ((keys, key_cache), (values, value_cache)):
-        codes[:, :, codes.shape[2] - states.shape[2] :] = quantize_states(states, scale)
+        codes[:, :, start : start + states.shape[2]] = quantize_states(states, scale)
 
 
 def int8_attention(query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax) -> Tensor:

@@ -18,31 +18,30 @@ from .runtime import BoundKernel, Pointer, bind, ceil_div, next_power_of_2, on_d
 _BLOCK_CODES = 2048  # 16 for each thread
 
 
-def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States) -> None:
+def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States, start: int) -> None:
     keys, values = dense_rows(keys), dense_rows(values)
     caches = key_cache.with_dense_rows(), value_cache.with_dense_rows()
     launch = plan_append_states(keys, values, *caches)
     if launch is not None:
-        launch(keys, values, key_cache.codes, value_cache.codes)
+        launch(keys, values, start)
 
 
 def plan_append_states(
     keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States
 ) -> Callable[..., None] | None:
-    """Return a function of such keys and values, and of any tokens of both caches' codes. None if it needs a copy."""
+    """Return `launch(keys, values, start)`, which holds the addresses of the caches, or None if it needs a copy."""
     parts = (keys, *key_cache), (values, *value_cache)
     if not all(states.numel() and dense_rows(states) is states and scale.is_contiguous() for states, _, scale in parts):
         return None
     pointers = [(Pointer.to(states), pointer_to_tokens(codes), Pointer.to(scale)) for states, codes, scale in parts]
     strides = tuple((*states.stride()[:3], *codes.stride()[:3]) for states, codes, _ in parts)
     kernel = _bind((*keys.shape, values.shape[3]), keys.device, (*pointers[0], *pointers[1]), strides)
-    tokens, key_stride, value_stride = keys.shape[2], key_cache.codes.stride(2), value_cache.codes.stride(2)
-    key_scale_at, value_scale_at = key_cache.scale.data_ptr(), value_cache.scale.data_ptr()
+    key_stride, value_stride = key_cache.codes.stride(2), value_cache.codes.stride(2)
+    key_codes, key_scale, value_codes, value_scale = map(Tensor.data_ptr, (*key_cache, *value_cache))
 
-    def launch(stream: int, keys: Tensor, values: Tensor, key_codes: Tensor, value_codes: Tensor) -> None:
-        first = key_codes.shape[2] - tokens
-        keys_at, values_at = key_codes.data_ptr() + first * key_stride, value_codes.data_ptr() + first * value_stride
-        kernel(stream, keys.data_ptr(), keys_at, key_scale_at, values.data_ptr(), values_at, value_scale_at)
+    def launch(stream: int, keys: Tensor, values: Tensor, start: int) -> None:
+        key_target, value_target = key_codes + start * key_stride, value_codes + start * value_stride
+        kernel(stream, keys.data_ptr(), key_target, key_scale, values.data_ptr(), value_target, value_scale)
 
     return on_device(keys.device, launch)
 

@@ -41,20 +41,21 @@ class _AttentionProblem(NamedTuple):
 
 def int8_attention(query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax) -> Tensor:
     query, keys, values = query.contiguous(), keys.with_dense_rows(), values.with_dense_rows()
-    launch = plan_int8_attention(query, keys, values, softmax)
+    T = keys.codes.shape[2]
+    launch = plan_int8_attention(query, keys, values, softmax, T)
     if launch is None:  # no queries, or no tokens
         return query.new_empty((*query.shape[:3], values.codes.shape[3])).zero_()
-    return launch(query, keys.codes, values.codes, softmax.mask, softmax.sinks)
+    return launch(query, 0, T, softmax.mask, softmax.sinks)
 
 
 def plan_int8_attention(
-    query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax
+    query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax, T: int
 ) -> Callable[..., Tensor] | None:
-    """Return a function of such a query, of about as many tokens of both caches' codes, of the mask and of the sinks.
+    """Return `launch(query, start, stop, mask, sinks)` for about `T` tokens. It holds the addresses of the caches.
 
-    Return None if the cache is empty or needs a copy.
+    Return None if they need a copy, or if there is no query or no token.
     """
-    (B, H, L, key_size), (_, kv_heads, T, value_size) = query.shape, values.codes.shape
+    (B, H, L, key_size), (_, kv_heads, _, value_size) = query.shape, values.codes.shape
     scale, softcap, mask, sinks = softmax
     is_dense = all(dense_rows(each.codes) is each.codes and each.scale.is_contiguous() for each in (keys, values))
     if not (is_dense and B * H * L * T):
@@ -68,20 +69,21 @@ def plan_int8_attention(
     splits, strides = ceil_div(T, _SPLIT_TOKENS), (*keys.codes.stride()[:3], *values.codes.stride()[:3])
     sizes, softcap = (B, H, L, key_size, kv_heads, splits, value_size), None if softcap is None else float(softcap)
     attend, merge = _bind(_AttentionProblem(sizes, float(scale), softcap, query.device, pointers, strides))
-    key_scale_at, value_scale_at, shape = keys.scale.data_ptr(), values.scale.data_ptr(), (B, H, L, value_size)
+    key_codes, key_scale, value_codes, value_scale = map(Tensor.data_ptr, (*keys, *values))
+    key_stride, value_stride, shape = strides[2], strides[5], (B, H, L, value_size)
 
     # The workspace has each split's sums, and then its two statistics.
     statistics_offset = ALIGNMENT * ceil_div(4 * B * H * L * splits * value_size, ALIGNMENT)
-    workspace_bytes = statistics_offset + 8 * B * H * L * splits
+    workspace_length = (statistics_offset + 8 * B * H * L * splits) // query.itemsize
 
-    def launches(stream: int, query: Tensor, keys: Tensor, values: Tensor, mask: Any, sinks: Any) -> Tensor:
-        query, workspace, output = query.contiguous(), keys.new_empty(workspace_bytes), query.new_empty(shape)
+    def launches(stream: int, query: Tensor, start: int, stop: int, mask: Any, sinks: Any) -> Tensor:
+        query, workspace, output = query.contiguous(), query.new_empty(workspace_length), query.new_empty(*shape)
         mask, sinks = None if mask is None else dense_rows(mask), None if sinks is None else sinks.contiguous()
         mask_fields = (0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.stride()[:3])
-        sums = workspace.data_ptr()
-        statistics, operands = sums + statistics_offset, (query.data_ptr(), keys.data_ptr(), key_scale_at)
-        attend(stream, *operands, values.data_ptr(), sums, statistics, keys.shape[2], *mask_fields)
-        merge(stream, sums, statistics, value_scale_at, address_of(sinks), output.data_ptr())
+        keys, values, sums = key_codes + start * key_stride, value_codes + start * value_stride, workspace.data_ptr()
+        statistics = sums + statistics_offset
+        attend(stream, query.data_ptr(), keys, key_scale, values, sums, statistics, stop - start, *mask_fields)
+        merge(stream, sums, statistics, value_scale, address_of(sinks), output.data_ptr())
         return output
 
     return on_device(query.device, launches)

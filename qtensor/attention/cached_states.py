@@ -1,6 +1,5 @@
 """The keys and values that the int8 cache hands to attention, which stay int8 if a kernel can read them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat, ops
-from ..kernels.attention import MAX_HEAD_SIZE, PLANNED_TOKENS
+from ..kernels.attention import MAX_HEAD_SIZE, PLANNED_TOKENS, Softmax
 from ..ops.attention import MASK_DTYPES, plan_attention
-from ..ops.launch_cache import LaunchCache, is_traced
+from ..ops.launch_cache import is_traced
+from .code_buffers import KEYS, VALUES, Span
 
 _MAX_GROUP_ROWS = 64  # queries for each KV head. More of them repay dequantizing for a float kernel.
 _MAX_FUSED_HEAD_SIZE = 256
@@ -24,21 +24,22 @@ class CachedStates(Tensor):
     on this stands for that plain tensor. So a model that does something unforeseen to them still gets the right result.
     """
 
-    codes: Tensor
-    scale: Tensor  # [KV heads, head size]
-    launches: LaunchCache  # of the buffers that the codes of these keys and their values lie in
+    span: Span
+    part: int  # KEYS or VALUES
     _dtype: torch.dtype  # which is read without `__torch_function__`
     _dense: Tensor | None = None
 
     @staticmethod
-    def __new__(cls: Any, codes: Tensor, scale: Tensor, dtype: torch.dtype, launches: LaunchCache) -> Any:
-        states = _compat.make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
-        states.codes, states.scale, states._dtype, states.launches = codes, scale, dtype, launches
+    def __new__(cls: Any, span: Span, part: int, dtype: torch.dtype) -> Any:
+        buffers, start, stop = span
+        shape = *buffers.rows, stop - start, buffers.head_sizes[part]
+        states = _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=buffers.tensors[0].device)
+        states.span, states.part, states._dtype = span, part, dtype
         return states
 
     def dense(self) -> Tensor:
         if self._dense is None:
-            self._dense = dequantize(self.codes, self.scale, self._dtype)
+            self._dense = dequantize(self.span.view(self.part), self.span.buffers.states[self.part].scale, self._dtype)
         return self._dense
 
     @classmethod
@@ -73,43 +74,37 @@ def attend(
     """Return grouped-query attention computed from the codes, or None if the call needs float keys and values."""
     if not (type(key) is CachedStates and type(value) is CachedStates and key._dense is value._dense is None):
         return None
-    if is_traced() or key.launches is not value.launches:
+    if is_traced() or key.span is not value.span or key.part != KEYS or value.part != VALUES:
         return None
     dtypes = key._dtype, value._dtype
     if _compat.is_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
         query = query.to(torch.get_autocast_dtype(query.device.type))
         dtypes = query.dtype, query.dtype
-    keys, values, sinks = key.codes, value.codes, None if sinks is None else sinks.float()
-    tokens, mask_kind = keys.shape[2], None if mask is None else (type(mask), mask.dtype, mask.requires_grad)
-    settings = scale, softcap, dtypes, mask_kind, -tokens // PLANNED_TOKENS, values.shape[2] == tokens
-    bound, passed = (key.scale, value.scale), (query,) if sinks is None else (query, sinks)
-    launch = key.launches.get("attend", settings, bound, passed)
+    (buffers, start, stop), sinks = key.span, None if sinks is None else sinks.float()
+    mask_kind = None if mask is None else (type(mask), mask.dtype, mask.requires_grad)
+    settings = scale, softcap, dtypes, mask_kind, (start - stop) // PLANNED_TOKENS
+    passed = (query,) if sinks is None else (query, sinks)
+    launch = buffers.launches.get("attend", settings, buffers.tensors, passed)
     if launch is None:
-        launch = _plan(query, key, value, mask, scale, softcap, sinks) if dtypes == (query.dtype,) * 2 else None
-        if launch is None:
+        if dtypes != (query.dtype, query.dtype) or not _can_read_codes(query, key.span, mask, sinks):
             return None
-        key.launches.put("attend", settings, bound, passed, launch)
-    return launch(query, keys, values, mask, sinks)
+        softmax = Softmax(query.shape[3] ** -0.5 if scale is None else scale, softcap, mask, sinks)
+        launch = plan_attention(query, *buffers.states, softmax, stop - start)
+        buffers.launches.put("attend", settings, buffers.tensors, passed, launch)
+    return launch(query, start, stop, mask, sinks)
 
 
-def _plan(
-    query: Tensor, key: CachedStates, value: CachedStates, mask: Tensor | None, *softmax: Any
-) -> Callable[..., Tensor] | None:
-    scale, softcap, sinks = softmax
+def _can_read_codes(query: Tensor, span: Span, mask: Tensor | None, sinks: Tensor | None) -> bool:
     for tensor in (query, mask, sinks):
         needs_grad = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
         if tensor is not None and (type(tensor) not in ops.PLAIN_TYPES or needs_grad):
-            return None
+            return False
     if _compat.is_forward_ad_active() or query.ndim != 4 or query.is_meta:
-        return None
-    B, H, L, key_size = query.shape
-    batch, kv_heads, T, value_size = value.codes.shape
-    if batch != B or H % kv_heads or _MAX_GROUP_ROWS * kv_heads < H * L or max(key_size, value_size) > MAX_HEAD_SIZE:
-        return None
-    if query.dtype not in ops.FLOAT_DTYPES or not (mask is None or mask.dtype in MASK_DTYPES):
-        return None
-    scale, mask = key_size**-0.5 if scale is None else scale, None if mask is None else mask.expand(B, H, L, T)
-    return plan_attention(query, key.codes, key.scale, value.codes, value.scale, scale, softcap, mask, sinks)
+        return False
+    (B, H, L, _), (batch, kv_heads) = query.shape, span.buffers.rows
+    if batch != B or H % kv_heads or _MAX_GROUP_ROWS * kv_heads < H * L or max(span.buffers.head_sizes) > MAX_HEAD_SIZE:
+        return False
+    return query.dtype in ops.FLOAT_DTYPES and (mask is None or mask.dtype in MASK_DTYPES)
 
 
 def _sdpa(

@@ -1,7 +1,4 @@
-"""The op of attention over an int8 cache, and the launches that a cache repeats while it decodes.
-
-Those take any range of tokens of the codes that they were planned for, so only the codes' owner may keep them.
-"""
+"""The op of attention over an int8 cache, and the launches that a cache repeats while it decodes."""
 
 import operator
 from collections.abc import Callable
@@ -28,52 +25,52 @@ def int8_attention(query: Tensor, *operands: Any) -> Tensor:
     return kernel("int8_attention", query.device.type)(*_validate(query, *operands))
 
 
-def plan_attention(query: Tensor, *operands: Any) -> Callable[..., Tensor]:
-    """Take what the op takes, and return a function of such a query, the codes, the mask and the sinks.
+def plan_attention(
+    query: Tensor, keys: Int8States, values: Int8States, softmax: Softmax, tokens: int
+) -> Callable[..., Tensor]:
+    """Return attention over about that many tokens of whole buffers: `launch(query, start, stop, mask, sinks)`.
 
     The mask is validated on every call, since it grows. It must keep its dtype, and need not be expanded.
     """
-    validated, keys, values, (scale, softcap, mask, _) = arguments = _validate(query, *operands)
-    device, rows, key_scale, value_scale = query.device, query.shape[:3], keys.scale, values.scale
+    (scale, softcap, mask, sinks), device, rows = softmax, query.device, query.shape[:3]
+    validated = _validate(query, *keys, *values, scale, softcap, None, sinks)
     run, plan = kernel("int8_attention", device.type), planner("int8_attention", device.type)
 
-    def unplanned(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
-        states = Int8States(keys, key_scale), Int8States(values, value_scale)
+    def on_views(query: Tensor, start: int, stop: int, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
+        states = (Int8States(codes.narrow(2, start, stop - start), scales) for codes, scales in (keys, values))
         return run(query, *states, Softmax(scale, softcap, mask, sinks))
 
-    def with_copies(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
-        return int8_attention(query, keys, key_scale, values, value_scale, scale, softcap, mask, sinks)
+    def on_copies(query: Tensor, start: int, stop: int, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
+        query, _, _, softmax = _validate(query, *keys, *values, scale, softcap, None, sinks)
+        return on_views(query, start, stop, mask, softmax.sinks)
 
-    is_in_memory = validated is query and arguments[3].sinks is operands[-1]
-    launch = ((plan and plan(*arguments)) or unplanned) if is_in_memory else with_copies
+    is_in_memory = validated[0] is query and validated[3].sinks is sinks
+    launch = ((plan and plan(query, keys, values, softmax, tokens)) or on_views) if is_in_memory else on_copies
 
-    def with_mask(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None) -> Tensor:
-        mask = readable("the mask", mask, mask.shape, MASK_DTYPES, device).expand(*rows, keys.shape[2])
-        return launch(query, keys, values, mask, sinks)
+    def with_mask(query: Tensor, start: int, stop: int, mask: Tensor, sinks: Tensor | None) -> Tensor:
+        mask = readable("the mask", mask, mask.shape, MASK_DTYPES, device).expand(*rows, stop - start)
+        return launch(query, start, stop, mask, sinks)
 
     return launch if mask is None else with_mask
 
 
 def plan_append(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States) -> Callable[..., None]:
-    """Return a function of such keys and values and of both codes, which rounds them into the codes' last tokens."""
-    device, key_scale, value_scale = keys.device, key_cache.scale, value_cache.scale
-    for name, (codes, scale) in {"keys": key_cache, "values": value_cache}.items():
-        shape = *keys.shape[:2], max(key_cache.codes.shape[2], keys.shape[2]), scale.shape[1]
+    """Return `launch(keys, values, start)`, which rounds them into whole buffers. They must have room from `start`."""
+    device, caches = keys.device, (key_cache, value_cache)
+    for name, (codes, scale) in zip(("keys", "values"), caches, strict=True):
+        shape = *keys.shape[:2], key_cache.codes.shape[2], scale.shape[1]
         check_writable(f"the cache of {name}", codes, shape, INT8, device)
         readable(f"the scale of the {name}", scale, shape[1::2], FP32, device)
-    key_shape, value_shape = ((*keys.shape[:3], scale.shape[1]) for scale in (key_scale, value_scale))
+    key_shape, value_shape = ((*keys.shape[:3], scale.shape[1]) for _, scale in caches)
     run, plan = kernel("append_states", device.type), planner("append_states", device.type)
 
     def validate(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys = readable("the tensor of new keys", keys, key_shape, FLOAT_DTYPES, device)
         return keys, readable("the tensor of new values", values, value_shape, FLOAT_DTYPES, device)
 
-    def unplanned(keys: Tensor, values: Tensor, key_codes: Tensor, value_codes: Tensor) -> None:
-        run(keys, values, Int8States(key_codes, key_scale), Int8States(value_codes, value_scale))
-
     if not all(map(operator.is_, validate(keys, values), (keys, values))):  # their values are not yet in memory
-        return lambda keys, values, *codes: unplanned(*validate(keys, values), *codes)
-    return (plan and plan(keys, values, key_cache, value_cache)) or unplanned
+        return lambda keys, values, start: run(*validate(keys, values), *caches, start)
+    return (plan and plan(keys, values, *caches)) or (lambda keys, values, start: run(keys, values, *caches, start))
 
 
 def _validate(

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import qtensor
 from qtensor.attention import cached_states
 from qtensor.attention.cached_states import CachedStates
-from qtensor.attention.kv_cache import cache_keyword
+from qtensor.attention.code_buffers import KEYS, VALUES, Span
+from qtensor.attention.kv_cache import CacheScales, cache_keyword
 from qtensor.integrations.transformers import kv_cache
-from qtensor.ops.launch_cache import LaunchCache
 from tests.attention.helpers import decoder
 from tests.attention.test_kv_cache import with_cache_scales
 from tests.tiny_models import tokens
@@ -76,15 +76,15 @@ def test_other_uses_of_the_keys_and_of_the_cache_give_the_same_result(monkeypatc
 @pytest.mark.parametrize("window", [None, 40])
 def test_the_cache_seldom_moves_and_holds_little_spare_room(window):
     layer, moves = qtensor.Int8KVCache(with_cache_scales(decoder("mistral", sliding_window=window))).layers[0], 0
-    states = torch.randn(1, 2, 1100, 16) * layer.scales[0][:, None] * 30
+    states = torch.randn(1, 2, 1200, 16) * layer.scales[0][:, None] * 30
     layer.update(states[:, :, :1000], states[:, :, :1000])
     for step in states[:, :, 1000:].split(1, dim=2):
         before = layer.keys.untyped_storage()
         keys, _ = layer.update(step, step)
         moves += layer.keys.untyped_storage() is not before
-        assert layer.keys.untyped_storage().nbytes() <= 32 * (keys.shape[2] + (64 if window else 68))
+        assert layer.keys.untyped_storage().nbytes() <= 32 * (keys.shape[2] + 128)
     assert moves <= (2 if window else 1)
-    assert ((keys - states[:, :, -(window or 1100) :]).abs() <= 0.501 * layer.scales[0][:, None]).float().mean() > 0.999
+    assert ((keys - states[:, :, -(window or 1200) :]).abs() <= 0.501 * layer.scales[0][:, None]).float().mean() > 0.999
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
@@ -98,7 +98,7 @@ def test_copies_and_crops_of_a_layer_do_not_write_over_each_other(duplicate):
     second.update(-99 * ones, ones)
     first.crop(-1)
     first.update(0 * ones, ones)
-    assert [each[0, 0, :, 0].tolist() for each in (keys.codes, second.keys)] == [[0, 0, 127], [0, 0, -128]]
+    assert [each[0, 0, :, 0].tolist() for each in (keys.span.view(KEYS), second.keys)] == [[0, 0, 127], [0, 0, -128]]
 
 
 def test_a_compiled_model_can_take_over_a_cache_and_hand_it_back():
@@ -114,20 +114,19 @@ def test_a_compiled_model_can_take_over_a_cache_and_hand_it_back():
 def test_gradients_autocast_causality_and_edits_are_honored():
     codes, scale = torch.randint(-128, 128, (1, 2, 5, 8), dtype=torch.int8), torch.rand(2, 8) / 99
     query, values = torch.randn(1, 2, 3, 8, requires_grad=True), codes * scale[:, None]
+    span = Span.with_room([codes, codes], values, values, CacheScales(scale, scale, ""))
 
     def results(make):
-        yield torch.autograd.grad(F.scaled_dot_product_attention(query, make(), make()).sum(), query)[0]
-        yield F.scaled_dot_product_attention(query.detach(), make(), make(), is_causal=True)
-        (edited := make())[:, :, 0] = 1
-        yield F.scaled_dot_product_attention(query.detach(), edited, make())
+        yield torch.autograd.grad(F.scaled_dot_product_attention(query, make(KEYS), make(VALUES)).sum(), query)[0]
+        yield F.scaled_dot_product_attention(query.detach(), make(KEYS), make(VALUES), is_causal=True)
+        (edited := make(KEYS))[:, :, 0] = 1
+        yield F.scaled_dot_product_attention(query.detach(), edited, make(VALUES))
         with torch.autocast("cpu"):
-            output = F.scaled_dot_product_attention(query.detach(), make(), make())
+            output = F.scaled_dot_product_attention(query.detach(), make(KEYS), make(VALUES))
         yield output
 
-    launches = LaunchCache()
-    for ours, theirs in zip(
-        results(lambda: CachedStates(codes, scale, torch.float32, launches)), results(values.clone), strict=True
-    ):
+    cached, plain = results(lambda part: CachedStates(span, part, torch.float32)), results(lambda _: values.clone())
+    for ours, theirs in zip(cached, plain, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0.02 if ours.dtype == torch.bfloat16 else 0)
 
 
@@ -162,11 +161,14 @@ def test_no_launch_is_repeated_on_operands_that_have_changed():
     step(query.bfloat16(), states.bfloat16())
     for _ in range(2):
         torch.testing.assert_close(step(torch._neg_view(query), torch._neg_view(states)), -states)
-    layer.keys.data = layer.keys.clone()
+    layer.keys = layer.keys.clone()
     torch.testing.assert_close(step(query, states), states)
     with pytest.raises(ValueError, match="batch of 2, not 1"):
         step(query[:1], states[:1])
-    states.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="freed or shrunk"):
-        layer.update(states, query[:, :2])
     assert layer.get_seq_length() == 8
+    for freed, name in ((states, "the tensor of new keys"), (layer.values, "the cache of values")):
+        others = query[:, :2].clone()
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"{name} .* freed or shrunk"):
+            layer.update(states, others)
+        states = others.clone()

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qtensor.attention.cached_states import CachedStates, attend
-from qtensor.attention.growing_codes import GrowingCodes
+from qtensor.attention.code_buffers import KEYS, VALUES, Span
 from qtensor.attention.kv_cache import CacheScales
 from qtensor.kernels import reference
 from qtensor.kernels.attention import Int8States, Softmax
@@ -100,39 +100,41 @@ def test_huge_logits_pick_one_token(backend):
 
 @settings(max_examples=10)
 @given(data=st.data(), generator=generators, dtype=float_dtypes, layout=layouts, misalignment=misalignments)
-def test_new_states_are_rounded_into_the_last_tokens(backend, data, generator, dtype, layout, misalignment):
+def test_new_states_are_rounded_into_their_tokens_alone(backend, data, generator, dtype, layout, misalignment):
     B, kv_heads, new = (data.draw(st.integers(1, most)) for most in (2, 3, 9))
     _, *caches = operands(generator, B, kv_heads, T=11, key_size=data.draw(lengths(130)), value_size=32)
     states = [torch.randn(B, new, kv_heads, each.scale.shape[1], generator=generator).to(dtype) for each in caches]
     states = [with_layout(states[0].transpose(1, 2), layout), states[1].transpose(1, 2)]
-    _, (*_, keys, values) = backend.run_in_place("append_states", *states, *caches, misalignment=misalignment)
+    _, (*_, keys, values, _) = backend.run_in_place("append_states", *states, *caches, 1, misalignment=misalignment)
     for actual, floats, (codes, scale) in zip((keys, values), states, caches, strict=True):
         levels = (floats.float() / scale[:, None]).round().clamp(-128, 127)
-        assert torch.equal(actual.codes, torch.cat([codes[:, :, :-new], levels.to(torch.int8)], dim=2))
+        assert torch.equal(
+            actual.codes, torch.cat([codes[:, :, :1], levels.to(torch.int8), codes[:, :, 1 + new :]], dim=2)
+        )
 
 
 def test_ties_round_to_even_infinities_saturate_and_a_nan_is_zero(backend):
     states = 3 * torch.tensor([[[[0.5, 1.5, -2.5, 127.5, -1e30, torch.inf, -torch.inf, torch.nan]]]])
     expected, scale = [0, 2, -2, 127, -128, 127, -128, 0], torch.full((1, 8), 3.0)
     cache = Int8States(torch.ones(1, 1, 1, 8, dtype=torch.int8), scale)
-    _, (*_, keys, values) = backend.run_in_place("append_states", states, states, cache, cache)
-    reference.append_states(states, states, cache, cache)
+    _, (*_, keys, values, _) = backend.run_in_place("append_states", states, states, cache, cache, 0)
+    reference.append_states(states, states, cache, cache, 0)
     assert [each.codes.flatten().tolist() for each in (keys, values, cache)] == [expected] * 3
 
 
 @pytest.mark.parametrize(("prompt", "window"), [(254, None), (6, 5)], ids=["past a split", "sliding out of alignment"])
 def test_planned_steps_follow_the_cache_as_it_grows(backend, monkeypatch, prompt, window):
     monkeypatch.setenv("QTENSOR_BACKEND", backend.name)
-    generator, growing = torch.Generator().manual_seed(0), GrowingCodes()
+    generator, span, start = torch.Generator().manual_seed(0), None, 0
     query, keys, values = operands(generator, B=1, kv_heads=1, T=prompt + 4, key_size=16, value_size=6)
     scales = CacheScales(keys.scale.to(backend.device), values.scale.to(backend.device), "")
-    codes, start = [torch.empty(0, dtype=torch.int8, device=backend.device)] * 2, 0
     for stop in range(prompt, prompt + 5):
         new = [(each.codes[:, :, start:stop] * each.scale[:, None]).to(backend.device) for each in (keys, values)]
-        codes, first = growing.append(*codes, *new, scales), max(start - window, 0) if window else 0
+        span = (span or Span.with_room([torch.empty(0)] * 2, *new, scales)).append(*new, scales)
+        first = max(start - window, 0) if window else 0
         seen = [Int8States(each.codes[:, :, first:stop], each.scale) for each in (keys, values)]
         mask = torch.rand(1, 1, 1, stop - first, generator=generator) > 0.2
-        states = (CachedStates(*each, torch.float32, growing.launches) for each in zip(codes, scales[:2], strict=True))
+        states = (CachedStates(span, part, torch.float32) for part in (KEYS, VALUES))
         output = attend(query.to(backend.device), *states, mask.to(backend.device), 0.25).cpu().double()
         torch.testing.assert_close(output, exact(query, *seen, Softmax(0.25, mask=mask)), rtol=0, atol=4e-3)
-        codes, start = growing.keep_last(*codes, window) if window else codes, stop
+        span, start = span.last(window or stop), stop

@@ -24,19 +24,19 @@ _Parts = _Part * 2
 _part_at = struct_reader(_Part)
 
 
-def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States) -> None:
+def append_states(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache: Int8States, start: int) -> None:
     keys, values = dense_rows(keys), dense_rows(values)
     key_cache, value_cache = key_cache.with_dense_rows(), value_cache.with_dense_rows()
-    (B, heads, tokens, key_size), parts = keys.shape, _Parts(_fields(keys, *key_cache), _fields(values, *value_cache))
+    parts = _Parts(_fields(keys, *key_cache, start), _fields(values, *value_cache, start))
+    B, heads, tokens, key_size = keys.shape
     rows, K = B * heads * tokens, key_size + values.shape[3]
     if rows * K:
         _kernel(rows * K // TASK_ELEMENTS, rows, K, heads, tokens, ctypes.addressof(parts))
 
 
-def _fields(states: Tensor, codes: Tensor, scale: Tensor) -> tuple[int, ...]:
-    (*_, tokens, size), strides = states.shape, codes.stride()[:3]
-    source = DTYPE_IDS[states.dtype], states.data_ptr(), *states.stride()[:3]
-    return size, scale.data_ptr(), *source, codes.data_ptr() + (codes.shape[2] - tokens) * strides[2], *strides
+def _fields(states: Tensor, codes: Tensor, scale: Tensor, start: int) -> tuple[int, ...]:
+    source, strides = (DTYPE_IDS[states.dtype], states.data_ptr(), *states.stride()[:3]), codes.stride()[:3]
+    return states.shape[3], scale.data_ptr(), *source, codes.data_ptr() + start * strides[2], *strides
 
 
 @inline

@@ -1,6 +1,5 @@
 """The int8 KV cache as a transformers `Cache`. Importing this registers the attention function `int8_cache`."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ...attention.cached_states import CachedStates, attend, dequantize
-from ...attention.growing_codes import GrowingCodes
+from ...attention.code_buffers import KEYS, VALUES, Span
 from ...attention.kv_cache import CacheScales, cache_keyword, caching_layers
 from ...kernels.reference.attention import quantize_states
 from ...models.hf.attention import attention_implementation, eager_attention
@@ -82,57 +81,69 @@ def _rename_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
     return args, others | {"past_key_values": kwargs["cache"]}
 
 
+def _codes_attribute(part: int) -> Any:
+    """A layer's `keys` or `values`. Whoever crops, reorders or moves them sets this, and so lets go of the buffers."""
+
+    def read(layer: "_Int8Layer") -> Any:
+        return layer._codes[part] if layer._span is None else layer._span.view(part)
+
+    def write(layer: "_Int8Layer", codes: Any) -> None:
+        layer._codes, layer._span = (codes, layer.values) if part == KEYS else (layer.keys, codes), None
+
+    return property(read, write)
+
+
 class _Int8Layer(DynamicLayer):
     """A cache layer that holds int8 codes. The base class crops and reorders any dtype."""
 
-    keys: Tensor
-    values: Tensor
     scales: CacheScales
     defers_dequantizing: bool
     float_dtype = torch.float32  # of the states that it was last given
 
-    @functools.cached_property
-    def _growing(self) -> GrowingCodes:
-        return GrowingCodes()
+    keys, values = _codes_attribute(KEYS), _codes_attribute(VALUES)
+    _span: Span | None = None  # where the codes are, unless they were set since the last update
+    _codes: tuple[Any, Any] = None, None  # as they were set
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         super().lazy_initialization(key_states.to(torch.int8), value_states.to(torch.int8))
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        (key_scale, value_scale, _), key_dtype, value_dtype = self.scales, key_states.dtype, value_states.dtype
+        scales, key_dtype, value_dtype = self.scales, key_states.dtype, value_states.dtype
         self.float_dtype = key_dtype
         if is_traced() or type(key_states) is not Tensor or key_dtype not in FLOAT_DTYPES:
-            self.scales.check(key_states, value_states)
-            codes = quantize_states(key_states, key_scale), quantize_states(value_states, value_scale)
+            scales.check(key_states, value_states)
+            codes = quantize_states(key_states, scales.key), quantize_states(value_states, scales.value)
             keys, values = super().update(*codes, *args, **kwargs)
         else:
-            keys, values = self._append(key_states, value_states)
+            span = self._append(key_states, value_states)
             if self.defers_dequantizing:
-                launches = self._growing.launches
-                keys = CachedStates(keys, key_scale, key_dtype, launches)
-                return keys, CachedStates(values, value_scale, value_dtype, launches)
-        return dequantize(keys, key_scale, key_dtype), dequantize(values, value_scale, value_dtype)
+                return CachedStates(span, KEYS, key_dtype), CachedStates(span, VALUES, value_dtype)
+            keys, values = span.view(KEYS), span.view(VALUES)
+        return dequantize(keys, scales.key, key_dtype), dequantize(values, scales.value, value_dtype)
 
-    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def _append(self, keys: Tensor, values: Tensor) -> Span:
         """Do what the base class's `update` does, without its copy."""
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        self.keys, self.values = self._growing.append(self.keys, self.values, keys, values, self.scales)
-        return self.keys, self.values
+        span = None if self._span is None else self._span.append(keys, values, self.scales)
+        if span is None:
+            span = Span.with_room((self.keys, self.values), keys, values, self.scales).append(keys, values, self.scales)
+            assert span is not None
+            self._codes = None, None
+        self._span = span
+        return span
 
 
 class _Int8SlidingLayer(_Int8Layer, DynamicSlidingWindowLayer):
     """A sliding-window cache layer that holds int8 codes."""
 
-    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        past = self.sliding_window - 1
-        new = keys.shape[2]
-        keys, values = super()._append(keys, values)
+    def _append(self, keys: Tensor, values: Tensor) -> Span:
+        span, past, new = super()._append(keys, values), self.sliding_window - 1, keys.shape[2]
         self.cumulative_length += new
         if self.record_past:  # speculative decoding will crop
-            return keys[:, :, -past - new :], values[:, :, -past - new :]
-        self.keys, self.values = self._growing.keep_last(keys, values, past)
-        return keys, values
+            return span.last(past + new)
+        self._span = span.last(past)
+        return span
 
 
 @wraps("transformers.integrations.sdpa_attention:use_gqa_in_sdpa")

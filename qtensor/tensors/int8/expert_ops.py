@@ -95,9 +95,10 @@ def _fast_bmm(left: Tensor, right: Tensor, *out_dtype: Any, **out: Any) -> Tenso
     return None if output is None else output.mT.contiguous()
 
 
-def fast_grouped_mm(x: Tensor, weight: Any, offs: Tensor | None = None, *others: Any, **options: Any) -> Tensor | None:
-    has_options = any(each is not None for each in (*others, *options.values()))
-    if has_options or not isinstance(weight, Int8Weight):
+def fast_grouped_mm(
+    x: Tensor, weight: Any, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None, **others: Any
+) -> Tensor | None:
+    if bias is not None or out_dtype is not None or others or not isinstance(weight, Int8Weight):
         return None
     if not backward.is_differentiated(x):
         return None if offs is None else _undispatched_grouped_mm(x, weight, offs)

@@ -25,7 +25,7 @@ def compile_kernels():
     def append(heads, size):
         states = torch.empty(1, 1, heads, size, dtype=torch.bfloat16).transpose(1, 2)
         cache = Int8States(torch.empty(1, heads, 99, size, dtype=torch.int8), torch.empty(heads, size))
-        return kernels.append_states, states, states, cache, cache
+        return kernels.append_states, states, states, cache, cache, 5
 
     suites = {
         "sm90": {"routed": routed(8), "append": append(8, 128)},
