@@ -138,10 +138,10 @@ def test_rows_that_carry_ids_get_the_sums_of_integer_arithmetic(backend, ids, sl
 @pytest.mark.parametrize(("layout", "misalignment"), [("contiguous", 0), ("transposed", 1)])
 def test_a_row_with_an_id_has_the_bits_of_its_experts_own_layer(backend, layout, misalignment):
     generator, ids = torch.Generator().manual_seed(0), torch.tensor([2, 0, 0, 1, 2, 0]).repeat_interleave(2)[::2]
-    x, smoothing, scale = (torch.rand(shape, generator=generator) for shape in ((3, 64), (3, 64), (3, 40)))
-    x, codes = cases.with_layout(x.bfloat16(), layout), cases.random_codes((3, 40, 64), generator)
-    weight = ActivationQuantizer(smoothing, 32), codes, scale
+    x, smoothing, scale = (torch.rand(shape, generator=generator) for shape in ((3, 272), (3, 272), (3, 40)))
+    x, codes = cases.with_layout(x.bfloat16(), layout), cases.random_codes((3, 40, 272), generator)
+    weight = ActivationQuantizer(smoothing, 256), codes, scale
     output = backend.run("int8_routed_linear", x, ids, *weight, misalignment=misalignment)
     for row, e in enumerate(ids.tolist()):
-        own = ActivationQuantizer(smoothing[e], 32), codes[e], scale[e], None
+        own = ActivationQuantizer(smoothing[e], 256), codes[e], scale[e], None
         assert torch.equal(output[row], reference.int8_linear(x[row // 2], *own))
