@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 from pathlib import Path
 
 # Tests run side by side, and spinning threads would take each other's cores. OpenMP reads this when torch loads it.
@@ -73,6 +74,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         first_position[item.path] = min(position, first_position.get(item.path, position))
     items.sort(key=lambda item: (first_position[item.path], item.path))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A borrowed GPU machine lacks some of the dev extra. Files that need it must not stop `pytest -m gpu`."""
+    report = yield
+    missing = re.search(r"ModuleNotFoundError: .*", report.longreprtext)
+    if missing and collector.config.option.markexpr == "gpu":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
 
 
 def pytest_runtest_setup(item):
