@@ -7,7 +7,7 @@ where it can.
 import itertools
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,18 +29,19 @@ class StepTensors(NamedTuple):
 
     shards: Sequence[Tensor]
     grads: Sequence[Tensor]
-    state: list[Tensor]
+    dense: list[Tensor]  # the entries of the state that are plain tensors
+    inner: list[Tensor]  # the codes and scales of the others
     structure: list[Any]  # what ties them together: the state's keys and formats, and DTensors' placements
 
     @classmethod
     def of(cls, params: Sequence[Tensor], state: Mapping[Tensor, State]) -> "StepTensors":
-        grads = [param.grad for param in params]
+        grads: list[Any] = [param.grad for param in params]
         states = [*map(state.get, params, itertools.repeat({}))]
         structure: list[Any] = [*map(len, states), *itertools.chain.from_iterable(states)]
         if DTensor in {*map(type, params), *map(type, grads)}:
             structure += [type(each) is DTensor and dtensor_spec(each).placements for each in (*params, *grads)]
             params, grads = _shards(params), _shards(grads)
-        owned = []
+        dense, inner = [], []
         for value in itertools.chain.from_iterable(map(dict.values, states)):
             kind = type(value)
             if kind is DTensor:
@@ -49,27 +50,27 @@ class StepTensors(NamedTuple):
             if kind is OptimState8bit:
                 structure.append(value._format)
                 structure.append(value._view)
-                owned.append(value.codes)
-                owned.append(value.scale)
+                inner.append(value.codes)
+                inner.append(value.scale)
             elif kind is Tensor or isinstance(value, Tensor):
-                owned.append(value)
-        return cls(params, grads, owned, structure)
+                dense.append(value)
+        return cls(params, grads, dense, inner, structure)
 
 
 class StepGuard:
     """Recognizes validated tensors again, and keeps none of them alive.
 
-    The state must be the same objects in the same memory. Parameters and gradients must have the same metadata, and
-    only the gradients may have moved.
+    The state must be the same objects in the same memory, and only the gradients may have moved. Parameters,
+    gradients and dense moments must also have the same type, dtype, device, shape, strides and dispatch keys.
     """
 
     def __init__(self, tensors: StepTensors) -> None:
-        shards, grads, state, self._structure = tensors
-        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in (*shards, *state)]
+        shards, grads, dense, inner, self._structure = tensors
+        self._storages: list[Any] = [weakref.ref(tensor.untyped_storage()) for tensor in (*shards, *dense, *inner)]
         self._memory = self._memory_of(tensors)
         self._misalignments = addresses_of(grads) % ALIGNMENT
-        # Of each tensor's type, dtype, device, shape, strides and dispatch keys.
-        self._metadata = TensorGuards(*shards, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._has_shape = [tensor.ndim > 0 for tensor in dense]
+        self._metadata = TensorGuards(*self._shaped(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def grad_addresses(self, tensors: StepTensors) -> np.ndarray | None:
         """Return where the gradients are now, or None if anything else has changed."""
@@ -80,10 +81,14 @@ class StepGuard:
         except (RuntimeError, TypeError):  # a tensor has no memory, or a storage is gone
             return None
         is_aligned_alike = (addresses % ALIGNMENT == self._misalignments).all()
-        return addresses if is_aligned_alike and self._metadata.check(*tensors.shards, *tensors.grads) else None
+        return addresses if is_aligned_alike and self._metadata.check(*self._shaped(tensors)) else None
 
-    def _memory_of(self, tensors: StepTensors) -> tuple[list[int], ...]:
-        shards, grads, state, _ = tensors
+    def _shaped(self, tensors: StepTensors) -> Iterator[Tensor]:
+        return itertools.chain(tensors.shards, tensors.grads, itertools.compress(tensors.dense, self._has_shape))
+
+    def _memory_of(self, tensors: StepTensors) -> object:
+        shards, grads, dense, inner, _ = tensors
+        state = dense + inner
         storages = itertools.chain(map(operator.call, self._storages), map(Tensor.untyped_storage, grads))
         return (
             [*map(id, state)],

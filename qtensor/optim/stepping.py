@@ -55,7 +55,7 @@ class _GroupPlan(NamedTuple):
     guard: StepGuard
     by_device: list[tuple[np.ndarray, np.ndarray, Launch]]  # each with its parameters' positions and addresses
     host_counts: HostCounts | None  # adding to a scalar tensor takes 100 times as long
-    counted: list[int]  # the positions of the step counts in `StepTensors.state`
+    counted: list[int]  # the positions of the step counts in `StepTensors.dense`
     written: Footprint  # sorted
     grads: Footprint
 
@@ -67,7 +67,7 @@ class _GroupPlan(NamedTuple):
         if self.host_counts and _found_inf(options) is None:
             commands = [self.host_counts.increment()]
         else:
-            commands = count_step(map(tensors.state.__getitem__, self.counted), options)
+            commands = count_step(map(tensors.dense.__getitem__, self.counted), options)
         for positions, params, launch in self.by_device:
             commands += launch(params, grads[positions], options)
         return commands
@@ -221,7 +221,7 @@ def _plan(op: FusedStep, batch: list[StepOperands], step: GroupStep, state: dict
         return None
     counts = [each.step for each in batch if each.step is not None]
     host_counts = HostCounts(counts) if counts and all(count.is_cpu for count in counts) else None
-    position_of = {id(tensor): position for position, tensor in enumerate(tensors.state)}
+    position_of = {id(tensor): position for position, tensor in enumerate(tensors.dense)}
     counted = [
         position_of[id(state[param]["step"])]
         for param, each in zip(step.params(), batch, strict=True)

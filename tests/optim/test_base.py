@@ -151,6 +151,7 @@ CHANGES = {
     "moments swapped": lambda group, params, states: swap(*states[:2], [*states[0]][1]),
     "moment renamed": lambda group, params, states: states[0].update(other=states[0].popitem()[1]),
     "moment transposed": lambda group, params, states: states[2].update({k: v.t() for k, v in states[2].items()}),
+    "transposed in place": lambda group, params, states: [value.t_() for value in states[2].values()],
     "state cleared": lambda group, params, states: states[0].clear(),
     "options": lambda group, params, states: group.update(lr=0.1, weight_decay=0.5, maximize=True),
     "rounding": lambda group, params, states: group.update(bf16_stochastic_round=False),
