@@ -8,7 +8,7 @@ The baseline is a dense int8 layer on the same backend. A call of experts is one
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -66,7 +66,7 @@ def _cache_layer(window: int | None) -> Any:
     return qtensor.Int8KVCache(model).layers[0]
 
 
-def _decode(layer: Any, masks: list[Tensor | None]) -> float:
+def _decode(layer: Any, masks: Sequence[Tensor | None]) -> float:
     prompt, token = ([torch.empty(1, 1, length, 16) for _ in range(2)] for length in (_PROMPT, 1))
     query = torch.empty(1, 2, 1, 16)
     layer.is_initialized = False

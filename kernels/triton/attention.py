@@ -17,7 +17,7 @@ import triton.language as tl
 
 from ..attention import PLANNED_TOKENS, Int8States, Softmax, dense_rows
 from .floats import INFINITY, load_floats, narrow
-from .runtime import ALIGNMENT, BoundKernel, Pointer, address_of, bind, ceil_div, next_power_of_2, on_device
+from .runtime import ALIGNMENT, BoundKernel, Pointer, address_of, allocator, bind, ceil_div, next_power_of_2, on_device
 
 _SPLIT_TOKENS = PLANNED_TOKENS  # at 256, 8 KV heads of 4,096 tokens fill an H100
 _BLOCK_CODES = 8192
@@ -70,14 +70,15 @@ def plan_int8_attention(
     sizes, softcap = (B, H, L, key_size, kv_heads, splits, value_size), None if softcap is None else float(softcap)
     attend, merge = _bind(_AttentionProblem(sizes, float(scale), softcap, query.device, pointers, strides))
     key_codes, key_scale, value_codes, value_scale = map(Tensor.data_ptr, (*keys, *values))
-    key_stride, value_stride, shape = strides[2], strides[5], (B, H, L, value_size)
+    key_stride, value_stride = strides[2], strides[5]
 
     # The workspace has each split's sums, and then its two statistics.
     statistics_offset = ALIGNMENT * ceil_div(4 * B * H * L * splits * value_size, ALIGNMENT)
-    workspace_length = (statistics_offset + 8 * B * H * L * splits) // query.itemsize
+    new_workspace = allocator((statistics_offset + 8 * B * H * L * splits,), torch.int8, query.device)
+    new_output = allocator((B, H, L, value_size), query.dtype, query.device)
 
     def launches(stream: int, query: Tensor, start: int, stop: int, mask: Any, sinks: Any) -> Tensor:
-        query, workspace, output = query.contiguous(), query.new_empty(workspace_length), query.new_empty(*shape)
+        query, workspace, output = query.contiguous(), new_workspace(), new_output()
         mask, sinks = None if mask is None else dense_rows(mask), None if sinks is None else sinks.contiguous()
         mask_fields = (0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.stride()[:3])
         keys, values, sums = key_codes + start * key_stride, value_codes + start * value_stride, workspace.data_ptr()

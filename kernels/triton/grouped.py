@@ -23,7 +23,7 @@ from ..activations import ActivationQuantizer
 from .activations import choose_chunk, fill_with_ones, k_major, quantize_row
 from .gemm_steps import multiply, row_starts, store_outputs, subtract_last_row, tile_position
 from .hadamard import count_stages
-from .runtime import ALIGNMENT, Pointer, address_of, bind, ceil_div, next_power_of_2, on_device, target_of
+from .runtime import ALIGNMENT, Pointer, address_of, allocator, bind, ceil_div, next_power_of_2, on_device, target_of
 from .tiles import Tile, choose_grouped_tile, has_int8_cores
 
 _BLOCK_IDS = tl.constexpr(256)
@@ -82,9 +82,11 @@ def _plan(
     # The workspace has the input's codes with a row of ones, its scales, the offsets, and each sorted row's place.
     lengths = (ALIGNMENT * ceil_div(length, ALIGNMENT) for length in ((M + 1) * K, 4 * M, 4 * E, 4 * M))
     scales_offset, offsets_offset, order_offset, workspace_bytes = itertools.accumulate(lengths)
+    new_workspace = allocator((workspace_bytes,), torch.int8, x.device)
+    new_output = allocator((M, N), x.dtype, x.device)
 
-    def launches(stream: int, x: Tensor, routing: Tensor, quantizer: object, codes: Tensor, scale: object) -> Tensor:
-        workspace, output = codes.new_empty(workspace_bytes), x.new_empty((M, N))
+    def launches(stream: int, x: Tensor, routing: Tensor, *planned_operands: object) -> Tensor:
+        workspace, output = new_workspace(), new_output()
         start, routing_at = workspace.data_ptr(), routing.data_ptr()
         ids, offsets, order = (
             (routing_at, start + offsets_offset, start + order_offset) if slots else (0, routing_at, 0)

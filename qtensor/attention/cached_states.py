@@ -123,11 +123,13 @@ def _sdpa(
         output = attend(query, key, value, attn_mask, scale)
         if output is not None:
             return output
-    operands = query, key, value, attn_mask
+    operands: Any = query, key, value, attn_mask
     query, key, value, attn_mask = (each.dense() if isinstance(each, CachedStates) else each for each in operands)
     # For these, a GPU has no fused kernel with grouped queries, and would hold all the weights at once.
     is_unfused = attn_mask is not None or not key.shape[-1] == value.shape[-1] <= _MAX_FUSED_HEAD_SIZE
     if enable_gqa and is_unfused:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
-    options = {"scale": scale, "enable_gqa": enable_gqa and not is_unfused} | unknown
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        enable_gqa = False
+    return F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, **unknown
+    )
