@@ -15,10 +15,12 @@ from torch import Tensor
 from ..attention.scale_files import load_scales
 from ..checkpoint.async_save import manifest as async_manifest
 from ..formats.detection import reader_class
+from ..formats.pretrained.reader import PretrainedReader
+from ..formats.pretrained.schema import is_diffusers_config, own_settings
 from ..formats.reader import StoredFolder, named_tensors
 from ..formats.weights import check_scales
 from ..io import dcp_reader
-from ..io.folders import CONFIG, DAMAGE_HINT, existing_folder, read_json
+from ..io.folders import CONFIG, DAMAGE_HINT, MODEL_INDEX, existing_folder, file_in, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
 from ..quantization.measured import Int8MeasuredConfig
 from ..tensors.int8.weight import Int8Weight
@@ -92,6 +94,10 @@ def inspect(path: Path) -> Inspection:
     folder = existing_folder(path)
     if adapters.is_adapter(folder):
         return _adapter(folder)
+    if (folder / MODEL_INDEX).exists():
+        return _pipeline(folder)
+    if (folder / CONFIG).exists() and is_diffusers_config(read_json(folder, CONFIG)):
+        return _pipeline_part(folder)
     is_dcp = (folder / dcp_reader.METADATA).exists() or any(folder.glob("*.distcp"))
     summary = _dcp(folder) if is_dcp else _model_folder(reader_class(folder)(folder))
     if (folder / CONFIG).exists() or summary.tensor_parallel_size:
@@ -106,6 +112,33 @@ def _model_folder(stored: StoredFolder) -> Inspection:
     summary.add_files(stored.weight_paths())
     summary.add_tensors(stored.stored_tensors())
     summary.int8_layers |= sorted(stored.scheme_counts().items())
+    return summary
+
+
+def _pipeline(folder: Path) -> Inspection:
+    index = read_json(folder, MODEL_INDEX)
+    configs = [file_in(folder, f"{name}/{CONFIG}") for name in index if (folder / name / CONFIG).exists()]
+    parts = [_pipeline_part(config.parent) for config in configs]
+    summary = Inspection(str(folder), "diffusers pipeline", architecture=str(index.get("_class_name")))
+    summary.files, summary.bytes = sum(part.files for part in parts), sum(part.bytes for part in parts)
+    summary.tensors = _counts(kind for part in parts for kind in Counter(part.tensors).elements())
+    summary.int8_layers = _counts(scheme for part in parts for scheme in Counter(part.int8_layers).elements())
+    summary.verified = [f"{Path(part.path).name} ({', '.join(part.verified)})" for part in parts]
+    return summary
+
+
+def _pipeline_part(folder: Path) -> Inspection:
+    config = read_json(folder, CONFIG)
+    if own_settings(config):
+        summary = _model_folder(PretrainedReader(folder))
+    else:
+        summary = Inspection(str(folder), "safetensors", verified=["headers"])
+        files = [TensorFiles(folder, [path.name]) for path in folder.glob("*.safetensors")]  # variants repeat names
+        if not files:
+            raise FileNotFoundError(f"{folder} has no weights as safetensors. {DAMAGE_HINT}")
+        summary.add_files(path for each in files for path in each.paths)
+        summary.tensors = _counts(dtype_name(spec.dtype) for each in files for spec in each.specs.values())
+    summary.architecture = str(config.get("_class_name"))
     return summary
 
 

@@ -1,4 +1,4 @@
-"""Quantize a transformers model to int8 block by block, and compare it with the original."""
+"""Quantize a transformers or diffusers model to int8, a block or a tensor at a time."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..formats.comfy import schema as comfy
 from ..formats.encoder import FORMATS, Encoder
 from ..formats.serving import export_commands
 from ..formats.weights import OWN_FORMAT
@@ -26,7 +27,7 @@ from ..streaming.quantizer import BlockQuantizer
 from ..streaming.source import open_source
 from ..streaming.streamed_model import StreamedModel
 from ..streaming.units import NotStreamableError
-from . import adapters, options, recipe
+from . import adapters, diffusion, options, recipe
 from .documents import Document
 from .drawing import draw_evenly
 from .half_precision import fast_matmuls
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
     add("--base", metavar="MODEL", help="if MODEL is an adapter, the model to merge it into")
     add("--calibration", type=options.path, metavar="FILE", help="a file, a folder, or a data set on the hub")
-    add("--format", choices=(OWN_FORMAT, *FORMATS), default=OWN_FORMAT, help="(default: qtensor)")
+    add("--format", choices=(OWN_FORMAT, *FORMATS, comfy.FORMAT), default=OWN_FORMAT, help="(default: qtensor)")
     options.add_output_arguments(parser)
     add("--device", type=_device, default="cpu", help="where to run each block (default: cpu)")
     add("--in-memory", action="store_true", help="hold the whole model, which lets the report explain a bad result")
@@ -67,6 +68,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import_quietly()
+    diffusers_folder = diffusion.find_folder(arguments)
+    if diffusers_folder:
+        diffusion.quantize(diffusers_folder, arguments)
+        return
     recipe.make_config(arguments, [])  # validates the options before any long work
     output, inputs = arguments.output, filter(None, [arguments.calibration, Path(os.path.expanduser(arguments.model))])
     check_output_folder(output, overwrite=arguments.overwrite, inputs=inputs)

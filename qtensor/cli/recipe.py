@@ -44,15 +44,15 @@ def make_config(arguments: argparse.Namespace, batches: Sequence[Any]) -> Int8Co
     refused = [name for name in _REFUSED[arguments.format] if getattr(arguments, name)]
     if refused:
         raise ValueError(
-            f"The {arguments.format} format cannot carry {_flag(refused[0])}. Leave it out, or use --format qtensor."
+            f"The {arguments.format} format cannot carry {flag(refused[0])}. Leave it out, or use --format qtensor."
         )
     static = _given(arguments, "static", *_STATIC_OPTIONS)
     if static and arguments.dynamic:
-        raise ValueError(f"{_flag(min(static))} is for static scales, which --dynamic does without. Leave out one.")
+        raise ValueError(f"{flag(min(static))} is for static scales, which --dynamic does without. Leave out one.")
     needs_text = static | _given(arguments, "kv_cache")
     if needs_text and not arguments.calibration:
         raise ValueError(
-            f"{_flag(min(needs_text))} needs text to calibrate on. Add --calibration FILE, or leave it out."
+            f"{flag(min(needs_text))} needs text to calibrate on. Add --calibration FILE, or leave it out."
         )
 
     chosen = _given(arguments, *_OPTIONS, *_STATIC_OPTIONS) | {"exportable": arguments.format != OWN_FORMAT}
@@ -95,7 +95,7 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

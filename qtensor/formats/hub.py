@@ -1,15 +1,16 @@
 """Finding a model that is named by a folder, or by a repository on the Hugging Face hub."""
 
 import glob
+import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..io.atomic import displaced_folder
-from ..io.folders import CONFIG, read_json
+from ..io.folders import CONFIG, MODEL_INDEX, read_json
 from ..io.safetensors_reader import INDEX_SUFFIX, read_weight_map
-from .pretrained.schema import GUARD_KEY
+from .pretrained.schema import DIFFUSERS_STEM, GUARD_KEY, is_diffusers_config
 from .side_files import OTHER_FILES, OTHER_FOLDERS, module_folders
 
 DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -30,9 +31,8 @@ def locate(
         subfolder: Where the model is in the folder or repository.
         options: Those of `snapshot_download`.
     """
-    path = Path(name) if Path(name).exists() else Path(os.path.expanduser(name))
-    is_path = not isinstance(name, str) or path.is_absolute() or name.startswith(".") or len(path.parts) > 2
-    if is_path or path.exists() or displaced_folder(path.resolve()):
+    path = _local_path(name)
+    if path is not None:
         return path / subfolder
     prefix = f"{subfolder.rstrip('/')}/" if subfolder else ""
 
@@ -49,6 +49,24 @@ def locate(
     if missing or modules:
         download(missing + modules, [])
     return folder
+
+
+def locate_diffusers(name: str) -> Path | None:
+    """Return the folder of a diffusers model or pipeline, or None for anything else, of which no weight is fetched."""
+    local = _local_path(name)
+    folder = local or _download(name, [MODEL_INDEX, CONFIG], [], {})
+    if (folder / MODEL_INDEX).is_file():
+        # Repositories also hold the weights in other variants, and as single files.
+        return local or Path(importlib.import_module("diffusers").DiffusionPipeline.download(name))
+    if not (folder / CONFIG).is_file() or not is_diffusers_config(read_json(folder, CONFIG)):
+        return None
+    return local or _download(name, [CONFIG, f"{DIFFUSERS_STEM}*safetensors*", "LICENSE*"], [], {})
+
+
+def _local_path(name: str | os.PathLike[str]) -> Path | None:
+    path = Path(name) if Path(name).exists() else Path(os.path.expanduser(name))
+    is_path = not isinstance(name, str) or path.is_absolute() or name.startswith(".") or len(path.parts) > 2
+    return path if is_path or path.exists() or displaced_folder(path.resolve()) else None
 
 
 def _named_weights(folder: Path) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from .atomic import displaced_folder, has_content
 
 CONFIG = "config.json"
+MODEL_INDEX = "model_index.json"  # lists the parts of a diffusers pipeline
 DAMAGE_HINT = "Copy or write the checkpoint again."
 
 _MAX_JSON_BYTES = 64 * 2**20

@@ -59,6 +59,10 @@ def add_guard(config: dict[str, Any], message: str) -> None:
         config["text_config"][GUARD_KEY] = message
 
 
+def is_diffusers_config(config: Mapping[str, Any]) -> bool:
+    return "_class_name" in config and "transformers_version" not in config
+
+
 def own_settings(config: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return a config's `quantization_config` if it is qtensor's."""
     settings = config.get(SETTINGS_KEY)

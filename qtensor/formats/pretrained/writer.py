@@ -31,6 +31,7 @@ from .schema import (
     STEM,
     WeightNames,
     add_guard,
+    is_diffusers_config,
 )
 
 CONFIGS = (CONFIG, GENERATION_CONFIG)
@@ -143,7 +144,7 @@ def _is_non_persistent(module: nn.Module, name: str) -> bool:
 def write_config(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) -> None:
     """Write config.json with the guard and the manifest, whose checksums of that file and of itself are renewed."""
     config.pop(SETTINGS_KEY, None)
-    if "_diffusers_version" not in config:  # diffusers itself refuses a method that it does not know
+    if not is_diffusers_config(config):  # diffusers itself refuses a method that it does not know
         add_guard(config, GUARD)
     manifest.pop(CHECKSUM, None)
     manifest["configs"][CONFIG] = json_checksum(config)
