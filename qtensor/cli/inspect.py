@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..attention.scale_files import load_scales
 from ..checkpoint.async_save import manifest as async_manifest
+from ..formats.comfy import schema as comfy
+from ..formats.comfy.reader import ComfyReader
 from ..formats.detection import reader_class
 from ..formats.pretrained.reader import PretrainedReader
 from ..formats.pretrained.schema import is_diffusers_config, own_settings
@@ -171,6 +173,10 @@ def _safetensors_file(path: Path) -> Inspection:
     for format in readers.keys() & files.metadata.keys():
         readers[format](path)
         summary.format, summary.verified = format, ["headers", "scales"]
+    if comfy.VERSION_KEY in files.metadata:
+        ComfyReader(path)
+        summary.format, summary.format_version, summary.verified = comfy.FORMAT, comfy.VERSION, ["headers", "markers"]
+        summary.int8_layers = _counts("dynamic" for key in files.specs if key.endswith(comfy.MARKER))
     return summary
 
 

@@ -76,7 +76,7 @@ def test_comfys_file_holds_the_transformer_exactly(floats, succeeds, tmp_path, o
     qtensor.quantize_(expected := denoiser(), qtensor.Int8DynamicConfig())
     qtensor.load(model := denoiser(), tmp_path / output / file)
     assert torch.equal(denoise(model), denoise(expected))
-    assert "26 dynamic" not in succeeds("inspect", tmp_path / output / file)
+    assert "comfy, version 1" in succeeds("inspect", tmp_path / output / file)
 
 
 @pytest.mark.parametrize(
