@@ -3,7 +3,7 @@
 python tutorials/diffusion.py FOLDER
 
 The pipeline is a small Flux with random weights, so that this takes seconds on a CPU, with no downloads.
-For a real one, give `from_pretrained` its name, and `torch_dtype=torch.bfloat16`.
+For a real one, give `from_pretrained` its name, and `dtype=torch.bfloat16`.
 """
 
 import argparse

@@ -48,7 +48,7 @@ def test_a_pipeline_is_written_as_from_pretrained_quantizes_it(floats, succeeds,
 def test_an_only_variant_keeps_its_name_and_dtype(succeeds, tmp_path):
     pipeline().to(torch.float16).save_pretrained(tmp_path / "in", variant="fp16")
     succeeds("quantize", tmp_path / "in", "-o", tmp_path / "out", "--max-part-size", "100KB")
-    options = {"variant": "fp16", "torch_dtype": torch.float16}
+    options = {"variant": "fp16", "dtype": torch.float16}
     pipe = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out", **options)
     expected = quantized_on_loading(tmp_path / "in", **options)
     for name in NAMES:
@@ -60,9 +60,9 @@ def test_a_model_takes_the_flags_and_keeps_its_fp32_layers(succeeds, tmp_path):
     flags = "--dtype", "bf16", "--skip", "blocks.0", "--quantize-head", "--no-rotate"
     succeeds("quantize", tmp_path / "in", "-o", tmp_path / "out", *flags)
     kind = diffusers.WanTransformer3DModel
-    expected = kind.from_pretrained(tmp_path / "in", torch_dtype=torch.bfloat16)
+    expected = kind.from_pretrained(tmp_path / "in", dtype=torch.bfloat16)
     qtensor.quantize_(expected, qtensor.Int8DynamicConfig(skip="blocks.0", quantize_head=True, rotate=False))
-    assert_same_state(kind.from_pretrained(tmp_path / "out", torch_dtype=torch.bfloat16), expected)
+    assert_same_state(kind.from_pretrained(tmp_path / "out", dtype=torch.bfloat16), expected)
 
 
 def test_skip_names_a_pipelines_models_and_their_modules(floats, succeeds, tmp_path):

@@ -68,7 +68,7 @@ def test_the_layers_outside_the_blocks_stay_float_since_they_cause_most_of_the_e
 
 
 def test_what_a_model_keeps_in_fp32_stays_so(tmp_path):
-    kind, half = diffusers.WanTransformer3DModel, {"torch_dtype": torch.bfloat16}
+    kind, half = diffusers.WanTransformer3DModel, {"dtype": torch.bfloat16}
     denoiser("wan").save_pretrained(tmp_path)
     expected = kind.from_pretrained(tmp_path, **half)
     config = QTensorConfig(Int8DynamicConfig(quantize_head=True))
