@@ -23,6 +23,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="the folder to write to")
     folder = parser.parse_args().folder
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
     torch.manual_seed(0)
     floats = toy_pipeline()
     floats.save_pretrained(folder / "float")
@@ -35,7 +38,8 @@ def main() -> None:
     print(f"1. Int8: {size:.0%} of the fp32 transformer's bytes, and error {error(generate(pipe), expected):.2%}")
 
     # A random adapter stands for one from the hub.
-    floats.transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["to_v", "to_out.0"], init_lora_weights=False))
+    lora = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
+    floats.transformer.add_adapter(lora)
     floats.save_lora_weights(folder / "lora", peft.get_peft_model_state_dict(floats.transformer))
     adapted = generate(floats)
     pipe.load_lora_weights(folder / "lora")
@@ -50,6 +54,7 @@ def main() -> None:
     loaded = diffusers.DiffusionPipeline.from_pretrained(folder / "int8")  # this needs `import qtensor`
     print(f"3. Saved and loaded again: difference {error(generate(loaded), image):.2%}")
 
+    # This warns that ComfyUI knows no Flux of this size.
     qtensor.export(pipe.transformer, folder / "flux-int8.safetensors", format="comfy", overwrite=True)
     print(f"4. Wrote {folder / 'flux-int8.safetensors'} for ComfyUI")
 
