@@ -11,7 +11,7 @@ from .float_codes import has_int8_weights, quantization_settings
 from .hf_checkpoint import HFCheckpoint
 from .native.reader import MANIFEST, NativeReader
 from .pretrained.reader import PretrainedReader
-from .pretrained.schema import own_settings
+from .pretrained.schema import is_diffusers_config, own_settings
 from .reader import FolderReader, StoredFolder
 from .vllm_shards.shard_folder import ShardFolder, has_shards
 
@@ -50,6 +50,10 @@ def open_model(folder: Path, *, verify_config: bool = True) -> FolderReader:
     if reader.kind != "model" or not (folder / CONFIG).exists():
         raise ValueError(
             f"{folder} has no {CONFIG}, so it is not a transformers model. Build it, and pass it to qtensor.load."
+        )
+    if is_diffusers_config(read_json(folder, CONFIG)):
+        raise ValueError(
+            f"{folder} holds a diffusers model. After `import qtensor`, open it with its own class's from_pretrained."
         )
     if verify_config:
         reader.verify_configs()

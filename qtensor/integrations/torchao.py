@@ -32,7 +32,7 @@ def needs_whole_model(config: Int8Config) -> bool:
     return bool(config.skip) or config.recalibrate or config.calibration is not None
 
 
-def _apply_config(module: nn.Module, config: Int8Config) -> nn.Module:
+def _apply_config(module: Any, config: Int8Config) -> nn.Module:
     if needs_whole_model(config):
         raise ValueError(
             f"torchao.quantize_ cannot apply this {type(config).__name__}, since skip=, calibration= and recalibrate= "
@@ -40,7 +40,9 @@ def _apply_config(module: nn.Module, config: Int8Config) -> nn.Module:
         )
     if config._is_random:
         warnings.warn(f"torchao cannot run the model, so exportable=True does not smooth it. {_WAY_OUT}", stacklevel=1)
-    return _apply_layer_scales(module, LayerScales(None, config._rotation))
+    if unsupported_reason(module):
+        return module
+    return _apply_layer_scales(module, config._layer_scales(module.weight.shape[0 if is_conv1d(module) else -1]))
 
 
 def _apply_layer_scales(module: Any, scales: LayerScales) -> nn.Module:

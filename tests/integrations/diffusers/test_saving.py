@@ -40,6 +40,8 @@ def test_save_writes_what_save_pretrained_does(tmp_path):
     qtensor.save(int8("wan"), tmp_path / "ours")
     int8("wan").save_pretrained(tmp_path / "theirs")
     assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
+    with pytest.raises(ValueError, match="its own class's from_pretrained"):
+        qtensor.from_pretrained(tmp_path / "ours")
 
 
 def test_the_golden_folder_opens():
