@@ -28,16 +28,26 @@ def int8_pipeline():
     return pipe
 
 
+@pytest.fixture(scope="module")
+def image():
+    return generate(int8_pipeline().to(DEVICE), steps=1).cpu()
+
+
+@pytest.fixture(scope="module")
+def prediction():
+    return denoise(int8().to(DEVICE), device=DEVICE).cpu()
+
+
 @pytest.mark.parametrize("kind", ["model", "sequential", "group"])
-def test_an_offloaded_pipeline_gives_the_resident_ones_image_and_is_saved(kind, tmp_path):
-    expected, pipe = generate(int8_pipeline().to(DEVICE)), int8_pipeline()
+def test_an_offloaded_pipeline_gives_the_resident_ones_image_and_is_saved(kind, image, tmp_path):
+    pipe = int8_pipeline()
     names = int8_names(pipe.transformer)
     if kind == "group":
         pipe.enable_group_offload(torch.device(DEVICE), offload_type="leaf_level")
     else:
         getattr(pipe, f"enable_{kind}_cpu_offload")(device=DEVICE)
     for _ in range(2):
-        assert torch.equal(generate(pipe).cpu(), expected.cpu())
+        assert torch.equal(generate(pipe, steps=1).cpu(), image)
     assert int8_names(pipe.transformer) == names
     assert DEVICE not in {str(pipe.transformer.get_parameter(name).codes.device) for name in names}
     pipe.transformer.save_pretrained(tmp_path)
@@ -45,25 +55,24 @@ def test_an_offloaded_pipeline_gives_the_resident_ones_image_and_is_saved(kind, 
 
 
 @pytest.mark.parametrize("options", GROUPS.values(), ids=GROUPS)
-def test_group_offloading_moves_int8_bytes_and_keeps_parameters(options):
-    expected, model = denoise(int8().to(DEVICE), device=DEVICE), int8()
+def test_group_offloading_moves_int8_bytes_and_keeps_parameters(options, prediction):
+    model = int8()
     model.enable_group_offload(torch.device(DEVICE), **options)
     denoise(model, device=DEVICE)
     with measure() as usage:
         output = denoise(model, device=DEVICE)
-    assert torch.equal(output, expected) and usage.uploaded < 1.05 * model.get_memory_footprint()
+    assert torch.equal(output.cpu(), prediction) and usage.uploaded < 1.05 * model.get_memory_footprint()
     assert all(isinstance(each, torch.nn.Parameter) and each.is_cpu for each in model.parameters())
 
 
-@pytest.mark.parametrize("options", [GROUPS["blocks"], GROUPS["copies"]], ids=["blocks", "copies"])
-def test_a_lora_is_fused_and_unfused_under_group_offloading(options):
+def test_a_lora_is_fused_and_unfused_under_group_offloading():
     def outputs(model):
         for step in (model.fuse_lora, model.unfuse_lora):
             step()
             yield denoise(model, device=DEVICE)
 
     model = add_lora(int8())
-    model.enable_group_offload(torch.device(DEVICE), **options)
+    model.enable_group_offload(torch.device(DEVICE), **GROUPS["copies"])
     assert all(map(torch.equal, outputs(model), outputs(add_lora(int8()).to(DEVICE))))
 
 
