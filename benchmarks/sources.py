@@ -36,13 +36,14 @@ from qtensor.models.hf.conversions import to_checkpoint
 
 from . import common
 from .common import Row
-from .streaming import SHORT_CALIBRATION, write_tokenizer
+from .streaming import write_tokenizer
 
 BLOCK = 128
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 TOY = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "vocab_size": 256}
 TOY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
 EXPERTS = (24, 48)  # both are above the size from which a block's experts are read in groups
+SHORT_CALIBRATION = ("--samples", "1", "--sequence-length", "16")
 TARGET = 8
 
 
