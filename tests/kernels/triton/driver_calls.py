@@ -16,8 +16,11 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
 from benchmarks.gpu import stub_driver
-from qtensor import Int8Weight, ops
+from qtensor import AdamW8bit, Int8Weight, ops
+from qtensor.kernels import triton as kernels
+from qtensor.kernels.attention import Int8States, Softmax
 from qtensor.kernels.triton import runtime
+from qtensor.tensors.int8.expert_ops import routed_linear
 
 STREAM = 0x7F00_0000_1230  # which does not fit in 32 bits
 N, K = 48, 1024
@@ -72,6 +75,33 @@ def name_of(argument, named):
     return argument
 
 
+def experts(driver):
+    weight, ids = Int8Weight.from_float(torch.randn(4, 16, 32)), torch.tensor([3, 1])
+    return driver.repeat(lambda x: routed_linear(x, ids, weight), torch.randn(1, 32), ids=ids, **weight._inner)
+
+
+def attention(driver):
+    """The plan is made for 5 tokens, and repeated for 6."""
+    codes, lengths = torch.zeros(1, 1, 16, 32, dtype=torch.int8), iter([5, 6])
+    states, query = Int8States(codes[:, :, :5], torch.ones(1, 32)), torch.randn(1, 2, 1, 32)
+    launch = kernels.plan_int8_attention(query, states, states, Softmax(0.5))
+    return driver.repeat(lambda x: launch(x, *[codes[:, :, : next(lengths)]] * 2, None, None), query, cache=codes)
+
+
+def step(driver):
+    """The rate is halved before each step."""
+    param = torch.nn.Parameter(torch.randn(2, 256))
+    optimizer = AdamW8bit([param], lr=1.0, weight_decay=0.125)
+
+    def call(grad):
+        param.grad = grad
+        optimizer.param_groups[0]["lr"] /= 2
+        optimizer.step()
+        return param
+
+    return driver.repeat(call, torch.randn(2, 256))
+
+
 @torch.no_grad()
 def main():
     values, bias = torch.randn(N, K), torch.randn(N)
@@ -89,7 +119,7 @@ def main():
     with torch.autocast("cpu"):
         cases["autocast"] = layer(dynamic, 1)
     cases["unplanned"] = driver.repeat(quantize, torch.randn(3, K), smoothing=dynamic.smoothing)
-    print(json.dumps(cases))
+    print(json.dumps(cases | {case.__name__: case(driver) for case in (experts, attention, step)}))
 
 
 if __name__ == "__main__":

@@ -65,3 +65,18 @@ def test_17_rows_take_two_launches_that_agree_on_the_workspace(cases):
 def test_tritons_own_call_passes_arguments_alike(cases):
     ((_, grid, (x, smoothing, codes, _, *scalars)),) = summary(cases["unplanned"])
     assert (grid, x, smoothing, codes, scalars) == ([3, 1, 1], "x", "smoothing", "output", [3, K, 0, 0, *NO_SCRATCH])
+
+
+def test_experts_are_given_their_ids_and_their_codes_in_place(cases):
+    launches = [launch["arguments"] for launch in cases["experts"]["launches"]]
+    assert len(launches) <= 2 and {"x", "ids"} <= {*launches[0]} and {"codes", "scale", "output"} <= {*launches[-1]}
+
+
+def test_a_plan_of_attention_takes_the_length_anew(cases):
+    attend, merge = (launch["arguments"] for launch in cases["attention"]["launches"])
+    assert (attend[0], attend[1], attend[3], attend[6]) == ("x", "cache", "cache", 6) and "output" in merge
+
+
+def test_a_planned_step_takes_the_rate_anew(cases):
+    ((_, grid, (_, tensors, rate, weight_decay, *_)),) = summary(cases["step"])
+    assert (grid, tensors, rate, weight_decay) == ([1, 1, 1], 1, 0.25, 0.125)
