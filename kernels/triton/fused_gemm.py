@@ -79,7 +79,7 @@ def _repeat_rows(codes: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def quantize_and_multiply(
+def _quantize_and_multiply(
     x_starts: tl.tensor,
     smoothing: tl.tensor,
     input_scale: tl.tensor,
@@ -88,11 +88,11 @@ def quantize_and_multiply(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    CAST: tl.constexpr = None,
+    CAST: tl.constexpr,
 ) -> tl.tuple:
     """From pointers to float rows and to rows of codes, compute the sums, less the zero point, and each row's scale.
 
-    The floats are first rounded to `CAST`, if that is given.
+    The floats are first rounded to `CAST`, unless that is None.
     """
     ROWS: tl.constexpr = x_starts.shape[0]
     if input_scale is None:
@@ -154,7 +154,7 @@ def _fused_kernel(
     channel = tl.program_id(0) // tile_rows * BLOCK_N + tl.arange(0, BLOCK_N)
     x_starts, weight_starts = row_starts(x, token, M, K), row_starts(weight, channel, N, weight_stride)
     cast: tl.constexpr = None if x.dtype == output.dtype else output.dtype.element_ty
-    sums, token_scale = quantize_and_multiply(
+    sums, token_scale = _quantize_and_multiply(
         x_starts, smoothing, input_scale, zero_point, weight_starts, K, BLOCK_K, STAGES, cast
     )
     store_outputs(output, sums, token_scale, scale, bias, token, token < M, channel, N)
