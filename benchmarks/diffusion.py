@@ -61,7 +61,8 @@ def photographs(paths: list[Path], model: str) -> Tensor:
 
 def with_plain_convrot(model: nn.Module, layers: list[str]) -> nn.Module:
     """Quantize the same layers with comfy-kitchen."""
-    for layer in map(model.get_submodule, layers):
+    for name in layers:
+        layer: Any = model.get_submodule(name)
         group = next(size for size in (256, 64, 16) if layer.in_features % size == 0)
         settings = {"per_channel": True, "convrot": True, "convrot_groupsize": group}
         weight = QuantizedTensor.from_float(layer.weight, "TensorWiseINT8Layout", **settings)

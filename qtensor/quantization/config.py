@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -49,7 +49,7 @@ class _Int8Config:
                 f"smooth={self.smooth!r} is not supported. Use smooth=True, smooth=False, or a strength from 0 to 1."
             )
 
-    def _for_model(self: Any, model: nn.Module) -> Self:
+    def _for_model(self: Any, model: nn.Module) -> Any:
         """Return the options as they apply to this model. A diffusers model's engine is ComfyUI, which rotates."""
         if not any(map(is_diffusers_model, model.modules())):
             return self
