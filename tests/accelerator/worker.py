@@ -1,5 +1,6 @@
 """A second pytest, which has the mock device, and runs the tests that the first one sends it."""
 
+import atexit
 import multiprocessing
 import os
 from pathlib import Path
@@ -39,6 +40,7 @@ def _serve(pipe, options):
     os.environ.pop("PYTEST_ADDOPTS", None)
     plugins = ["-p", PLUGIN, "-p", "no:cacheprovider"]
     pytest.main([str(Path(__file__).parent), "-qq", "--no-summary", *plugins, *options], plugins=[_Server(pipe)])
+    atexit._run_exitfuncs()
     os._exit(0)  # PyTorch holds the kernels past Python's end, and other libraries would report that as their leak
 
 
