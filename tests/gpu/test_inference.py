@@ -67,13 +67,33 @@ def test_a_model_is_quantized_as_it_loads_and_then_generates_and_saves(kind, dty
 
 
 @pytest.mark.parametrize("kind", ["llama", "experts"])
+def test_a_decoding_step_never_synchronizes(kind):
+    model, ids = MODELS[kind]().to("cuda", torch.bfloat16), tokens(1, length=8)[0].cuda()
+    quantize_(model, Int8DynamicConfig(calibration=tokens(), kv_cache=True))
+    cache = qtensor.Int8KVCache(model)
+    with torch.no_grad():
+        model(ids, past_key_values=cache)
+        for mode in ("default", "error"):  # the first step compiles
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                logits = model(ids[:, :1], past_key_values=cache).logits
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    expected = logits_of(MODELS[kind](), torch.cat([ids, ids[:, :1], ids[:, :1]], dim=1))[:, -1:]
+    assert relative_error(logits.cpu(), expected) < 0.2
+
+
+@pytest.mark.parametrize("kind", ["llama", "experts"])
 def test_compiled_decoding_replays_as_a_cuda_graph(kind):
     float_model = MODELS[kind]()
     model = copy.deepcopy(float_model).to("cuda", torch.bfloat16)
     quantize_(model, Int8DynamicConfig())
-    options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}
-    assert decoding_error(model, float_model, tokens(1, length=8)[0], **options) < 0.2
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    qtensor.compile_generate_(model)
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    assert decoding_error(model, float_model, tokens(1, length=8)[0]) < 0.2
+    assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 def test_decoding_with_the_int8_cache_follows_the_float_model():
