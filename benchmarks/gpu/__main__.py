@@ -1,4 +1,4 @@
-"""The first run on a GPU: the tests, the benchmark and a sweep of GEMM kernels, in under 8 minutes.
+"""The first run on a GPU: the tests, the benchmark and a sweep of GEMM kernels, in under 10 minutes.
 
 Each part has its own process and time limit, so a crash or a hang costs only that part. Every line is printed and
 saved as it comes. With TRITON_INTERPRET=1, this rehearses at toy size.
@@ -19,8 +19,22 @@ from typing import NamedTuple
 
 _ROOT = Path(__file__).parents[2]
 
-# Seconds, 470 in all. A stage also gets the time that earlier ones have left.
-TIME_LIMITS = {"tests": 150, "quantizers": 35, "linear": 70, "experts": 30, "decode": 60, "sweep": 65, "optimizer": 60}
+# Seconds, 560 in all. A stage also gets the time that earlier ones have left, so those that matter least come last.
+TIME_LIMITS = {
+    "tests": 160,
+    "linear": 65,
+    "decode": 50,
+    "optimizer": 45,
+    "lora": 45,
+    "moe": 45,
+    "cache": 30,
+    "experts": 25,
+    "quantizers": 25,
+    "bf16-matmul": 30,
+    "sweep": 40,
+}
+_TABLE_ARGUMENTS = {"bf16-matmul": ["--bf16-matmul", "linear"]}
+_SECONDS_TO_REPORT = 10  # for a process that is interrupted at its limit: only then does pytest describe its failures
 
 
 class Stage(NamedTuple):
@@ -30,10 +44,12 @@ class Stage(NamedTuple):
 
 
 def test_commands() -> list[list[str]]:
-    """One process for each file, since the tests spend most of their time compiling on one core."""
+    """A run of pytest for each file, since the tests spend most of their time compiling on one core."""
     signs = "mark.gpu", "(backend", "(device", '"device")'  # the marker, and the fixtures that bring it
     files = [path for path in sorted(_ROOT.glob("tests/**/test_*.py")) if _mentions(path, signs)]
-    return [["-m", "pytest", "-m", "gpu", "-v", "--no-header", "--tb=short", str(path)] for path in files]
+    pytest = ["-m", "pytest", "-m", "gpu", "-v", "--no-header", "--tb=short"]
+    workers = {path: 4 if path.parent.name == "gpu" else 0 for path in files}  # whole workflows take the longest
+    return [[*pytest, f"--numprocesses={count}", str(path)] for path, count in workers.items()]
 
 
 def _mentions(path: Path, signs: Sequence[str]) -> bool:
@@ -50,17 +66,24 @@ def run_stages(stages: Sequence[Stage], write: Callable[[str], None]) -> list[st
         processes = [*map(_start, commands)]
         with ThreadPoolExecutor(len(commands)) as pool:
             try:
-                wait([pool.submit(_relay, each, write) for each in processes], deadline - time.monotonic())
+                relays = [pool.submit(_relay, each, write) for each in processes]
+                wait(relays, deadline - time.monotonic())
                 statuses = [process.poll() for process in processes]
+                _signal(processes, signal.SIGINT)
+                wait(relays, _SECONDS_TO_REPORT)
             finally:  # also after Ctrl-C, which does not reach their sessions
-                for process in processes:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it has started
+                _signal(processes, signal.SIGKILL)
         for command, status in zip(commands, statuses, strict=True):
             if status != 0:
                 problem = "ran out of time" if status is None else f"failed with status {status}"
                 failures.append(f"{name}: {command[-1]} {problem}")
     return failures
+
+
+def _signal(processes: Sequence[subprocess.Popen], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, number)  # with any ranks that it has started
 
 
 def _start(command: list[str]) -> subprocess.Popen:
@@ -83,10 +106,9 @@ def main() -> int:
 
     table = ["-m", "benchmarks.gpu.table", *["--no-peers"] * options.no_peers]
     stretch = sum(TIME_LIMITS.values()) / sum(TIME_LIMITS[name] for name in options.only)
-    stages = [
-        Stage(name, stretch * TIME_LIMITS[name], test_commands() if name == "tests" else [[*table, name]])
-        for name in options.only
-    ]
+    commands = {name: [[*table, *_TABLE_ARGUMENTS.get(name, [name])]] for name in TIME_LIMITS}
+    commands["tests"] = test_commands()
+    stages = [Stage(name, stretch * TIME_LIMITS[name], commands[name]) for name in options.only]
     options.output.mkdir(parents=True, exist_ok=True)
     with open(options.output / "gpu.log", "w") as log:
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qtensor import Int8DynamicConfig, quantize_
 
 from .tasks import Implementation, Task, Trial, relative_error
+from .timing import capture
 
 _HEADS, _KV_HEADS, _CONTEXT = 32, 8, 512
 
@@ -66,18 +67,6 @@ def _set_up(width: int, blocks: int, device: str, captured: bool, quantized: boo
     forward: Callable[[], Tensor] = torch.no_grad()(lambda: model(x))
     forward()
     if captured:
-        forward = _capture(forward)
+        forward = capture(forward)
     error = relative_error(forward() - x, expected - x)
     return Trial(forward, error, sum(parameter.nbytes for parameter in model.parameters()))
-
-
-def _capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = forward()
-
-    def replay(operands: object = forward) -> Tensor:  # a graph does not keep its weights alive
-        graph.replay()
-        return output
-
-    return replay

@@ -1,18 +1,20 @@
-"""The int8 linear layer, from bf16 input to bf16 output."""
+"""The int8 linear layer, from bf16 input to bf16 output. The first row is what `Int8DynamicConfig()` gives."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtensor import Int8Weight
+from qtensor import Int8DynamicConfig, Int8Weight, ops
 
 from .tasks import Implementation, Task, Trial, relative_error
 
 Forward = Callable[[], Tensor]
 
+_ROTATION = Int8DynamicConfig()._rotation
 _INPUT_SCALE = 0.04
 _INT_MM = "_int_mm + epilogue"
 _INT_MM_MIN_ROWS = 32  # torch._int_mm refuses 16 or fewer
@@ -24,15 +26,15 @@ def tasks(width: int, row_counts: list[int], device: str) -> list[Task]:
             return Implementation(name, partial(_set_up, make, weight_bytes, rows, width, device), tolerance=0.03)
 
         implementations = [
-            implementation("qtensor", partial(_qtensor, input_scale=_INPUT_SCALE, zero_point=3)),
-            implementation("qtensor, symmetric", partial(_qtensor, input_scale=_INPUT_SCALE)),
-            implementation("qtensor, dynamic", _qtensor),
+            implementation("qtensor", partial(_qtensor, rotation=_ROTATION)),
+            implementation("qtensor, in two ops", _in_two_ops),
+            implementation("qtensor, not rotated", _qtensor),
+            implementation("qtensor, static", partial(_qtensor, input_scale=_INPUT_SCALE, zero_point=3)),
+            implementation("qtensor, static, symmetric", partial(_qtensor, input_scale=_INPUT_SCALE)),
             implementation("bf16", lambda *operands: partial(F.linear, *operands), weight_bytes=2),
             implementation(_INT_MM, _int_mm),
         ]
-        targets = {_INT_MM: 1.0}
-        if rows == row_counts[-1]:
-            targets["bf16"] = 1 / 1.5
+        targets = {_INT_MM: 1.0, "bf16": 1 / 1.5 if rows == row_counts[-1] else 1.0}
         return Task(f"linear {rows}×{width}×{width}", implementations, targets)
 
     return [task(rows) for rows in row_counts]
@@ -48,8 +50,15 @@ def _set_up(make: Callable[..., Forward], weight_bytes: int, rows: int, width: i
     return Trial(forward, error, weight.numel() * weight_bytes + 2 * x.nbytes, operations)
 
 
-def _qtensor(x: Tensor, weight: Tensor, bias: Tensor, input_scale: float | None = None, zero_point: int = 0) -> Forward:
-    return partial(F.linear, x, Int8Weight.from_float(weight, input_scale=input_scale, zero_point=zero_point), bias)
+def _qtensor(x: Tensor, weight: Tensor, bias: Tensor, **scheme: Any) -> Forward:
+    return partial(F.linear, x, Int8Weight.from_float(weight, **scheme), bias)
+
+
+def _in_two_ops(x: Tensor, weight: Tensor, bias: Tensor) -> Forward:
+    """The quantizer and then the GEMM. Its device time shows what one launch gains or costs on a few rows."""
+    quantized = Int8Weight.from_float(weight, rotation=_ROTATION)
+    quantize = partial(ops.quantize_activations, x, quantized.smoothing, _ROTATION, None, None)
+    return lambda: ops.int8_matmul(*quantize(), None, quantized.codes, quantized.scale, bias, x.dtype)
 
 
 def _int_mm(x: Tensor, weight: Tensor, bias: Tensor) -> Forward:

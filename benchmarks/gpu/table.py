@@ -21,6 +21,9 @@ _SIZES: dict[str, tuple[tuple, tuple]] = {
     "linear": ((4096, [1, 16, 128, 1024, 4096]), (64, [1, 4])),
     "experts": ((4096, [1, 512]), (64, [1])),
     "decode": ((4096, 32), (64, 1)),
+    "moe": ((2048, 128, 4, [1, 16, 64]), (64, 4, 1, [1])),
+    "cache": ((32, 128, [(1, 4096), (16, 4096)]), (4, 16, [(1, 8)])),
+    "lora": ((4096, 4, [2048]), (32, 1, [4])),
     "sweep": ((4096, [1, 512, 4096]), (64, [65])),
     "optimizer": ((4096, 24), (64, 1)),
 }
@@ -37,12 +40,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.table", description=__doc__)
     parser.add_argument("parts", nargs="+", choices=_SIZES)
     parser.add_argument("--no-peers", action="store_true", help="leave out torchao and bitsandbytes")
+    parser.add_argument("--bf16-matmul", action="store_true", help="multiply the codes in bf16, as a B300 does")
     options = parser.parse_args()
     if reason := qtensor.backends()["triton"]:
         parser.exit(2, f"The Triton backend cannot run ({reason}). Without a GPU, set TRITON_INTERPRET=1.\n")
     os.environ["QTENSOR_BACKEND"] = "triton"
 
     (device,) = importlib.import_module("qtensor.kernels.triton").DEVICE_TYPES
+    if options.bf16_matmul:
+        importlib.import_module(".slow_int8", __package__).imitate(device)
     torch.manual_seed(0)
     peaks, failures = measure_peak_rates(64 if device == "cpu" else 4096, device), 0
     _print_heading(device, peaks)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import common
 
@@ -45,7 +46,7 @@ def _call_seconds(call: Callable[[], object], repeats: int, device: str) -> floa
     return common.seconds(run) / repeats
 
 
-def _device_seconds(call: Callable[[], object], call_seconds: float, cache: torch.Tensor) -> float:
+def _device_seconds(call: Callable[[], object], call_seconds: float, cache: Tensor) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     cache.max()  # reading, unlike writing, leaves nothing for the timed call to write back
     torch.cuda._sleep(int((2 * call_seconds + 1e-4) * _CLOCK_HZ))  # until the host has queued all of the call
@@ -64,3 +65,16 @@ def measure_peak_rates(width: int, device: str) -> PeakRates:
     left, right = torch.randint(-127, 128, (2, 2 * width, 2 * width), dtype=torch.int8, device=device)
     gemm = measure(lambda: torch._int_mm(left, right.T), device)
     return PeakRates(2 * source.nbytes / copy.device_seconds, 2 * len(left) ** 3 / gemm.device_seconds)
+
+
+def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Record a call that has run before as a CUDA graph, and return what replays it."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = forward()
+
+    def replay(operands: object = forward) -> Tensor:  # a graph does not keep its weights alive
+        graph.replay()
+        return output
+
+    return replay
