@@ -21,8 +21,8 @@ _ROOT = Path(__file__).parents[2]
 
 # Seconds, 560 in all. A stage also gets the time that earlier ones have left, so those that matter least come last.
 TIME_LIMITS = {
-    "tests": 160,
-    "linear": 65,
+    "tests": 150,
+    "linear": 85,
     "decode": 50,
     "optimizer": 45,
     "lora": 45,
@@ -31,7 +31,7 @@ TIME_LIMITS = {
     "experts": 25,
     "quantizers": 25,
     "bf16-matmul": 30,
-    "sweep": 40,
+    "sweep": 30,
 }
 _TABLE_ARGUMENTS = {"bf16-matmul": ["--bf16-matmul", "linear"]}
 _SECONDS_TO_REPORT = 10  # for a process that is interrupted at its limit: only then does pytest describe its failures

@@ -34,7 +34,7 @@ def tasks(width: int, row_counts: list[int], device: str) -> list[Task]:
             implementation("bf16", lambda *operands: partial(F.linear, *operands), weight_bytes=2),
             implementation(_INT_MM, _int_mm),
         ]
-        targets = {_INT_MM: 1.0, "bf16": 1 / 1.5 if rows == row_counts[-1] else 1.0}
+        targets = {_INT_MM: 1.0, "bf16": 1 / 1.5 if rows == max(row_counts) else 1.0}
         return Task(f"linear {rows}×{width}×{width}", implementations, targets)
 
     return [task(rows) for rows in row_counts]

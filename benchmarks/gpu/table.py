@@ -18,7 +18,7 @@ _ROW = "{:<26}{:<36}{:>12}{:>12}{:>16}{:>9}  {}"
 # The arguments of each module's `tasks`, for a real run and for a rehearsal. Most start with a layer's width.
 _SIZES: dict[str, tuple[tuple, tuple]] = {
     "quantizers": (((32_768, 4096),), ((4, 64),)),
-    "linear": ((4096, [1, 16, 128, 1024, 4096]), (64, [1, 4])),
+    "linear": ((4096, [4096, 1, 16, 1024, 128]), (64, [1, 4])),  # by importance, in case time runs out
     "experts": ((4096, [1, 512]), (64, [1])),
     "decode": ((4096, 32), (64, 1)),
     "moe": ((2048, 128, 4, [1, 16, 64]), (64, 4, 1, [1])),

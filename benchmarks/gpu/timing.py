@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import common
 
-_SECONDS_PER_MEASUREMENT = 0.2
+_SECONDS_PER_MEASUREMENT = 0.1
 _CACHE_BYTES = 512 << 20  # more than any GPU's last-level cache
 _CLOCK_HZ = 3e9  # more than any GPU's
 

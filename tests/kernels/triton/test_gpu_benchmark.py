@@ -10,7 +10,7 @@ def test_the_rehearsal_checks_every_row():
     pytest.importorskip("triton")
     on_the_mock = "lora", "moe", "cache"  # whole models, which are too slow in the interpreter
     parts = [name for name in first_run.TIME_LIMITS if name not in ("tests", "bf16-matmul", *on_the_mock)]
-    table = run_python("-m", "benchmarks.gpu.table", "--no-peers", "--bf16-matmul", *parts, TRITON_INTERPRET="1")
+    table = run_python("-m", "benchmarks.gpu.table", "--no-peers", *parts, TRITON_INTERPRET="1")
     assert "FAILED" not in table
     assert "WRONG" not in table
     assert "qtensor, torch._int_mm" in table
