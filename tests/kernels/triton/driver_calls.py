@@ -81,11 +81,18 @@ def experts(driver):
 
 
 def attention(driver):
-    """The plan is made for 5 tokens, and repeated for 6."""
-    codes, lengths = torch.zeros(1, 1, 16, 32, dtype=torch.int8), iter([5, 6])
-    states, query = Int8States(codes[:, :, :5], torch.ones(1, 32)), torch.randn(1, 2, 1, 32)
-    launch = kernels.plan_int8_attention(query, states, states, Softmax(0.5))
-    return driver.repeat(lambda x: launch(x, *[codes[:, :, : next(lengths)]] * 2, None, None), query, cache=codes)
+    """The plan is made for 5 tokens. The repeated call appends a sixth, and attends to all."""
+    codes, mask, lengths = torch.zeros(1, 1, 16, 32, dtype=torch.int8), torch.ones(1, 1, 1, 16) > 0, iter([5, 6])
+    cache, token = Int8States(codes, torch.ones(1, 32)), torch.randn(1, 1, 1, 32)
+    append = kernels.plan_append_states(token, token, cache, cache)
+    attend = kernels.plan_int8_attention(token, cache, cache, Softmax(0.5, mask=mask[..., :5]), 5)
+
+    def call(x):
+        length = next(lengths)
+        append(x, x, length - 1)
+        return attend(x, 0, length, mask[..., :length], None)
+
+    return driver.repeat(call, token, cache=codes, mask=mask)
 
 
 def step(driver):
