@@ -155,13 +155,7 @@ def drafts(options: argparse.Namespace) -> Iterator[Row]:
         settings |= _text_only(AutoConfig.from_pretrained(source))
         settings["enable_prefix_caching"] = False  # with linear attention, it needs Triton
         for folder in (source, export):
-            jobs.add(
-                folder.name,
-                folder,
-                settings | _text_only(AutoConfig.from_pretrained(source)),
-                action="draft",
-                rows=rows,
-            )
+            jobs.add(folder.name, folder, settings, action="draft", rows=rows)
     served = {name: _outputs(results) for name, results in jobs.run()}
     for name in names:
         actual, expected = served[name], served[f"{name}-float"]

@@ -10,17 +10,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..io.folders import CONFIG, read_json
 from ..models.hf.model import GENERATION_CONFIG, import_transformers
 from .ascend import schema as ascend
-from .compressed_tensors.schema import ASYMMETRIC, DYNAMIC
-from .detection import open_reader
+from .detection import reader_class
 from .drafts import draft_count, draft_module
 from .engines.config_view import HEAD
 from .engines.families import FAMILIES
-from .hf_checkpoint import FLOAT, HFCheckpoint
+from .hf_checkpoint import FLOAT
 from .side_files import has_pooling
-from .stored_layout import EXPERT_LAYER
 from .vllm_shards.shard_folder import ShardFolder
 
 VLLM, BLACKWELL, SGLANG, ASCEND = "vLLM", "vLLM on Blackwell", "SGLang before Blackwell", "vllm-ascend"
@@ -28,7 +28,7 @@ VLLM, BLACKWELL, SGLANG, ASCEND = "vLLM", "vLLM on Blackwell", "SGLang before Bl
 _TRITON = ("--linear-backend", "triton")  # vLLM picks its CUTLASS kernel on every GPU, and that has no int8 from SM 100
 _POOLING_CLASS = re.compile(r"For\w*(Classification|MaskedLM|RewardModel)$")
 _ONLY_ON_ASCEND = "cannot read this format. Export as compressed-tensors."
-# SGLang's per-token method has no place for input scales, and only these families' loaders pass over them.
+# SGLang's w8a8_int8 method has no place for input scales, and only these families' loaders pass over them.
 _SGLANG_IGNORES_SCALES = (
     *("llama", "mistral", "ministral3", "phi3", "qwen2", "qwen3_moe", "glm4_moe"),
     *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
@@ -37,17 +37,45 @@ _SGLANG_IGNORES_SCALES = (
 _log = logging.getLogger("qtensor.serving")
 
 
+class _Export:
+    """What an export's config and headers say. Unlike a reader, it asks nothing of the model's shapes."""
+
+    def __init__(self, folder: Path) -> None:
+        reader = reader_class(folder)
+        self.folder, self.format, self.config = folder, reader.format, read_json(folder, CONFIG)
+        self.model_type, specs = self.config["model_type"], reader.find_files(folder).specs
+        own = {key: spec for key, spec in specs.items() if not draft_module(key, self.config)}
+        self.has_draft = len(own) < len(specs)
+        self.is_static = any(key.endswith(".input_scale") for key in own)
+        self.has_zero_points = any(key.endswith(".input_zero_point") for key in own)
+        head = (spec for key, spec in own.items() if f".{key}".endswith(f".{HEAD}.weight"))
+        self.has_int8_head = any(spec.dtype == torch.int8 for spec in head)
+        experts = [spec for key, spec in own.items() if ".experts." in key and key.endswith(("weight", "_proj"))]
+        self.has_float_experts = any(spec.dtype.is_floating_point for spec in experts)
+        self.has_int8_experts = any(spec.dtype == torch.int8 for spec in experts)
+
+    @property
+    def pools(self) -> bool:
+        """Whether the model gives embeddings or scores. Every export that can generate has a generation config."""
+        is_classifier = _POOLING_CLASS.search(self.config["architectures"][0])
+        return bool(is_classifier) or has_pooling(self.folder) or not (self.folder / GENERATION_CONFIG).exists()
+
+    @property
+    def needs_w8a8_method(self) -> bool:
+        """SGLang's default method has no int8 experts, and room for only one of the input scales of q, k and v."""
+        return self.is_static or self.has_int8_experts
+
+
 def export_commands(folder: Path) -> dict[str, str]:
     """Return each engine's command for an export, or why it cannot serve it."""
-    export = open_reader(folder)
-    assert isinstance(export, HFCheckpoint)
+    export = _Export(folder)
     config = export.config
-    if config.get("is_encoder_decoder") and config["model_type"] != "whisper":
+    if config.get("is_encoder_decoder") and export.model_type != "whisper":
         return {"Engines": "are not known to serve this encoder-decoder model. transformers opens it."}
     vllm = ["vllm", "serve", *_model_arguments(folder, config)]
-    if _pools(export):
+    if export.pools:
         vllm += ["--runner", "pooling"]
-    elif _has_draft(export):
+    elif export.has_draft:
         settings = {"method": "mtp", "num_speculative_tokens": draft_count(config) or 1}
         vllm += ["--speculative-config", json.dumps(settings)]
     if export.format == ascend.FORMAT:
@@ -88,60 +116,39 @@ def _for_ascend(vllm: list[str], config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _ascend_obstacle(export: HFCheckpoint) -> str | None:
-    if export.config["model_type"] == "whisper":
+def _ascend_obstacle(export: _Export) -> str | None:
+    if export.model_type == "whisper":
         return "cannot serve Whisper."
-    if ASYMMETRIC in export.schemes.values():
+    if export.has_zero_points:
         return "cannot serve zero points in this format. Export as ascend, or quantize with symmetric scales."
     return None
 
 
-def _sglang_obstacle(export: HFCheckpoint) -> str | None:
-    if not _needs_per_token_method(export):
+def _sglang_obstacle(export: _Export) -> str | None:
+    if not export.needs_w8a8_method:
         return None
-    if _is_static(export) and export.config["model_type"] not in _SGLANG_IGNORES_SCALES:
+    if export.is_static and export.model_type not in _SGLANG_IGNORES_SCALES:
         return "cannot load this family's static scales. Quantize with per-token ones."
-    if any(name.rpartition(".")[2] == HEAD for name in export.schemes):
+    if export.has_int8_head:
         return "cannot serve an int8 head beside experts or static scales. Leave the head float."
-    floats = (key for key in export.other_keys() if not draft_module(key, export.config))
-    if any(".experts." in key and not key.endswith("bias") for key in floats):
+    if export.has_float_experts:
         return "cannot serve float experts beside int8 ones or static scales. Quantize all experts."
     return None
 
 
-def _sglang_command(export: HFCheckpoint) -> str:
+def _sglang_command(export: _Export) -> str:
     words = ["python", "-m", "sglang.launch_server", "--model-path", *_model_arguments(export.folder, export.config)]
-    is_per_token = _needs_per_token_method(export)
-    if is_per_token:
+    if export.needs_w8a8_method:
         words += ["--quantization", "w8a8_int8"]
-    if _pools(export):
+    if export.pools:
         words.append("--is-embedding")
-    elif _has_draft(export):
-        if export.config["model_type"] == "qwen3_next":  # it names the draft's block as it does the model's first
+    elif export.has_draft:
+        if export.model_type == "qwen3_next":  # it names the draft's block as it does the model's first
             return f"{shlex.join(words)}  # without the draft, which it would take for int8"
         words += ["--speculative-algorithm", "NEXTN"]
-        if is_per_token:  # the draft would inherit that method, which cannot leave experts float
+        if export.needs_w8a8_method:  # the draft would inherit that method, which cannot leave experts float
             words += ["--speculative-draft-model-quantization", export.format]
     return shlex.join(words)
-
-
-def _needs_per_token_method(export: HFCheckpoint) -> bool:
-    """SGLang's compressed-tensors method has no int8 experts, and room for only one of the scales of q, k and v."""
-    return _is_static(export) or any(map(EXPERT_LAYER.fullmatch, export.schemes))
-
-
-def _is_static(export: HFCheckpoint) -> bool:
-    return any(scheme != DYNAMIC for scheme in export.schemes.values())
-
-
-def _has_draft(export: HFCheckpoint) -> bool:
-    return any(draft_module(key, export.config) for key in export.files.specs)
-
-
-def _pools(export: HFCheckpoint) -> bool:
-    """Whether the model gives embeddings or scores. Every export that can generate has a generation config."""
-    is_classifier = _POOLING_CLASS.search(export.config["architectures"][0])
-    return bool(is_classifier) or has_pooling(export.folder) or not (export.folder / GENERATION_CONFIG).exists()
 
 
 def _model_arguments(folder: Path, config: dict[str, Any]) -> list[str]:
