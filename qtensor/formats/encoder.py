@@ -16,7 +16,7 @@ from ..io.checksums import FileRecords
 from ..io.folders import CONFIG, write_json
 from ..models.engine_layers import ALWAYS_FLOAT, ALWAYS_PER_TOKEN, FLOAT_HEADS
 from ..models.folds import Fold, find_folds
-from ..models.hf.conversions import converted_keys, split_only_when_quantized
+from ..models.hf.conversions import converted_keys, keep_tower_prefixes, split_only_when_quantized
 from ..models.hf.model import (
     GENERATION_CONFIG,
     borrowed_class,
@@ -113,6 +113,7 @@ class Encoder:
             for section in (config, config.get_text_config()):
                 section.tie_word_embeddings = has_tied_head(model)
         self._meta_model = build_on_meta(type(model), copy.deepcopy(config), self._dtype, attn_implementation="eager")
+        keep_tower_prefixes(self._meta_model)
         for section in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
             section.dtype = self._dtype
         self.stem = ascend.STEM if format == ascend.FORMAT else compressed_tensors.STEM

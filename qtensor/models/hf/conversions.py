@@ -24,6 +24,23 @@ def to_checkpoint(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return revert_weight_conversion(model, state)
 
 
+def keep_tower_prefixes(model: Any) -> None:
+    """Make `to_checkpoint` name a CLIP or SigLIP tower's tensors as they are published, and as engines need them.
+
+    transformers drops their `vision_model.`, and puts it back only for a model that it has loaded.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    def is_kept(transform: Any) -> bool:
+        if not isinstance(transform, PrefixChange):
+            return True
+        tower = (transform.scope_prefix or "").rstrip(".").rpartition(".")[2]
+        return transform.prefix_to_remove == "vision_model" and tower not in ("", "vision_model")
+
+    model._weight_conversions = list(filter(is_kept, get_model_conversion_mapping(model, add_legacy=False))) or None
+
+
 def converted_keys(model: Any) -> dict[str, str]:
     """The tensors that a checkpoint splits, joins or rearranges. Those that it joins map to the same name."""
     return {key: name for key, name, _ in _converters_by_key(model)}

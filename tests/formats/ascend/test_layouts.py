@@ -41,13 +41,20 @@ def test_kimi_k2_is_exported_as_deepseek_v3_is_and_keeps_its_type(tmp_path, caps
     assert type(qtensor.from_pretrained(tmp_path / "kimi_k2")).__name__ == "DeepseekV3ForCausalLM"
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", "mistral3"])
-def test_vision_language_model_keeps_its_published_names_and_its_cache_scales(name, tmp_path):
-    (model := tiny_model(name, torch.float32)).save_pretrained(tmp_path / "float")
+@pytest.mark.parametrize(
+    ("name", "in_tower"),
+    [
+        ("qwen2_5_vl", "visual.blocks.0.mlp.gate_proj"),
+        ("gemma3", "vision_tower.vision_model.encoder.layers.0.self_attn.q_proj"),
+        ("mistral3", "vision_tower.transformer.layers.0.attention.q_proj"),
+    ],
+)
+def test_vision_language_model_keeps_its_published_names_and_its_cache_scales(name, in_tower, tmp_path):
+    model = tiny_model(name, torch.float32)
     qtensor.quantize_(model, qtensor.Int8StaticConfig(tokens(1), kv_cache=True, smooth=False))
     qtensor.export(model, output := tmp_path / "out", "ascend", torch.float16)
     labels = read_json(output / "quant_model_description.json")
-    assert stored(tmp_path / "float").keys() <= labels.keys()
+    assert labels[f"{in_tower}.weight"] == "FLOAT"
     layers = DecoderSpec(read_json(output / "config.json"), output).layers()
     assert {labels[f"{layer.name}.weight"] for layer in layers if layer.name.endswith("_proj")} == {"W8A8"}
     loaded = qtensor.from_pretrained(output, dtype=torch.float32)

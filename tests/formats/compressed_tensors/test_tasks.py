@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import qtensor
+from benchmarks.serving.tiny_models import tiny_model
 from qtensor.cli import main
 from qtensor.formats.serving import ASCEND, VLLM, export_commands
 from tests.formats.helpers import read_json, stored, task
@@ -65,6 +66,16 @@ def test_whisper_generates_from_its_export_though_that_calls_the_encoder_first(t
     assert relative_error(theirs, ours) < 0.05
     commands = export_commands(tmp_path)
     assert commands[VLLM] == f"vllm serve {tmp_path}" and commands[ASCEND] == "cannot serve Whisper."
+
+
+def test_siglip_tower_is_stored_and_ignored_under_its_published_name(tmp_path):
+    qtensor.quantize_(model := tiny_model("gemma3", torch.float32), qtensor.Int8DynamicConfig(rotate=False))
+    qtensor.export(model, tmp_path)
+    name = "vision_tower.vision_model.encoder.layers.0.mlp.fc1"
+    assert name in read_json(tmp_path / "config.json")["quantization_config"]["ignore"]
+    loaded = type(model).from_pretrained(tmp_path).model.vision_tower.state_dict()
+    torch.testing.assert_close(loaded, model.model.vision_tower.state_dict(), rtol=0, atol=0)
+    assert f"{name}.weight" in stored(tmp_path)
 
 
 def test_cross_attention_may_have_another_static_scale_for_its_queries(tmp_path):
