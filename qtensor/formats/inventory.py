@@ -17,7 +17,7 @@ from torch import Tensor
 from ..io.folders import CONFIG, read_json
 from ..io.safetensors_reader import TensorSpec
 from ..io.safetensors_writer import size_of
-from ..models.hf.model import empty_model, source_config, source_folder
+from ..models.hf.model import empty_model, source_folder
 from ..models.meta_model import MetaModel
 from ..tensors.int8.weight import Int8Weight
 from .detection import open_reader, reader_class
@@ -54,10 +54,9 @@ class Inventory:
         try:
             if folder is not None:
                 return cls._of_live_model(model, open_reader(folder))
-        except ForeignCodesError:  # transformers has taken them for weights, unless the decoder's config told it
-            if "quantization_config" not in source_config(model.config).get("text_config", {}):
-                raise
-        except (OSError, ValueError):  # it loads more than we read: pickles, and FP8 weights that it dequantizes
+        except ForeignCodesError:  # transformers has taken them for weights
+            raise
+        except (OSError, ValueError):  # it loads more than we read: pickles, and other schemes that it dequantizes
             pass
         if model.config.name_or_path and draft_count(model.config.to_dict()):
             warnings.warn(
