@@ -44,7 +44,8 @@ def _set_up(shape: tuple[int, int, int, int], device: str, quantized: bool) -> T
     token = keys[:, :, -1:].contiguous(), values[:, :, -1:].contiguous()
 
     def step() -> Tensor:
-        return F.scaled_dot_product_attention(query, *layer.update(*token), enable_gqa=True)
+        all_keys, all_values = layer.update(*token)
+        return F.scaled_dot_product_attention(query, all_keys, all_values, enable_gqa=True)
 
     expected = F.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
     return Trial(step, relative_error(step(), expected), layer.keys.nbytes + layer.values.nbytes)
