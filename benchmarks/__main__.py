@@ -26,6 +26,8 @@ NAMES = (
     "decoding",
     "moe",
     "launch",
+    "decoding_launch",
+    "step_launch",
     "memory",
     "accuracy",
     "defaults",

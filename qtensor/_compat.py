@@ -83,5 +83,10 @@ def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """Dynamo of PyTorch 2.11 takes `torch.compiler.is_exporting()` for true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_fsdp1(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)

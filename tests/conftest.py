@@ -37,6 +37,9 @@ SLOW = (
     "test_package.py::test_a_git_url_installs_every_source_file",
     "checkpoint/async_save/test_manifest.py::test_a_kill_between_any_two_file_operations_leaves_a_complete_checkpoint",
     "kernels/cpu/test_runtime.py",
+    "integrations/test_torch_export.py",
+    "kernels/triton/test_decoding_machine_code.py",
+    "kernels/triton/test_launcher.py",
     "tensors/int8/test_weight.py::test_one_compiled_graph_serves_any_length",
     "tensors/int8/test_weight.py::test_a_transformer_compiles_whole",
     "distributed/test_optimizers.py",
@@ -84,6 +87,10 @@ def pytest_make_collect_report(collector):
     if missing and collector.config.option.markexpr == "gpu":
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
     return report
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """The examples of the README and the task pages run as printed."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 
 import qtensor
 from qtensor.attention.kv_cache import cache_keyword
+from tests import tiny_diffusers
 from tests.tiny_models import VOCABULARY, llama, tokens
 
 transformers = pytest.importorskip("transformers")
@@ -80,3 +82,18 @@ def test_the_serving_page_exports_and_decodes(names):
     )  # as the page says for older transformers
     assert is_int8(qtensor.from_pretrained("for-vllm"))
     assert is_int8(qtensor.from_pretrained("for-310p"))
+
+
+@pytest.mark.filterwarnings("ignore:.*Comfy")
+def test_the_diffusion_page_loads_calibrates_and_exports(names, monkeypatch):
+    pytest.importorskip("diffusers")
+    loading, calibrating, exporting = examples("docs/diffusion.md")
+    (floats := tiny_diffusers.pipeline()).save_pretrained("floats")
+    names |= {"name": "floats", "prompts": ["a red fox", "a hen"]}
+    exec(loading + exporting, names)
+    assert any(isinstance(each, qtensor.Int8Weight) for each in names["pipe"].transformer.parameters())
+
+    small = {"height": 8, "width": 8, "max_sequence_length": 16, "num_inference_steps": 2}
+    monkeypatch.setattr(type(floats), "__call__", functools.partialmethod(type(floats).__call__, **small))
+    exec(calibrating, names | {"pipe": floats})
+    assert any(isinstance(each, qtensor.Int8Weight) for each in floats.transformer.parameters())

@@ -33,6 +33,13 @@ def test_the_muon_tutorial_learns_in_under_five_bytes_per_parameter():
     assert after < before - 1 and size < 5
 
 
+def test_the_diffusion_tutorial_keeps_its_image_through_int8_a_lora_and_a_save(tmp_path):
+    pytest.importorskip("diffusers")
+    output = subprocess.check_output([sys.executable, TUTORIALS / "diffusion.py", tmp_path], text=True)
+    int8, effect, fused, reloaded = map(float, re.findall(r"(\d+\.\d+)%", output))
+    assert int8 < 1 and fused < effect / 3 and reloaded == 0 and (tmp_path / "flux-int8.safetensors").exists()
+
+
 def test_a_killed_fsdp2_job_resumes_on_three_ranks(tmp_path):
     def launch(ranks, *options):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]

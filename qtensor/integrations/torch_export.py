@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._compat import private
 from ..ops.lowering import LOWERINGS
 from .wrapping import wraps
 
@@ -17,6 +18,9 @@ def _lower_program(
     return original(program, table and LOWERINGS | table, *args, **kwargs)  # an empty table decomposes nothing
 
 
-@wraps("torch._inductor.compile_fx:select_decomp_table")
-def _lower_ahead_of_time(original: Callable[[], Any]) -> Any:
-    return LOWERINGS | original() if torch.compiler.is_exporting() else original()
+@wraps("torch._inductor.compile_fx:compile_fx")
+def _lower_ahead_of_time(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_exporting():
+        table = kwargs.get("decompositions") or private("torch._inductor.decomposition:select_decomp_table")()
+        kwargs["decompositions"] = LOWERINGS | table
+    return original(*args, **kwargs)

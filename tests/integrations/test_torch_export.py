@@ -121,3 +121,13 @@ def test_off_the_cpu_the_integer_matmul_gets_shapes_that_cuda_takes(rows, monkey
     monkeypatch.setattr("qtensor.ops.lowering._int_mm", int_mm)
     weight, x = frozen(torch.randn(21, WIDTH)).to("meta"), torch.empty(rows, WIDTH, device="meta")
     assert LOWERINGS[ops.int8_linear](x, *weight._quantizer, weight.codes, weight.scale, None).shape == (rows, 21)
+
+
+def test_torch_compile_keeps_our_kernels_and_inductors_cache():
+    from torch._inductor.utils import run_and_get_code
+
+    weight, counters = frozen(torch.randn(21, WIDTH)), torch._dynamo.utils.counters["inductor"]
+    bypasses = counters["fxgraph_cache_bypass"]
+    with torch.no_grad():
+        _, (code,) = run_and_get_code(torch.compile(lambda x: F.linear(x, weight)), torch.randn(2, WIDTH))
+    assert "qtensor.int8_linear" in code and counters["fxgraph_cache_bypass"] == bypasses

@@ -32,7 +32,7 @@ def multiply(
     x: Tensor, weight: Tensor, transposed: bool, bias: Tensor | None = None, offsets: Tensor | None = None
 ) -> Tensor | None:
     """Multiply by a weight that is `[..., in, out]` if transposed. Return None if the call must stay as it is."""
-    if torch.compiler.is_exporting():
+    if _compat.is_exporting():
         return None
     if not torch.compiler.is_compiling():
         return _differentiable_product(x, weight, transposed, bias, offsets)
