@@ -115,7 +115,7 @@ def experts(scratch: Path, options: argparse.Namespace) -> Iterator[Row]:
     peaks = []
     for count in EXPERTS:
         sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 256, "n_routed_experts": count}
-        peak, estimate = peak_and_estimate(scratch, options, **sizes)
+        peak, estimate = peak_and_estimate(scratch, options, sparse=False, **sizes)
         peaks.append(peak)
         yield Row(f"Peak memory for a block of {count} experts, GB", peak, TARGET, {"estimate": estimate})
     slope = max(0, peaks[1] - peaks[0]) / (EXPERTS[1] - EXPERTS[0])

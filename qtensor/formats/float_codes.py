@@ -86,7 +86,7 @@ class CodeScheme(NamedTuple):
             for block in filter(None, blocks):
                 if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
                     raise TypeError(f"a block's size is {block!r}")
-            return cls(method, frozenset(map(tuple, filter(None, blocks))))
+            return cls(method, frozenset((rows, columns) for rows, columns in filter(None, blocks)))
 
     def find(self, specs: Mapping[str, TensorSpec], folder: Path) -> tuple[dict[str, CodedWeight], set[str]]:
         """Return the weights by their names in a float checkpoint, and the stored tensors that they replace."""

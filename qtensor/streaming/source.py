@@ -20,7 +20,7 @@ def open_source(
     """Check all files of a folder or hub repository, and build its model on the meta device, in the dtype to write."""
     folder = existing_folder(locate(name))
     checkpoint = open_reader(folder)
-    if type(checkpoint) not in (HFCheckpoint, DequantizedCheckpoint):
+    if type(checkpoint) is not HFCheckpoint and not isinstance(checkpoint, DequantizedCheckpoint):
         raise ValueError(
             f"{name} is quantized already, or in qtensor's format. Give the original float model, "
             "or convert this one with qtensor export."

@@ -114,7 +114,9 @@ class StreamedModel:
             dtype, shape = self.meta_model.specs[key]
             like = placeholder((), dtype, self.device).expand(shape)
             state[key] = LazyStack(like, grouping.groups, functools.partial(self._read_experts, key))
-        self._experts = ExpertRunner(*map(self.model.get_submodule, (entry, grouping.module)), scratch)
+        self._experts = ExpertRunner(
+            self.model.get_submodule(entry), self.model.get_submodule(grouping.module), scratch
+        )
         with self.meta_model.holding(state), self._experts.running():
             yield
         self._experts = None
