@@ -87,9 +87,7 @@ def error_rows(options: argparse.Namespace) -> Iterator[Row]:
     expected, errors = outputs(model), {}
     configs = {
         "no data": (Int8DynamicConfig(), 1.0),
-        "no data, rotate='convrot'": (Int8DynamicConfig(rotate="convrot"), 1.0),
         "calibrated": (Int8DynamicConfig(calibration=calibration.split(2)), 0.8),
-        "calibrated, rotate='convrot'": (Int8DynamicConfig(calibration=calibration.split(2), rotate="convrot"), 0.8),
     }
     for name, (config, _) in configs.items():
         quantized = copy.deepcopy(model)

@@ -51,13 +51,13 @@ class _Int8Config:
 
     def _for_model(self: Any, model: nn.Module) -> Any:
         """Return the options as they apply to this model. A diffusers model's engine is ComfyUI, which rotates."""
-        if not any(map(is_diffusers_model, model.modules())):
-            return self
-        config = self
-        if self.exportable:  # ComfyUI has neither smoothing nor static scales
+        config, is_diffusers = self, any(map(is_diffusers_model, model.modules()))
+        if is_diffusers and self.exportable:  # ComfyUI has neither smoothing nor static scales
             per_token = {} if self.dynamic_fraction == 1 else {"dynamic_fraction": 1}
             config = replace(self, exportable=False, smooth=False, **per_token)
-        return replace(config, rotate=CONVROT) if config.rotate is None and config._rotation > 1 else config
+        if config.rotate is None and config._rotation > 1 and (is_diffusers or _is_vision_in_whole_groups(model)):
+            return replace(config, rotate=CONVROT)
+        return config
 
     def _layer_scales(self, width: int, solved: LayerScales | None = None) -> LayerScales:
         """Give an input of this width its rotation. Without `solved`, it is unsmoothed and scaled per token."""
@@ -99,7 +99,7 @@ class Int8DynamicConfig(_Int8Config):
         quantize_vision: Whether to include the vision and audio towers of a language model, and their projectors.
         rotate: Whether to apply a Hadamard rotation to each block of 128 input channels, or the block size.
             It is far more accurate, and the default unless `exportable`. "convrot" is the rotation of ComfyUI's files,
-            and the default for a diffusers model.
+            and the default for diffusers models and most vision transformers.
         smooth: Whether to balance each channel's range between input and weight. A number is SmoothQuant's α.
         exportable: Whether to choose only what serving engines can run, so that `export` changes nothing. For a
             diffusers model, the engine is ComfyUI.
@@ -170,6 +170,13 @@ class Int8StaticConfig(_Int8Config):
 
 
 Int8Config = Int8StaticConfig | Int8DynamicConfig
+
+
+def _is_vision_in_whole_groups(model: nn.Module) -> bool:
+    """ConvRot is more accurate on images, unless a layer's width would leave it smaller groups."""
+    widths = (module.in_features for module in model.modules() if isinstance(module, nn.Linear))
+    sees_images = getattr(model, "main_input_name", None) == "pixel_values"
+    return sees_images and all(width % max(GROUP_SIZES) == 0 for width in widths)
 
 
 def _says_random(calibration: Any) -> bool:
