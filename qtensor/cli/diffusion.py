@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ..formats.comfy import schema as comfy
 from ..formats.comfy.writer import ComfyWriter
-from ..formats.hub import locate_diffusers
+from ..formats.hub import locate_diffusers, pipeline_models
 from ..formats.weights import OWN_FORMAT
 from ..io.atomic import check_output_folder, write_folder
 from ..io.folders import CONFIG, MODEL_INDEX, file_in, read_json
@@ -133,20 +133,19 @@ def _plan(folder: Path, arguments: argparse.Namespace) -> dict[str, Component]:
 
 def _model_classes(folder: Path, *, only_diffusers: bool) -> Iterator[tuple[str, type]]:
     """A pipeline's other parts, such as a safety checker or a model with its own code, are copied."""
-    if not (folder / MODEL_INDEX).exists():
-        name = read_json(folder, CONFIG)["_class_name"]
+    models = pipeline_models(folder)
+    if not models:
+        name = read_json(folder, CONFIG).get("_class_name")
         kind = component_class("diffusers", name)
         if kind is None:
             raise ValueError(f"{folder / CONFIG} names the class {name!r}, which is no model of this diffusers.")
         yield "", kind
         return
-    index = read_json(folder, MODEL_INDEX)
-    for name, entry in index.items():
+    for name, entry in models.items():
         if not isinstance(entry, list) or len(entry) != 2 or (only_diffusers and entry[0] != "diffusers"):
             continue
         kind = component_class(*entry)
         if kind is not None and not (only_diffusers and hasattr(kind, "decode")):  # ComfyUI loads its own VAEs
-            file_in(folder, f"{name}/{CONFIG}")  # which refuses a name or link that leads out of the folder
             yield name, kind
 
 

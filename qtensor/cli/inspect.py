@@ -17,12 +17,13 @@ from ..checkpoint.async_save import manifest as async_manifest
 from ..formats.comfy import schema as comfy
 from ..formats.comfy.reader import ComfyReader
 from ..formats.detection import reader_class
+from ..formats.hub import pipeline_models
 from ..formats.pretrained.reader import PretrainedReader
 from ..formats.pretrained.schema import is_diffusers_config, own_settings
 from ..formats.reader import StoredFolder, named_tensors
 from ..formats.weights import check_scales
 from ..io import dcp_reader
-from ..io.folders import CONFIG, DAMAGE_HINT, MODEL_INDEX, existing_folder, file_in, read_json
+from ..io.folders import CONFIG, DAMAGE_HINT, MODEL_INDEX, existing_folder, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
 from ..quantization.measured import Int8MeasuredConfig
 from ..tensors.int8.weight import Int8Weight
@@ -96,7 +97,7 @@ def inspect(path: Path) -> Inspection:
     folder = existing_folder(path)
     if adapters.is_adapter(folder):
         return _adapter(folder)
-    if (folder / MODEL_INDEX).exists():
+    if pipeline_models(folder):
         return _pipeline(folder)
     if (folder / CONFIG).exists() and is_diffusers_config(read_json(folder, CONFIG)):
         return _pipeline_part(folder)
@@ -119,8 +120,7 @@ def _model_folder(stored: StoredFolder) -> Inspection:
 
 def _pipeline(folder: Path) -> Inspection:
     index = read_json(folder, MODEL_INDEX)
-    configs = [file_in(folder, f"{name}/{CONFIG}") for name in index if (folder / name / CONFIG).exists()]
-    parts = [_pipeline_part(config.parent) for config in configs]
+    parts = [_pipeline_part(folder / name) for name in pipeline_models(folder)]
     summary = Inspection(str(folder), "diffusers pipeline", architecture=str(index.get("_class_name")))
     summary.files, summary.bytes = sum(part.files for part in parts), sum(part.bytes for part in parts)
     summary.tensors = _counts(kind for part in parts for kind in Counter(part.tensors).elements())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..io.atomic import displaced_folder
-from ..io.folders import CONFIG, MODEL_INDEX, read_json
+from ..io.folders import CONFIG, MODEL_INDEX, file_in, read_json
 from ..io.safetensors_reader import INDEX_SUFFIX, read_weight_map
 from .pretrained.schema import DIFFUSERS_STEM, GUARD_KEY, is_diffusers_config
 from .side_files import OTHER_FILES, OTHER_FOLDERS, module_folders
@@ -61,6 +61,15 @@ def locate_diffusers(name: str) -> Path | None:
     if not (folder / CONFIG).is_file() or not is_diffusers_config(read_json(folder, CONFIG)):
         return None
     return local or _download(name, [CONFIG, f"{DIFFUSERS_STEM}*safetensors*", "LICENSE*"], [], {})
+
+
+def pipeline_models(folder: Path) -> dict[str, Any]:
+    """The library and class of each model in a pipeline's subfolders. An early pipeline is its one model's folder."""
+    index = read_json(folder, MODEL_INDEX) if (folder / MODEL_INDEX).exists() else {}
+    models = {name: entry for name, entry in index.items() if (folder / name / CONFIG).exists()}
+    for name in models:
+        file_in(folder, f"{name}/{CONFIG}")  # which refuses a name or link that leads out of the folder
+    return models
 
 
 def _local_path(name: str | os.PathLike[str]) -> Path | None:

@@ -57,6 +57,7 @@ def test_an_only_variant_keeps_its_name_and_dtype(succeeds, tmp_path):
 
 def test_a_model_takes_the_flags_and_keeps_its_fp32_layers(succeeds, tmp_path):
     denoiser("wan").save_pretrained(tmp_path / "in")
+    (tmp_path / "in" / "model_index.json").write_text('{"unet": ["diffusers", "Wan"]}')  # as in DDPM's flat folders
     flags = "--dtype", "bf16", "--skip", "blocks.0", "--quantize-head", "--no-rotate"
     succeeds("quantize", tmp_path / "in", "-o", tmp_path / "out", *flags)
     kind = diffusers.WanTransformer3DModel
