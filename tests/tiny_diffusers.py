@@ -1,6 +1,7 @@
-"""Tiny diffusers models and a pipeline, with random weights, built on the spot."""
+"""Tiny diffusers models and a pipeline, with random weights, built on the spot. A benchmark uses them too."""
 
 import string
+from typing import Any
 
 import torch
 
@@ -8,7 +9,7 @@ FAMILIES = ["flux", "sd3", "wan", "qwen_image", "unet"]
 _HEAD, _TEXT, _POOLED = 16, 48, 32
 
 
-def _class_and_sizes(family, width):
+def _class_and_sizes(family: str, width: int) -> tuple[str, Any]:
     heads = {"num_attention_heads": width // _HEAD, "attention_head_dim": _HEAD, "num_layers": 2}
     joint = heads | {"in_channels": 16, "joint_attention_dim": _TEXT}
     pooled, rope = {"pooled_projection_dim": _POOLED}, {"axes_dims_rope": (4, 6, 6)}
@@ -27,7 +28,7 @@ def _class_and_sizes(family, width):
     }[family]
 
 
-def denoiser(family="flux", width=64, **options):
+def denoiser(family: str = "flux", width: int = 64, **options: Any) -> Any:
     """A model of one of `FAMILIES`. `options` replace entries of its config."""
     import diffusers
 
@@ -36,11 +37,11 @@ def denoiser(family="flux", width=64, **options):
     return getattr(diffusers, name)(**sizes | options).eval()
 
 
-def inputs(family="flux", seed=0, dtype=torch.float32, device="cpu"):
+def inputs(family: str = "flux", seed: int = 0, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
     """The keyword arguments of one call of `denoiser(family)`, for a batch of two."""
     generator = torch.Generator().manual_seed(seed)
 
-    def normal(*shape):
+    def normal(*shape: int) -> torch.Tensor:
         return torch.randn(2, *shape, generator=generator).to(device, dtype)
 
     time = torch.rand(2, generator=generator).to(device)
@@ -59,12 +60,12 @@ def inputs(family="flux", seed=0, dtype=torch.float32, device="cpu"):
 
 
 @torch.no_grad()
-def denoise(model, family="flux", **options):
+def denoise(model: Any, family: str = "flux", **options: Any) -> torch.Tensor:
     """The model's output for `inputs(family, **options)`."""
     return model(**inputs(family, **options))[0]
 
 
-def pipeline(width=64):
+def pipeline(width: int = 64) -> Any:
     """A whole Flux pipeline, with both text encoders and their tokenizers."""
     import diffusers
     import transformers
@@ -90,7 +91,7 @@ def pipeline(width=64):
     return result
 
 
-def generate(pipe, prompt="a red fox", seed=0, steps=2, **options):
+def generate(pipe: Any, prompt: str = "a red fox", seed: int = 0, steps: int = 2, **options: Any) -> torch.Tensor:
     """An 8x8 image, as a tensor."""
     sizes = {"height": 8, "width": 8, "max_sequence_length": 16, "num_inference_steps": steps}
     return pipe(prompt, generator=torch.Generator().manual_seed(seed), output_type="pt", **sizes | options).images

@@ -67,7 +67,7 @@ def quantize(folder: Path, arguments: argparse.Namespace) -> None:
     size = sum(size_of(each.state) for each in components.values())
     size += sum(file_in(folder, name).stat().st_size for name in copied)
     if is_file:
-        write_comfy(*components, path=output)
+        write_comfy(next(iter(components)), output)
     else:
         write_folder(output, write, overwrite=arguments.overwrite, size=size)
 

@@ -89,7 +89,7 @@ def _find_weights(folder: Path, stem: str) -> tuple[str | None, TensorFiles]:
         listed = " and ".join(sorted(map(str, variants)))
         raise ValueError(f"{folder} has the variants {listed}, and no plain weights. Move all but one away.")
     names = WeightNames(stem, variants.pop())
-    index = folder / names.index
+    index = folder / names.index_file
     files = TensorFiles.from_index(index) if index.exists() else TensorFiles(folder, [f"{names.prefix}.safetensors"])
     return names.variant, files
 
@@ -97,7 +97,7 @@ def _find_weights(folder: Path, stem: str) -> tuple[str | None, TensorFiles]:
 def _open_diffusers(
     kind: Any, config: dict[str, Any], files: TensorFiles, dtype: torch.dtype | None
 ) -> tuple[nn.Module, Callable[[str], Tensor]]:
-    from accelerate import init_empty_weights
+    from accelerate import init_empty_weights  # type: ignore[import-untyped]
 
     try:
         with init_empty_weights():

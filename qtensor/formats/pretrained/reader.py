@@ -153,7 +153,7 @@ def _listed_files(folder: Path, recorded: Collection[str]) -> set[str]:
     """The files that other loaders would take for the weights: a single one, and the parts in an index."""
     naming = WeightNames.of_file(min(recorded, default=STEM))
     names = {name for name in [f"{naming.prefix}.safetensors"] if (folder / name).exists()}
-    index = folder / naming.index
+    index = folder / naming.index_file
     if index.exists():
         with parsing(index):
             names.update(read_json(folder, index.name)["weight_map"].values())

@@ -40,12 +40,12 @@ class WeightNames(NamedTuple):
         return f"{self.stem}{self._infix}"
 
     @property
-    def index(self) -> str:
+    def index_file(self) -> str:
         return f"{self.stem}.safetensors.index{self._infix}.json"
 
     @property
     def patterns(self) -> tuple[str, ...]:
-        return f"{self.prefix}.safetensors", f"{self.prefix}-?????-of-?????.safetensors", self.index
+        return f"{self.prefix}.safetensors", f"{self.prefix}-?????-of-?????.safetensors", self.index_file
 
     @property
     def _infix(self) -> str:

@@ -82,7 +82,7 @@ def write_named(
     """Write a model's weights. `read` gives the values of those on the meta device."""
     files = write_weights(folder, names.prefix, tensors, max_part_size, read)
     if names.variant and len(files) > 1:
-        (folder / (names.prefix + INDEX_SUFFIX)).rename(folder / names.index)
+        (folder / (names.prefix + INDEX_SUFFIX)).rename(folder / names.index_file)
     return files
 
 

@@ -61,7 +61,7 @@ def _save_pretrained(save: Callable, model: Any, *args: Any, **kwargs: Any) -> N
         )
     writer = PretrainedWriter(model)  # on every rank, so that all raise
     if given["is_main_process"]:
-        from accelerate.utils import convert_file_size_to_int
+        from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
 
         part_size = convert_file_size_to_int(given["max_shard_size"])
         hub = call.kwargs if given["push_to_hub"] else None

@@ -14,7 +14,7 @@ from ...quantization.measured import Int8MeasuredConfig
 try:
     from transformers.utils.quantization_config import QuantizationConfigMixin
 except ImportError:  # diffusers runs without it
-    QuantizationConfigMixin = object  # type: ignore[assignment, misc]
+    QuantizationConfigMixin = object
 
 
 class QuantMethod(enum.StrEnum):
