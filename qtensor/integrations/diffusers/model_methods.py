@@ -80,13 +80,23 @@ def _dequantize(dequantize: Callable, model: Any) -> Any:
 @wraps("diffusers.models.modeling_utils:ModelMixin.to")
 def _cast(to: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
     """diffusers refuses to cast a quantized model, as `from_pipe` and training scripts do. Int8 weights can be cast."""
-    if vars(model).get("quantization_method") != QUANT_METHOD:
+    if vars(model).get("quantization_method") != QUANT_METHOD or not model.is_quantized:
         return to(model, *args, **kwargs)
     model.is_quantized = False
     try:
         return to(model, *args, **kwargs)
     finally:
         model.is_quantized = True
+
+
+@wraps("diffusers.hooks.tensor_parallel:_check_tp_supported")
+def _check_tensor_parallelism(check: Callable, *args: Any, model: Any = None, **kwargs: Any) -> None:
+    if model is not None and has_int8(model):
+        raise ValueError(
+            f"This {type(model).__name__} has int8 weights, which diffusers' tensor parallelism cannot shard. "
+            "Shard the float model, or keep this one whole."
+        )
+    check(*args, model=model, **kwargs)
 
 
 def _forget_quantization(model: Any) -> None:

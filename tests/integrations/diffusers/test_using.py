@@ -91,6 +91,8 @@ def test_what_cannot_work_is_refused_before_anything_changes(tmp_path):
     expected = denoise(model, "unet")
     with pytest.raises(ValueError, match="layerwise casting"):
         model.enable_layerwise_casting()
+    with pytest.raises(ValueError, match="int8 weights, which diffusers' tensor parallelism"):
+        model.enable_parallelism(config=diffusers.TensorParallelConfig(tp_degree=2))
     with pytest.raises(ValueError, match="Leave out offload_to_disk_path"):
         model.enable_group_offload("cpu", offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
     assert torch.equal(denoise(model, "unet"), expected) and not any(tmp_path.iterdir())
