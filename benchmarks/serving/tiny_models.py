@@ -33,7 +33,7 @@ _VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 96, "num_heads": 
 _VISION |= {"patch_size": 4, "num_position_embeddings": 16}
 _TOWER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 _TOWER |= {"image_size": 16, "patch_size": 4}
-_WITH_VISION = {
+_WITH_VISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], _VISION | {"deepstack_visual_indexes": [0]}),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _VISION | {"deepstack_visual_indexes": []}),
     "qwen2_5_vl": _VISION,

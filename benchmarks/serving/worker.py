@@ -61,10 +61,15 @@ def serve(job: dict[str, Any], rank: int) -> dict[str, Any]:
 
 def draft(job: dict[str, Any], rank: int) -> dict[str, Any]:
     """Record the draft's logits after each row. The model is made to choose the row's last token."""
-    engine, recorded = start(job), []
+    engine, recorded = start(job), list[torch.Tensor]()
     [model] = engine.collective_rpc(lambda worker: worker.model_runner.get_draft_model())
     compute_logits = model.compute_logits
-    model.compute_logits = lambda *arguments: recorded.append(compute_logits(*arguments)) or recorded[-1]
+
+    def recording(*arguments: Any) -> torch.Tensor:
+        recorded.append(compute_logits(*arguments))
+        return recorded[-1]
+
+    model.compute_logits = recording
     outputs = []
     for *prompt, last in job["rows"]:
         recorded.clear()

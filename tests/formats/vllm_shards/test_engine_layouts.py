@@ -103,7 +103,7 @@ def without_an_expert(folder):
         (without_an_expert, "experts.5.up_proj.weight"),
         (lambda folder: family("qwen3_moe", moe_intermediate_size=33).save_pretrained(folder), "33 expert channels"),
         (lambda folder: family("qwen3_moe").save_pretrained(folder, save_original_format=False), "in one tensor"),
-        (lambda folder: family("phi3").save_pretrained(folder), "phi3 model .* depends on its release"),
+        (lambda folder: family("phi3").save_pretrained(folder), "phi3 model .* is not known for every release"),
         (lambda folder: family("gpt_oss").save_pretrained(folder), "type 'gpt_oss'"),
         (lambda folder: export(family("deepseek_v3"), folder, "ascend"), "deepseek_v3 model in the format ascend"),
     ],
