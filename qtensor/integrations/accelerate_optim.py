@@ -1,4 +1,4 @@
-"""Telling `step_in_backward` when Accelerate accumulates gradients, and whether it scales them."""
+"""Telling the optimizers when Accelerate accumulates gradients, and whether it scales them."""
 
 import weakref
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..optim.base import unwrap_optimizer
-from ..optim.training_loop import NO_SCALER, accumulation_checks, loop_checks
+from ..optim.training_loop import NO_SCALER, accumulation_checks, loop_checks, skip_watchers
 from .wrapping import wraps
 
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -23,8 +23,12 @@ def _wrappers_of(optimizer: Optimizer) -> list[Any]:
     return [wrapper for wrapper in _wrappers if unwrap_optimizer(wrapper) is optimizer]
 
 
+def _has_scaler(optimizer: Optimizer) -> bool:
+    return any(wrapper.scaler is not None for wrapper in _wrappers_of(optimizer))
+
+
 def _refuse_scaler(optimizer: Optimizer) -> None:
-    if any(wrapper.scaler is not None for wrapper in _wrappers_of(optimizer)):
+    if _has_scaler(optimizer):
         raise ValueError(NO_SCALER)
 
 
@@ -34,3 +38,4 @@ def _is_accumulating(optimizer: Optimizer) -> bool:
 
 loop_checks.append(_refuse_scaler)
 accumulation_checks.append(_is_accumulating)
+skip_watchers.append(_has_scaler)  # it holds the scheduler back then

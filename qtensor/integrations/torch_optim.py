@@ -1,5 +1,6 @@
 """Keeping PyTorch's optimizers, `GradScaler` and `dcp.load` from going wrong beside our optimizers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..distributed.dtensor import local
 from ..optim.base import Optimizer8bit, float_state
 from ..optim.clipping import SHARE, split_shares
 from ..optim.in_backward import steppers
-from ..optim.training_loop import NO_SCALER, current_backward_id, loop_checks
+from ..optim.training_loop import NO_SCALER, current_backward_id, loop_checks, skip_watchers
 from ..tensors.blockwise.state import OptimState8bit
 from .wrapping import wraps
 
@@ -37,6 +38,32 @@ def _plan_without_unsaved_shares(
     for key in unsaved:
         state_dict[key].zero_()  # as before a first step
     return plan
+
+
+@wraps("torch.amp:GradScaler._maybe_opt_step")  # it waits for the device, to read whether the gradients are finite
+def _leave_skipping_to_the_kernel(
+    original: Callable[..., Any], scaler: Any, optimizer: Any, state: dict[str, Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    found_inf, *on_other_devices = state["found_inf_per_device"].values()
+    if found_inf.is_cpu or on_other_devices or not _may_skip_unseen(optimizer):
+        return original(scaler, optimizer, state, *args, **kwargs)
+    optimizer._has_met_scaler, optimizer.found_inf = True, found_inf
+    try:
+        return optimizer.step(*args, **kwargs)
+    finally:
+        del optimizer.found_inf
+
+
+def _may_skip_unseen(optimizer: Any) -> bool:
+    """Whether `step` may be called for a step that is skipped: no other code runs with it, or the user has agreed."""
+    if not (isinstance(optimizer, Optimizer8bit) and optimizer._can_skip()):
+        return False
+    return optimizer._is_declared_fused() or not (
+        optimizer._optimizer_step_pre_hooks  # `fuse_` has one, so counts never leave its buffer
+        or optimizer._optimizer_step_post_hooks
+        or inspect.unwrap(type(optimizer).step) is not inspect.unwrap(Optimizer8bit.step)
+        or any(watches(optimizer) for watches in skip_watchers)
+    )
 
 
 @wraps("torch.amp:GradScaler.scale")  # a scaler meets the optimizer only after the backward pass

@@ -29,7 +29,7 @@ class Adam8bit(Optimizer8bit):
         bf16_stochastic_round: Whether to round bf16 and fp16 parameters stochastically, so that small updates add up.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
-        fused: Whether to keep step counts on the device, so that a `GradScaler` need not synchronize.
+        fused: Whether a `GradScaler` never synchronizes, and so runs hooks and schedulers for skipped steps too.
         capturable: Whether to keep step counts on the device, so that a CUDA graph can capture the step.
         differentiable: Must be False.
         decoupled_weight_decay: Whether to decay the weights as `AdamW8bit` does.
@@ -110,7 +110,7 @@ class AdamW8bit(Adam8bit):
         bf16_stochastic_round: Whether to round bf16 and fp16 parameters stochastically, so that small updates add up.
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
-        fused: Whether to keep step counts on the device, so that a `GradScaler` need not synchronize.
+        fused: Whether a `GradScaler` never synchronizes, and so runs hooks and schedulers for skipped steps too.
         capturable: Whether to keep step counts on the device, so that a CUDA graph can capture the step.
         differentiable: Must be False.
     """

@@ -33,6 +33,7 @@ class Optimizer8bit(Optimizer):
     _slots: ClassVar[tuple[Slot, ...]]
     _fused_step: ClassVar[FusedStep]
     _backward_stepper: Any = None  # the handle of step_in_backward, while it is active
+    _has_met_scaler = False  # that left skipping to the kernel
 
     def __init__(
         self,
@@ -81,14 +82,21 @@ class Optimizer8bit(Optimizer):
     def _clips_in_backward(self) -> bool:
         return self._backward_stepper is not None and self._backward_stepper._limit() is not None
 
+    def _can_skip(self) -> bool:
+        """Whether the kernel can skip the next step by a flag that the host never reads."""
+        return self._fused_step.can_skip
+
+    def _is_declared_fused(self) -> bool:
+        """As in `torch.optim`, that lets a GradScaler call `step` even for a step that is skipped."""
+        return all(group.get("fused") or group.get("capturable") for group in self.param_groups)
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Whether a GradScaler may set `grad_scale` and `found_inf`, and leave unscaling and skipping to the kernel."""
-        specs = map(self._state_spec, range(len(self.param_groups)))
-        if not (self._fused_step.can_skip and all(spec.counts_on_device for spec in specs)):
+        """Whether a GradScaler leaves unscaling to the kernel. Only fp16 needs that, and Lightning then cannot clip."""
+        if not self._is_declared_fused() or all(param.dtype != torch.float16 for param in parameters_of(self)):
             return False
         devices = {param.device for param in parameters_of(self)}
-        return len(devices) == 1 and devices.pop().type != "cpu"
+        return len(devices) == 1 and devices.pop().type != "cpu" and self._can_skip()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a parameter group, as `torch.optim.Optimizer.add_param_group` does.
@@ -159,7 +167,7 @@ class Optimizer8bit(Optimizer):
         lr = lr.detach() if isinstance(lr, Tensor) else torch.tensor(lr, dtype=torch.float64, device="cpu")
         rounds = bool(group.get("bf16_stochastic_round", self._stochastic_round))
         options = self._kernel_options(group, lr=lr, stochastic_round=rounds, block_size=spec.block_size)
-        if hasattr(self, "found_inf"):  # a GradScaler sets both for the length of a step
+        if hasattr(self, "found_inf"):  # set for the length of a GradScaler's step
             options = options._replace(grad_scale=getattr(self, "grad_scale", None), found_inf=self.found_inf)
         params = group["params"]
         with_grads = [index for index in chosen if params[index - first_index].grad is not None]
@@ -179,7 +187,8 @@ class Optimizer8bit(Optimizer):
         group = self.param_groups[number]
         checks.check_state_options(group)  # they may have been edited or loaded since the group was added
         master_bits = group.get("master_weight_bits", self._master_weight_bits)
-        may_skip = self._backward_stepper is not None or group.get("fused")  # which only the device knows
+        # Only the device knows whether the kernel has skipped a step.
+        may_skip = self._backward_stepper is not None or self._has_met_scaler or group.get("fused")
         return StateSpec(
             slots=tuple(slot for slot in self._slots if slot.enabled_by is None or group[slot.enabled_by]),
             state_bits=group.get("state_bits", self._state_bits_of(number)),

@@ -34,7 +34,7 @@ class SGD8bit(MomentumOptimizer8bit):
         master_weight_bits: 24 or 32 keeps master weights of that precision for bf16 and fp16 parameters.
         foreach: Ignored. The step is always fused.
         differentiable: Must be False.
-        fused: Ignored too.
+        fused: Whether a `GradScaler` never synchronizes, and so runs hooks and schedulers for skipped steps too.
     """
 
     _slots = (Slot("momentum_buffer", signed=True, enabled_by="momentum"),)
@@ -92,10 +92,10 @@ class SGD8bit(MomentumOptimizer8bit):
             **common,
         )
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """With dampening the first step differs, so the host must know whether it was skipped."""
-        return super()._step_supports_amp_scaling and not any(group["dampening"] for group in self.param_groups)
+    def _can_skip(self) -> bool:
+        """With dampening the first step differs, so the host must know whether that one is skipped."""
+        dampened = (param for group in self.param_groups if group["dampening"] for param in group["params"])
+        return not any(param.grad is not None and self._is_first_step(param) for param in dampened)
 
     def _prepare_step(self, step: GroupStep) -> Sequence[Command]:
         if not step.group["dampening"]:

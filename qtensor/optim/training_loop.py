@@ -21,3 +21,6 @@ accumulation_checks: list[Callable[[Optimizer], bool]] = []
 
 # Each gives the norm to which its library would clip this optimizer's gradients, or infinity.
 norm_limits: list[Callable[[Optimizer], float]] = []
+
+# Each says whether its library notices that a GradScaler has skipped a step by `step` not being called.
+skip_watchers: list[Callable[[Optimizer], bool]] = []

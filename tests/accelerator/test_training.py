@@ -93,22 +93,92 @@ def test_master_weights_load_from_the_host():
     assert_close(masters["0.weight"].cpu(), expected["0.weight"], rtol=2**-22, atol=0)
 
 
-@pytest.mark.parametrize("name", ["fused amsgrad", "sgd", "lion", "muon"])
+def overflow_every_other_step(model, step):
+    return model(inputs(step, dtype=model[0].weight.dtype)).float().square().sum() * (1 if step % 2 else torch.inf)
+
+
+@every_optimizer
 @pytest.mark.parametrize("unscales_first", [False, True])
-def test_a_grad_scaler_skips_steps_without_waiting(name, unscales_first):
+def test_a_grad_scaler_unscales_gradients_and_skips_steps_without_waiting(make, unscales_first):
     model, unscaled = (network().to("mock") for _ in range(2))
-    optimizer, scaler = OPTIMIZERS[name](model.parameters()), torch.amp.GradScaler("mock")
-    batches = [inputs(step) for step in range(4)]
-    for step, batch in enumerate(batches):
-        with no_syncs() if step else measure():
-            scaler.scale(model(batch).square().sum() * (1 if step % 2 else torch.inf)).backward()
+    optimizer, expected, scaler = make(model.parameters()), make(unscaled.parameters()), torch.amp.GradScaler("mock")
+    for step in range(6):
+        optimizer.zero_grad()
+        scaler.scale(overflow_every_other_step(model, step)).backward()
+        with no_syncs() if step > 2 else measure():
             if unscales_first:
                 scaler.unscale_(optimizer)
             scaler.step(optimizer)
             scaler.update()
-            optimizer.zero_grad()
-    train(unscaled, expected := OPTIMIZERS[name](unscaled.parameters()), batches[1::2])
+    train(unscaled, expected, [inputs(1), inputs(3)])
+    unscaled(inputs(5)).square().sum().backward()
+    expected.step()
     assert_equal((weights(model), state_of(optimizer)), (weights(unscaled), state_of(expected)))
+    assert_equal(model[0].weight.grad.cpu(), unscaled[0].weight.grad.cpu())
+    assert not optimizer._step_supports_amp_scaling  # or Lightning would refuse to clip
+
+
+def test_with_fused_a_grad_scaler_takes_fp16_parameters():
+    model, unscaled = (network(torch.float16).to("mock") for _ in range(2))
+    optimizer, scaler = AdamW8bit(model.parameters(), fused=True), torch.amp.GradScaler("mock", init_scale=2.0)
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(overflow_every_other_step(model, step)).backward()
+        with no_syncs() if step else measure():
+            scaler.step(optimizer)
+        scaler.update(2.0)
+    train(unscaled, expected := AdamW8bit(unscaled.parameters()), [inputs(1, dtype=torch.float16)])
+    assert_close(state_of(optimizer), state_of(expected), rtol=0.1, atol=1e-3)
+
+
+@pytest.mark.parametrize("watcher", ["hook", "subclass"])
+def test_code_around_a_step_does_not_run_for_a_skipped_one(watcher):
+    class Counting(Lion8bit):
+        def step(self):
+            calls.append(super().step())
+
+    model, scaler, calls = network().to("mock"), torch.amp.GradScaler("mock"), []
+    optimizer = (Counting if watcher == "subclass" else Lion8bit)(model.parameters())
+    if watcher == "hook":
+        optimizer.register_step_post_hook(lambda *_: calls.append(None))
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(overflow_every_other_step(model, step)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert len(calls) == step
+
+
+def test_a_grad_scaler_leaves_a_mirror_its_counts():
+    optimizer, scaler = AdamW8bit((model := network().to("mock")).parameters()), torch.amp.GradScaler("mock")
+    mirror = HostMirror((buffer := fuse_(model, optimizer)).handle())
+    table = buffer.table()
+    scaler.scale(overflow_every_other_step(model, 1)).backward()
+    scaler.step(optimizer)
+    mirror.copy()
+    mirror.wait()
+    assert mirror.state_dict()["optim"]["state"]["0.weight"]["step"] == 1 and buffer.table() == table
+
+
+@pytest.fixture
+def accelerate():
+    module = pytest.importorskip("accelerate")
+    yield module
+    module.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion"])
+def test_accelerate_holds_the_scheduler_back_for_a_skipped_step(name, accelerate):
+    accelerator, model = accelerate.Accelerator(), network().to("mock")
+    accelerator.scaler = torch.amp.GradScaler("mock")  # as in fp16 on a GPU
+    optimizer = OPTIMIZERS[name](model.parameters())
+    optimizer, scheduler = accelerator.prepare(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    for step in range(2):
+        optimizer.zero_grad()
+        accelerator.backward(overflow_every_other_step(model, step))
+        optimizer.step()
+        scheduler.step()
+        assert scheduler.state_dict()["last_epoch"] == step
 
 
 @every_optimizer

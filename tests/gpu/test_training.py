@@ -70,7 +70,7 @@ def test_an_optimizer_trains_under_fsdp2(one_rank, name, policy):
 
 def test_a_step_under_a_grad_scaler_never_synchronizes():
     model, scaler = model_on("cuda"), torch.amp.GradScaler()
-    optimizer = qtensor.AdamW8bit(model.parameters(), fused=True)
+    optimizer = qtensor.AdamW8bit(model.parameters())
     for mode in ("default", "error"):
         scaler.scale(model(torch.randn(4, 256, device="cuda")).mean()).backward()
         before = weight_of(model)

@@ -199,12 +199,12 @@ def test_grad_scaler_clipping_and_accumulation_match_torch_optim():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_with_fused_a_grad_scaler_leaves_unscaling_and_skipping_to_the_kernel(unscale_first, device="cuda"):
-    def run(fused):
+def test_a_grad_scaler_leaves_skipping_to_the_kernel(unscale_first, device="cuda"):
+    def run(skips_on_host):
         params = [nn.Parameter(param.detach().to(device)) for param in parameters(*SHAPES)]
-        optimizer, scaler = AdamW8bit(params, lr=1e-2, eps=0.1, fused=fused), torch.amp.GradScaler(device)
-        if fused:
-            scaler._maybe_opt_step = None  # which reads found_inf on the host
+        optimizer, scaler = AdamW8bit(params, lr=1e-2, eps=0.1), torch.amp.GradScaler(device)
+        if skips_on_host:
+            optimizer.register_step_pre_hook(lambda *_: None)
         for step in range(5):
             loss = sum((param * gradient(param, i, step).to(device)).sum() for i, param in enumerate(params))
             scaler.scale(loss * (torch.inf if step in (0, 2) else 1)).backward()
