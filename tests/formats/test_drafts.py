@@ -48,6 +48,7 @@ def drafted(folder, pattern):
     return MtpModel.from_pretrained(model).eval()(IDS[:, 1:], hidden, None, positions, None)[1]
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its draft model lacks Qwen's names")
 @pytest.mark.parametrize(
     ("name", "way", "is_indexed"),
     [
