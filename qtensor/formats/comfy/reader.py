@@ -45,18 +45,16 @@ class ComfyReader:
         """Read the state dict, with the model's names and dtypes. A file says nothing of the dtype to compute in."""
         parts = schema.WEIGHT, schema.SCALE, schema.MARKER, schema.SMOOTHING, schema.INPUT_SCALE
         quantized = {key_in(layer, part) for layer in self._options for part in parts}
-        state = {name: self._read_plain(key) for name, key in self._keys.items() if name not in quantized}
+        state = {name: self._read_plain(name) for name in self._keys if name not in quantized}
         state |= {key_in(layer, schema.WEIGHT): self._read_weight(layer) for layer in self._options}
         try:
             state = to_model_names(model, state)
         except (KeyError, IndexError, RuntimeError) as error:
             raise ValueError(
                 f"{self.path} does not hold this {type(model).__name__}, under diffusers' names or the original ones "
-                f"({error!r}). Build the model that it was saved from."
+                f"({error!r}). Build the model that it was saved from, and load before adding adapters or compiling."
             ) from error
-        own = model.state_dict()
-        for name in state.keys() & own.keys():
-            state[name] = _as_dtype(name, state[name], own[name].dtype)
+        _fit_to_model(state, model.state_dict(keep_vars=True))
         if self._clamped:
             warnings.warn(
                 f"{self._clamped:,} codes of -128 in {self.path} have no place after qtensor's rotation, and were "
@@ -103,9 +101,13 @@ class ComfyReader:
             )
         return group, bool(options.get("full_precision_matrix_mult"))
 
-    def _read_plain(self, key: str) -> Tensor:
-        if self._files.spec(key).dtype == torch.int8 and key.endswith(schema.WEIGHT):
-            raise self._files.error(key, f"is int8, but has no {schema.MARKER} to say how it was quantized")
+    def _read_plain(self, name: str) -> Tensor:
+        """Refuse a part of a quantized layer, since diffusers' converters drop the names that they do not know."""
+        key, (layer, _, part) = self._keys[name], name.rpartition(".")
+        if layer in self._options and part != "bias":
+            raise self._files.error(key, "is no part of an int8 layer that qtensor knows")
+        if part == schema.SCALE or (part == schema.WEIGHT and self._files.spec(key).dtype == torch.int8):
+            raise self._files.error(key, f"is of a quantized layer, which has no {schema.MARKER} to give its format")
         return self._files.read(key)
 
     def _read_weight(self, layer: str) -> Tensor:
@@ -136,6 +138,16 @@ class ComfyReader:
         codes, scale = codes.clamp_(max=127).to(torch.int8), scale.where(~is_negated, -scale)
         weight = Int8Weight.from_codes(codes, scale, smoothing=smoothing, rotation=group)
         return weight.dequantize() if is_float else weight
+
+
+def _fit_to_model(state: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    """Give the tensors the model's dtypes, and keep its ties where the file has the same floats under each name."""
+    first_names: dict[int, str] = {}
+    for name in filter(state.__contains__, own):
+        state[name] = _as_dtype(name, state[name], own[name].dtype)
+        first = state[first_names.setdefault(id(own[name]), name)]
+        if first is not state[name] and type(first) is type(state[name]) is Tensor and first.equal(state[name]):
+            state[name] = first
 
 
 def _as_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

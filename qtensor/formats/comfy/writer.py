@@ -28,6 +28,7 @@ from .names import comfy_names, stored_tensors
 from .schema import key_in
 
 _SUFFIXES = (".safetensors", ".sft")  # ComfyUI unpickles any other file
+_COMPILED = "_orig_mod."  # in the names under a block that torch.compile has wrapped
 
 
 class ComfyWriter:
@@ -43,7 +44,8 @@ class ComfyWriter:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         _check_exportable(model, dtype)
-        self._model, self._dtype, self._state = model, dtype, model.state_dict()
+        self._model, self._dtype = model, dtype
+        self._state = {key.replace(_COMPILED, ""): tensor for key, tensor in model.state_dict().items()}
         self._names = comfy_names(model)
         self._stored = stored_tensors(model, self._state, self._names or {})
         groups = {name: self._choose_group(stored.keys) for name, stored in self._stored.items()}
@@ -85,7 +87,8 @@ class ComfyWriter:
             return None
         own, width = weights[0].rotation, weights[0].shape[1]
         fits = own in GROUP_SIZES and width % own == 0
-        return own if fits and all(each.is_meta or _is_convrot(each, own) for each in weights) else group_size(width)
+        stored: Any = map(self._read, keys)  # an offloaded weight is on the meta device too
+        return own if fits and all(each.is_meta or _is_convrot(each, own) for each in stored) else group_size(width)
 
     def _stored_dtype(self, key: str) -> torch.dtype:
         own = self._state[key].dtype

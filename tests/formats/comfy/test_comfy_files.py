@@ -130,7 +130,8 @@ def test_a_layer_that_asks_for_a_float_input_is_float(path):
         ({"0.weight_scale": torch.full((24, 1), torch.nan)}, "0.weight_scale .* inf or NaN"),
         ({"0.weight": torch.ones(24, 64, dtype=torch.int8)}, "whole groups of 256"),
         ({"1.weight": torch.ones(2, 2, dtype=torch.int8)}, "1.weight .* has no comfy_quant"),
-        ({"0.weight_correction": torch.ones(2)}, "no place for 1 tensors"),
+        ({"1.weight_scale": torch.ones(2)}, "1.weight_scale .* has no comfy_quant"),
+        ({"0.weight_correction": torch.ones(2)}, "0.weight_correction .* no part of an int8 layer"),
     ],
 )
 def test_a_bad_file_is_refused_by_name_and_the_model_is_unchanged(path, changes, message):
@@ -199,6 +200,29 @@ def test_a_model_on_the_meta_device_is_written_from_tensors_that_are_read_once_e
     stored = safetensors.torch.load_file(path)
     qkv = [stored[f"joint_blocks.{index}.x_block.attn.qkv.weight"].dtype for index in range(2)]
     assert qkv == [torch.bfloat16, torch.int8]  # a fused layer with one float part is float
+
+
+@pytest.mark.filterwarnings("ignore:ComfyUI has one kind")
+@pytest.mark.parametrize("change", ["compile", "offload"])
+def test_a_compiled_block_or_offloading_does_not_change_the_file(change, path, tmp_path):
+    model = nn.Sequential(layer())
+    qtensor.quantize_(model, Int8DynamicConfig(calibration=[torch.randn(8, 256)], rotate=False))
+    qtensor.export(model, path, "comfy")
+    if change == "compile":
+        model[0] = torch.compile(model[0], backend="eager")
+    else:
+        pytest.importorskip("accelerate").cpu_offload(model, "cpu")
+    qtensor.export(model, tmp_path / "changed.safetensors", "comfy")
+    assert (tmp_path / "changed.safetensors").read_bytes() == path.read_bytes()
+
+
+def test_tied_embeddings_stay_tied(path):
+    model = nn.Sequential(nn.Linear(256, 24), nn.Embedding(5, 4), nn.Embedding(5, 4))
+    model[2].weight = model[1].weight
+    qtensor.quantize_(model, Int8DynamicConfig(rotate="convrot"))
+    qtensor.export(model, path, "comfy")
+    qtensor.load(model, path)
+    assert model[2].weight is model[1].weight
 
 
 def test_what_cannot_be_written_is_refused_and_leaves_nothing(path, tmp_path):
