@@ -10,12 +10,13 @@ from torch.distributed import ProcessGroup
 from ..kernels.hadamard import MAX_ROTATION
 from ..models.diffusion import is_diffusers_model
 from ..models.hf.loading import QUANT_METHOD
-from ..tensors.int8.convrot import GROUP_SIZES
+from ..tensors.int8.convrot import GROUP_SIZES, group_size
 from .layer_scales import LayerScales
 
 RANDOM: Literal["random"] = "random"
 CONVROT: Literal["convrot"] = "convrot"
 _ROTATION = 128
+_LARGE_GROUP = 64  # with ConvRot's signs, it is more accurate on images than `_ROTATION` without
 
 
 @dataclass(kw_only=True)
@@ -55,7 +56,7 @@ class _Int8Config:
         if is_diffusers and self.exportable:  # ComfyUI has neither smoothing nor static scales
             per_token = {} if self.dynamic_fraction == 1 else {"dynamic_fraction": 1}
             config = replace(self, exportable=False, smooth=False, **per_token)
-        if config.rotate is None and config._rotation > 1 and (is_diffusers or _is_vision_in_whole_groups(model)):
+        if config.rotate is None and config._rotation > 1 and (is_diffusers or _is_vision_in_large_groups(model)):
             return replace(config, rotate=CONVROT)
         return config
 
@@ -172,11 +173,11 @@ class Int8StaticConfig(_Int8Config):
 Int8Config = Int8StaticConfig | Int8DynamicConfig
 
 
-def _is_vision_in_whole_groups(model: nn.Module) -> bool:
-    """ConvRot is more accurate on images, unless a layer's width would leave it smaller groups."""
+def _is_vision_in_large_groups(model: nn.Module) -> bool:
+    """ConvRot's signs spread what all channels have in common, which our rotation alone gathers into one of them."""
     widths = (module.in_features for module in model.modules() if isinstance(module, nn.Linear))
     sees_images = getattr(model, "main_input_name", None) == "pixel_values"
-    return sees_images and all(width % max(GROUP_SIZES) == 0 for width in widths)
+    return sees_images and all(group_size(width) >= _LARGE_GROUP for width in widths)
 
 
 def _says_random(calibration: Any) -> bool:
