@@ -1,5 +1,7 @@
 """Sharded models whose rotation a checkpoint changes, and whose shards cut through rotation blocks."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from qtensor import Int8Weight
+from tests.kernels.cases import signed_weight
 from tests.tiny_models import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -144,6 +147,28 @@ def test_cut_shards_take_floats_and_a_merge_and_are_then_resharded(ranks, tmp_pa
     dcp.save(build().state_dict(), checkpoint_id=tmp_path / "floats")
     ranks.run(world_size, write_floats, layout, tmp_path)
     ranks.run(3, load_merged, tmp_path)
+
+
+def run_with_signs(layout, folder):
+    def with_signs(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(24, 768), nn.Linear(768, 22))
+        floats, (codes, scale, smoothing, values) = copy.deepcopy(model), signed_weight(22, 768)
+        weight = Int8Weight.from_codes(codes, scale, smoothing=smoothing, rotation=256)
+        model[1].weight, floats[1].weight = nn.Parameter(weight, requires_grad=False), nn.Parameter(values)
+        return model, floats
+
+    model, floats = with_signs(0)
+    dcp.save(shard(model, layout).state_dict(), checkpoint_id=folder)
+    assert_like(model, floats, 0.015)
+    model = load(shard(with_signs(1)[0], "tp"), folder)
+    assert_like(model, floats, 0.015)
+    assert_like(updated(model), updated(floats), 0.025)
+
+
+@pytest.mark.parametrize("layout", ["tp", "fsdp dim 1"])
+def test_shards_that_cut_convrots_blocks_of_256_keep_their_signs(ranks, tmp_path, layout):
+    ranks.run(2, run_with_signs, layout, tmp_path)
 
 
 def load_on_one_rank():

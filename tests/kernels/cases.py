@@ -1,5 +1,7 @@
 """Hypothesis strategies and comparisons for the conformance suite."""
 
+import functools
+
 import torch
 from hypothesis import strategies as st
 
@@ -42,3 +44,12 @@ def assert_few_differ(actual, expected):
 def assert_codes_match(actual, expected):
     assert_few_differ(actual, expected)
     assert ((actual.int() - expected.int()).abs() <= 1).all()
+
+
+def signed_weight(rows, width):
+    """The codes, scale and smoothing of a weight that is rotated in blocks of 256, with signs, and its floats."""
+    codes = random_codes((rows, width), None)
+    scale, smoothing = ((torch.rand(n) + 0.5) * (1 - 2 * torch.randint(2, (n,))) for n in (rows, width))
+    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 8) / 16
+    rotated = (codes.float().unflatten(1, (-1, 256)) @ hadamard).flatten(1)
+    return codes, scale / 1000, smoothing, rotated * scale[:, None] / 1000 * smoothing

@@ -321,6 +321,18 @@ def test_a_rotated_layer_keeps_the_fused_quantizer_and_stays_within_fp16(a2, mod
     assert quantizer in a2.log
 
 
+@every_mode
+def test_a_layer_with_convrots_signs_has_the_outputs_and_gradients_of_its_floats(device_and_dtype, mode):
+    device, dtype = device_and_dtype
+    codes, scale, smoothing, floats = cases.signed_weight(32, 512)
+    weight = Int8Weight.from_codes(codes, scale, smoothing=smoothing, rotation=256, dtype=dtype, **mode)
+    x, grad = torch.randn(5, 512).to(device, dtype).requires_grad_(), torch.randn(5, 32)
+    output = F.linear(x, weight.to(device))
+    output.backward(grad.to(device, dtype))
+    assert relative_error(output.cpu(), x.cpu().float() @ floats.T) < 0.03
+    assert relative_error(x.grad.cpu(), grad @ floats) < 0.01
+
+
 @pytest.mark.parametrize("rotation", [1, 32])
 def test_gradients_are_those_of_the_dequantized_experts(device_and_dtype, rotation):
     device, dtype = device_and_dtype
