@@ -65,6 +65,7 @@ class BlockQuantizer:
         held_out: Sequence[TextBatch],
         encoder: Encoder | None,
     ) -> None:
+        config = config._for_model(source.model)
         self._source, self._selection, self._config, self._held_out = source, selection, config, held_out
         self._encoder = encoder
         model = source.model
@@ -152,8 +153,8 @@ class BlockQuantizer:
             runner.run("Storing the inputs of the next step")
         skipped = uncalled_layers([layer for layer in calibrated if not _is_lazy(layer)], measurement)
         layers = [layer for layer in layers if layer.name not in skipped]
-        per_token = LayerScales(None, self._config._rotation)
-        scales = {layer.name: measurement.scales.get(layer.name, per_token) for layer in layers}
+        per_token = self._config._layer_scales
+        scales = {layer.name: measurement.scales.get(layer.name) or per_token(layer.in_features) for layer in layers}
 
         float_weights = weight_readers(layers)
         float_bytes = sum(layer.weight.nbytes for layer in layers)
