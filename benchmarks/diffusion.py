@@ -4,6 +4,9 @@
 
 The block has Flux.1's real shapes and random weights. The error needs a folder of photographs: every other one is for
 calibration, and the rest are held out. The published figures are on those that scikit-image ships.
+
+Without data both sides round alike, so their ratio is 1 but for chance: the last bit of a float flips a code, and all
+later layers then round differently.
 """
 
 import argparse

@@ -34,8 +34,8 @@ _COMPILED = "_orig_mod."  # in the names under a block that torch.compile has wr
 class ComfyWriter:
     """Plans a model's file from its shapes alone, so the model may be on the meta device, int8 weights included.
 
-    ComfyUI and SGLang ignore `pre_quant_scale` in an int8 layer, so none is written. A weight with other smoothing than
-    ConvRot's signs, or with another rotation, is rounded again.
+    ComfyUI and SGLang ignore `pre_quant_scale` in an int8 layer, so none is written, and folding it would break the
+    model's LoRAs. A weight with other smoothing than ConvRot's signs, or with another rotation, is rounded again.
 
     Args:
         model: The quantized model.
@@ -127,7 +127,7 @@ class ComfyWriter:
         if _is_convrot(weight, group):
             codes = to_convrot(weight.codes, group)
             codes[weight.scale < 0] *= -1
-            if codes.max() <= 127:
+            if codes.max() <= 127:  # or a −128 has changed its sign
                 return codes.to(torch.int8), weight.scale.abs()
         values = weight.float().dequantize()
         again = Int8Weight.from_float(values, smoothing=input_signs(values.shape[1], group), rotation=group)
