@@ -41,6 +41,8 @@ NAMES = (
     "loading",
     "from_pretrained",
     "exported",
+    "diffusion",
+    "diffusion_layers",
 )
 
 # The benchmark, the start of its row's name, and the chart's title.
