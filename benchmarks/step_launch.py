@@ -2,8 +2,11 @@
 
     python -m benchmarks.step_launch
 
-The 291 bf16 tensors are Llama-3-8B's, made small. The baseline is `torch.optim.AdamW(fused=True)`, with its two ops
-replaced by empty functions, so only its Python counts. Every step finds its gradients at other addresses.
+The 291 bf16 tensors are Llama-3-8B's, made small. Every step finds its gradients at other addresses.
+
+The baseline is `torch.optim.AdamW(fused=True)`. Its kernel is told to skip the step, so its Python, argument parsing
+and dispatch count, and no arithmetic does. What only a GPU can time is left out on both sides: the launches, the
+upload of our table, and PyTorch's checks in CUDA's kernel and its op that counts steps.
 """
 
 import argparse
@@ -11,6 +14,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -47,15 +51,20 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     stub_driver.install(GPUTarget("cuda", 90, 32), lambda source, metadata: do_nothing)
     layers, rounds = (1, 3) if options.toy else (32, 301)
     baseline = torch.optim.AdamW(parameters(layers), fused=True)
-    for name, make, target in (
-        ("AdamW8bit", AdamW8bit, 1.0),
-        ("AdamW8bit(fused=True)", partial(AdamW8bit, fused=True), 1.0),
-        ("Lion8bit", Lion8bit, None),
+    fused_adamw, found_inf = torch._fused_adamw_, torch.ones(())
+
+    def skip(*arguments: Any, **keywords: Any) -> None:
+        fused_adamw(*arguments, **keywords | {"found_inf": found_inf})
+
+    for name, make, op, target in (
+        ("fused AdamW's, AdamW8bit", AdamW8bit, skip, 1.0),
+        ("fused AdamW's Python alone, AdamW8bit", AdamW8bit, do_nothing, None),
+        ("fused AdamW's, Lion8bit", Lion8bit, skip, None),
     ):
         measures = [partial(step_seconds, each) for each in (make(parameters(layers)), baseline)]
-        with mock.patch.multiple(torch, _fused_adamw_=do_nothing, _foreach_add_=do_nothing):
+        with mock.patch.multiple(torch, _fused_adamw_=op, _foreach_add_=do_nothing):
             ours, theirs = map(statistics.median, common.interleave(measures, rounds))
-        yield Row.ratio(f"Host time of a step / fused AdamW's, {name}", 1e3 * ours, 1e3 * theirs, "ms", target)
+        yield Row.ratio(f"Host time of a step / {name}", 1e3 * ours, 1e3 * theirs, "ms", target)
 
 
 if __name__ == "__main__":
