@@ -40,6 +40,8 @@ NAMES = (
     "streaming",
     "loading",
     "from_pretrained",
+    "sources",
+    "tasks",
     "exported",
     "diffusion",
     "diffusion_layers",
