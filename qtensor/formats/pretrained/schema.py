@@ -32,7 +32,7 @@ class WeightNames(NamedTuple):
 
     @classmethod
     def of_file(cls, name: str) -> Self:
-        stem, _, variant = re.sub(r"(-\d{5}-of-\d{5})?\.safetensors$", "", name).partition(".")
+        stem, _, variant = re.sub(r"((\.safetensors)?-\d{5}-of-\d{5})?\.safetensors$", "", name).partition(".")
         return cls(stem, variant or None)
 
     @property

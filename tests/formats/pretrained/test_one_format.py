@@ -129,6 +129,7 @@ def test_a_single_file_left_beside_the_parts_is_refused(reader, tmp_path):
 
 def test_save_pretrained_keeps_other_files_and_takes_no_second_variant(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
+    (tmp_path / "model.safetensors-00001-of-00001.safetensors").touch()  # no variant, but Qwen3.5's name for a part
     model = int8_llama()
     model.save_pretrained(tmp_path)
     assert (tmp_path / "tokenizer.json").exists()
