@@ -111,9 +111,11 @@ def select(
     unmatched = [glob for glob in skip if not any(fnmatchcase(name, glob) for name in names)]
     if unmatched:
         example = next((name for name, module in modules.items() if is_linear(module)), "")
+        glob, wider = unmatched[0], f"*{unmatched[0].strip('*')}*"
+        remedy = "leave it out for this model" if glob == wider else f"try {wider!r}"
         raise ValueError(
-            f"skip={unmatched[0]!r} matches no module. A pattern must match a whole name such as {example!r}: "
-            f"try '*{unmatched[0].strip('*')}*'."
+            f"skip={glob!r} matches no module of this {type(model).__name__}. A pattern must match a whole name such "
+            f"as {example!r}: {remedy}."
         )
     heads = head_modules(model)
     outer = set() if quantize_head else outer_modules(model)
