@@ -12,19 +12,19 @@ from tqdm.auto import tqdm
 
 from ..formats.comfy import schema as comfy
 from ..formats.comfy.writer import ComfyWriter
-from ..formats.hub import locate_diffusers, pipeline_models
+from ..formats.hub import locate_diffusers, pipeline_index, pipeline_models
 from ..formats.weights import OWN_FORMAT
 from ..io.atomic import check_output_folder, write_folder
-from ..io.folders import CONFIG, MODEL_INDEX, file_in, read_json
+from ..io.folders import CONFIG, file_in, read_json
 from ..io.safetensors_writer import size_of
+from ..models.diffusion import component_class, is_float_component
 from ..quantization.config import Int8DynamicConfig
-from ..streaming.components import Component, component_class
+from ..streaming.components import Component
 from . import recipe
 from .terminal import in_flags, print_table, printable, readable_size
 
 _NEED_DATA = ("calibration", "static", "symmetric", "dynamic_fraction", "kv_cache", "smooth")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf", "*.index*.json")
-_LEAST_INT8_FRACTION = 0.1  # a pipeline's model with less, such as a convolutional VAE, is copied
 
 
 def find_folder(arguments: argparse.Namespace) -> Path | None:
@@ -117,7 +117,7 @@ def _plan(folder: Path, arguments: argparse.Namespace) -> dict[str, Component]:
         prefix = f"{name}." if name else ""
         skipped = {each for path, each in component.model.named_modules() if path and not is_selected(prefix + path)}
         component.plan(config, lambda module, _, skipped=skipped: module not in skipped)  # type: ignore[misc]
-        if component.report.int8_fraction > (_LEAST_INT8_FRACTION if name else 0):
+        if component.report.layers:
             components[name] = component
     if unmatched:
         glob = min(unmatched)
@@ -132,7 +132,7 @@ def _plan(folder: Path, arguments: argparse.Namespace) -> dict[str, Component]:
 
 
 def _model_classes(folder: Path, *, only_diffusers: bool) -> Iterator[tuple[str, type]]:
-    """A pipeline's other parts, such as a safety checker or a model with its own code, are copied."""
+    """A pipeline's other parts, such as its VAE or a model with its own code, are copied."""
     models = pipeline_models(folder)
     if not models:
         name = read_json(folder, CONFIG).get("_class_name")
@@ -142,16 +142,16 @@ def _model_classes(folder: Path, *, only_diffusers: bool) -> Iterator[tuple[str,
         yield "", kind
         return
     for name, entry in models.items():
-        if not isinstance(entry, list) or len(entry) != 2 or (only_diffusers and entry[0] != "diffusers"):
+        if not isinstance(entry, list) or len(entry) < 2 or (only_diffusers and entry[0] != "diffusers"):
             continue
-        kind = component_class(*entry)
-        if kind is not None and not (only_diffusers and hasattr(kind, "decode")):  # ComfyUI loads its own VAEs
+        kind = component_class(*entry[:2])
+        if kind is not None and not is_float_component(name, kind):
             yield name, kind
 
 
 def _side_files(folder: Path, components: dict[str, Component]) -> Iterator[str]:
     """The files to copy: all of a pipeline's other parts, and elsewhere those that hold no weights."""
-    index = read_json(folder, MODEL_INDEX) if (folder / MODEL_INDEX).exists() else {}
+    index = pipeline_index(folder)
     parts = [path for path in folder.iterdir() if path.is_dir() and path.name in index]
     for path in sorted([*folder.iterdir(), *(path for part in parts for path in part.rglob("*"))]):
         relative = path.relative_to(folder)

@@ -17,13 +17,13 @@ from ..checkpoint.async_save import manifest as async_manifest
 from ..formats.comfy import schema as comfy
 from ..formats.comfy.reader import ComfyReader
 from ..formats.detection import reader_class
-from ..formats.hub import pipeline_models
+from ..formats.hub import pipeline_index, pipeline_models
 from ..formats.pretrained.reader import PretrainedReader
 from ..formats.pretrained.schema import is_diffusers_config, own_settings
 from ..formats.reader import StoredFolder, named_tensors
 from ..formats.weights import check_scales
 from ..io import dcp_reader
-from ..io.folders import CONFIG, DAMAGE_HINT, MODEL_INDEX, existing_folder, read_json
+from ..io.folders import CONFIG, DAMAGE_HINT, existing_folder, read_json
 from ..io.safetensors_reader import TensorFiles, dtype_name
 from ..quantization.measured import Int8MeasuredConfig
 from ..tensors.int8.weight import Int8Weight
@@ -119,7 +119,7 @@ def _model_folder(stored: StoredFolder) -> Inspection:
 
 
 def _pipeline(folder: Path) -> Inspection:
-    index = read_json(folder, MODEL_INDEX)
+    index = pipeline_index(folder)
     parts = [_pipeline_part(folder / name) for name in pipeline_models(folder)]
     summary = Inspection(str(folder), "diffusers pipeline", architecture=str(index.get("_class_name")))
     summary.files, summary.bytes = sum(part.files for part in parts), sum(part.bytes for part in parts)
@@ -136,8 +136,8 @@ def _pipeline_part(folder: Path) -> Inspection:
     else:
         summary = Inspection(str(folder), "safetensors", verified=["headers"])
         files = [TensorFiles(folder, [path.name]) for path in folder.glob("*.safetensors")]  # variants repeat names
-        if not files:
-            raise FileNotFoundError(f"{folder} has no weights as safetensors. {DAMAGE_HINT}")
+        if not files and not any(folder.glob("*.bin")):  # which the command copies, unread
+            raise FileNotFoundError(f"{folder} has no weights. {DAMAGE_HINT}")
         summary.add_files(path for each in files for path in each.paths)
         summary.tensors = _counts(dtype_name(spec.dtype) for each in files for spec in each.specs.values())
     summary.architecture = str(config.get("_class_name"))

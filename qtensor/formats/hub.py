@@ -58,15 +58,22 @@ def locate_diffusers(name: str) -> Path | None:
     if (folder / MODEL_INDEX).is_file():
         # Repositories also hold the weights in other variants, and as single files.
         return local or Path(importlib.import_module("diffusers").DiffusionPipeline.download(name))
+    if local and pipeline_index(local):
+        return local
     if not (folder / CONFIG).is_file() or not is_diffusers_config(read_json(folder, CONFIG)):
         return None
     return local or _download(name, [CONFIG, f"{DIFFUSERS_STEM}*safetensors*", "LICENSE*"], [], {})
 
 
+def pipeline_index(folder: Path) -> dict[str, Any]:
+    """The file that lists a pipeline's parts, or nothing. A modular pipeline may have either file, or both."""
+    names = [name for name in (f"modular_{MODEL_INDEX}", MODEL_INDEX) if (folder / name).exists()]
+    return {key: value for name in names for key, value in read_json(folder, name).items()}
+
+
 def pipeline_models(folder: Path) -> dict[str, Any]:
     """The library and class of each model in a pipeline's subfolders. An early pipeline is its one model's folder."""
-    index = read_json(folder, MODEL_INDEX) if (folder / MODEL_INDEX).exists() else {}
-    models = {name: entry for name, entry in index.items() if (folder / name / CONFIG).exists()}
+    models = {name: entry for name, entry in pipeline_index(folder).items() if (folder / name / CONFIG).exists()}
     for name in models:
         file_in(folder, f"{name}/{CONFIG}")  # which refuses a name or link that leads out of the folder
     return models

@@ -14,6 +14,6 @@ from . import (
     torchao,
     torchao_optim,
 )
-from .diffusers import fusing, memory_hooks, model_methods
+from .diffusers import fusing, memory_hooks, model_methods, pipelines
 from .transformers import experts, int8_models, registration
 from .transformers.trainer import clipping

@@ -1,5 +1,6 @@
-"""The structure of a diffusers model. Nothing here imports diffusers."""
+"""The structure of a diffusers model or pipeline. Importing this does not import diffusers."""
 
+import importlib
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,28 @@ _FOREIGN_SCALES = (".comfy_quant", ".weight_scale", ".weight_scale_inv", ".scale
 def is_diffusers_model(model: object) -> bool:
     modeling = sys.modules.get("diffusers.models.modeling_utils")
     return modeling is not None and isinstance(model, modeling.ModelMixin)
+
+
+def component_class(library: object, name: object) -> Any:
+    """The model class that a pipeline's index names, or None. Only diffusers and transformers are imported for it."""
+    diffusers = importlib.import_module("diffusers")
+    if library == "transformers":
+        module = importlib.import_module("transformers")
+        owner, base = module, module.PreTrainedModel
+    else:  # a pipeline's package may have models of its own, as LTX-2's has
+        pipelines = importlib.import_module("diffusers.pipelines")
+        owner = diffusers if library == "diffusers" else getattr(pipelines, str(library), None)
+        base = diffusers.ModelMixin
+    kind = getattr(owner, str(name), None)
+    return kind if isinstance(kind, type) and issubclass(kind, base) else None
+
+
+def is_float_component(name: str, kind: type | None) -> bool:
+    """Whether a pipeline's part stays float unless it is asked for by name.
+
+    An autoencoder's error goes straight into the image, and its few linear layers would save next to nothing.
+    """
+    return name == "safety_checker" or hasattr(kind, "decode")
 
 
 def stays_float32(model: Any, name: str) -> bool:

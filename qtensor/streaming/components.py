@@ -1,6 +1,5 @@
 """Quantizing a diffusers model, or a pipeline's text encoder, one tensor at a time. The model is never run."""
 
-import importlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -68,16 +67,6 @@ class Component:
         tensors, ties = split_ties(self.model, self.state)
         files = write_named(folder, weight_names(self.model, self.variant), tensors, max_part_size, read)
         write_description(self.model, folder, files, ties, [CONFIG])
-
-
-def component_class(library: object, name: object) -> Any:
-    """The model class that diffusers or transformers has under this name, or None. No other library is imported."""
-    if library not in ("diffusers", "transformers") or not isinstance(name, str):
-        return None
-    module = importlib.import_module(str(library))
-    kind = getattr(module, name, None)
-    base = module.ModelMixin if library == "diffusers" else module.PreTrainedModel
-    return kind if isinstance(kind, type) and issubclass(kind, base) else None
 
 
 def _find_weights(folder: Path, stem: str) -> tuple[str | None, TensorFiles]:

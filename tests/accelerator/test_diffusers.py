@@ -101,3 +101,12 @@ def test_a_model_loads_straight_to_the_device(saved, tmp_path):
         model = diffusers.FluxTransformer2DModel.from_pretrained(tmp_path, device_map=DEVICE, **options)
     assert usage.peak_memory < 0.75 * denoiser().get_memory_footprint()
     assert relative_error(denoise(model, device=DEVICE).cpu(), denoise(int8())) < 2e-3
+
+
+def test_a_saved_pipeline_is_balanced_by_its_int8_sizes(image, tmp_path):
+    pipe = int8_pipeline()
+    pipe.save_pretrained(tmp_path)
+    size = sum(each.get_memory_footprint() for each in pipe.components.values() if isinstance(each, torch.nn.Module))
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tmp_path, device_map="balanced", max_memory={0: int(1.1 * size)})
+    assert set(pipe.hf_device_map.values()) == {0}
+    assert relative_error(generate(pipe, steps=1).cpu(), image) < 1e-3

@@ -25,7 +25,7 @@ def floats(tmp_path_factory):
 
 
 def quantized_on_loading(folder, **options):
-    config = diffusers.PipelineQuantizationConfig(quant_backend="qtensor", components_to_quantize=NAMES)
+    config = diffusers.PipelineQuantizationConfig(quant_backend="qtensor")
     return diffusers.DiffusionPipeline.from_pretrained(folder, quantization_config=config, **options)
 
 
@@ -53,6 +53,30 @@ def test_an_only_variant_keeps_its_name_and_dtype(succeeds, tmp_path):
     expected = quantized_on_loading(tmp_path / "in", **options)
     for name in NAMES:
         assert_same_state(pipe.components[name], expected.components[name])
+
+
+def test_a_modular_pipeline_with_an_old_vae_is_converted(floats, succeeds, tmp_path):
+    pipe = diffusers.ModularPipeline.from_pretrained(str(floats))
+    pipe.load_components()
+    pipe.save_pretrained(str(tmp_path / "in"))
+    shutil.rmtree(tmp_path / "in" / "vae")
+    pipe.vae.save_pretrained(tmp_path / "in" / "vae", safe_serialization=False)
+    succeeds("quantize", tmp_path / "in", "-o", tmp_path / "out")
+    assert "FluxModularPipeline" in succeeds("inspect", tmp_path / "out")
+    pipe, expected = diffusers.ModularPipeline.from_pretrained(str(tmp_path / "out")), quantized_on_loading(floats)
+    pipe.load_components()
+    for name in [*NAMES, "vae"]:
+        assert_same_state(pipe.components[name], expected.components[name])
+
+
+@pytest.mark.filterwarnings("ignore:.*ReduxImageEncoder")  # the name that its published index has is deprecated
+def test_a_model_of_a_pipelines_own_package_is_converted(succeeds, tmp_path):
+    kind = diffusers.ReduxImageEncoder
+    kind(32, 32).save_pretrained(tmp_path / "in" / "embedder")
+    (tmp_path / "in" / "model_index.json").write_text('{"embedder": ["flux", "ReduxImageEncoder"]}')
+    succeeds("quantize", tmp_path / "in", "-o", tmp_path / "out")
+    expected = kind.from_pretrained(tmp_path / "in" / "embedder", quantization_config=qtensor.QTensorConfig())
+    assert_same_state(kind.from_pretrained(tmp_path / "out" / "embedder"), expected)
 
 
 def test_a_model_takes_the_flags_and_keeps_its_fp32_layers(succeeds, tmp_path):

@@ -28,18 +28,6 @@ def _register(auto: ModuleType) -> None:
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING[QUANT_METHOD] = quantizer.QTensorConfig
 
 
-@wraps("diffusers.quantizers.pipe_quant_config:PipelineQuantizationConfig.post_init")
-def _accept_backend(validate: Callable, config: Any) -> None:
-    """The backend's name must be in transformers' table too, and diffusers refuses one that is given no options."""
-    if config.quant_backend == QUANT_METHOD:
-        from diffusers.utils import is_transformers_available
-
-        if is_transformers_available():
-            importlib.import_module("transformers.modeling_utils")
-        config.quant_kwargs = config.quant_kwargs or {"config": None}
-    validate(config)
-
-
 @wraps("diffusers.models.modeling_utils:ModelMixin.save_pretrained")
 def _save_pretrained(save: Callable, model: Any, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(save).bind(model, *args, **kwargs)
@@ -78,13 +66,16 @@ def _dequantize(dequantize: Callable, model: Any) -> Any:
 
 
 @wraps("diffusers.models.modeling_utils:ModelMixin.to")
-def _cast(to: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """diffusers refuses to cast a quantized model, as `from_pipe` and training scripts do. Int8 weights can be cast."""
+@wraps("diffusers.models.modeling_utils:ModelMixin.half")
+@wraps("diffusers.models.modeling_utils:ModelMixin.float")
+@wraps("diffusers.loaders.peft:_maybe_fuse_qkv_projections_for_lokr")
+def _as_unquantized(call: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """diffusers refuses to cast a quantized model, or to fuse its projections for an adapter. Int8 weights do both."""
     if vars(model).get("quantization_method") != QUANT_METHOD or not model.is_quantized:
-        return to(model, *args, **kwargs)
+        return call(model, *args, **kwargs)
     model.is_quantized = False
     try:
-        return to(model, *args, **kwargs)
+        return call(model, *args, **kwargs)
     finally:
         model.is_quantized = True
 

@@ -135,6 +135,19 @@ def test_a_pipeline_is_quantized_with_its_text_encoders(floats, options):
     for name in NAMES:
         qtensor.quantize_(expected.components[name], Int8DynamicConfig())
         assert_same_weights(pipe.components[name], expected.components[name])
+    assert not int8_names(pipe.vae)
+
+
+def test_a_vae_that_is_asked_for_is_quantized(floats):
+    config = diffusers.PipelineQuantizationConfig(quant_backend="qtensor", components_to_quantize="vae")
+    assert int8_names(diffusers.DiffusionPipeline.from_pretrained(floats, quantization_config=config).vae)
+
+
+def test_a_pattern_that_fits_only_another_part_of_the_pipeline_names_this_one(floats):
+    options = {"config": Int8DynamicConfig(skip="*.ff.*")}
+    config = diffusers.PipelineQuantizationConfig("qtensor", options, ["transformer", "text_encoder"])
+    with pytest.raises(ValueError, match=r"no module of this CLIPTextModel.*leave it out"):
+        diffusers.DiffusionPipeline.from_pretrained(floats, quantization_config=config)
 
 
 def test_a_loaded_model_is_cast_pickled_and_dequantized(floats, tmp_path):
@@ -144,6 +157,7 @@ def test_a_loaded_model_is_cast_pickled_and_dequantized(floats, tmp_path):
     copied = torch.load(io.BytesIO(file.getvalue()), weights_only=False).to(torch.bfloat16)
     assert int8_names(copied) == int8_names(model) and copied.is_quantized
     assert relative_error(denoise(copied, dtype=torch.bfloat16), expected) < 0.1
+    assert relative_error(denoise(copied.half().float()), expected) < 0.1
 
     model.dequantize().save_pretrained(tmp_path)
     assert "qtensor" not in (tmp_path / "config.json").read_text().replace(str(floats), "")

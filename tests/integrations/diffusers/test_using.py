@@ -62,6 +62,17 @@ def test_fused_projections_are_int8_and_give_the_same_output(family, calibrated)
     assert torch.equal(denoise(model, family), expected)
 
 
+def test_an_adapter_for_fused_projections_fuses_those_of_a_loaded_model(tmp_path):
+    floats, key = denoiser(), "transformer.transformer_blocks.0.attn.to_qkv"
+    floats.save_pretrained(tmp_path)
+    model = type(floats).from_pretrained(tmp_path, quantization_config=qtensor.QTensorConfig())
+    lokr, base = {f"{key}.lokr_w1": torch.randn(8, 8), f"{key}.lokr_w2": torch.randn(24, 8)}, denoise(floats)
+    for each in (floats, model):
+        each.load_lora_adapter(dict(lokr))
+    assert "transformer_blocks.0.attn.to_qkv.base_layer.weight" in int8_names(model)
+    assert relative_error(denoise(model), denoise(floats)) < relative_error(base, denoise(floats)) / 5
+
+
 def test_projections_that_are_partly_float_are_not_fused():
     model = int8(config=qtensor.Int8DynamicConfig(skip=["*.add_k_proj"]))
     expected = denoise(model)
