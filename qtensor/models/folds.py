@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from .dry_run import DryRun, Trace, dry_run_modes
 from .module_view import output_head
 
-_TOKENS = torch.arange(3, 11)
+_TOKENS = range(3, 11)  # past the usual special ones
 _SEQUENCES_FOR_ALL_EXPERTS = 128
 _NORM_OFFSETS = (0.0, 1.0)
 _POWERS = (1, 2)
@@ -70,9 +70,10 @@ def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str,
     if args or kwargs:
         search = _Search(module, args, kwargs or {})
     else:
-        search = _Search(module, (), {"input_ids": _TOKENS[None]})
+        tokens = _some_tokens(module)
+        search = _Search(module, (), {"input_ids": tokens})
         if search.misses_experts():
-            search = _Search(module, (), {"input_ids": _TOKENS.repeat(_SEQUENCES_FOR_ALL_EXPERTS, 1)})
+            search = _Search(module, (), {"input_ids": tokens.repeat(_SEQUENCES_FOR_ALL_EXPERTS, 1)})
     proved = search.proved([fold for fold in search.hypotheses() if not search.may_miss_readers(fold)])
     folds = []
     taken: set[str] = set()
@@ -81,6 +82,11 @@ def find_folds(module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str,
             folds.append(fold)
             taken.update(fold.readers)
     return folds
+
+
+def _some_tokens(model: nn.Module) -> Tensor:
+    vocabulary = getattr(getattr(model, "config", None), "vocab_size", None) or _TOKENS.stop
+    return torch.tensor([_TOKENS], device="cpu") % vocabulary
 
 
 class _Search:

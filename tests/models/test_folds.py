@@ -43,6 +43,10 @@ def test_folds_of_a_block_are_those_that_its_code_allows(name):
     assert summary(find_folds(family(name)), ".1.") == EXPECTED[name]
 
 
+def test_a_vocabulary_of_four_tokens_has_the_same_folds():
+    assert summary(find_folds(family("llama", vocab_size=4, num_hidden_layers=1)), ".0.") == EXPECTED["llama"]
+
+
 def test_grouped_heads_read_their_values_from_a_fused_projection():
     [fold] = [fold for fold in find_folds(family("phi3")) if fold.producer.endswith("0.self_attn.qkv_proj.weight")]
     values = torch.arange(128, 160).view(2, 16)  # after 6 query heads and 2 key heads
