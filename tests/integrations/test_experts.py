@@ -5,11 +5,12 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from transformers.integrations import moe
 
 from qtensor import Int8DynamicConfig, Int8Weight, ops, quantize_
 from qtensor.ops.lowering import LOWERINGS
-from tests.tiny_models import family, tokens
+from tests.tiny_models import family, relative_error, tokens
 
 EXPERTS, WIDTH = 4, 32
 FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm"}
@@ -71,6 +72,34 @@ def test_each_kind_gives_the_bits_of_both_stock_functions_and_copies_no_expert(c
     for stock in (moe.batched_mm_experts_forward, moe.grouped_mm_experts_forward):
         assert torch.equal(output, stock(experts, x, ids, weights))
     assert copies == [10, 10]
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "auto"])
+@pytest.mark.parametrize("kind", ["skipped", "adapted"])
+@pytest.mark.parametrize(("name", "transposed"), [("gate_up_proj", False), ("down_proj", True)])
+@torch.no_grad()
+def test_an_int8_stack_beside_a_float_one_is_not_copied(copies, name, transposed, kind, implementation):
+    if implementation not in moe.ALL_EXPERTS_FUNCTIONS:
+        pytest.skip(f"this transformers has no {implementation}")
+    experts, (x, ids, weights) = make_experts(has_bias=True, is_transposed=transposed), routed()
+    ids[0, 1], weights[0, 1], experts._is_expert_parallel = EXPERTS, 0, True
+    experts.config._experts_implementation = implementation
+    if kind == "skipped":
+        setattr(experts, name, nn.Parameter(getattr(experts, name).dequantize().contiguous()))
+    else:
+        parametrize.register_parametrization(experts, name, nn.Tanh())
+    output = experts(x, ids, weights)
+    assert not copies
+    assert relative_error(output, moe.batched_mm_experts_forward(experts, x, ids, weights)) < 1e-3
+
+
+def test_another_interface_needs_no_grouped_function():
+    class OnlyBatched(moe.ExpertsInterface):
+        _global_mapping = {"batched_mm": lambda *inputs: "its own"}
+
+    experts = make_experts(experts_interface=OnlyBatched())
+    experts.gate_up_proj = experts.down_proj = None
+    assert experts(*routed()) == "its own"
 
 
 def test_prompts_and_gradients_copy_no_expert_either(copies):
