@@ -28,7 +28,7 @@ def expert_lists(model: nn.Module) -> list[nn.Module]:
 
 
 def router_modules(model: nn.Module, stacks: Iterable[StackedExperts]) -> set[nn.Module]:
-    """Every module of the routers and gates beside these stacks, and beside the lists of experts."""
+    """Every module of the routers and gates beside these stacks, lists of experts, or any `experts`."""
     parents = {child: module for module in model.modules() for child in module.children()}
     counts = {each.module: each.count for each in stacks}
     counts |= {each: len(list(each.children())) for each in expert_lists(model)}
@@ -37,8 +37,12 @@ def router_modules(model: nn.Module, stacks: Iterable[StackedExperts]) -> set[nn
         found = [] if isinstance(experts, nn.ModuleList | nn.ModuleDict) else list(_routers(experts, count, experts))
         if not found and experts in parents:
             found = list(_routers(parents[experts], count, experts))
-        routers.update(module for router in found for module in router.modules())
-    return routers
+        routers.update(found)
+    for block in model.modules():  # experts that stay float, as DBRX's do, have routers too
+        children = dict(block.named_children())
+        if "experts" in children:
+            routers.update(child for name, child in children.items() if _is_named_router(name, child))
+    return {module for router in routers for module in router.modules()}
 
 
 def _routers(block: nn.Module, count: int, experts: nn.Module) -> Iterator[nn.Module]:

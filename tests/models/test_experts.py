@@ -79,12 +79,19 @@ def test_other_3d_parameters_stay_float_with_a_reason(use, reason):
     assert not int8_names(model) and reason in report.skipped["stack"]
 
 
+def dbrx_block():
+    from transformers.models.dbrx.modeling_dbrx import DbrxConfig, DbrxFFN
+
+    return DbrxFFN(DbrxConfig(d_model=32, ffn_config={"hidden_size": 32, "ffn_hidden_size": 32}))
+
+
 @pytest.mark.parametrize(
     ("make", "routers"),
     [
         (lambda: family("llama4", num_hidden_layers=1), ["model.layers.0.feed_forward.router"]),
         (lambda: family("qwen2_moe", num_hidden_layers=1), ["model.layers.0.mlp.shared_expert_gate"]),
         (Listed, ["choose"]),
+        (dbrx_block, ["router.layer"]),
         (lambda: nn.ModuleDict({"layers": nn.ModuleList([llama(), llama()]), "out": nn.Linear(8, 2)}), []),
     ],
 )
