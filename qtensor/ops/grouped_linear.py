@@ -16,7 +16,7 @@ from .validation import readable, readable_or_none
 
 _EXPERTS_SCHEMA = f"{QUANTIZER_SCHEMA}, Tensor codes, Tensor scale"
 
-_launches = LaunchCache(capacity=1 << 12)  # by kernel and codes
+_launches = LaunchCache(capacity=1 << 12, depth=4)  # by kernel and codes
 
 
 def run_grouped_linear(x: Tensor, offsets: Tensor, *experts: Any) -> Tensor:
