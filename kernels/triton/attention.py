@@ -53,7 +53,7 @@ def plan_int8_attention(
 ) -> Callable[..., Tensor] | None:
     """Return `launch(query, start, stop, mask, sinks)` for about `T` tokens. It holds the addresses of the caches.
 
-    Return None if they need a copy, or if there is no query or no token.
+    The mask's first three sizes may be 1. Return None if the caches need a copy, or if there is no query or no token.
     """
     (B, H, L, key_size), (_, kv_heads, _, value_size) = query.shape, values.codes.shape
     scale, softcap, mask, sinks = softmax
@@ -80,7 +80,7 @@ def plan_int8_attention(
     def launches(stream: int, query: Tensor, start: int, stop: int, mask: Any, sinks: Any) -> Tensor:
         query, workspace, output = query.contiguous(), new_workspace(), new_output()
         mask, sinks = None if mask is None else dense_rows(mask), None if sinks is None else sinks.contiguous()
-        mask_fields = (0, 0, 0, 0) if mask is None else (mask.data_ptr(), *mask.stride()[:3])
+        mask_fields = (0, 0, 0, 0) if mask is None else _describe_mask(mask)
         keys, values, sums = key_codes + start * key_stride, value_codes + start * value_stride, workspace.data_ptr()
         statistics = sums + statistics_offset
         attend(stream, query.data_ptr(), keys, key_scale, values, sums, statistics, stop - start, *mask_fields)
@@ -88,6 +88,12 @@ def plan_int8_attention(
         return output
 
     return on_device(query.device, launches)
+
+
+def _describe_mask(mask: Tensor) -> tuple[int, int, int, int]:
+    """Return its address, and the strides that broadcast its first three dimensions."""
+    (B, H, L, _), (batch, head, query, _) = mask.shape, mask.stride()
+    return mask.data_ptr(), batch if B > 1 else 0, head if H > 1 else 0, query if L > 1 else 0
 
 
 def pointer_to_tokens(codes: Tensor) -> Pointer:

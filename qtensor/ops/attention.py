@@ -1,5 +1,6 @@
 """The op of attention over an int8 cache, and the launches that a cache repeats while it decodes."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,7 @@ def plan_attention(
 
     def on_views(query: Tensor, start: int, stop: int, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
         states = (Int8States(codes.narrow(2, start, stop - start), scales) for codes, scales in (keys, values))
+        mask = None if mask is None else mask.expand(*rows, stop - start)
         return run(query, *states, Softmax(scale, softcap, mask, sinks))
 
     def on_copies(query: Tensor, start: int, stop: int, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
@@ -46,9 +48,13 @@ def plan_attention(
 
     is_in_memory = validated[0] is query and validated[3].sinks is sinks
     launch = ((plan and plan(query, keys, values, softmax, tokens)) or on_views) if is_in_memory else on_copies
+    broadcastable = set(itertools.product(*((1, size) for size in rows)))  # expanding takes as long as a launch
 
     def with_mask(query: Tensor, start: int, stop: int, mask: Tensor, sinks: Tensor | None) -> Tensor:
-        mask = readable("the mask", mask, mask.shape, MASK_DTYPES, device).expand(*rows, stop - start)
+        shape = mask.shape
+        mask = readable("the mask", mask, shape, MASK_DTYPES, device)
+        if len(shape) != 4 or shape[3] != stop - start or (shape[0], shape[1], shape[2]) not in broadcastable:
+            mask = mask.expand(*rows, stop - start)
         return launch(query, start, stop, mask, sinks)
 
     return launch if mask is None else with_mask

@@ -126,14 +126,15 @@ def test_ties_round_to_even_infinities_saturate_and_a_nan_is_zero(backend):
 def test_planned_steps_follow_the_cache_as_it_grows(backend, monkeypatch, prompt, window):
     monkeypatch.setenv("QTENSOR_BACKEND", backend.name)
     generator, span, start = torch.Generator().manual_seed(0), None, 0
-    query, keys, values = operands(generator, B=1, kv_heads=1, T=prompt + 4, key_size=16, value_size=6)
+    query, keys, values = operands(generator, kv_heads=1, T=prompt + 4, key_size=16, value_size=6)
     scales = CacheScales(keys.scale.to(backend.device), values.scale.to(backend.device), "")
     for stop in range(prompt, prompt + 5):
         new = [(each.codes[:, :, start:stop] * each.scale[:, None]).to(backend.device) for each in (keys, values)]
         span = (span or Span.with_room([torch.empty(0)] * 2, *new, scales)).append(*new, scales)
         first = max(start - window, 0) if window else 0
         seen = [Int8States(each.codes[:, :, first:stop], each.scale) for each in (keys, values)]
-        mask = torch.rand(1, 1, 1, stop - first, generator=generator) > 0.2
+        shape = [(2, 1, 1, stop - first), (1, 4, 1, stop - first), (stop - first,), (1, 4, 1, 1)][stop % 4]
+        mask = torch.rand(shape, generator=generator) > 0.2
         states = (CachedStates(span, part, torch.float32) for part in (KEYS, VALUES))
         output = attend(query.to(backend.device), *states, mask.to(backend.device), 0.25).cpu().double()
         torch.testing.assert_close(output, exact(query, *seen, Softmax(0.25, mask=mask)), rtol=0, atol=4e-3)
