@@ -95,7 +95,7 @@ def test_an_int8_stack_beside_a_float_one_is_not_copied(copies, name, transposed
 
 def test_another_interface_needs_no_grouped_function():
     class OnlyBatched(moe.ExpertsInterface):
-        _global_mapping = {"batched_mm": lambda *inputs: "its own"}
+        _global_mapping = {"batched_mm": lambda *inputs: "its own"}  # noqa: RUF012
 
     experts = make_experts(experts_interface=OnlyBatched())
     experts.gate_up_proj = experts.down_proj = None
