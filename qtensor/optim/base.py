@@ -293,10 +293,14 @@ def float_state(states: dict[Any, Any]) -> dict[Any, Any]:
     """Copy the `"state"` of a state dict, with fp32 moments and without the entries that only qtensor reads."""
     own_keys = {*CORRECTIONS, SHARE}
     return {
-        name: {key: _float_copy(value) for key, value in state.items() if key not in own_keys}
+        name: {key: _float_copy(key, value) for key, value in state.items() if key not in own_keys}
         for name, state in states.items()
     }
 
 
-def _float_copy(value: Any) -> Any:
-    return wrap_like(as_dense(local(value)).clone(), value) if isinstance(value, Tensor) else copy.deepcopy(value)
+def _float_copy(key: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    shard = as_dense(local(value))
+    # Unless it is fused, torch.optim leaves a count where it finds it, and would wait for the device to read each.
+    return wrap_like(shard.to("cpu" if key == "step" and not shard.is_meta else shard.device, copy=True), value)

@@ -118,6 +118,31 @@ def test_a_grad_scaler_unscales_gradients_and_skips_steps_without_waiting(make, 
     assert not optimizer._step_supports_amp_scaling  # or Lightning would refuse to clip
 
 
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_grad_scaler_skips_sharded_steps(name, offloads, mesh):
+    model, unscaled = (offloaded(mesh) if offloads else fully_shard(network(), mesh=mesh) for _ in range(2))
+    optimizer, scaler = OPTIMIZERS[name](model.parameters()), torch.amp.GradScaler("mock")
+    for step in range(4):
+        optimizer.zero_grad()
+        scaler.scale(overflow_every_other_step(model, step)).backward()
+        with no_syncs() if step and not offloads else measure():
+            scaler.step(optimizer)
+        scaler.update()
+    train(unscaled, OPTIMIZERS[name](unscaled.parameters()), [inputs(1), inputs(3)])
+    assert_equal(weights(model), weights(unscaled))
+
+
+def test_torch_optim_takes_over_after_a_grad_scaler_without_waiting():
+    optimizer, scaler = AdamW8bit((model := network().to("mock")).parameters()), torch.amp.GradScaler("mock")
+    scaler.scale(overflow_every_other_step(model, 1)).backward()
+    scaler.step(optimizer)
+    (stock := torch.optim.AdamW(model.parameters())).load_state_dict(optimizer.state_dict())
+    with no_syncs():
+        stock.step()
+    assert stock.state[model[0].weight]["step"] == 2
+
+
 def test_with_fused_a_grad_scaler_takes_fp16_parameters():
     model, unscaled = (network(torch.float16).to("mock") for _ in range(2))
     optimizer, scaler = AdamW8bit(model.parameters(), fused=True), torch.amp.GradScaler("mock", init_scale=2.0)
@@ -206,10 +231,11 @@ def test_a_model_may_span_devices(in_backward):
             step_in_backward(optimizer, max_grad_norm=1.0)
         for step in range(2):
             with no_syncs() if step else measure():
-                sum(param.square().sum().to("mock:0") for param in params).backward()
+                # In series, or autograd's thread for each device would race to be clipped first.
+                (params[0].square().sum().to(devices[1]) * params[1]).square().sum().backward()
                 optimizer.step()
         results.append([param.detach().cpu() for param in params])
-    assert_close(*results)  # autograd has a thread for each device, so the gradients come in another order
+    assert_equal(*results)
 
 
 @pytest.mark.parametrize("name", ["adamw", "lion"])
