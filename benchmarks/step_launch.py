@@ -54,7 +54,8 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
     fused_adamw, found_inf = torch._fused_adamw_, torch.ones(())
 
     def skip(*arguments: Any, **keywords: Any) -> None:
-        fused_adamw(*arguments, **keywords | {"found_inf": found_inf})
+        keywords["found_inf"] = found_inf
+        fused_adamw(*arguments, **keywords)
 
     for name, make, op, target in (
         ("fused AdamW's, AdamW8bit", AdamW8bit, skip, 1.0),
