@@ -82,8 +82,8 @@ def experts(driver):
 
 def attention(driver):
     """The plan is made for 5 tokens. The repeated call appends a sixth, and attends to all."""
-    codes, mask, lengths = torch.zeros(1, 1, 16, 32, dtype=torch.int8), torch.ones(1, 1, 1, 16) > 0, iter([5, 6])
-    cache, token = Int8States(codes, torch.ones(1, 32)), torch.randn(1, 1, 1, 32)
+    codes, mask, lengths = torch.zeros(2, 1, 16, 32, dtype=torch.int8), torch.ones(2, 1, 1, 16) > 0, iter([5, 6])
+    cache, token = Int8States(codes, torch.ones(1, 32)), torch.randn(2, 1, 1, 32)
     append = kernels.plan_append_states(token, token, cache, cache)
     attend = kernels.plan_int8_attention(token, cache, cache, Softmax(0.5, mask=mask[..., :5]), 5)
 

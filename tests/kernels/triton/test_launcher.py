@@ -75,7 +75,7 @@ def test_experts_are_given_their_ids_and_their_codes_in_place(cases):
 def test_the_caches_plans_take_its_length_anew(cases):
     append, attend, merge = (launch["arguments"] for launch in cases["attention"]["launches"])
     assert append[:2] == append[3:5] == ["x", f"cache+{5 * 32}"]
-    assert attend[:2] == ["x", "cache"] and attend[6:11] == [6, "mask", 16, 16, 16] and "output" in merge
+    assert attend[:2] == ["x", "cache"] and attend[6:11] == [6, "mask", 16, 0, 0] and "output" in merge
 
 
 def test_a_planned_step_takes_the_rate_anew(cases):
