@@ -78,9 +78,10 @@ def test_each_kind_gives_the_bits_of_both_stock_functions_and_copies_no_expert(c
 @pytest.mark.parametrize("kind", ["skipped", "adapted"])
 @pytest.mark.parametrize(("name", "transposed"), [("gate_up_proj", False), ("down_proj", True)])
 @torch.no_grad()
-def test_an_int8_stack_beside_a_float_one_is_not_copied(copies, name, transposed, kind, implementation):
+def test_an_int8_stack_beside_a_float_one_is_not_copied(monkeypatch, copies, name, transposed, kind, implementation):
     if implementation not in moe.ALL_EXPERTS_FUNCTIONS:
         pytest.skip(f"this transformers has no {implementation}")
+    monkeypatch.setitem(getattr(moe, "_DEVICE_STRATEGIES", {}), "cpu", lambda _: (3.35e12, True))  # as an H100 chooses
     experts, (x, ids, weights) = make_experts(has_bias=True, is_transposed=transposed), routed()
     ids[0, 1], weights[0, 1], experts._is_expert_parallel = EXPERTS, 0, True
     experts.config._experts_implementation = implementation

@@ -81,7 +81,7 @@ def _project(experts: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
         rows = routed_linear(x.to(dtype), ids, weight)
     else:
         matrices = weight[_local_ids(experts, ids)]
-        repeated = x.to(dtype).repeat_interleave(len(ids) // max(len(x), 1), dim=0)
+        repeated = x.to(dtype).repeat_interleave(ids.shape[0] // max(x.shape[0], 1), dim=0)
         rows = torch.bmm(repeated[:, None], matrices if experts.is_transposed else matrices.mT)[:, 0]
     return rows.add_(getattr(experts, f"{name}_bias")[_local_ids(experts, ids)]) if experts.has_bias else rows
 
