@@ -16,7 +16,8 @@ from .compressed_tensors.schema import FORMAT as COMPRESSED_TENSORS
 
 Block = tuple[int, int]  # the rows and columns that share a scale
 
-_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4")
+_FBGEMM = "fbgemm_fp8"
+_METHODS = ("fp8", _FBGEMM, "mxfp8", "mxfp4")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BYTES = (torch.int8, torch.uint8)  # each holds two FP4 codes, the even element's in the low half
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
@@ -28,7 +29,7 @@ _STACK_SCALES = ("scale_inv", "scale", "scales")  # after the name of a stack of
 # What else an engine keeps for a layer. Zero points are zero, since only symmetric schemes are accepted.
 _UNUSED = ("input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "qscale_act", "output_scale")
 _UNUSED_OF_WEIGHT = ("weight_zero_point", "weight_shape")
-_CACHE_SCALE = re.compile(r"(attn|attention|_proj)\.([qkv]|kv|prob)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"(attn|attention|_proj)\.([qkv]|kv|prob)_(scale|zero_point|fake_quantizer\.qscale_act)$")
 
 
 class CodedWeight(NamedTuple):
@@ -52,6 +53,8 @@ class CodedWeight(NamedTuple):
         scales = view(self.scale).reshape(-1, *grid).expand(len(codes), *grid)
         codes, scales = codes[experts], scales[experts]
         scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+        if (scales < 0).any():
+            raise ValueError(f"{self.scale} has a negative scale. {DAMAGE_HINT}")
         result = codes.new_empty((len(codes), *self.float_shape[-2:]), dtype=dtype)
         width = min(width, columns)
         block_rows = torch.arange(rows, device=codes.device) // height
@@ -99,6 +102,9 @@ class CodeScheme(NamedTuple):
             if scale and spec.dtype in _FP8 + _BYTES and len(spec.shape) > 1 and spec.nbytes:
                 weights[name] = self._weight(key, scale, specs, folder)
                 replaced |= {key, scale, *(prefix + ending for ending in _UNUSED + _UNUSED_OF_WEIGHT)}
+        for key, spec in specs.items():
+            if spec.dtype in _FP8 and key not in replaced:
+                raise ValueError(f"{key} in {folder} is {spec}, and has no scale that qtensor knows. {DAMAGE_HINT}")
         return weights, replaced & specs.keys()
 
     def _weight(self, codes: str, scale: str, specs: Mapping[str, TensorSpec], folder: Path) -> CodedWeight:
@@ -109,9 +115,13 @@ class CodeScheme(NamedTuple):
         if dtype in _BYTES:
             shape = (*shape[:-1], 2 * shape[-1])
             choices = [_MX_BLOCK]
-        else:  # the config's blocks, or else a scale for the matrix, for each row, or for each column
-            choices = [*sorted(self.blocks), (shape[-2], shape[-1]), (1, shape[-1]), (shape[-2], 1)]
-        block = next((each for each in choices if _fits(specs[scale].shape, shape, each)), None)
+        else:  # the config's blocks, or else a scale for the matrix or for each output, which a stack may have last
+            choices = [*sorted(self.blocks), (shape[-2], shape[-1]), (1, shape[-1])]
+            choices += [(shape[-2], 1)] if len(shape) == 3 else []
+        grid = specs[scale].shape
+        if self.method == _FBGEMM and len(shape) == 3 and grid[2:] == (1,):
+            grid = (grid[0], 1, grid[1])  # its stacks are [in, out], even where their scales are [out, 1]
+        block = next((each for each in choices if _fits(grid, shape, each)), None)
         if block is None or len(shape) > 3 or specs[scale].dtype not in _SCALE_DTYPES:
             raise ValueError(
                 f"{scale} in {folder} is {specs[scale]}, which does not fit {codes}, {specs[codes]}, under the "
@@ -170,7 +180,7 @@ def _fits(scale: tuple[int, ...], shape: tuple[int, ...], block: Block) -> bool:
     """Whether a tensor of this shape holds the scales of such blocks. It may lack dimensions of size 1."""
     stack, (rows, columns) = shape[:-2], _grid(shape, block)
     shapes = [(*stack, rows, columns)]
-    if columns == 1:
+    if columns == 1 and not (stack and shape[-2] == shape[-1]):  # a square stack's might be those of its columns
         shapes.append((*stack, rows))
     if rows == columns == 1:
         shapes += [stack, (), (1,)]

@@ -7,14 +7,16 @@ import torch
 import transformers
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize
+from transformers.integrations import fbgemm_fp8
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import qtensor
 from qtensor.cli import main
 from qtensor.formats.detection import open_reader
-from qtensor.formats.float_codes import CodedWeight
+from qtensor.formats.float_codes import CodedWeight, CodeScheme
 from qtensor.formats.vllm_shards.writer import shard
+from qtensor.io.safetensors_reader import TensorSpec
 from tests.cli.helpers import assert_same_export, assert_same_state
 from tests.formats.helpers import edit_json, edit_tensors, read_json, stored
 from tests.tiny_models import family
@@ -72,6 +74,21 @@ def per_tensor(rows, columns):
     return {"weight": codes, "weight_scale": scale, "input_scale": scales()}, codes.float() * scale
 
 
+def mxfp8(rows, columns):
+    codes, scale = fp8(rows, columns), exponents(rows, columns // 32)
+    return {"weight": codes, "weight_scale_inv": scale}, by_transformers(codes, scale)
+
+
+def mistral(rows, columns):
+    codes, scale = fp8(rows, columns), scales()
+    return {"weight": codes, "qscale_weight": scale, "qscale_act": scales()}, by_transformers(codes, scale)
+
+
+def per_row(rows, columns):
+    codes, scale = fp8(rows, columns), scales(rows, 1)
+    return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+
 def compressed(grid, **arguments):
     """The settings and the layers of compressed-tensors' FP8, given the shape of a weight's scales."""
     weights = {"type": "float", "num_bits": 8} | arguments
@@ -89,11 +106,15 @@ def compressed_settings(weights):
 
 
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [28, 40]}
+FBGEMM = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
 SCHEMES = {
     "ragged blocks": (BLOCKS, ragged_blocks),
     "E8M0 scales": (BLOCKS | {"weight_block_size": [16, 32]}, powers_of_two),
     "FP4 in int8": (BLOCKS, fp4_in_int8),
     "per tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, per_tensor),
+    "MXFP8": ({"quant_method": "mxfp8"}, mxfp8),
+    "Mistral's names": ({"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}, mistral),
+    "FBGEMM": (FBGEMM, per_row),
     "compressed per channel": compressed(lambda rows, _: (rows, 1), strategy="channel"),
     "compressed in groups": compressed(lambda rows, columns: (rows, columns // 32), strategy="group", group_size=32),
     "compressed in blocks": compressed(lambda n, k: (n // 16, k // 32), strategy="block", block_structure=[16, 32]),
@@ -123,6 +144,7 @@ def publish(model, folder, settings, layer=None, *, nested=False):
         if key in values:
             values[key] = values[key].to(weight.dtype)
     tensors["model.layers.0.self_attn.k_scale"] = scales()  # for an FP8 cache
+    tensors["model.layers.0.self_attn.v_fake_quantizer.qscale_act"] = scales()
     edit_tensors(coded, lambda old: (old.clear(), old.update(tensors)))
     edit_tensors(floats, lambda old: old.update(values))
     section = (lambda config: config["text_config"]) if nested else (lambda config: config)
@@ -158,6 +180,26 @@ def test_reader_gives_the_values_and_no_scale(scheme, tmp_path):
     coded, floats = publish(small_llama(), tmp_path, *SCHEMES[scheme])
     files = open_reader(coded).files
     torch.testing.assert_close({key: files.read(key) for key in files.specs}, stored(floats), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("inner", [96, 32])
+def test_stacks_are_read_as_transformers_writes_them_for_fbgemm(inner, tmp_path, monkeypatch):
+    """The scales of a square down_proj have the shape that those of its rows would have, and are its columns'."""
+
+    def quantize_rows(weight):
+        scale = weight.abs().amax(dim=1) / 448
+        return (weight / scale[:, None]).to(torch.float8_e4m3fn), scale
+
+    monkeypatch.setattr(fbgemm_fp8, "quantize_fp8_per_row", quantize_rows, raising=False)
+    model = family("llama4", num_hidden_layers=1, intermediate_size=inner)
+    coded, _ = publish(model, tmp_path, FBGEMM, per_row)
+    stacks = {key: value.detach() for key, value in model.named_parameters() if value.ndim == 3}
+    model.model.layers[0].feed_forward.experts.__class__ = fbgemm_fp8.FbgemmFp8Llama4TextExperts
+    for key, stack in stacks.items():
+        written = fbgemm_fp8.FbgemmFp8Quantize(None).convert({key: [stack]}, model)
+        edit_tensors(coded, lambda old, new=written: old.update({k: each.data.contiguous() for k, each in new.items()}))
+    files = open_reader(coded).files
+    torch.testing.assert_close({key: files.read(key) for key in stacks}, stacks, rtol=2**-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
@@ -226,6 +268,7 @@ def test_folder_opens_as_a_float_model_and_is_not_sharded(tmp_path, capsys):
         (BLOCKS | {"weight_block_size": [128, 128]}, 1, "weight_scale_inv in .* does not fit"),
         (BLOCKS | {"weight_block_size": "128"}, 1, "config.json is damaged"),
         (BLOCKS, torch.nan, f"{UP}.weight_scale_inv is inf or NaN"),
+        (BLOCKS, -1, f"{UP}.weight_scale_inv has a negative scale"),
     ],
 )
 def test_what_cannot_be_dequantized_is_refused_by_name(settings, scale, message, tmp_path, capsys):
@@ -235,3 +278,22 @@ def test_what_cannot_be_dequantized_is_refused_by_name(settings, scale, message,
     assert re.search(message, capsys.readouterr().err) and not (tmp_path / "out").exists()
     with pytest.raises(ValueError, match=message):
         transformers.AutoModelForCausalLM.from_pretrained(coded, quantization_config=qtensor.QTensorConfig())
+
+
+@pytest.mark.parametrize(
+    ("settings", "codes", "scale"),
+    [
+        (BLOCKS, (56, 120), (3, 2)),
+        ({"quant_method": "fp8"}, (64, 64), (1, 64)),
+        ({"quant_method": "fp8"}, (4, 64, 64), (4, 64)),
+    ],
+)
+def test_scale_that_could_be_applied_along_the_wrong_dimension_is_refused(settings, codes, scale, tmp_path):
+    specs = {"x.weight": TensorSpec(torch.float8_e4m3fn, codes), "x.weight_scale": TensorSpec(torch.float32, scale)}
+    with pytest.raises(ValueError, match="does not fit"):
+        CodeScheme.parse(settings, tmp_path).find(specs, tmp_path)
+
+
+def test_codes_without_their_scale_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"x\.weight in .* has no scale"):
+        CodeScheme.parse(BLOCKS, tmp_path).find({"x.weight": TensorSpec(torch.float8_e4m3fn, (8, 8))}, tmp_path)
