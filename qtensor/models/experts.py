@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._compat import own_parameters
 from .dry_run import dry_run_modes
 from .expert_matmuls import ExpertMatmul, ExpertMatmuls, UnsupportedUse
-from .probing import copy_module
+from .probing import copy_module, tensors_in
 
 _NOT_MATMULS = (nn.Conv1d, nn.ConvTranspose1d, nn.Bilinear, nn.utils.parametrize.ParametrizationList)
 
@@ -140,13 +140,15 @@ def _probe(module: nn.Module, convention: Convention, like: Tensor) -> StackedEx
             copy = copy_module(module, _without_values)
             watching = ExpertMatmuls({name: copy.get_parameter(name) for name in weights}, matmuls.append, dry=True)
             with warnings.catch_warnings(action="ignore"), watching:
-                copy.forward(*arguments)
+                output = copy.forward(*arguments)
         except UnsupportedUse:
             raise
         except Exception:  # whatever a module raises on arguments that are not its own
             continue
         matmuls = [matmul for matmul in matmuls if matmul.name in names]
-        if matmuls:
+        # A module that reshapes its input may run on the wrong width. It then neither multiplies nor returns that.
+        rows = [matmul.rows for matmul in matmuls if not matmul.rows.isnan().any()]
+        if matmuls and any(each.shape[-1:] == (width,) for each in tensors_in((rows, output))):
             return StackedExperts(module, convention, count, _stacked_weights(matmuls, weights))
     return None
 

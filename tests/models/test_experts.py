@@ -44,6 +44,13 @@ def test_square_experts_are_oriented_on_meta_in_every_implementation(name, trans
     ]
 
 
+def test_llama4s_experts_are_not_taken_for_a_block_where_another_width_fits_by_chance():
+    with torch.device("meta"):  # 3 tokens of 2 * 64 channels can be viewed as one of 96 for each of 4 experts
+        model = family("llama4", num_hidden_layers=1, intermediate_size=64)
+        experts = {layer.experts for layer in select(model, (), False, None).layers if layer.experts}
+    assert [each.convention.is_per_token for each in experts] == [False]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("style", Stacked.STYLES)
 def test_a_users_own_experts_are_found_and_their_router_stays_float(style, mode):
