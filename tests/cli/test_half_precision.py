@@ -1,9 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qtensor
 from qtensor.cli import half_precision
+from qtensor.models.expert_matmuls import ExpertMatmuls
 from tests.tiny_models import gpt2, llama, relative_error, tokens
 
 CPU = torch.device("cpu")
@@ -52,3 +56,17 @@ def test_large_weight_is_upcast_in_chunks(monkeypatch):
     with half_precision.fast_matmuls(torch.bfloat16, torch.device("cpu")):
         actual = torch.nn.functional.linear(x, weight, bias)
     assert torch.equal(actual, (x.long() @ weight.long().T + bias.long()).bfloat16())
+
+
+def test_experts_run_in_fp32_and_calibration_still_sees_their_matmuls(monkeypatch):
+    monkeypatch.setattr(half_precision, "_EXPERT_CHUNK", 24)
+    chunks = mock.Mock(wraps=half_precision._linear_in_chunks)
+    monkeypatch.setattr(half_precision, "_linear_in_chunks", chunks)
+    x, stack = (torch.randint(-4, 5, shape).bfloat16() for shape in ((5, 8), (3, 8, 16)))
+    offsets, seen = torch.tensor([2, 2, 5], dtype=torch.int32), []
+    expected = torch.cat([x[:2].long() @ stack[0].long(), x[2:].long() @ stack[2].long()]).bfloat16()
+    with half_precision.fast_matmuls(torch.bfloat16, CPU), ExpertMatmuls({"stack": stack}, seen.append, dry=False):
+        assert torch.equal(F.grouped_mm(x, stack, offs=offsets), expected)
+        assert torch.equal(F.grouped_mm(x.float(), stack.float(), offs=offsets), expected.float())
+    assert torch.equal(F.grouped_mm(x, stack, offs=offsets), expected)
+    assert chunks.call_count == 2 and [matmul.expert for matmul in seen] == [0, 2, 0, 2]
