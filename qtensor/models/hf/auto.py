@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +24,22 @@ def import_quietly() -> None:
 def choose_class(folder: Path, *, trust_remote_code: bool) -> Any:
     """The class that the folder names. A language model needs only its name or its type to be known."""
     transformers, config = import_transformers(), read_json(folder, CONFIG)
+    model_type, names = str(config.get("model_type")), config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else ""
+    named: Any = getattr(transformers, name, None)
+    is_model = transformers.PreTrainedModel in getattr(named, "__mro__", ())
     has_code = bool(config.get("auto_map"))
     if has_code and trust_remote_code:
         try:
             return model_class(folder, trust_remote_code=True)
         except Exception as error:
-            raise ValueError(
-                f"The code in {folder} fails under transformers {transformers.__version__} ({error!r}). "
-                "Install what it needs, or leave out --trust-remote-code if transformers has this model."
-            ) from error
+            failure = f"The code in {folder} fails under transformers {transformers.__version__} ({error!r})."
+            if not is_model:
+                way_out = "Install what it needs, or leave out --trust-remote-code if transformers has this model."
+                raise ValueError(f"{failure} {way_out}") from error
+            # Leaving the flag out is no way out: Kimi-K2's tokenizer needs it, and its model's code is too old.
+            warnings.warn(f"{failure} transformers' own {name} is used.", stacklevel=1)
 
-    model_type, names = str(config.get("model_type")), config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else ""
-    named: Any = getattr(transformers, name, None)
-    is_model = transformers.PreTrainedModel in getattr(named, "__mro__", ())
     if model_type not in transformers.CONFIG_MAPPING:
         if is_model and name.endswith(_LANGUAGE_MODELS):  # as engines choose it: Kimi-K2 names DeepSeek-V3's
             return named
