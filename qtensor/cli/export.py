@@ -20,6 +20,7 @@ from ..quantization.calibration.random_tokens import random_ids
 from ..quantization.selection import LayerSelection
 from ..quantization.unrotating import ENGINE_CONFIG, describe_cost, is_rotated, rotated_layers, unrotated_scales
 from ..streaming.footprint import estimate_footprint, whole_model_memory
+from ..streaming.large_experts import divisible_stacks, with_groups
 from ..streaming.output import OutputWriter, Piece, write_whole
 from ..streaming.quality import runs_on_text, text_batch
 from ..streaming.quantizer import BlockQuantizer
@@ -98,6 +99,8 @@ def _convert(source: StreamedModel, encoder: Encoder, arguments: argparse.Namesp
     """Write what `qtensor.export` would, block by block."""
     together = ([fold.producer, *fold.readers] for fold in encoder.folds)
     schedule = make_schedule(source.meta_model, list(find_units(source.model)), None, {}, together)
+    stacks = divisible_stacks(source.model, source.reader, encoder.folds)
+    schedule = with_groups(schedule, stacks, source.model, source.reader, encoder.folds)
     # An int8 weight counts with its float size in memory, which leaves room for one copy of its codes.
     ratio = size_of(source.reader.files.specs) / size_of(source.meta_model.specs)
     footprint = estimate_footprint(source, schedule, (), (), int(arguments.max_part_size / ratio))

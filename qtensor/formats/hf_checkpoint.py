@@ -99,6 +99,9 @@ class HFCheckpoint(FolderReader):
         is_one_kind = len({self._layer_of(key) is None for key in source.keys}) == 1  # all int8, or all float
         return len(source.shapes) == 1 and (is_stacked or is_listed) and is_one_kind
 
+    def smoothing_of(self, model: nn.Module, name: str) -> Tensor | None:
+        return torch.ones(1) if self._layer_of(self.sources_of(model)[name].keys[0]) else None
+
     def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
         source = self.sources_of(model)[name]
         if len(self.files.specs[source.keys[0]].shape) == 3:

@@ -76,6 +76,10 @@ class FolderReader(StoredFolder):
         """Whether `read_experts` can read part of this stack of experts without the rest."""
         return False
 
+    def smoothing_of(self, model: nn.Module, name: str) -> Tensor | None:
+        """The smoothing of a stack that `read_experts` gives as int8, or None if it gives floats."""
+        raise NotImplementedError
+
     def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
         """Read some experts of a stack, as `read` would give them."""
         raise NotImplementedError

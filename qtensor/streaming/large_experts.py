@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,29 +19,38 @@ from ..models.expert_groups import (
     run_in_groups,
     sees_every_token,
 )
+from ..models.folds import Fold
 from ..models.probing import intercept_calls
 from ..quantization.layer_scales import LayerScales
-from ..quantization.selection import LinearLayer
+from ..quantization.selection import LinearLayer, select
 from .replay import BatchArchive
-from .schedule import ExpertGrouping, Step
+from .schedule import ExpertGrouping, Schedule, Step
 
 # Neither depends on the machine, so that a run resumes on any.
 LARGEST_WHOLE = 2 * 10**9  # bytes of a step's experts, as floats
 GROUP_SIZE = 5 * 10**8
 
 
-def choose_groups(
-    step: Step, layers: Mapping[str, LinearLayer], model: nn.Module, reader: FolderReader, folded: Collection[str]
-) -> ExpertGrouping | None:
-    """Divide a step's experts into groups, if they are large, all to be quantized, and in one module that allows it.
+def with_groups(
+    schedule: Schedule, layers: Mapping[str, LinearLayer], model: nn.Module, reader: FolderReader, folds: Iterable[Fold]
+) -> Schedule:
+    """Divide each step's experts into groups, if they are large, all among `layers`, and in one module that allows it.
 
     Args:
-        step: The step.
-        layers: The layers to quantize, by their weights' keys.
+        schedule: The steps.
+        layers: The layers that are written as int8, by their weights' keys.
         model: The model, on the meta device.
         reader: Its folder.
-        folded: The biases that an export changes along with a weight's scales, and so needs together with it.
+        folds: Those of an export. It changes their biases along with a weight's scales, and so needs both at once.
     """
+    biases = {fold.bias for fold in folds if fold.bias}
+    steps = [step._replace(grouping=_choose_groups(step, layers, model, reader, biases)) for step in schedule.steps]
+    return schedule._replace(steps=steps)
+
+
+def _choose_groups(
+    step: Step, layers: Mapping[str, LinearLayer], model: nn.Module, reader: FolderReader, folded: Collection[str]
+) -> ExpertGrouping | None:
     stacks = {key: layers[key].weight for key in step.writes if key in layers and layers[key].experts}
     owners, size = {key.rpartition(".")[0] for key in stacks}, sum(stack.nbytes for stack in stacks.values())
     if len(owners) != 1 or size <= LARGEST_WHOLE:
@@ -59,6 +68,21 @@ def choose_groups(
     length = max(each for each in range(1, max(1, GROUP_SIZE * count // size) + 1) if count % each == 0)
     groups = [range(start, start + length) for start in range(0, count, length)]
     return ExpertGrouping(name, list(stacks), groups, count if sees_every_token(experts) else 1)
+
+
+def divisible_stacks(model: nn.Module, reader: FolderReader, folds: Iterable[Fold]) -> dict[str, LinearLayer]:
+    """The stacks of an int8 folder that can be exported in groups, by their keys.
+
+    A norm is written with the first group, so the experts that read it must agree on the smoothing that it takes.
+    """
+    shared = {key for fold in folds if model.get_parameter(fold.producer).ndim < 3 for key in fold.readers}
+
+    def is_divisible(key: str) -> bool:
+        smoothing = reader.smoothing_of(model, key) if reader.can_read_experts(model, key) else None
+        return smoothing is not None and (key not in shared or bool((smoothing == smoothing[0]).all()))
+
+    layers = select(model, (), False, None, quantize_vision=True, everything=True).layers
+    return {layer.keys[0]: layer for layer in layers if layer.experts and is_divisible(layer.keys[0])}
 
 
 def quantized_lazily(layer: LinearLayer, scales: LayerScales) -> LazyStack:

@@ -27,7 +27,7 @@ from ..quantization.selection import LayerSelection, LinearLayer
 from .dataflow import Dataflow, UntraceableError, trace_dataflow
 from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
-from .large_experts import choose_groups, quantized_lazily
+from .large_experts import quantized_lazily, with_groups
 from .output import OutputWriter
 from .quality import HeldOutText, TextBatch, without_cache
 from .schedule import Step, make_schedule
@@ -91,10 +91,7 @@ class BlockQuantizer:
             together += filter(None, (sorted(names.intersection(readers)) for readers in dataflow.shared_inputs))
         quantized = {key: layer.keys for key, layer in self._layers.items()}
         schedule = make_schedule(source.meta_model, units, dataflow, quantized, together)
-        biases = {fold.bias for fold in folds if fold.bias}
-        groupings = (choose_groups(step, self._layers, model, source.reader, biases) for step in schedule.steps)
-        steps = [step._replace(grouping=each) for step, each in zip(schedule.steps, groupings, strict=True)]
-        self._schedule = schedule._replace(steps=steps)
+        self._schedule = with_groups(schedule, self._layers, model, source.reader, folds)
 
     def footprint(self, max_part_size: int) -> RunFootprint:
         return estimate_footprint(self._source, self._schedule, self._layers.keys(), self.batches, max_part_size)

@@ -90,8 +90,16 @@ def test_output_and_report_are_those_of_whole_blocks(
     assert max(alive for *_, alive in reads) <= 1  # the group's other stack
 
 
-def test_rotated_folder_is_exported_as_from_whole_blocks(sources, in_groups, succeeds, tmp_path):
-    succeeds("quantize", sources["qwen2_moe"], "-o", tmp_path / "own", "--smooth", "false")
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("qwen2_moe", ["--smooth", "false"]),
+        ("qwen2_moe", ["--no-rotate"]),
+        ("MXFP4", ["--smooth", "false", "--format", CT]),
+    ],
+)
+def test_int8_folder_is_exported_as_from_whole_blocks(source, options, sources, in_groups, succeeds, tmp_path):
+    succeeds("quantize", sources[source], "-o", tmp_path / "own", *options)
     succeeds("export", tmp_path / "own", "-o", tmp_path / "whole")
     reads = in_groups()
     succeeds("export", tmp_path / "own", "-o", tmp_path / "out")

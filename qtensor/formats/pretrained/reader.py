@@ -13,6 +13,7 @@ from ...io.folders import CONFIG, DAMAGE_HINT, parsing, read_json
 from ...io.safetensors_reader import TensorFiles, TensorSpec
 from ...models.hf.model import unsaved_tensors
 from ...tensors.int8.packed import check_packed, is_packed
+from ...tensors.int8.weight import Int8Weight
 from ..hf_checkpoint import SERVED_DTYPES
 from ..reader import ATTENTION_SCALES, IF_EDITED, FolderReader
 from ..weights import OWN_FORMAT, VERSION, read_packed
@@ -70,6 +71,10 @@ class PretrainedReader(FolderReader):
 
     def can_read_experts(self, model: nn.Module, name: str) -> bool:
         return name not in self._run_dtypes
+
+    def smoothing_of(self, model: nn.Module, name: str) -> Tensor | None:
+        stack = self._view(name)
+        return stack.smoothing if isinstance(stack, Int8Weight) else None
 
     def read_experts(self, model: nn.Module, name: str, experts: range) -> Tensor:
         return self._view(name)[experts.start : experts.stop].clone()
