@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from ..models.expert_groups import (
 )
 from ..models.folds import Fold
 from ..models.probing import intercept_calls
+from ..quantization.calibration.experts import listed_experts
 from ..quantization.layer_scales import LayerScales
 from ..quantization.selection import LinearLayer, select
 from .replay import BatchArchive
@@ -68,6 +71,26 @@ def _choose_groups(
     length = max(each for each in range(1, max(1, GROUP_SIZE * count // size) + 1) if count % each == 0)
     groups = [range(start, start + length) for start in range(0, count, length)]
     return ExpertGrouping(name, list(stacks), groups, count if sees_every_token(experts) else 1)
+
+
+def cut_between_experts(schedule: Schedule, layers: Mapping[str, LinearLayer], model: nn.Module) -> Schedule:
+    """Cut steps whose large experts are separate modules into several. The schedule must neither run nor fold."""
+    sizes = {  # of each expert, by its first weight
+        expert.layers[0].keys[0]: sum(layer.weight.nbytes for layer in expert.layers)
+        for expert in listed_experts(model, list(layers.values()))
+    }
+
+    def cut(step: Step) -> list[Step]:
+        totals = list(itertools.accumulate((sizes.get(key, 0) for key in step.writes), initial=0))
+        if totals[-1] <= LARGEST_WHOLE:
+            return [step]
+        parts = defaultdict(list)
+        for key, total in zip(step.writes, totals[1:], strict=True):
+            parts[total // GROUP_SIZE].append(key)
+        *first, last = (step._replace(reads=keys, writes=keys) for keys in parts.values())
+        return [*(part._replace(is_block=False) for part in first), last]
+
+    return schedule._replace(steps=[part for step in schedule.steps for part in cut(step)])
 
 
 def divisible_stacks(model: nn.Module, reader: FolderReader, folds: Iterable[Fold]) -> dict[str, LinearLayer]:

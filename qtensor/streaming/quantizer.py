@@ -27,7 +27,7 @@ from ..quantization.selection import LayerSelection, LinearLayer
 from .dataflow import Dataflow, UntraceableError, trace_dataflow
 from .footprint import RunFootprint, estimate_footprint
 from .journal import Journal
-from .large_experts import quantized_lazily, with_groups
+from .large_experts import cut_between_experts, quantized_lazily, with_groups
 from .output import OutputWriter
 from .quality import HeldOutText, TextBatch, without_cache
 from .schedule import Step, make_schedule
@@ -91,6 +91,8 @@ class BlockQuantizer:
             together += filter(None, (sorted(names.intersection(readers)) for readers in dataflow.shared_inputs))
         quantized = {key: layer.keys for key, layer in self._layers.items()}
         schedule = make_schedule(source.meta_model, units, dataflow, quantized, together)
+        if not dataflow and not folds:
+            schedule = cut_between_experts(schedule, self._layers, model)
         self._schedule = with_groups(schedule, self._layers, model, source.reader, folds)
 
     def footprint(self, max_part_size: int) -> RunFootprint:

@@ -1,4 +1,7 @@
+import sys
+
 import pytest
+import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -59,3 +62,13 @@ def flags(tmp_path):
     """They calibrate on the first four of `SEQUENCES`, and hold out the fifth."""
     (tmp_path / "text.txt").write_text(" ".join(f"w{token}" for token in TOKENS))
     return ["--calibration", tmp_path / "text.txt", "--samples", 4, "--sequence-length", 32, "-o", tmp_path / "out"]
+
+
+@pytest.fixture
+def own_module_cache(tmp_path, monkeypatch):
+    """transformers copies a folder's code to a cache, and imports it from there."""
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]

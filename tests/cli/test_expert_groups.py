@@ -1,9 +1,12 @@
 """Experts that are too large to hold are worked through in groups, with the results that the whole block gives."""
 
 import gc
+import json
 import weakref
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from qtensor.cli import main
 from qtensor.quantization.calibration import experts
@@ -18,6 +21,22 @@ from tests.tiny_models import family
 pytestmark = pytest.mark.filterwarnings("ignore:.* of the exported weights")
 
 CT = "compressed-tensors"
+LISTED = """
+from torch import nn
+import transformers
+
+class ListedConfig(transformers.PreTrainedConfig):
+    model_type = "listed"
+
+class ListedForCausalLM(transformers.PreTrainedModel):
+    config_class = ListedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = nn.ModuleList([nn.Module()])
+        self.layers[0].experts = nn.ModuleList(nn.Sequential(nn.Linear(96, 96), nn.Linear(96, 96)) for _ in range(4))
+        self.post_init()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +123,29 @@ def test_int8_folder_is_exported_as_from_whole_blocks(source, options, sources, 
     reads = in_groups()
     succeeds("export", tmp_path / "own", "-o", tmp_path / "out")
     assert reads
+    assert_same_export(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.usefixtures("own_module_cache")
+@pytest.mark.parametrize("format", ["qtensor", CT])
+def test_experts_that_are_modules_are_held_a_few_at_a_time_if_nothing_runs(
+    format, in_groups, succeeds, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "listed.py").write_text(LISTED)
+    classes = {"AutoConfig": "listed.ListedConfig", "AutoModelForCausalLM": "listed.ListedForCausalLM"}
+    config = {"model_type": "listed", "architectures": ["ListedForCausalLM"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    layers = [f"layers.0.experts.{expert}.{number}" for expert in range(4) for number in range(2)]
+    tensors = {f"{layer}.weight": torch.randn(96, 96) for layer in layers}
+    save_file(tensors | {f"{layer}.bias": torch.randn(96) for layer in layers}, folder / "model.safetensors")
+    arguments = ["quantize", folder, "--trust-remote-code", "--smooth", "false", "--format", format, "-o"]
+    succeeds(*arguments, tmp_path / "whole")
+    in_groups()
+    read, held = StreamedModel.read, []
+    monkeypatch.setattr(StreamedModel, "read", lambda self, keys: held.append(len(keys)) or read(self, keys))
+    succeeds(*arguments, tmp_path / "out")
+    assert held == [4, 4, 8]
     assert_same_export(tmp_path / "out", tmp_path / "whole")
 
 

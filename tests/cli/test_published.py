@@ -27,6 +27,7 @@ def part_scales_from_codes(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
 
 
+@pytest.mark.usefixtures("own_module_cache")
 @pytest.mark.filterwarnings("default:The code in", "ignore:.* of the exported weights")
 def test_it_is_calibrated_with_its_own_tokenizer_and_transformers_class(tokenizer, flags, succeeds, fails, tmp_path):
     coded, floats = publish(family("deepseek_v3"), tmp_path, BLOCKS, ragged_blocks)

@@ -6,7 +6,6 @@ import sys
 import huggingface_hub
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -194,9 +193,8 @@ class FlatForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
 """
 
 
-def test_own_code_runs_only_when_trusted_and_needs_no_blocks(tokenizer, flags, succeeds, fails, tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr(sys, "path", [*sys.path])
+@pytest.mark.usefixtures("own_module_cache")
+def test_own_code_runs_only_when_trusted_and_needs_no_blocks(tokenizer, flags, succeeds, fails, tmp_path):
     tokenizer.save_pretrained(folder := tmp_path / "model")
     (folder / "flat.py").write_text(OWN_CODE)
     classes = {"AutoConfig": "flat.FlatConfig", "AutoModelForCausalLM": "flat.FlatForCausalLM"}
