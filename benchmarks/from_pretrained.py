@@ -1,4 +1,4 @@
-"""Peak memory of transformers' `from_pretrained` with a `QTensorConfig`, above the int8 model's own.
+"""Peak memory of `from_pretrained` with a `QTensorConfig`, in transformers and diffusers, above the int8 model's own.
 
     python -m benchmarks.from_pretrained
 
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import FluxTransformer2DModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import qtensor
@@ -31,29 +32,37 @@ MODELS = {
 CASES = [
     ("Llama", torch.bfloat16, torch.bfloat16),
     ("Llama", torch.bfloat16, torch.float32),
+    ("Flux", torch.bfloat16, torch.bfloat16),
     ("Qwen3 MoE", torch.bfloat16, torch.bfloat16),
     ("Qwen3 MoE", torch.float32, torch.float32),
 ]
 
 
-def write_checkpoint(name: str, dtype: torch.dtype, folder: Path, toy: bool) -> None:
-    """The vocabulary is small, so that the largest tensor, which sets the allowance, is no embedding."""
+def build(name: str, toy: bool) -> Any:
+    """Flux has its real widths. A vocabulary is small, so that the largest tensor, the allowance, is no embedding."""
+    if name == "Flux":
+        return FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=1 if toy else 24)
     model_type, sizes = MODELS[name]
     sizes = sizes | {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 4096}
     sizes |= {"hidden_size": 16, "num_hidden_layers": 1} if toy else {}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes))
+
+
+def write_checkpoint(name: str, dtype: torch.dtype, folder: Path, toy: bool) -> None:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes), dtype=dtype)
+        model = build(name, toy).to(dtype)
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.detach().copy_(torch.randn(parameter.shape[-1]))
     model.save_pretrained(folder)
 
 
-def measure(folder: Path, warmup: Path, dtype: torch.dtype) -> tuple[int, int, int]:
+def measure(name: str, folder: Path, warmup: Path, dtype: torch.dtype) -> tuple[int, int, int]:
     """The peak growth, the model's own bytes, and those of its largest tensor in fp32."""
     models: list[Any] = []
+    kind: Any = FluxTransformer2DModel if name == "Flux" else AutoModelForCausalLM
 
     def load(path: Path) -> None:
-        model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, quantization_config=qtensor.QTensorConfig())
+        model = kind.from_pretrained(path, dtype=dtype, quantization_config=qtensor.QTensorConfig())
         for parameter in model.parameters():
             getattr(parameter, "codes", parameter).detach().max()  # a float tensor is mapped, and not read yet
         models.append(model)
@@ -71,7 +80,7 @@ def benchmark(options: argparse.Namespace) -> Iterator[Row]:
         ):
             write_checkpoint(name, stored, folder := Path(root, "model"), options.toy)
             write_checkpoint(name, stored, warmup := Path(root, "warmup"), True)
-            growth, own, largest = child.submit(measure, folder, warmup, dtype).result()
+            growth, own, largest = child.submit(measure, name, folder, warmup, dtype).result()
             size = sum(path.stat().st_size for path in folder.iterdir())
         dtypes = f"{stored} as {dtype}".replace("torch.", "")
         figures = {"peak MB": growth / 1e6, "int8 model MB": own / 1e6, "checkpoint MB": size / 1e6}
