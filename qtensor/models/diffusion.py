@@ -19,14 +19,11 @@ def is_diffusers_model(model: object) -> bool:
 
 def component_class(library: object, name: object) -> Any:
     """The model class that a pipeline's index names, or None. Only diffusers and transformers are imported for it."""
-    diffusers = importlib.import_module("diffusers")
-    if library == "transformers":
-        module = importlib.import_module("transformers")
-        owner, base = module, module.PreTrainedModel
-    else:  # a pipeline's package may have models of its own, as LTX-2's has
-        pipelines = importlib.import_module("diffusers.pipelines")
-        owner = diffusers if library == "diffusers" else getattr(pipelines, str(library), None)
-        base = diffusers.ModelMixin
+    module = importlib.import_module("transformers" if library == "transformers" else "diffusers")
+    base = module.PreTrainedModel if library == "transformers" else module.ModelMixin
+    owner: object = module
+    if library != module.__name__:  # a pipeline's package may have models of its own
+        owner = getattr(importlib.import_module("diffusers.pipelines"), str(library), None)
     kind = getattr(owner, str(name), None)
     return kind if isinstance(kind, type) and issubclass(kind, base) else None
 

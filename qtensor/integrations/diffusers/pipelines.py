@@ -31,7 +31,7 @@ def _accept_backend(validate: Callable, config: Any) -> None:
 @wraps("diffusers.pipelines.pipeline_utils:load_sub_model")
 def _load_component(load: Callable, *args: Any, **kwargs: Any) -> Any:
     """Given no `components_to_quantize`, diffusers would quantize every part."""
-    config = kwargs.get("quantization_config")
+    config: Any = kwargs.get("quantization_config")
     if getattr(config, "quant_backend", None) == QUANT_METHOD and not config.components_to_quantize:
         kind = component_class(kwargs["library_name"], kwargs["class_name"])
         if is_float_component(kwargs["name"], kind):
