@@ -19,11 +19,12 @@ from ..models.folds import Fold, find_folds
 from ..models.hf.conversions import converted_keys, keep_tower_prefixes, split_only_when_quantized
 from ..models.hf.model import (
     GENERATION_CONFIG,
+    PUBLISHED_TYPE,
     borrowed_class,
     build_on_meta,
     copy_remote_code,
     float32_keys,
-    import_transformers,
+    published_type,
     without_quantization,
 )
 from ..models.meta_model import MetaModel
@@ -195,8 +196,8 @@ class Encoder:
         """Write the config files, and warn of the notes. config.json is last, since loaders know a folder by it."""
         copy_remote_code(self._model, folder, self._config)
         content = config_with_source_keys(self._config)
-        if self._config.model_type not in import_transformers().CONFIG_MAPPING:
-            content["model_type"] = self._config.model_type  # not its class's: engines know Kimi-K2's tool calls by it
+        content.pop(PUBLISHED_TYPE, None)
+        content["model_type"] = published_type(self._config)
         if not self.inventory.may_have_draft:
             content = without_drafts(content)
         if self._format == ascend.FORMAT:

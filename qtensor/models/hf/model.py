@@ -16,6 +16,7 @@ from ...io.folders import CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 SCHEME_KEYS = ("quantization_config", "compression_config", "expert_dtype")  # the last is DeepSeek-V4's
+PUBLISHED_TYPE = "published_model_type"
 
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _ROUTING_BIAS = r"\.e_score_correction_bias$"  # its values differ by less than bf16 resolves, and choose the experts
@@ -40,8 +41,16 @@ def write_configs(model: Any, folder: Path) -> None:
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     config = without_quantization(copy.deepcopy(model.config))
     config.update(weights_settings(model))
+    if published_type(config) != type(config).model_type:  # transformers writes that of the class, which it can open
+        config.update({PUBLISHED_TYPE: published_type(config)})
     copy_remote_code(model, folder, config)
     config.to_json_file(folder / CONFIG)
+
+
+def published_type(config: Any) -> str:
+    """The type that engines know a model by. Kimi-K2 has DeepSeek-V3's class, but its own ids for tool calls."""
+    is_known = config.model_type in import_transformers().CONFIG_MAPPING
+    return str(getattr(config, PUBLISHED_TYPE, (type(config) if is_known else config).model_type))
 
 
 def weights_settings(model: Any) -> dict[str, Any]:

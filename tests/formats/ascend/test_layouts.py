@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import qtensor
 from benchmarks.serving.tiny_models import tiny_model
@@ -39,6 +40,13 @@ def test_kimi_k2_is_exported_as_deepseek_v3_is_and_keeps_its_type(tmp_path, caps
     torch.testing.assert_close(stored(tmp_path / "kimi_k2"), stored(tmp_path / "deepseek_v3"), rtol=0, atol=0)
     assert read_json(tmp_path / "kimi_k2/config.json")["model_type"] == "kimi_k2"
     assert type(qtensor.from_pretrained(tmp_path / "kimi_k2")).__name__ == "DeepseekV3ForCausalLM"
+
+    own, again = tmp_path / "own", tmp_path / "again"
+    assert main(["quantize", str(source), "-o", str(own), "--no-rotate"]) == 0
+    AutoModelForCausalLM.from_pretrained(own).save_pretrained(again)  # with no remote code
+    assert main(["export", str(again), "-o", str(tmp_path / "later"), "--format=ascend"]) == 0
+    config = read_json(tmp_path / "later/config.json")
+    assert (config["model_type"], config["auto_map"]) == ("kimi_k2", changes["auto_map"])
 
 
 @pytest.mark.parametrize(
