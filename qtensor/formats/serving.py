@@ -28,9 +28,9 @@ VLLM, BLACKWELL, SGLANG, ASCEND = "vLLM", "vLLM on Blackwell", "SGLang before Bl
 _TRITON = ("--linear-backend", "triton")  # vLLM picks its CUTLASS kernel on every GPU, and that has no int8 from SM 100
 _POOLING_CLASS = re.compile(r"For\w*(Classification|MaskedLM|RewardModel)$")
 _ONLY_ON_ASCEND = "cannot read this format. Export as compressed-tensors."
-# SGLang's w8a8_int8 method has no place for input scales, and only these families' loaders pass over them.
+# SGLang's w8a8_int8 method has no place for input scales, and these families' loaders were read to pass over them.
 _SGLANG_IGNORES_SCALES = (
-    *("llama", "mistral", "ministral3", "phi3", "qwen2", "qwen3_moe", "glm4_moe"),
+    *("llama", "mistral", "ministral3", "phi3", "qwen2", "qwen2_moe", "qwen3_moe", "qwen3_vl", "glm4_moe"),
     *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
 )
 
@@ -104,7 +104,8 @@ def shard_commands(folder: Path) -> dict[str, str]:
 def log_commands(folder: Path) -> None:
     """Say how to serve an export. Python prints a log record by default only if it is at least a warning."""
     lines = (f"  {engine}: {command}" for engine, command in export_commands(folder).items())
-    _log.warning("To serve %s:\n%s", folder, "\n".join(lines))
+    condition = "" if any(folder.glob("tokenizer*")) else ", once its tokenizer or processor is saved there"
+    _log.warning("To serve %s%s:\n%s", folder, condition, "\n".join(lines))
 
 
 def _for_ascend(vllm: list[str], config: dict[str, Any]) -> dict[str, str]:
@@ -128,7 +129,7 @@ def _sglang_obstacle(export: _Export) -> str | None:
     if not export.needs_w8a8_method:
         return None
     if export.is_static and export.model_type not in _SGLANG_IGNORES_SCALES:
-        return "cannot load this family's static scales. Quantize with per-token ones."
+        return "is not known to load this family's static scales. Quantize with per-token ones."
     if export.has_int8_head:
         return "cannot serve an int8 head beside experts or static scales. Leave the head float."
     if export.has_float_experts:

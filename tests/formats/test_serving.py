@@ -50,12 +50,12 @@ def test_dense_per_token_export_needs_a_flag_only_on_blackwell():
         (lambda: per_token(family("qwen3_moe"), skip="*.0.*.experts"), "cannot serve float experts"),
         (lambda: per_token(family("qwen3_moe"), quantize_head=True), "cannot serve an int8 head"),
         (lambda: quantized(family("llama"), smooth=False), f"{SGLANG_OUT} --quantization w8a8_int8"),
-        (lambda: quantized(family("qwen3"), smooth=False), "cannot load this family's static scales"),
+        (lambda: quantized(family("qwen3"), smooth=False), "is not known to load this family's static scales"),
     ],
 )
 def test_sglang_gets_its_per_token_method_or_the_reason_that_it_has_none(make, expected):
     found = commands(make())[SGLANG]
-    assert found.startswith(expected) if expected.startswith("cannot") else found == expected
+    assert found == expected if expected.startswith(SGLANG_OUT) else found.startswith(expected)
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
@@ -83,7 +83,7 @@ def test_every_export_ends_with_commands_that_a_shell_reads_back(capsys, caplog)
     family("llama").save_pretrained("float")
     qtensor.save(model := per_token(family("llama")), "own")
     qtensor.export(model, name)
-    assert last_commands(caplog.text)[0] == ["vllm", "serve", f"./{name}"]
+    assert last_commands(caplog.text)[0] == ["vllm", "serve", f"./{name}"] and "its tokenizer" in caplog.text
     for arguments in (["quantize", "float", "--format=compressed-tensors", "--smooth=false"], ["export", "own"]):
         assert main([*arguments, f"--output={name}", "--overwrite"]) == 0
         assert last_commands(capsys.readouterr().out)[0] == ["vllm", "serve", f"./{name}"]
