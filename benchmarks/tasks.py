@@ -11,6 +11,7 @@ import contextlib
 import io
 import itertools
 import re
+import string
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
-from transformers import pipeline
+from transformers import BertConfig, BertForSequenceClassification, BertModel, BertTokenizer, pipeline
 
 from qtensor import cli
 
@@ -96,14 +97,26 @@ def quantize(model: str | Path, output: Path, *flags: str) -> Path:
     return output
 
 
+def save_toy(task: Task, folder: Path) -> Path:
+    """Save a BERT of one block, whose tokens are letters."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    tokens += [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = BertConfig(vocab_size=len(tokens), num_labels=1 if task is RERANKER else 2, **sizes)
+    (BertModel if task is EMBEDDER else BertForSequenceClassification)(config).save_pretrained(folder)
+    BertTokenizer({token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    return folder
+
+
 def main(options: argparse.Namespace) -> Iterator[Row]:
     for task in (EMBEDDER, RERANKER, CLASSIFIER):
-        inputs = task.inputs(common.texts(options)[1])
-        exact = task.run(task.model, inputs)
-        for label, flags in {"no options": [], "compressed-tensors": ["--format=compressed-tensors"]}.items():
-            with tempfile.TemporaryDirectory() as folder:
-                actual = task.run(str(quantize(task.model, Path(folder, "int8"), *flags)), inputs)
-            yield Row(f"{task.name}, {label}: {task.measure}", task.distance(actual, exact), task.target)
+        inputs = task.inputs(common.texts(options)[1])[: 8 if options.toy else None]
+        with tempfile.TemporaryDirectory() as folder:
+            source = save_toy(task, Path(folder, "float")) if options.toy else task.model
+            exact = task.run(str(source), inputs)
+            for label, flags in {"no options": [], "compressed-tensors": ["--format=compressed-tensors"]}.items():
+                actual = task.run(str(quantize(source, Path(folder, label), *flags)), inputs)
+                yield Row(f"{task.name}, {label}: {task.measure}", task.distance(actual, exact), task.target)
 
 
 if __name__ == "__main__":
