@@ -20,7 +20,8 @@ def _lower_program(
 
 @wraps("torch._inductor.compile_fx:compile_fx")
 def _lower_ahead_of_time(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_exporting():
+    # It applies any settings and calls itself. Only then can the table be chosen, since they change it.
+    if torch.compiler.is_exporting() and not kwargs.get("config_patches"):
         table = kwargs.get("decompositions") or private("torch._inductor.decomposition:select_decomp_table")()
         kwargs["decompositions"] = LOWERINGS | table
     return original(*args, **kwargs)

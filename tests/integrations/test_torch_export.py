@@ -45,11 +45,16 @@ def inputs(rows):
 ANY_ROWS = ({0: torch.export.Dim.DYNAMIC}, None)
 
 
+def seeded(run, *arguments):
+    torch.manual_seed(0)
+    return run(*arguments)
+
+
 @torch.no_grad()
 def assert_same_outputs(run, model):
     x, offsets = inputs(9)
     x[3, 5] = torch.inf
-    for actual, expected in zip(run(x, offsets), model(x, offsets), strict=True):
+    for actual, expected in zip(seeded(run, x, offsets), seeded(model, x, offsets), strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4, equal_nan=True)
 
 
@@ -65,6 +70,12 @@ def in_onnx_runtime(model, arguments, path, **options):
 def test_onnx_runtime_gives_the_kernels_results(tmp_path):
     model = EachOp().eval()
     assert_same_outputs(in_onnx_runtime(model, inputs(5), tmp_path / "model.onnx", dynamic_shapes=ANY_ROWS), model)
+
+
+def test_a_float_model_lowers_as_it_does_without_qtensor():
+    program = torch.export.export(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.SiLU()), (torch.randn(2, 8),))
+    stock = type(program).run_decompositions.__wrapped__
+    assert program.run_decompositions().graph_module.code == stock(program).graph_module.code
 
 
 class Logits(nn.Module):
@@ -96,8 +107,13 @@ def test_a_mixture_of_experts_lowers_to_stock_ops():
     assert relative_error(program.module()(ids), model(ids)) < 2e-3
 
 
-def test_an_aotinductor_package_calls_no_op_of_ours(tmp_path):
-    model = EachOp().eval()
+class WithNoise(EachOp):
+    def forward(self, x, offsets):
+        return *super().forward(x, offsets), torch.empty(3).exponential_()
+
+
+def test_an_aotinductor_package_calls_no_op_of_ours_and_follows_its_settings(tmp_path):
+    model = WithNoise().eval()
     program = torch.export.export(model, inputs(5), dynamic_shapes=ANY_ROWS)
     quickly = {
         "aot_inductor.precompile_headers": False,
@@ -105,7 +121,7 @@ def test_an_aotinductor_package_calls_no_op_of_ours(tmp_path):
         "cpp.simdlen": 1,
     }
     path = torch._inductor.aoti_compile_and_package(
-        program, package_path=str(tmp_path / "model.pt2"), inductor_configs=quickly
+        program, package_path=str(tmp_path / "model.pt2"), inductor_configs=quickly | {"fallback_random": True}
     )
     with zipfile.ZipFile(path) as package:
         assert not any(b"qtensor::" in package.read(name) for name in package.namelist())
