@@ -26,14 +26,19 @@ def quantize_activations(x: Tensor, quantizer: ActivationQuantizer) -> tuple[Ten
     return codes.clamp(-128, 127).to(torch.int8).contiguous(), scale
 
 
-def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Compute `(x.codes − x.zero_point) @ codes.T` in int32, then scale rows and columns and add the bias in fp32."""
-    centered = x.codes.float() if x.zero_point is None else x.codes.float() - x.zero_point
-    sums = x.codes.new_zeros((x.codes.shape[0], codes.shape[0]), dtype=torch.int32)
-    with torch.autocast(x.codes.device.type, enabled=False):
+def integer_sums(rows: Tensor, zero_point: Tensor | None, codes: Tensor) -> Tensor:
+    """Compute `(rows − zero_point) @ codes.T` in int32."""
+    centered = rows.float() if zero_point is None else rows.float() - zero_point
+    sums = rows.new_zeros((rows.shape[0], codes.shape[0]), dtype=torch.int32)
+    with torch.autocast(rows.device.type, enabled=False):
         for left, right in zip(centered.split(_MAX_EXACT_K, 1), codes.split(_MAX_EXACT_K, 1), strict=True):
-            sums += (left @ right.float().T).int()
-    output = sums.float() * (x.scale[:, None] * scale)
+            sums = sums + (left @ right.float().T).int()
+    return sums
+
+
+def int8_matmul(x: Int8Input, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Scale the rows and columns of the integer sums, and add the bias, in fp32."""
+    output = integer_sums(x.codes, x.zero_point, codes).float() * (x.scale[:, None] * scale)
     return (output if bias is None else output + bias.float()).to(dtype)
 
 

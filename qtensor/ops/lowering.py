@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._compat import private
 from ..kernels.blocks import MIN_SCALE
+from ..kernels.reference.linear import integer_sums
 from .grouped_linear import int8_grouped_linear, int8_routed_linear
 from .linear import int8_matmul, quantize_activations
 from .planned_linear import int8_linear
@@ -55,6 +56,8 @@ def _sums(steps: Tensor, zero_point: Tensor | None, codes: Tensor) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         return _onnx_sums(steps, zero_point, codes)
     rows, (outputs, inputs) = _round(steps, zero_point), codes.shape
+    if rows.is_cpu and not torch.cpu.get_capabilities().get("avx512_vnni"):  # `_int_mm` would be a scalar loop
+        return integer_sums(rows, zero_point, codes)
     if not rows.is_cpu:
         rows = F.pad(rows, (0, -inputs % _GPU_ALIGNMENT, 0, _MIN_GPU_ROWS))
         codes = F.pad(codes, (0, -inputs % _GPU_ALIGNMENT, 0, -outputs % _GPU_ALIGNMENT))

@@ -128,6 +128,15 @@ def test_an_aotinductor_package_calls_no_op_of_ours_and_follows_its_settings(tmp
     assert_same_outputs(torch._inductor.aoti_load_package(path), model)
 
 
+@pytest.mark.parametrize("vnni", [False, True])
+def test_a_lowered_program_gives_the_kernels_results_on_either_kind_of_cpu(vnni, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": vnni})
+    model = EachOp().eval()
+    program = torch.export.export(model, inputs(9)).run_decompositions()
+    assert ("_int_mm" in str(program.graph)) == vnni
+    assert_same_outputs(program.module(), model)
+
+
 @pytest.mark.parametrize("rows", [1, 16, 40])
 def test_off_the_cpu_the_integer_matmul_gets_shapes_that_cuda_takes(rows, monkeypatch):
     def int_mm(left, right):
