@@ -108,7 +108,8 @@ class PretrainedReader(FolderReader):
 
     def _read(self, key: str) -> Tensor:
         tensor = self._view(key)
-        return tensor.to(self._run_dtypes[key], copy=True) if key in self._run_dtypes else tensor.clone()
+        tensor = tensor.clone() if isinstance(tensor, Int8Weight) else self.files.read(key)  # a map's pages count too
+        return tensor.to(self._run_dtypes.get(key, tensor.dtype))
 
     def _view(self, key: str) -> Tensor:
         """Return a verified tensor. It is memory-mapped, and unmapped when dropped."""
