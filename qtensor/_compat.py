@@ -85,7 +85,7 @@ def is_forward_ad_active() -> bool:
 
 def is_exporting() -> bool:
     """Dynamo of PyTorch 2.11 takes `torch.compiler.is_exporting()` for true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

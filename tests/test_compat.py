@@ -21,7 +21,7 @@ TREES = {
     for path in sorted((ROOT / folder).rglob("*.py"))
 }
 DOCUMENTED = {"_exit", "_replace", "_asdict", "_fields", "_make"}
-VARIABLES = {"forward_ad._current_level", "torch.compiler._is_exporting_flag"}  # they change, so cannot be bound once
+VARIABLES = {"forward_ad._current_level"}  # whose values change, so they cannot be bound once
 LIBRARIES = {"torch", "dist", "dcp", "nn", "F", "Tensor", "aten", "c10d", "forward_ad", "numba", "os", "sys"}
 
 
