@@ -103,7 +103,7 @@ struct Guard : impl::DeviceGuardImplInterface {
   Stream getNewStream(Device device, int) const override { return getStream(device); }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
-  void record(void**, const Stream&, DeviceIndex, EventFlag) const override {}
+  void record(void** event, const Stream&, DeviceIndex, EventFlag) const override { *event = &waits; }  // any handle
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }

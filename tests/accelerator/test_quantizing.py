@@ -50,7 +50,8 @@ def test_measured_scales_serve_a_model_on_another_device():
 
 
 def test_smoothing_folds_beside_hub_kernels_and_a_training_model_keeps_those_for_training(tmp_path):
-    pytest.importorskip("kernels")
+    if not pytest.importorskip("transformers.utils").is_kernels_available():
+        pytest.skip("needs a version of kernels that this transformers takes")
     one_block().save_pretrained(tmp_path)
     model = load(tmp_path, device_map="mock", use_kernels=True).train()
     quantize_(model, Int8DynamicConfig(calibration=BATCHES, exportable=True))

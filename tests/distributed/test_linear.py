@@ -54,6 +54,7 @@ def error_of_penalty(hidden):
         return relative_error(penalty_gradient(sharded, replicated).full_tensor(), penalty_gradient(whole, x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="not even a float model can be differentiated twice")
 @pytest.mark.parametrize("hidden", [128, 120])
 def test_a_gradient_penalty_passes_through_tensor_parallelism(ranks, hidden):
     assert max(ranks.run(2, error_of_penalty, hidden)) < 1e-3
