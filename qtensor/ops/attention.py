@@ -1,7 +1,6 @@
 """The op of attention over an int8 cache, and the launches that a cache repeats while it decodes."""
 
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from ..backend import kernel, planner
 from ..kernels.attention import MAX_HEAD_SIZE, Int8States, Softmax
+from .launch_cache import needed_no_copy
 from .library import FLOAT_DTYPES, FP32, INT8, define
 from .validation import check_writable, readable, readable_or_none
 
@@ -74,7 +74,7 @@ def plan_append(keys: Tensor, values: Tensor, key_cache: Int8States, value_cache
         keys = readable("the tensor of new keys", keys, key_shape, FLOAT_DTYPES, device)
         return keys, readable("the tensor of new values", values, value_shape, FLOAT_DTYPES, device)
 
-    if not all(map(operator.is_, validate(keys, values), (keys, values))):  # their values are not yet in memory
+    if not needed_no_copy(validate(keys, values), (keys, values)):  # their values are not yet in memory
         return lambda keys, values, start: run(*validate(keys, values), *caches, start)
     return (plan and plan(keys, values, *caches)) or (lambda keys, values, start: run(keys, values, *caches, start))
 

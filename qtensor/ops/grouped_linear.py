@@ -1,6 +1,5 @@
 """The ops of a mixture of experts: an int8 linear layer for each expert, with rows that are sorted or carry its id."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ..backend import kernel, planner
 from ..kernels.activations import ActivationQuantizer
-from .launch_cache import LaunchCache
+from .launch_cache import LaunchCache, needed_no_copy
 from .library import FLOAT_DTYPES, FP32, INT8, INT32, define
 from .linear import QUANTIZER_SCHEMA, check_in_features, check_rotation
 from .validation import readable, readable_or_none
@@ -67,7 +66,7 @@ def _find_launch(
     plan = planner(name, x.device.type)
     launch = (plan and plan(*operands)) or torch.no_grad()(kernel(name, x.device.type))
     validated = *operands[:2], quantizer.smoothing, quantizer.input_scale, quantizer.zero_point, *weight
-    if all(map(operator.is_, validated, (x, routing, *tensors))):  # a repeated launch could not find a copy
+    if needed_no_copy(validated, (x, routing, *tensors)):
         _launches.put(key, settings, bound, (x, routing), launch)
     return launch, operands
 

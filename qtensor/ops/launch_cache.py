@@ -6,8 +6,9 @@ once, plan a launch, and repeat it while nothing that it relies on has changed. 
 
 import functools
 import math
+import operator
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,9 @@ from torch import Tensor
 from .. import backend
 from .._compat import is_forward_ad_active, is_jit_tracing, private
 
-_ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boundary.
+ALIGNMENT = 16  # bytes. Kernels may be specialized for operands on such a boundary.
 
-_TensorGuards = private("torch._C._dynamo.guards:TensorGuards")
+TensorGuards = private("torch._C._dynamo.guards:TensorGuards")
 _dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack")
 is_functorch_active = private("torch._C:_are_functorch_transforms_active")
 
@@ -30,6 +31,11 @@ def is_traced() -> bool:
     """Whether a compiler, a dispatch mode or a functorch transform must see each op."""
     is_compiled = torch.compiler.is_compiling() or is_jit_tracing()
     return is_compiled or _dispatch_mode_count() > 0 or is_functorch_active()
+
+
+def needed_no_copy(validated: Iterable[object], given: Iterable[object]) -> bool:
+    """Whether validation returned the operands themselves. A repeated launch could not find a copy."""
+    return all(map(operator.is_, validated, given))
 
 
 class _Plan(NamedTuple):
@@ -66,7 +72,7 @@ class LaunchCache:
     ) -> None:
         fingerprint = None if is_traced() else _fingerprint(settings, bound, passed)
         if fingerprint is not None:
-            guards = _TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            guards = TensorGuards(*bound, *passed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             if len(self._plans) >= self._capacity:
                 self._plans.clear()
             self._plans[key] = (_Plan(fingerprint, guards, launch), *self._plans.get(key, ()))[: self._depth]
@@ -90,7 +96,7 @@ def _fingerprint(settings: object, bound: Sequence[Tensor], passed: Sequence[Ten
         for each in passed:
             if each.is_nested:  # on which the guards would abort the process
                 return None
-            facts += each.data_ptr() % _ALIGNMENT, each.untyped_storage().nbytes(), each.storage_offset()
+            facts += each.data_ptr() % ALIGNMENT, each.untyped_storage().nbytes(), each.storage_offset()
     except (RuntimeError, AttributeError):  # a sparse tensor, or no tensor at all
         return None
     return facts

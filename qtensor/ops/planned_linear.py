@@ -1,8 +1,7 @@
 """The ops of whole int8 layers. Compiled graphs call them for every token, so they repeat planned launches."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ..backend import kernel, planner
 from ..kernels.activations import LAYER_TENSORS, MAX_SIBLINGS, ActivationQuantizer, LinearOperands
-from .launch_cache import LaunchCache
+from .launch_cache import LaunchCache, needed_no_copy
 from .library import FLOAT_DTYPES, PLAIN_TYPES, define
 from .linear import QUANTIZER_SCHEMA, WEIGHT_SCHEMA, validate_input, validate_weight
 
@@ -52,7 +51,7 @@ def _run(x: Tensor, rotations: list[int], tensors: Sequence[Any]) -> list[Tensor
     inputs, layers = zip(*(_validate(x, layer) for layer in given), strict=True)
     validated = itertools.chain(inputs[:1], *(layer.tensors for layer in layers))
     plan = planner("int8_linears", x.device.type)
-    if plan and _needed_no_copy(validated, (x, *tensors)):
+    if plan and needed_no_copy(validated, (x, *tensors)):
         launch = plan(x, layers)
     if launch is None:
         with torch.no_grad():
@@ -70,11 +69,6 @@ def _validate(x: Tensor, layer: LinearOperands) -> tuple[Tensor, LinearOperands]
         raise ValueError("A layer's codes, scale and smoothing must be tensors, not None.")
     x, quantizer = validate_input(x, layer.quantizer)
     return x, LinearOperands(quantizer, *validate_weight(x, *layer[1:]))
-
-
-def _needed_no_copy(validated: Iterable[Tensor | None], given: Iterable[Tensor | None]) -> bool:
-    """Whether validation returned the operands themselves. A repeated launch could not find a copy."""
-    return all(map(operator.is_, validated, given))
 
 
 def plan_int8_linear(
@@ -97,7 +91,7 @@ def plan_int8_linear(
     if x.dtype not in FLOAT_DTYPES or not 0 < x.shape[-1] == codes.shape[1]:
         return None
     validated_x, validated = _validate(x, layer)
-    if not _needed_no_copy((validated_x, *validated.tensors), (x, *layer.tensors)):
+    if not needed_no_copy((validated_x, *validated.tensors), (x, *layer.tensors)):
         return None
     if cast is None or cast == x.dtype:
         return _plan_layer(x, layer)

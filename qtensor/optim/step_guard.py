@@ -14,14 +14,11 @@ import numpy as np
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from .._compat import dtensor_spec, local_tensor, private
+from .._compat import dtensor_spec, local_tensor
 from ..kernels.optim import addresses_of
+from ..ops.launch_cache import ALIGNMENT, TensorGuards
 from ..tensors.blockwise.state import OptimState8bit
 from .state import State
-
-TensorGuards = private("torch._C._dynamo.guards:TensorGuards")
-
-ALIGNMENT = 16  # bytes. Kernels may be specialized for gradients on such a boundary.
 
 
 class StepTensors(NamedTuple):

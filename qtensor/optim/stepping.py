@@ -15,12 +15,12 @@ from ..distributed.dtensor import shard_like
 from ..kernels.commands import Command, NativeCall
 from ..kernels.optim import HostCounts, Launch, StepOperands, addresses_of
 from ..ops.fused_step import FusedStep
-from ..ops.launch_cache import is_traced
+from ..ops.launch_cache import ALIGNMENT, is_traced
 from ..ops.validation import Footprint
 from . import checks
 from .clipping import GradScaling
 from .state import State, StateSpec
-from .step_guard import ALIGNMENT, StepGuard, StepTensors
+from .step_guard import StepGuard, StepTensors
 
 foreach_add_ = private("torch:_foreach_add_")
 
